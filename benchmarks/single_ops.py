@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import legato
 from legato.runtime.codegen import Kernel, cpu, fma, kernel
-from legato.runtime.driver import Call, Step, Table, grid
+from legato.runtime.execute.table import Call, Step, Table, grid
 
 Shape = tuple[int, ...]
 RNG = np.random.default_rng(0)

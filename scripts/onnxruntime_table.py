@@ -1,6 +1,6 @@
-"""Print legato/legalize/onnxruntime.toml from the installed onnxruntime's kernel registry.
+"""Print legato/legalize/targets/onnxruntime.toml from the installed onnxruntime's kernel registry.
 
-python scripts/onnxruntime_table.py > legato/legalize/onnxruntime.toml
+python scripts/onnxruntime_table.py > legato/legalize/targets/onnxruntime.toml
 """
 
 import textwrap
@@ -8,10 +8,10 @@ from collections import defaultdict
 
 import onnx
 import onnxruntime
+from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from onnxruntime.capi import _pybind_state
 
 from legato.ir import dtypes, schemas
-from legato.legalize.kernels import NEWEST_OPSET
 from legato.legalize.signatures import signature
 
 OPEN_ENDED = 2**31 - 1

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from legato.conformance.listing import graph_lines, listing
 from legato.frontends.atomic import atomic_write
+from legato.inspection.listing import graph_lines, listing
 from legato.ir import Graph, Module, Node
 from legato.runtime.codegen import Compiled
-from legato.runtime.plan import Plan
+from legato.runtime.planning.plan import Plan
+from legato.runtime.planning.tasks import HostTask, LoopTask
 from legato.runtime.program import Program
-from legato.runtime.tasks import HostTask, LoopTask
 
 
 def dump(module: Module, feeds: Mapping[str, Any], threads: int | None, folder: Path) -> None:

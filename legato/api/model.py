@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 
 from legato.autodiff.options import Patterns, StepOptions
 from legato.autodiff.step import differentiate
+from legato.convert.driver import Conversion, convert
 from legato.errors import about
 from legato.frontends import files, writer
 from legato.ir import Module
-from legato.legalize.conversion.driver import Conversion, convert
 from legato.legalize.driver import Report, carry_out, plan
 from legato.legalize.spelling import find_dtype
-from legato.legalize.target_file import find_target
+from legato.legalize.targets.target_file import find_target
 
 Names = str | Iterable[str] | None
 

@@ -23,7 +23,7 @@ def checked(result: Result, out: Path, source: Model | Step) -> Result:
     """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
     import legato
     from legato.conformance.gradients import check_step
-    from legato.conformance.inputs import generate_inputs
+    from legato.inputs.generate import generate_inputs
 
     try:
         written = legato.load(out)

@@ -29,7 +29,7 @@ def input_flags(function: Any) -> Any:
 
 
 def read_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) -> Arrays | None:
-    from legato.conformance.feeding import read_inputs
+    from legato.inputs.feeding import read_inputs
 
     if sources and dims:
         message = "--dim sizes generated inputs, so it cannot go with --input."
@@ -38,14 +38,14 @@ def read_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) ->
 
 
 def files(sources: Sequence[str]) -> list[Path]:
-    from legato.conformance.feeding import name_and_file
+    from legato.inputs.feeding import name_and_file
 
     return [name_and_file(source)[1] for source in sources]
 
 
 def find_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) -> Arrays:
     """Those in the files, or else generated ones, whose shapes are printed."""
-    from legato.conformance.inputs import describe, generate_inputs
+    from legato.inputs.generate import describe, generate_inputs
 
     feeds = read_feeds(model, sources, dims)
     if feeds is None:

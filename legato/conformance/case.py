@@ -11,9 +11,9 @@ import numpy as np
 from legato.conformance.cutting import Piece
 from legato.conformance.difference import SHARES, Difference, Tolerance, as_array, difference, gaps
 from legato.conformance.engines import Engine, Oracle
-from legato.conformance.typed import stored
 from legato.errors import LegatoError, about
 from legato.frontends.arrays import Arrays
+from legato.inputs.typed import stored
 from legato.ir import dtypes
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.

@@ -12,13 +12,13 @@ from legato.conformance.case import Case
 from legato.conformance.cutting import Piece, with_names
 from legato.conformance.difference import Tolerance
 from legato.conformance.engines import Oracle, Runtime
-from legato.conformance.feeding import required_inputs
-from legato.conformance.inputs import describe, generate_inputs
 from legato.conformance.report import Report
-from legato.conformance.sizes import axes_of, symbols
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about
 from legato.frontends.arrays import Arrays
+from legato.inputs.feeding import required_inputs
+from legato.inputs.generate import describe, generate_inputs
+from legato.inputs.sizes import axes_of, symbols
 from legato.ir import Module, dtypes
 from legato.messages import some
 from legato.runtime.program import checked_feeds

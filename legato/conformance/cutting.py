@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from legato.conformance.typed import typed_tensors
 from legato.errors import InputError
 from legato.frontends import reader, writer
 from legato.frontends.arrays import Arrays
 from legato.frontends.weights import Weights
+from legato.inputs.typed import typed_tensors
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from legato.conformance.listing import literal
-from legato.conformance.typed import stored
+from legato.inputs.typed import stored
+from legato.inspection.listing import literal
 from legato.ir import Node, schemas
 
 

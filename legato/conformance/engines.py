@@ -17,9 +17,9 @@ from legato.errors import LegatoError, LegatoWarning, ModelError, UnsupportedErr
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes
-from legato.legalize import kernels
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets import BUILT_IN
+from legato.legalize.targets import onnxruntime_kernels
+from legato.legalize.targets.target import BUILT_IN
 from legato.runtime.program import Program
 
 
@@ -105,7 +105,7 @@ def for_onnxruntime(module: Module) -> tuple[Module, str]:
         warnings.simplefilter("ignore", LegatoWarning)
         legal, report = carry_out(module, plan(module, BUILT_IN["onnxruntime"]))
     changes = []
-    if module.opset > kernels.NEWEST_OPSET:
+    if module.opset > onnxruntime_kernels.NEWEST_OPSET:
         changes.append(f"converted down from opset {module.opset} to {legal.opset}")
     if report.rewritten:
         changes.append(f"legalized ({', '.join(rewrite.op for rewrite in report.rewritten)})")

@@ -18,13 +18,13 @@ from legato.conformance.difference import Difference
 from legato.conformance.engines import Runtime
 from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Report, Trial
-from legato.conformance.typed import stored
+from legato.convert.driver import Conversion, convert
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends.arrays import Arrays
+from legato.inputs.typed import stored
 from legato.ir import Module, dtypes
-from legato.legalize.conversion.driver import Conversion, convert
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets import BUILT_IN
+from legato.legalize.targets.target import BUILT_IN
 from legato.messages import some
 from legato.runtime.program import Program
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from legato.conformance.cutting import Piece
-from legato.conformance.typed import stored
+from legato.inputs.typed import stored
 from legato.ir import Node, Tensor, schemas
 from legato.legalize import functions
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from legato.conformance.compare import Comparison
 from legato.conformance.engines import OracleError
-from legato.conformance.feeding import read_inputs
 from legato.conformance.report import Report, Trial
 from legato.conformance.trial import precision
 from legato.errors import InputError, ModelError, about
 from legato.frontends.arrays import read_arrays
+from legato.inputs.feeding import read_inputs
 
 STORED = "the stored outputs"
 

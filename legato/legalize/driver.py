@@ -12,12 +12,12 @@ from legato.errors import LegatoError, UnsupportedError, warn
 from legato.ir import Graph, Module, Node, limits, schemas
 from legato.ir.tensor import UnknownType
 from legato.legalize import functions
-from legato.legalize.downgrade import spell
-from legato.legalize.history import Unsayable
 from legato.legalize.legalizer import Job, Legalizer
 from legato.legalize.lowerer import Lowerer
+from legato.legalize.opsets.differences import Unsayable
+from legato.legalize.opsets.downgrade import spell
 from legato.legalize.spelling import find_ops, known_ops
-from legato.legalize.targets import Target
+from legato.legalize.targets.target import Target
 
 
 @dataclass(frozen=True)

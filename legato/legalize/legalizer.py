@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from legato.errors import UnsupportedError
 from legato.ir import Module, Node, Tensor, primitives, schemas
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from legato.legalize import functions, kernels, registry
-from legato.legalize.downgrade import spell
-from legato.legalize.history import Unsayable
+from legato.legalize import functions, registry
 from legato.legalize.lowerer import Lowerer
+from legato.legalize.opsets.differences import Unsayable
+from legato.legalize.opsets.downgrade import spell
 from legato.legalize.retyping import Retyper
-from legato.legalize.targets import Target
+from legato.legalize.targets import onnxruntime_kernels
+from legato.legalize.targets.target import Target
 from legato.legalize.widening import widened
 
 Results = Sequence[Tensor | None]
@@ -119,24 +120,24 @@ class Legalizer(Lowerer):
                 if results := widened(self, node, self._runs_on_both, through_floats):
                     return results
         may_change = is_new or (self.target.onnxruntime_only and not self._is_spared(node))
-        if may_change and not self.is_probing and kernels.crashes_optimizer(node):
+        if may_change and not self.is_probing and onnxruntime_kernels.crashes_optimizer(node):
             rank = max(x.rank for x in node.inputs)
             node.inputs = tuple(self.unsqueeze(x, range(rank - x.rank)) for x in node.inputs)
         return super().add(node, verbatim)
 
     def _should_run_on_onnxruntime(self, node: Node) -> bool:
-        opset, source = min(self.opset, kernels.NEWEST_OPSET), self.source_node
-        if not kernels.lacks_dtype(node, opset) or self.refuses(node):
+        opset, source = min(self.opset, onnxruntime_kernels.NEWEST_OPSET), self.source_node
+        if not onnxruntime_kernels.lacks_dtype(node, opset) or self.refuses(node):
             return False
         if source.proto is not None and source.op == node.op and source.is_legacy:
             return False  # it is the user's own, respelled
         # It has so few kernels in bfloat16 that such a model is seldom meant for it.
         is_bfloat16 = any(x is not None and x.known_dtype == BFLOAT16 for x in node.inputs)
-        return not is_bfloat16 or kernels.has_bfloat16(source.op, opset)
+        return not is_bfloat16 or onnxruntime_kernels.has_bfloat16(source.op, opset)
 
     def _runs_on_both(self, node: Node) -> bool:
-        opset = min(self.opset, kernels.NEWEST_OPSET)
-        return not self.refuses(node) and not kernels.lacks_dtype(node, opset)
+        opset = min(self.opset, onnxruntime_kernels.NEWEST_OPSET)
+        return not self.refuses(node) and not onnxruntime_kernels.lacks_dtype(node, opset)
 
     def lower(self, node: Node) -> Results:
         if self.is_probing:

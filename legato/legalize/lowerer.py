@@ -13,7 +13,7 @@ from legato.frontends import reader, writer
 from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas
 from legato.ir.control import Subgraph
 from legato.legalize import registry
-from legato.legalize.upgrade import upgrade
+from legato.legalize.opsets.upgrade import upgrade
 
 DEEPEST = 48  # rules and functions within each other
 

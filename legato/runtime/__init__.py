@@ -1,0 +1,1 @@
+"""Legato's own CPU runtime. `docs/architecture.md` defines its words."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from legato.runtime.plan import Timing
+from legato.runtime.planning.plan import Timing
 from legato.runtime.program import Program
 
 _RUNS, _SECONDS = 20, 1.0  # it stops at whichever comes first

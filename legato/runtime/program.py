@@ -15,7 +15,7 @@ from legato.errors import InputError, LegatoError, UnsupportedError
 from legato.ir import Graph, Module, Tensor, dims, dtypes, primitives, schemas
 from legato.legalize import registry
 from legato.legalize.lowerer import Lowerer
-from legato.runtime.driver import default_threads
+from legato.runtime.execute.table import default_threads
 from legato.runtime.resources import Resources
 from legato.runtime.stage import Routine
 

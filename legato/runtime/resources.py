@@ -13,10 +13,10 @@ import numpy as np
 
 from legato.ir import Module, Node, limits
 from legato.ir.dtypes import DType
+from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen.cpu import CACHE_LINE
-from legato.runtime.plan import Plan, Timing
+from legato.runtime.planning.plan import Plan, Timing
 from legato.runtime.randomness import RandomStreams
-from legato.runtime.views import aligned_empty
 
 T = TypeVar("T")
 

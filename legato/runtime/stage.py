@@ -9,14 +9,14 @@ import numpy as np
 
 from legato.ir import Graph, Node, Output, Tensor, limits
 from legato.runtime import host
-from legato.runtime.arena import FIRST_SLOT
-from legato.runtime.plan import Plan
+from legato.runtime.planning.arena import FIRST_SLOT
+from legato.runtime.planning.plan import Plan
+from legato.runtime.planning.translate import Translator
+from legato.runtime.planning.updates import write_in_place
+from legato.runtime.planning.views import Buffer, View
+from legato.runtime.planning.worklist import Worklist
 from legato.runtime.resources import Resources, Share
 from legato.runtime.specialize import Specializer
-from legato.runtime.translate import Translator
-from legato.runtime.updates import write_in_place
-from legato.runtime.views import Buffer, View
-from legato.runtime.worklist import Worklist
 
 
 class Routine:

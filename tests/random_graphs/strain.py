@@ -5,9 +5,10 @@ from unittest import mock
 
 import numpy as np
 
-from legato.runtime import fusion, products, schedule, worklist
 from legato.runtime.codegen.cpu import CACHE_LINE
 from legato.runtime.kernels import gemm, winograd
+from legato.runtime.ops import products
+from legato.runtime.planning import fusion, schedule, worklist
 from legato.runtime.resources import Resources
 
 _POISON = 0xFF  # every float made of these bytes is NaN

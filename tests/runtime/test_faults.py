@@ -15,10 +15,11 @@ import pytest
 
 import legato
 from legato.errors import ModelError
-from legato.runtime import formulas, resources
+from legato.runtime import resources
 from legato.runtime.codegen import cache
-from legato.runtime.views import View
-from legato.runtime.worklist import Worklist
+from legato.runtime.planning import formulas
+from legato.runtime.planning.views import View
+from legato.runtime.planning.worklist import Worklist
 from tests.textual import noise, parsed
 
 SOFTPLUS = "(float[n, 300] x) => (float[n, 300] y) { y = Softplus (x) }"

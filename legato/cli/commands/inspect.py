@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def inspect(model: Path, target: str | None, dims: dict[str, int], graph: bool) -> Result:
     """Show the signature, ops, FLOPs and what a target would refuse."""
     import legato
-    from legato.conformance.listing import listing
+    from legato.inspection.listing import listing
 
     source = legato.load(model)
     with about(source.source):
@@ -43,9 +43,9 @@ def inspect(model: Path, target: str | None, dims: dict[str, int], graph: bool) 
 
 
 def _facts(source: Model, dims: dict[str, int]) -> dict[str, Any]:
-    from legato.conformance import overview
     from legato.frontends.files import weight_bytes
     from legato.frontends.reader import declared_type
+    from legato.inspection import overview
 
     module, graph = source.module, source.module.graph
     cost = overview.count_flops(module, dims)
@@ -69,7 +69,7 @@ def _facts(source: Model, dims: dict[str, int]) -> dict[str, Any]:
 
 
 def _summary(data: dict[str, Any]) -> str:
-    from legato.conformance.sizes import show_sizes
+    from legato.inputs.sizes import show_sizes
 
     opsets = ", ".join(f"{domain} {version}" for domain, version in data["opsets"].items())
     producer = f"; from {data['producer']}" * bool(data["producer"])
@@ -99,7 +99,7 @@ def _signature_rows(data: dict[str, Any]) -> list[tuple[str, str, str]]:
 def _refusals(source: Model, target: str) -> dict[str, Any]:
     from legato.legalize.driver import plan
     from legato.legalize.legalizer import Legalizer
-    from legato.legalize.target_file import find_target
+    from legato.legalize.targets.target_file import find_target
 
     g = Legalizer(source.module, plan(source.module, find_target(target)))
     with about(source.source):

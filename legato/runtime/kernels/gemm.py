@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import (
     Call,
     Kernel,
@@ -37,7 +38,6 @@ from legato.runtime.codegen import (
     where,
 )
 from legato.runtime.kernels.transpose import copy_block, offsets
-from legato.runtime.views import aligned_empty
 
 HEIGHT = 6  # rows in a block of registers
 _HEIGHTS = (HEIGHT, 2, 1)  # the lower ones take the remainder

@@ -1,0 +1,87 @@
+"""Seeded inputs that a model accepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from legato.errors import InputError
+from legato.frontends.arrays import Arrays
+from legato.inputs.feeding import required_inputs
+from legato.inputs.roles import Role, find_roles
+from legato.inputs.sizes import choose_sizes
+from legato.ir import Module, dims, dtypes
+from legato.ir.limits import memory_limit
+
+Shape = tuple[int, ...]
+
+_MOST_SETTINGS = 4  # a shorter vector of floats holds scales, rates or temperatures
+
+
+def generate_inputs(
+    module: Module, sizes: Mapping[str, int] | None = None, variant: int = 0
+) -> Arrays:
+    """For the inputs without a default. Each variant has other values and other sizes."""
+    sized = choose_sizes(module, sizes or {}, variant)
+    roles, random, arrays = find_roles(sized.graph), np.random.default_rng(variant), {}
+    for name, x in required_inputs(module.graph).items():
+        shape = sized.shapes[name]
+        if x.dtype not in dtypes.ORDINARY:
+            kind = "strings" if x.dtype == object else x.dtype
+            raise InputError(f"cannot generate {kind} for input '{name}'; give it by --input")
+        if 16 * math.prod(shape) > memory_limit():
+            raise InputError(f"input '{name}' of shape {dims.show(shape)} would not fit in memory")
+        draw = _floats if x.is_float else _integers
+        arrays[name] = np.asarray(draw(random, name, x.dtype, shape, roles[name])).astype(x.dtype)
+    return arrays
+
+
+def describe(arrays: Mapping[str, np.ndarray]) -> str:
+    return ", ".join(f"{name} {x.dtype}{dims.show(x.shape)}" for name, x in arrays.items())
+
+
+def _floats(
+    random: np.random.Generator, name: str, dtype: dtypes.DType, shape: Shape, role: Role
+) -> np.ndarray:
+    if role.is_mask or role.tables:
+        return _integers(random, name, dtypes.INT64, shape, role)
+    if name.lower() in ("lr", "learning_rate"):
+        return np.full(shape, 1e-3)
+    if role.is_positive or role.is_above_one or (len(shape) < 2 and sum(shape) <= _MOST_SETTINGS):
+        return random.uniform(0.5, 0.95, shape) + role.is_above_one
+    return random.standard_normal(shape)
+
+
+def _integers(
+    random: np.random.Generator, name: str, dtype: dtypes.DType, shape: Shape, role: Role
+) -> np.ndarray:
+    if dtype == dtypes.BOOL:
+        return _mask(random, shape) if shape else np.array(False)
+    most = int(dtypes.highest(dtype))
+    if role.tables:
+        return random.integers(0, min(*role.tables, most), shape)
+    if role.axes and not (role.is_mask and len(shape) > 1):
+        return _lengths(random, shape, min(*role.axes, most))
+    if role.is_mask:
+        return _mask(random, shape)
+    if dtype.itemsize == 1 and not role.is_positive:  # pixels or quantized values
+        return random.integers(int(dtypes.lowest(dtype)), most, shape, endpoint=True)
+    return random.integers(1, 5, shape)
+
+
+def _lengths(random: np.random.Generator, shape: Shape, size: int) -> np.ndarray:
+    """The first fills its axis, and the others at least half of it."""
+    lengths = np.asarray(random.integers((size + 1) // 2, max(size, (size + 1) // 2 + 1), shape))
+    lengths.reshape(-1)[:1] = size
+    return lengths
+
+
+def _mask(random: np.random.Generator, shape: Shape) -> np.ndarray:
+    """Rows of ones that end in zeros, as padding leaves them."""
+    if not shape:
+        return np.array(1)
+    if math.prod(shape[:-1]) == 1:
+        return np.arange(shape[-1]).reshape(shape) < shape[-1] - shape[-1] // 4
+    return np.arange(shape[-1]) < _lengths(random, (*shape[:-1], 1), shape[-1])

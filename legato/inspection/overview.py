@@ -1,0 +1,94 @@
+"""What a model holds and what it costs: its signature, ops, parameters and arithmetic."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from legato.errors import LegatoError
+from legato.inputs.sizes import Sizes, axes_of, choose_sizes, symbols
+from legato.inputs.typed import typed
+from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes
+
+# These are counted by the products that they are made of.
+_HOLDING_PRODUCTS = frozenset(
+    """Attention CausalConvWithState ConvInteger DeformConv Einsum Gemm GroupedMatMul
+    LinearAttention MatMulInteger QLinearConv QLinearMatMul""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int
+    sizes: Sizes
+    is_whole: bool  # whether all shapes, and how often each node runs, were known
+
+
+def count_ops(graph: Graph) -> dict[str, int]:
+    return dict(Counter(node.op for node in graph.walk() if node.op != "Constant").most_common())
+
+
+def count_parameters(graph: Graph) -> int:
+    """The stored elements, but for scalars, shapes, indices and masks."""
+    weights = (x for x in _stored(graph) if x.ndim and x.dtype not in (dtypes.INT64, dtypes.BOOL))
+    return sum(x.size for x in weights)
+
+
+def _stored(graph: Graph) -> Iterator[np.ndarray]:
+    yield from (x.default for x in graph.inputs if x.default is not None)
+    yield from (x.numpy() for x in graph.initializers)
+    for node in graph.nodes:
+        if node.op == "Constant":
+            yield node.attrs["value"]
+        for body in node.subgraphs():
+            yield from _stored(body)
+
+
+def count_flops(module: Module, fixed: Mapping[str, int]) -> Cost | None:
+    """Twice the multiplications in products and convolutions, by default for a batch of 1."""
+    try:
+        batches = {name: 1 for name, axes in symbols(axes_of(module.graph)).items() if axes == {0}}
+        sized = choose_sizes(module, {**batches, **fixed})
+        graph = typed(module, sized.shapes, _HOLDING_PRODUCTS)
+    except LegatoError:
+        if fixed:
+            raise
+        return None
+    counts = [_multiplications(node) for node in graph.nodes]
+    known = [count for count in counts if isinstance(count, int)]
+    return Cost(2 * sum(known), sized.sizes, len(known) == len(counts))
+
+
+def _multiplications(node: Node) -> Dim | None:
+    with contextlib.suppress(LegatoError):
+        match node.op:
+            case "MatMul":
+                return node.output.size * node.inputs[0].shape[-1]
+            case "Conv":
+                return node.output.size * dims.product(node.inputs[1].shape[1:])
+            case "ConvTranspose":
+                return node.inputs[0].size * dims.product(node.inputs[1].shape[1:])
+            case "RNN" | "GRU" | "LSTM":
+                x, w, r = node.inputs[:3]
+                return math.prod(x.shape[:2]) * (w.size + r.size)
+        inner = (each for body in node.subgraphs() for each in body.walk())
+        return None if node.refusal or any(_multiplications(each) != 0 for each in inner) else 0
+    return None
+
+
+def type_of(x: Tensor, declared: onnx.ValueInfoProto | None = None) -> str:
+    """As in `float32(batch, 3, ?)`."""
+    if x.known_dtype is None:
+        kind = declared.type.WhichOneof("value") if declared else None
+        return "?" if kind in (None, "tensor_type") else str(kind).removesuffix("_type")
+    name = "string" if x.dtype == object else x.dtype.name
+    if x.known_shape is None:
+        return name
+    sizes = ("?" if "?" in text or len(text) > 40 else text for text in map(str, x.shape))
+    return f"{name}({', '.join(sizes)})"

@@ -1,0 +1,1 @@
+"""Respelling nodes between the opset that rules read and those of files."""

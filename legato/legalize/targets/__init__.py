@@ -1,0 +1,1 @@
+"""Targets: what is legal, and the files that say so."""

@@ -1,0 +1,81 @@
+"""Targets: which nodes are legal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from legato.ir import Node, primitives, schemas
+from legato.ir.dtypes import DType
+from legato.legalize.signatures import operand_dtypes
+from legato.legalize.targets import onnxruntime_kernels
+
+# What a list attribute holds for each axis when it is left out. The schemas say it only in prose.
+_IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    opset: int | None = None  # the one that it asks for
+    newest_opset: int = schemas.NEWEST
+    primitives_only: bool = False
+    onnxruntime_only: bool = False
+    allow: frozenset[str] | None = None  # if given, no other op is legal
+    also: frozenset[str] = frozenset()  # legal, though the built-in target lacks them
+    deny: frozenset[str] = frozenset()
+    deny_dtypes: frozenset[DType] = frozenset()
+    limits: Mapping[str, Mapping[str, tuple[Any, ...]]] = field(default_factory=dict)
+
+    def has(self, op: str) -> bool:
+        return op not in self.deny and (self.allow is None or op in self.allow)
+
+    def refuses(self, node: Node, opset: int) -> str | None:
+        """Why a node, spelled in `opset`, is not legal. Denied dtypes are a separate question."""
+        if node.op == "Constant":  # the driver stores it as an initializer if it must
+            return None
+        if not self.has(node.op):
+            return f"the target has no {node.op}"
+        if node.op not in self.also and (reason := self._built_in_refuses(node, opset)):
+            return reason
+        for name, legal in self.limits.get(node.op, {}).items():
+            for value in _elements(node, name, opset):
+                if not any(schemas.same_value(value, other) for other in legal):
+                    return f"the target has no {node.op} with {value!r} in '{name}'"
+        return None
+
+    def _built_in_refuses(self, node: Node, opset: int) -> str | None:
+        if self.onnxruntime_only and (node.domain or schemas.schema(node.op)):
+            return onnxruntime_kernels.refuses(node, opset)
+        if schemas.schema(node.op) is None:
+            return f"the target has no {node.op}"
+        if self.primitives_only and not primitives.is_primitive(node):
+            return f"this {node.op} is not a primitive"
+        return None
+
+    def denied_dtype(self, node: Node) -> DType | None:
+        """Operands for which ONNX allows only one dtype, such as shapes, are exempt."""
+        if not self.deny_dtypes or node.op == "Constant":
+            return None
+        chosen = (dtype for formal, dtype in operand_dtypes(node) if len(formal.allowed) > 1)
+        return next((dtype for dtype in chosen if dtype in self.deny_dtypes), None)
+
+
+def _elements(node: Node, name: str, opset: int) -> tuple[Any, ...]:
+    """An attribute's values, with the default filled in."""
+    default = _IMPLIED.get(name, schemas.default(node.op, name, opset))
+    if name == "kernel_shape" and (weights := node.input(1)) is not None:
+        default = tuple(weights.known_shape or ())[2:]
+    value = node.attrs.get(name, default)
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+BUILT_IN = {
+    "primitives": Target("primitives", primitives_only=True),
+    "minimal": Target("minimal", primitives_only=True, deny=frozenset({"Conv"})),
+    "onnx": Target("onnx"),
+    "onnxruntime": Target(
+        "onnxruntime", newest_opset=onnxruntime_kernels.NEWEST_OPSET, onnxruntime_only=True
+    ),
+}

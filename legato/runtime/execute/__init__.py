@@ -1,0 +1,1 @@
+"""Running a table of steps on several threads."""

@@ -1,0 +1,1 @@
+"""Tasks for the ops that are more than a loop: products, convolution and pooling."""

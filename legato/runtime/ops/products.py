@@ -1,0 +1,184 @@
+"""Matrix products of views, as tasks for the microkernel."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from legato.ir.limits import require_memory
+from legato.runtime.codegen import Call
+from legato.runtime.kernels import gemm
+from legato.runtime.planning import formulas, views
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.tasks import Access, Task
+from legato.runtime.planning.views import (
+    Axis,
+    Buffer,
+    NoView,
+    Place,
+    View,
+    coalesced,
+    dense_rows,
+    offsets,
+)
+from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
+
+_FLOPS_PER_OPERATION = 4  # a product does that many in the time of one elementwise operation
+_SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out along its depth
+_SMALL_RESULT = 2**17
+_SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
+_BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
+
+
+def joined(*axes: Axis) -> Axis:
+    return coalesced(itertools.chain(*axes))
+
+
+def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
+    """The product of two matrices, stored by columns, for a reader that transposes it."""
+    if b.buffer.array is not None:
+        return matmul(work, a, b)
+    flipped = matmul(work, b.transpose((1, 0)), a.transpose((1, 0)))
+    return flipped.moved(lambda view: view.transpose((1, 0)))
+
+
+def matmul(work: Worklist, a: View, b: View, follow: int | None = None) -> Formula:
+    """As NumPy's, but a vector's axis of size 1 stays.
+
+    `follow` is 0 or 1 for an operand to go through in its own order, so as to share its tiles.
+    """
+    a = a.reshape((1, *a.shape)) if len(a.axes) == 1 else a
+    b = b.reshape((*b.shape, 1)) if len(b.axes) == 1 else b
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (x.expand((*stack, *x.shape[-2:])) for x in (a, b))
+    c = View.new(a.buffer.dtype, (*stack, a.shape[-2], b.shape[-1]))
+    # The last axes of the stack that B ignores are just more rows.
+    split = max((i + 1 for i, axis in enumerate(b.axes[:-2]) if any(s for _, s in axis)), default=0)
+    a, c_rows = (
+        replace(x, axes=(joined(*x.axes[:split]), (), joined(*x.axes[split:-1]), x.axes[-1]))
+        for x in (a, c)
+    )
+    b = replace(b, axes=(joined(*b.axes[:split]), (), *b.axes[-2:]))
+    batches, _, _, depth = a.shape
+    by_depth = _dense(a, 3).rows, _dense(b, 2).rows
+    if follow is not None and by_depth[follow] == batches * depth > batches:
+        c.buffer.fill = 0
+        work.add(_along_depth(a, b, c_rows, c.place))
+        work.tasks[-1].whole_runs = batches
+    else:
+        multiply(work, a, b, c_rows)
+    return formulas.load(c)
+
+
+def multiply(work: Worklist, a: View, b: View, c: View) -> None:
+    """Each operand has the axes (batch, plane, row, column). C's columns must be adjacent."""
+    for x in (a, b, c):
+        views.require_within(x.place, itertools.chain(*x.axes), c.buffer.dtype)
+    with contextlib.suppress(NoView):  # go through the depth in the order of A's memory
+        steps = views.in_memory_order(views.levels([a.axes[3], b.axes[2]]), 0)
+        along = [coalesced((level.size, level.strides[i]) for level in steps) for i in (0, 1)]
+        a = replace(a, axes=(*a.axes[:3], along[0]))
+        b = replace(b, axes=(*b.axes[:2], along[1], b.axes[3]))
+    if b.buffer.array is None and not any(axis[-1][1] == 1 for axis in b.axes[2:] if axis):
+        b = work.copy(formulas.load(b))
+    if len(a.axes[1]) > 1 or len(b.axes[1]) > 1:
+        a, b = (work.plain(formulas.load(x), [1]) for x in (a, b))
+
+    batches, planes, m, depth = a.shape
+    n, whole = b.shape[3], c.buffer.size == batches * planes * m * b.shape[3]
+    is_deep = depth >= max(_SPLIT_DEPTH, 4 * m, 4 * n) and c.buffer.size <= _SMALL_RESULT
+    if b.buffer.array is None and whole and batches == 1:
+        parts = max(min(PARTS_PER_THREAD * work.threads, depth // 512), 2)
+        partial = work.partial_results("Add", c.buffer, parts)
+        if is_deep and work.threads > 1:
+            task = _along_depth(a, b, c, Place(partial, c.offset, per_part=c.buffer.size))
+            task.tile, task.most_parts, task.follows = (-(-depth // parts), n), parts, False
+            work.add(task)
+            return work.combine_parts("Add", partial, c.buffer)
+        work.compile_ahead(lambda: work.combine_parts("Add", partial, c.buffer))
+        work.compile_ahead(lambda: work.fill(partial))
+    work.add(_along_rows(work, a, b, c))
+
+
+def _matrix(view: View) -> gemm.Matrix:
+    batch, _, rows, columns = view.axes
+    return gemm.Matrix(view.place, offsets(rows), offsets(columns), offsets(batch), view.stride(1))
+
+
+def _result(view: View, place: Place) -> gemm.Result:
+    return gemm.Result(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
+
+
+def _packed(work: Worklist, b: View) -> gemm.Packed:
+    starts, batches = np.unique(offsets(b.axes[0]), return_inverse=True)
+    array = b.buffer.array
+    assert array is not None
+
+    def pack() -> tuple[np.ndarray, np.ndarray]:
+        distinct = replace(b, axes=(tuple(f for f in b.axes[0] if f[1]), *b.axes[1:]))
+        require_memory(2 * math.prod(distinct.shape) * array.itemsize)  # it may be a broadcast
+        order = np.unique(offsets(distinct.axes[0]), return_index=True)[1]
+        stack = distinct.numpy(array.ctypes.data)
+        return gemm.pack(stack if len(order) == 1 else stack[order]), array
+
+    key = ("packed", id(array), b.offset, starts.tobytes(), b.axes[1:])
+    packed = work.shared(key, pack)[0]
+    size = packed.shape[-1]
+    return gemm.Packed(View.of(packed).place, b.shape[3], batches * size * b.shape[1], size)
+
+
+def _task(
+    a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result, along_depth: bool
+) -> Task:
+    (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
+    extent, flops = batches * (depth if along_depth else m), 2 * batches * planes * m * depth * n
+    scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
+
+    def calls(rows: int) -> list[Call]:
+        options: Any = {"planes": planes, "scale": extent // rows, "along_depth": along_depth}
+        return [gemm.call(dtype, _matrix(a), right, c, Place(scratch), **options)]
+
+    reads = (
+        [_dense(a, 3), _dense(b, 2)] if along_depth else [_dense(a, 2), Access(right.data.buffer)]
+    )
+    work = flops // _FLOPS_PER_OPERATION
+    return Task(
+        reads, Access(c.data.buffer), extent, work, calls, "product",
+        flops=flops, columns=n, scratch=scratch,
+    )  # fmt: skip
+
+
+def _dense(view: View, axis: int) -> Access:
+    return Access(view.buffer, dense_rows(view.buffer, view.axes[0] + view.axes[axis]))
+
+
+def _along_rows(work: Worklist, a: View, b: View, c: View) -> Task:
+    (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
+    is_packed = b.buffer.array is not None
+    right = _packed(work, b) if is_packed else _matrix(b)
+    task = _task(a, b, right, _result(c, c.place), along_depth=False)
+    task.write = _dense(c, 2)
+    tile_rows, tile_columns = gemm.blocking(batches, m, n, depth, is_packed, work.threads, dtype)
+    if batches > 1 and not is_packed:  # attention, most likely: leave the cache room for a softmax
+        fitting = max(_BLOCK_BYTES // (max(n, depth) * dtype.itemsize), _FEWEST_ROWS)
+        tile_rows, tile_columns = min(tile_rows, _even_rows(m, fitting)), n
+    task.tile = tile_rows, n if planes > 1 else tile_columns
+    task.follows = (batches > 1 and not is_packed) or planes * depth * n <= _SMALL_FACTOR
+    return task
+
+
+def _even_rows(m: int, most: int) -> int:
+    """Whole matrices, or an even share of one."""
+    return most // m * m or -(-m // -(-m // most))
+
+
+def _along_depth(a: View, b: View, c: View, total: Place) -> Task:
+    """Its rows are steps in depth, and each tile adds its share to `total`."""
+    task = _task(a, b, _matrix(b), _result(c, total), along_depth=True)
+    task.tile = a.shape[3], b.shape[3]
+    return task

@@ -1,0 +1,102 @@
+"""Tasks for Winograd's convolution, where it is the quicker one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from legato.ir.dtypes import FLOAT32
+from legato.ir.window import Window
+from legato.runtime.alignment import aligned_empty
+from legato.runtime.execute.table import Call, Step, Table, grid
+from legato.runtime.kernels import gemm, winograd
+from legato.runtime.kernels.winograd import Winograd
+from legato.runtime.planning import formulas
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.tasks import Access, Task
+from legato.runtime.planning.views import Buffer, Place, View
+from legato.runtime.planning.worklist import Worklist
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_WEIGHT_ROWS = 32  # channels in a tile of the weights' transform
+
+
+def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | None:
+    """`x` is (batch, 1, channel, y, x) and `w` is (1, filter, channel, 3, 3), if it applies."""
+    if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
+        return None
+    if work.exact or w.shape[0] != 1 or x.dtype != FLOAT32:
+        return None
+    batch, _, channels, *sizes = x.shape
+    counts: Any = window.output(sizes)
+    is_constant = w.buffer.array is not None
+    winograd.compile_kernels()  # whether or not this shape needs them
+    chosen = winograd.choose(batch, *counts, channels, w.shape[1], work.threads, is_constant)
+    if chosen is None:
+        return None
+    x = work.move(x, lambda view: view.reshape((batch, channels, *sizes)))
+    source = work.plain(x, range(4))
+    if source.stride(1) != 1 and channels > 1:
+        source = work.copy(formulas.load(source), _CHANNELS_LAST)
+    filters = work.plain(formulas.load(w.reshape(w.shape[1:])), range(4))
+    u = (_prepared if is_constant else _transformed)(work, chosen, filters)
+    y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
+    work.add(_task(chosen, source, u, y, window.before, work.threads))
+    return formulas.load(y)
+
+
+def _strides(view: View, *axes: int) -> list[int]:
+    return [view.stride(axis) for axis in axes]
+
+
+def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
+    array = filters.buffer.array
+    assert array is not None
+
+    def transform() -> tuple[np.ndarray, np.ndarray]:
+        u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
+        u.fill(0)
+        start = array.ctypes.data + filters.offset * array.itemsize
+        call = chosen.weight_call(start, _strides(filters, 0, 1, 2, 3), u)
+        Table([Step([call], grid(chosen.channels, chosen.outputs, chosen.channels, 2**30))]).run()
+        return u, array
+
+    key = ("winograd", chosen.side, id(array), filters.offset, filters.axes)
+    return View.of(work.shared(key, transform)[0]).buffer
+
+
+def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
+    u = Buffer(FLOAT32, chosen.planes * chosen.u_stride)
+    call = chosen.weight_call(filters.place, _strides(filters, 0, 1, 2, 3), Place(u))
+    task = Task([Access(filters.buffer)], Access(u), chosen.channels, 8 * u.size, lambda _: [call])
+    task.kind, task.follows, task.leads = "Winograd's weights", False, False
+    task.tile, task.columns = (_WEIGHT_ROWS, gemm.panel_width(FLOAT32)), chosen.outputs
+    work.add(task)
+    return u
+
+
+def _task(chosen: Winograd, x: View, u: Buffer, y: View, pads: Any, threads: int) -> Task:
+    """Its rows are rows of squares. Each worker keeps one tile's V and M in its scratch."""
+    squares, columns = chosen.blocking(threads)
+    scratch = Buffer(FLOAT32, squares * (chosen.v_stride + chosen.m_stride))
+
+    def calls(rows: int) -> list[Call]:
+        scale = chosen.squares // rows
+        v = Place(scratch, 0, -scale * chosen.v_stride)
+        m = Place(scratch, squares * chosen.v_stride, -scale * chosen.m_stride)
+        return [
+            chosen.input_call(x.place, x.shape[2:], _strides(x, 0, 2, 3), pads, v, scale),
+            chosen.product_call(v, Place(u), m, scale),
+            chosen.output_call(m, y.place, _strides(y, 0, 2, 3), scale),
+        ]
+
+    rows = chosen.batch * chosen.down
+    write = Access(y.buffer, chosen.batch if chosen.height % chosen.side else rows)
+    flops = 18 * chosen.channels * y.buffer.size  # those of the direct convolution
+    task = Task(
+        [Access(x.buffer), Access(u)], write, rows, flops // 8, calls, "Winograd", flops=flops
+    )
+    task.tile, task.columns = (squares // chosen.across, columns), chosen.outputs
+    task.scratch, task.follows = scratch, False
+    return task

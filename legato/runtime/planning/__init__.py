@@ -1,0 +1,1 @@
+"""From nodes to a table of steps: formulas, tasks, their order and their memory."""

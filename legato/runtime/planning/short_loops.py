@@ -1,0 +1,49 @@
+"""Lengthens an inner loop that only a small operand keeps short.
+
+In a channels-last group norm, the statistics change every few channels. Repeated to one value for
+each channel, they let the loop run along all of them.
+"""
+
+import math
+from collections.abc import Callable
+
+from legato.runtime.planning import views
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.tasks import LoopTask, Recipe, Task, merged
+from legato.runtime.planning.views import Level, View
+
+SHORT_LOOP = 32
+
+
+def widened(formula: Formula, add: Callable[[Task], None]) -> Formula:
+    """The same values. `add` receives the tasks that make the repeated copies."""
+    if len(formula.parts) < 3:
+        return formula
+    recipe = Recipe(formula)
+    loops = recipe.loops()
+    *_, middle, inner = [Level(1, ()), Level(1, ()), *merged(loops)]
+    if inner.size >= SHORT_LOOP or middle.size == 1:
+        return formula
+    odd = [i for i, step in enumerate(inner.strides) if middle.strides[i] != step * inner.size]
+    small = math.prod(formula.shape) // (4 * inner.size)
+    for i in odd:
+        if recipe.operands[i].op != "Load" or inner.strides[i] or recipe.views[i].footprint > small:
+            return formula
+    copies = {
+        recipe.views[i]: _repeated(recipe.operands[i], i, loops, inner.size, add) for i in odd
+    }
+    return formula.moved(lambda view: copies.get(view, view))
+
+
+def _repeated(
+    operand: Formula, index: int, loops: list[Level], count: int, add: Callable[[Task], None]
+) -> View:
+    """A copy of an operand that also moves along the innermost loops, `count` steps in all."""
+    inside = [math.prod(x.size for x in loops[i:]) <= count for i in range(len(loops))]
+    kept = [x for x, is_inner in zip(loops, inside) if x.strides[index] or is_inner]
+    rank = len(operand.shape)
+    target, strides = views.laid_out(operand.dtype, rank, kept)
+    pairs = [x._replace(strides=(s, x.strides[index])) for x, s in zip(kept, strides)]
+    add(LoopTask(Recipe(operand), target.place, merged(pairs)))
+    along = dict(zip(kept, strides))
+    return views.through(target.buffer, rank, loops, [along.get(x, 0) for x in loops])

@@ -1,0 +1,328 @@
+"""From nodes with static shapes to tasks.
+
+An elementwise op only extends a formula, and a movement op changes its views.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from legato.errors import ModelError, UnsupportedError, about_node
+from legato.ir import Node, Tensor, dtypes, inference, limits, shapes
+from legato.ir.graph import needed
+from legato.ir.primitives import RESHAPES
+from legato.ir.simplify import permutation
+from legato.runtime.alignment import aligned
+from legato.runtime.kernels.loop import identity
+from legato.runtime.ops import convolution, products
+from legato.runtime.planning import formulas, fusion
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.fusion import ELEMENTWISE, MOVES, REDUCTIONS
+from legato.runtime.planning.recompute import Backward, recompute_scores
+from legato.runtime.planning.tasks import HostTask
+from legato.runtime.planning.views import View
+from legato.runtime.planning.worklist import Worklist, across, axis_order, picking
+from legato.runtime.randomness import RandomStreams
+
+_SCATTERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+
+
+class Translator:
+    def __init__(self, work: Worklist, inputs: dict[Tensor, View], random: RandomStreams) -> None:
+        self.work, self.random = work, random
+        self.values = {x: formulas.load(view) for x, view in inputs.items()}
+        self.nodes: Sequence[Node] = ()
+        self.position = 0
+        self.expiring: dict[Tensor, tuple[Formula, int]] = {}  # stored, but only until then
+        self.demands: dict[Tensor, fusion.Demand] = {}
+        self.attention: dict[Node, Backward] = {}
+        self.users: dict[Tensor, list[Node]] = defaultdict(list)
+
+    def translate(
+        self, nodes: Sequence[Node], outputs: dict[Tensor, int], kept: Sequence[Tensor]
+    ) -> None:
+        """Compute each tensor of `outputs` into its slot. The caller takes `kept` as formulas."""
+        nodes, self.attention = recompute_scores(nodes)
+        self.nodes = nodes = needed(nodes, [*outputs, *kept])[0] if self.attention else nodes
+        self.demands = fusion.demands(nodes, [*outputs, *kept])
+        for node in nodes:
+            for x in node.reads():
+                self.users[x].append(node)
+        for position, node in enumerate(nodes):
+            self.work.origin, self.position = node.origin, position
+            with about_node(node.origin):
+                for y, formula in zip(node.outputs, self.results(node)):
+                    if y is None:
+                        continue
+                    self.define(y, formula)
+                    if y in outputs:
+                        self.deliver(y, outputs[y])
+                    elif node.op not in MOVES and self.demands[y].prefers_memory(formula, position):
+                        self.stored(y)
+
+    def define(self, y: Tensor, formula: Formula) -> None:
+        """Its readers, and the array of an output, go by the type that was inferred for it."""
+        if (formula.dtype, formula.shape) != (y.dtype, y.shape):
+            made = f"{formula.dtype}{formula.shape}"
+            raise ModelError(f"it gives {made} where {y.dtype}{y.shape} is needed")
+        self.values[y] = formula
+
+    def __getitem__(self, x: Tensor) -> Formula:
+        if x not in self.values:
+            _require_ordinary(x)
+            self.values[x] = formulas.load(View.of(aligned(x.numpy())))
+        elif x in self.expiring and self.expiring[x][1] < self.position:
+            self.values[x] = self.expiring.pop(x)[0]
+        return self.values[x]
+
+    def stored(self, x: Tensor) -> View:
+        formula = self[x]
+        view = self.work.store(formula)
+        if fusion.is_activation(formula):
+            self.expiring[x] = formula, self.position + fusion.NEAR
+        self.values[x] = formulas.load(view)
+        return view
+
+    def deliver(self, y: Tensor, slot: int) -> None:
+        formula = self[y]
+        view = formula.view if formula.op == "Load" else None
+        if view and view.is_whole and view.buffer.is_computed and view.buffer.slot is None:
+            view.buffer.slot = slot
+        elif y.size != 0:
+            copy = self.work.copy(formula)
+            copy.buffer.slot = slot
+            self.values[y] = formula if view else formulas.load(copy)
+
+    def broadcast(self, x: Tensor, shape: tuple[int, ...]) -> Formula:
+        """What is repeated is computed once."""
+        formula = self[x]
+        is_repeated = formula.op != "Load" and math.prod(shape) > math.prod(formula.shape)
+        if is_repeated and not fusion.is_cheap_outer_product(formula):
+            formula = formulas.load(self.stored(x))
+        return formula.expand(shape)
+
+    def results(self, node: Node) -> Sequence[Formula]:
+        for x in (*node.reads(), *node.results()):
+            _require_ordinary(x)
+        if all(y.size == 0 for y in node.results()):
+            return [formulas.constant(0, y.dtype, y.static_shape) for y in node.results()]
+        if node.op in ELEMENTWISE:
+            return [self.elementwise(node)]
+        if node.op in REDUCTIONS:
+            return [self.reduction(node)]
+        result = _TRANSLATIONS.get(node.op, Translator.on_host)(self, node)
+        return [result] if isinstance(result, Formula) else result
+
+    def elementwise(self, node: Node) -> Formula:
+        op, y = node.op, node.output.static_shape
+        args = self.work.compatible([self.broadcast(x, y) for x in node.inputs])
+        last = node.inputs[-1]
+        if op == "Pow" and last.is_constant and last.size == 1 and last.item() in (2, 3, 4):
+            base = args[0].astype(dtypes.accumulator(args[0].dtype))
+            multiply = functools.partial(formulas.apply, "Mul")
+            return functools.reduce(multiply, [base] * int(last.item())).astype(args[0].dtype)
+        divides = op in ("Div", "Mod") and not node.output.is_float
+        parameters = (self.work.error("integer division by zero"),) if divides else ()
+        if variant := node.attrs.get("fmod") or node.attrs.get("direction"):
+            op = f"{op}.{variant}"
+        return Formula(op, node.output.dtype, tuple(args), parameters=parameters)
+
+    def reduction(self, node: Node) -> Formula:
+        x, axes, y, op = node.inputs[0], node.input(1), node.output, REDUCTIONS[node.op]
+        if x.size == 0:
+            return formulas.constant(identity(op, x.dtype), x.dtype, y.static_shape)
+        given = None if axes is None or axes.size == 0 else axes.ints()
+        chosen = shapes.reduced_axes(x.rank, given, node.attrs.get("noop_with_empty_axes", 0))
+        result = self.work.reduce(op, self[x], chosen)
+        return self.work.move(result, lambda view: view.reshape(y.static_shape))
+
+    def reshape(self, node: Node) -> Formula:
+        return self.work.move(
+            self[node.inputs[0]], lambda view: view.reshape(node.output.static_shape)
+        )
+
+    def transpose(self, node: Node) -> Formula:
+        return self[node.inputs[0]].moved(lambda view: view.transpose(permutation(node)))
+
+    def expand(self, node: Node) -> Formula:
+        return self.broadcast(node.inputs[0], node.output.static_shape)
+
+    def cut(self, node: Node) -> Formula:
+        x, starts, ends = node.inputs[:3]
+        axes, steps = node.input(3), node.input(4)
+        bounds = zip(
+            range(starts.size) if axes is None else axes.ints(),
+            starts.ints(), ends.ints(), [1] * starts.size if steps is None else steps.ints(),
+        )  # fmt: skip
+        taken = {axis % x.rank: shapes.slice_range(x.shape[axis], *rest) for axis, *rest in bounds}
+
+        def narrowed(view: View) -> View:
+            for axis, part in taken.items():
+                view = view.narrow(axis, part.start, len(part), part.step)
+            return view
+
+        return self.work.move(self[x], narrowed)
+
+    def arange(self, node: Node) -> Formula:
+        limits.require_memory(3 * 8 * int(node.output.size))  # NumPy takes three steps
+        (steps,) = inference.compute(node, *(x.numpy() for x in node.inputs))
+        return formulas.load(View.of(steps))
+
+    def pad(self, node: Node) -> Formula:
+        x, pads, value = node.inputs[0], node.inputs[1].ints(), node.input(2)
+        fill = formulas.constant(0, x.dtype, ())
+        if value is not None and value.size:
+            fill = formulas.load(self.stored(value).reshape(()))
+        if x.size == 0:
+            return fill.expand(node.output.static_shape)
+        return formulas.load(self.work.pad(self[x], pads[: x.rank], pads[x.rank :], fill))
+
+    def concat(self, node: Node) -> Formula:
+        axis, y = node.attrs["axis"] % node.output.rank, node.output
+        largest = max(node.inputs, key=lambda x: x.size)
+        target, start = View.new(y.dtype, y.static_shape, axis_order(self[largest])), 0
+        for x in node.inputs:
+            if count := x.shape[axis]:
+                self.work.write(self[x], target.narrow(axis, start, count))
+            start += count
+        return formulas.load(target)
+
+    def _index_error(self, x: Tensor, axis: int) -> int:
+        return self.work.error(f"an index is out of range for an axis of size {x.shape[axis]}")
+
+    def gather(self, node: Node) -> Formula:
+        (x, indices), shape = node.inputs, node.output.static_shape
+        axis = node.attrs.get("axis", 0) % x.rank
+        size = x.shape[axis]
+        if indices.is_constant and not indices.rank and -size <= indices.item() < size:
+            at = indices.item() % size
+            return self.work.move(self[x], lambda view: view.narrow(axis, at, 1).reshape(shape))
+        source = self.work.plain(formulas.load(self.stored(x)), [axis])
+        still = (*source.axes[:axis], *[()] * indices.rank, *source.axes[axis + 1 :])
+        spread = (*[1] * axis, *indices.shape, *[1] * (x.rank - axis - 1))
+        if indices.size < math.prod(shape):
+            self.stored(indices)
+        index = self.work.move(self[indices], lambda view: view.reshape(spread)).expand(shape)
+        view = View(source.buffer, source.offset, still).expand(shape)
+        parameters = picking(source, axis, self._index_error(x, axis))
+        return Formula("Pick", x.dtype, (index,), view, parameters=parameters)
+
+    def gather_elements(self, node: Node) -> Formula:
+        x, indices = node.inputs
+        axis = node.attrs.get("axis", 0) % x.rank
+        source = self.work.plain(formulas.load(self.stored(x)), range(x.rank))
+        parameters = picking(source, axis, self._index_error(x, axis))
+        view = across(source, axis, indices.static_shape)
+        return Formula("Pick", x.dtype, (self[indices],), view, parameters=parameters)
+
+    def scatter_elements(self, node: Node) -> Formula:
+        x, indices, updates = node.inputs
+        if updates.size == 0:
+            return self[x]
+        axis, dtype = node.attrs.get("axis", 0) % x.rank, dtypes.accumulator(x.dtype)
+        if self[indices].cost > fusion.CHEAP:  # a scatter may have to go one element at a time
+            self.stored(indices)
+        index, values = self.work.compatible([self[indices], self[updates].astype(dtype)])
+        target = self.work.copy(self[x].astype(dtype), axis_order(values))
+        op = _SCATTERS[node.attrs.get("reduction", "none")]
+        self.work.scatter(op, target, axis, index, values, self._index_error(x, axis))
+        return formulas.load(target).astype(x.dtype)
+
+    def matmul(self, node: Node) -> Formula:
+        a, b = node.inputs
+        if a.size == 0:
+            return formulas.constant(0, a.dtype, node.output.static_shape)
+        users, backward = self.users[node.output], self.attention.get(node)
+        if backward:
+            product = self.attention_product(node, backward)
+        elif node.output.rank == a.rank == b.rank == 2 and [x.op for x in users] == ["Transpose"]:
+            product = products.transposed_matmul(self.work, self.factor(a), self.factor(b))
+        else:
+            product = products.matmul(self.work, self.factor(a), self.factor(b))
+        return product.astype(a.dtype).moved(lambda view: view.reshape(node.output.static_shape))
+
+    def attention_product(self, node: Node, backward: Backward) -> Formula:
+        for product in backward.products:  # nothing may have to be computed between them
+            for x in product.inputs:
+                if x in self.values and x not in backward.scores:
+                    self.stored(x)
+        a, b = map(self.factor, node.inputs)
+        side = next((i for i, x in enumerate(node.inputs) if x in backward.scores), None)
+        result = products.matmul(self.work, a, b, follow=side)
+        task = self.work.tasks[-1]
+        task.team = backward  # of which the first opens a step
+        task.follows = any(product.output in self.values for product in backward.products)
+        return result
+
+    def operand(self, x: Tensor) -> Formula:
+        """A factor of a product, in a type that the microkernel has."""
+        dtype = (
+            dtypes.accumulator(x.dtype) if x.is_float else np.dtype(f"i{max(x.dtype.itemsize, 4)}")
+        )
+        if x.is_constant and dtype != x.dtype:
+            array = x.numpy()
+            wide = self.work.shared(("cast", id(array)), lambda: (array.astype(dtype), array))[0]
+            return formulas.load(View.of(wide))
+        return self[x].astype(dtype)
+
+    def factor(self, x: Tensor) -> View:
+        formula = self.operand(x)
+        return self.stored(x) if formula is self[x] else self.work.store(formula)
+
+    def convolution(self, node: Node) -> Formula:
+        (x, w), bias, y = node.inputs[:2], node.input(2), node.output
+        dtype, shape = dtypes.accumulator(y.dtype), y.static_shape
+        if x.size == 0 or w.size == 0:
+            result = formulas.constant(0, dtype, shape)
+        else:
+            convolve = convolution.conv if node.op == "Conv" else convolution.conv_transpose
+            result = convolve(self.work, self.operand(x), self.operand(w), node.attrs)
+        if bias is not None:
+            column = self.stored(bias).reshape((shape[1], *[1] * (y.rank - 2)))
+            result = formulas.apply(
+                "Add", result, formulas.load(column.expand(shape)).astype(dtype)
+            )
+        return result.astype(y.dtype)
+
+    def max_pool(self, node: Node) -> Sequence[Formula]:
+        return convolution.max_pool(
+            self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1
+        )
+
+    def on_host(self, node: Node) -> Sequence[Formula]:
+        is_random = node.op == "RandomUniformLike"
+        function = functools.partial(self.random.draw if is_random else inference.compute, node)
+        inputs = [self.stored(x) for x in node.inputs if not is_random]
+        limits.require_memory(sum(math.prod(x.shape) * x.buffer.dtype.itemsize for x in inputs))
+        outputs = [View.new(y.dtype, y.static_shape) for y in node.outputs]
+        self.work.add(HostTask(node.op, function, inputs, outputs))
+        return [formulas.load(view) for view in outputs]
+
+
+_TRANSLATIONS: dict[str, Callable[[Translator, Node], Formula | Sequence[Formula]]] = {
+    **dict.fromkeys((*RESHAPES, "Identity"), Translator.reshape),
+    "Transpose": Translator.transpose,
+    "Expand": Translator.expand,
+    "Slice": Translator.cut,
+    "Range": Translator.arange,
+    "Pad": Translator.pad,
+    "Concat": Translator.concat,
+    "Gather": Translator.gather,
+    "GatherElements": Translator.gather_elements,
+    "ScatterElements": Translator.scatter_elements,
+    "MatMul": Translator.matmul,
+    "Conv": Translator.convolution,
+    "ConvTranspose": Translator.convolution,
+    "MaxPool": Translator.max_pool,
+}
+
+
+def _require_ordinary(x: Tensor) -> None:
+    if x.dtype not in dtypes.ORDINARY:
+        kind = "strings" if x.dtype == object else x.dtype
+        raise UnsupportedError(f"the runtime cannot compute with {kind}")

@@ -1,0 +1,274 @@
+"""Buffers, and strided views of them. Movement ops change a view and touch no element.
+
+An axis of a view is a list of factors, each a size and a stride, outermost first. So a channels-
+last tensor can be flattened, or attention's heads merged, without a copy.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from legato.errors import ModelError
+from legato.ir.dtypes import DType
+from legato.ir.limits import require_memory
+
+Factor = tuple[int, int]
+Axis = tuple[Factor, ...]
+
+_serials = itertools.count()
+
+
+class NoView(Exception):
+    """No strides describe the result, so the operand must be copied first."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory for `size` elements. Unless it is a constant or has a slot, the arena holds it."""
+
+    dtype: DType
+    size: int
+    array: np.ndarray | None = None  # a constant
+    slot: int | None = None  # an input or output, whose address is given at each run
+    fill: float | None = None  # what it must hold before the first write
+    is_input: bool = False
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_computed(self) -> bool:
+        return self.array is None and not self.is_input
+
+
+class Place(NamedTuple):
+    """A pointer, before its buffer has an address."""
+
+    buffer: Buffer
+    offset: int = 0
+    per_row: int = 0  # where it moves along with the tile's first row
+    per_part: int = 0  # where each part of a step has a partial result of its own
+
+
+def coalesced(factors: Iterable[Factor]) -> Axis:
+    merged: list[Factor] = []
+    for size, stride in factors:
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        elif size != 1:
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+def length(axis: Iterable[Factor]) -> int:
+    return math.prod(size for size, _ in axis)
+
+
+def offsets(axis: Iterable[Factor]) -> np.ndarray:
+    """The offset of each position."""
+    table, axis = np.zeros(1, np.int64), tuple(axis)
+    require_memory(16 * length(axis))
+    for size, stride in axis:
+        table = np.add.outer(table, np.arange(size, dtype=np.int64) * stride).ravel()
+    return table
+
+
+def _span(factors: Iterable[Factor]) -> tuple[int, int]:
+    """The least offset and the greatest."""
+    low = high = 0
+    for size, stride in factors:
+        if stride > 0:
+            high += (size - 1) * stride
+        else:
+            low += (size - 1) * stride
+    return low, high
+
+
+def require_within(place: Place, factors: Iterable[Factor], dtype: DType) -> None:
+    """Kernels check no bounds but those of indices, so every nest is checked as it is planned."""
+    buffer, (low, high) = place.buffer, _span(factors)
+    first, last = 0, buffer.size - 1
+    if buffer.array is not None and buffer.size and not buffer.array.flags.c_contiguous:
+        first, last = _span(itertools.chain(*View.of(buffer.array).axes))
+    is_inside = first <= place.offset + low and place.offset + high <= last
+    if not is_inside or dtype.itemsize != buffer.dtype.itemsize:
+        raise ModelError("the shapes or types of its operands do not fit each other")
+
+
+def _take(factors: list[Factor], count: int) -> Axis:
+    """Remove the innermost factors that span `count` positions."""
+    taken: list[Factor] = []
+    while count > 1:
+        size, stride = factors.pop()
+        if size > count and size % count == 0:
+            factors.append((size // count, stride * count))
+            size = count
+        if count % size:
+            raise NoView
+        taken.append((size, stride))
+        count //= size
+    return tuple(taken[::-1])
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    offset: int
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def dense(
+        cls, buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None
+    ) -> View:
+        """All of a buffer, with its axes laid out in `order`, outermost first."""
+        axes: list[Axis] = [()] * len(shape)
+        stride = 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            axes[axis] = coalesced([(shape[axis], stride)])
+            stride *= shape[axis]
+        return cls(buffer, 0, tuple(axes))
+
+    @classmethod
+    def new(cls, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        return cls.dense(Buffer(dtype, math.prod(shape)), shape, order)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> View:
+        strides = (stride // array.itemsize for stride in array.strides)
+        axes = tuple(coalesced([factor]) for factor in zip(array.shape, strides))
+        return cls(Buffer(array.dtype, array.size, array), 0, axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(length, self.axes))
+
+    @property
+    def place(self) -> Place:
+        return Place(self.buffer, self.offset)
+
+    @property
+    def footprint(self) -> int:
+        """How many elements it spans, leaving out what is only broadcast."""
+        return math.prod(size for axis in self.axes for size, stride in axis if stride)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer, in row-major order."""
+        flat = coalesced(itertools.chain(*self.axes))
+        return self.offset == 0 and flat == coalesced([(self.buffer.size, 1)])
+
+    def numpy(self, address: int) -> np.ndarray:
+        """The elements, given the buffer's address. Only an axis of two strides makes a copy."""
+        itemsize = self.buffer.dtype.itemsize
+        first: Any = (ctypes.c_char * itemsize).from_address(address + self.offset * itemsize)
+        factors = list(itertools.chain(*self.axes))
+        sizes, strides = [n for n, _ in factors], [stride * itemsize for _, stride in factors]
+        words = np.lib.stride_tricks.as_strided(
+            np.frombuffer(first, f"u{itemsize}"), sizes, strides
+        )
+        return words.view(self.buffer.dtype).reshape(self.shape)
+
+    def stride(self, axis: int) -> int:
+        if len(self.axes[axis]) > 1:
+            raise NoView
+        return self.axes[axis][0][1] if self.axes[axis] else 0
+
+    def transpose(self, perm: Sequence[int]) -> View:
+        return replace(self, axes=tuple(self.axes[axis] for axis in perm))
+
+    def reshape(self, shape: Sequence[int]) -> View:
+        factors = list(coalesced(itertools.chain(*self.axes)))
+        return replace(self, axes=tuple([_take(factors, size) for size in shape[::-1]][::-1]))
+
+    def expand(self, shape: Sequence[int]) -> View:
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        return replace(self, axes=tuple(a or coalesced([(n, 0)]) for a, n in zip(axes, shape)))
+
+    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        if (start, count, step) == (0, length(self.axes[axis]), 1):
+            return self
+        (_, stride), *inner = self.axes[axis] or [(1, 0)]
+        block, factors = length(inner), []
+        if count > 1:
+            if inner and (step != 1 or start % block or count % block):
+                raise NoView
+            factors = [(count // block, stride * step), *inner]
+        sizes, strides = zip(*self.axes[axis] or [(1, 0)])
+        shift = int(np.dot(np.unravel_index(start, sizes), strides))
+        axes = (*self.axes[:axis], coalesced(factors), *self.axes[axis + 1 :])
+        return View(self.buffer, self.offset + shift, axes)
+
+    def crop(self, starts: Sequence[int], counts: Sequence[int]) -> View:
+        """Narrow the last `len(starts)` axes."""
+        view = self
+        for axis, (start, count) in enumerate(zip(starts, counts), len(self.axes) - len(starts)):
+            view = view.narrow(axis, start, count)
+        return view
+
+
+class Level(NamedTuple):
+    """One loop of a nest over several views."""
+
+    size: int
+    strides: tuple[int, ...]
+    axis: int = 0
+    within: int = 1  # how many positions of that axis one step skips
+
+
+def levels(axes: Sequence[Axis], axis: int = 0) -> list[Level]:
+    """Split one axis of several views until each has a single stride for every part."""
+    rests = [list(each) for each in axes]
+    found: list[Level] = []
+    while rests[0]:
+        size = min(rest[-1][0] for rest in rests)
+        strides = tuple(_take(rest, size)[0][1] for rest in rests)
+        found.append(Level(size, strides, axis, math.prod(level.size for level in found)))
+    return found[::-1]
+
+
+def nest(views: Sequence[View]) -> list[Level]:
+    """The loops that go through views of one shape, in row-major order."""
+    by_axis = enumerate(zip(*(view.axes for view in views)))
+    return [level for axis, axes in by_axis for level in levels(axes, axis)]
+
+
+def in_memory_order(loops: Sequence[Level], operand: int) -> list[Level]:
+    """Sorted by one operand's strides. A loop that it ignores stays behind its predecessor."""
+    keys, key = [], math.inf
+    for level in loops:
+        key = abs(level.strides[operand]) or key
+        keys.append(-key)
+    return [loops[index] for index in sorted(range(len(loops)), key=keys.__getitem__)]
+
+
+def dense_rows(buffer: Buffer, factors: Iterable[Factor]) -> int:
+    """Into how many equal runs a nest can be cut, each within its own run of the buffer."""
+    rows = 1
+    for size, stride in factors:
+        if size > 1 and stride * size * rows != buffer.size:
+            break
+        rows *= size
+    return rows
+
+
+def laid_out(dtype: DType, rank: int, loops: Sequence[Level]) -> tuple[View, list[int]]:
+    """A new buffer that the loops fill from start to end, and its stride for each of them."""
+    sizes = [level.size for level in loops]
+    strides = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
+    return through(Buffer(dtype, math.prod(sizes)), rank, loops, strides), strides
+
+
+def through(buffer: Buffer, rank: int, loops: Sequence[Level], strides: Sequence[int]) -> View:
+    """The view that has the given stride for each loop."""
+    ordered = sorted(zip(loops, strides), key=lambda pair: -pair[0].within)
+    axes = (coalesced((x.size, s) for x, s in ordered if x.axis == axis) for axis in range(rank))
+    return View(buffer, 0, tuple(axes))

@@ -1,0 +1,235 @@
+"""The tasks of a plan, and the ways to add a loop to them: write, reduce and scatter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from legato.ir import dtypes
+from legato.runtime.kernels.loop import identity
+from legato.runtime.planning import formulas, views
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.short_loops import SHORT_LOOP, widened
+from legato.runtime.planning.tasks import Access, LoopTask, Recipe, Task, merged, transposition
+from legato.runtime.planning.views import Buffer, Level, NoView, Place, View
+
+PARTS_PER_THREAD = 4  # so that a thread that was held up is not waited for
+_LONGEST_SUM = 2048  # rows that are added one by one, as far as partial sums can limit that
+
+
+class Worklist:
+    def __init__(self, threads: int, shared: Callable[..., Any], exact: bool) -> None:
+        self.threads = threads
+        self.shared = shared  # `shared(key, make)`: what is made from weights serves all plans
+        self.exact = exact  # whether to avoid algorithms that spread infinity and NaN
+        self.tasks: list[Task] = []
+        self.padded: dict[object, View] = {}  # convolutions' inputs, with their borders
+        self.errors = [""]  # by code
+        self.origin = ""
+
+    def add(self, task: Task) -> None:
+        task.origin = self.origin
+        self.tasks.append(task)
+
+    def compile_ahead(self, add_tasks: Callable[[], None]) -> None:
+        """Compile what another shape might need, so that meeting that shape compiles nothing."""
+        count = len(self.tasks)
+        add_tasks()
+        for task in self.tasks[count:]:
+            task.calls(task.rows)
+        del self.tasks[count:]
+
+    def fill(self, buffer: Buffer) -> None:
+        value = formulas.constant(buffer.fill, buffer.dtype, (buffer.size,))
+        self.write(value, View.dense(buffer, [buffer.size]))
+
+    def error(self, message: str) -> int:
+        self.errors.append(f"node '{self.origin}': {message}")
+        return len(self.errors) - 1
+
+    def store(self, formula: Formula) -> View:
+        """The formula's values in memory, laid out like its largest operand."""
+        if formula.op == "Load" and formula.view:
+            return formula.view
+        recipe = Recipe(widened(formula, self.add))
+        loops = recipe.loops()
+        view, strides = views.laid_out(formula.dtype, len(formula.shape), loops)
+        self.add(LoopTask(recipe, view.place, merged(_with_target(loops, strides))))
+        return view
+
+    def copy(self, formula: Formula, order: Sequence[int] | None = None) -> View:
+        """The formula's values in a new buffer, in row-major order or with the axes in `order`."""
+        view = View.new(formula.dtype, formula.shape, order)
+        self.write(formula, view)
+        return view
+
+    def plain(self, formula: Formula, axes: Sequence[int]) -> View:
+        """The formula's values in memory, with a single stride along each of `axes`."""
+        view = self.store(formula)
+        if any(len(view.axes[axis]) > 1 for axis in axes):
+            return self.copy(formulas.load(view), axis_order(formulas.load(view)))
+        return view
+
+    def compatible(self, args: Sequence[Formula]) -> Sequence[Formula]:
+        """Formulas of one shape, copied if no loop nest can go through them together."""
+        every = [view for arg in args for view in arg.views]
+        if len(args) > 1 and any(len(axis) > 1 for view in every for axis in view.axes):
+            try:
+                views.nest(every)
+            except NoView:
+                return [formulas.load(self.copy(arg)) for arg in args]
+        return args
+
+    def write(self, formula: Formula, target: View) -> None:
+        if 0 in target.shape:
+            return
+        recipe = Recipe(widened(formula, self.add))
+        loops = views.in_memory_order(views.nest([target, *recipe.views]), 0)
+        source = 1 + recipe.dominant()
+        crosses = (
+            loops
+            and loops[-1].strides[0] == 1
+            and abs(loops[-1].strides[source]) > 1
+            and any(level.strides[source] == 1 for level in loops)
+        )
+        if crosses and formula.dtype.itemsize >= 4:
+            self.add(transposition(self.store(formula), target))
+        else:
+            self.add(LoopTask(recipe, target.place, merged(loops)))
+
+    def pad(
+        self, formula: Formula, before: Sequence[int], after: Sequence[int], value: Formula,
+        order: Sequence[int] | None = None,
+    ) -> View:  # fmt: skip
+        """The formula's values with a border along its last axes. A negative width crops."""
+        first = len(formula.shape) - len(before)
+        sizes = formula.shape[first:]
+        shape = (*formula.shape[:first], *(n + a + b for n, a, b in zip(sizes, before, after)))
+        kept = [n + min(a, 0) + min(b, 0) for n, a, b in zip(sizes, before, after)]
+        target = View.new(
+            formula.dtype, shape, order or (None if 0 in sizes else axis_order(formula))
+        )
+        if min(kept) <= 0:
+            self.write(value.expand(shape), target)
+            return target
+        if kept != list(sizes):
+            starts = [max(-a, 0) for a in before]
+            formula = self.move(formula, lambda view: view.crop(starts, kept))
+        inside = target
+        borders = []
+        for axis, (a, n) in enumerate(zip(before, kept), first):
+            start = max(a, 0)
+            spans = [(0, start), (start + n, shape[axis] - start - n)]
+            borders += [inside.narrow(axis, *span) for span in spans if span[1]]
+            inside = inside.narrow(axis, start, n)
+        self.write(formula, inside)
+        for border in borders:
+            self.write(value.expand(border.shape), border)
+        return target
+
+    def move(self, formula: Formula, move: Callable[[View], View]) -> Formula:
+        """Apply a movement to a formula, after a copy if its views cannot follow."""
+        try:
+            return formula.moved(move)
+        except NoView:
+            return formulas.load(move(self.copy(formula)))
+
+    def reduce(self, op: str, formula: Formula, axes: Sequence[int]) -> Formula:
+        """The result keeps the reduced axes, with size 1."""
+        dtype = dtypes.accumulator(formula.dtype)
+        recipe = Recipe(widened(formula, self.add).astype(dtype))
+        loops = recipe.loops()
+        kept = [level for level in loops if level.axis not in axes]
+        if len(kept) == len(loops):
+            return formula
+        # An inner loop that is too short for vectors waits for a second, small reduction.
+        is_short = len(loops) > 2 and loops[-1].size < SHORT_LOOP and loops[-2] in kept
+        in_two_steps = is_short and loops[-1] not in kept and len(kept) < len(loops) - 1
+        kept += loops[-1:] * in_two_steps
+        view, strides = views.laid_out(dtype, len(formula.shape), kept)
+        steps = iter(strides)
+        loops = merged(_with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
+        if loops[0].strides[0]:
+            self._reduce_rows(op, recipe, view.buffer, loops)
+        else:
+            self._reduce_in_parts(op, recipe, view.buffer, loops)
+        result = formulas.load(view)
+        return (self.reduce(op, result, axes) if in_two_steps else result).astype(formula.dtype)
+
+    def _reduce_rows(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
+        rows = _free_rows(loops)
+        overwrites = rows == target.size and all(level.strides[0] for level in loops[:-1])
+        target.fill = None if overwrites else identity(op, target.dtype)
+        self.add(LoopTask(recipe, Place(target), loops, op, rows, overwrites))
+
+    def _reduce_in_parts(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
+        """Where the outermost loop is reduced, each part of the step gets a result of its own."""
+        count = math.prod(level.size for level in loops) // target.size
+        one_by_one = count if loops[-1].strides[0] else count // loops[-1].size
+        parts = max(PARTS_PER_THREAD * self.threads, min(one_by_one // _LONGEST_SUM, 1024))
+        partial = self.partial_results(op, target, max(min(parts, count // 8), 2))
+        task = LoopTask(recipe, Place(partial, per_part=target.size), loops, op)
+        task.write, task.most_parts = Access(partial), partial.size // target.size
+        self.add(task)
+        self.combine_parts(op, partial, target)
+
+    @staticmethod
+    def partial_results(op: str, target: Buffer, parts: int) -> Buffer:
+        fill = identity(op, target.dtype)
+        return Buffer(target.dtype, parts * target.size, fill=fill)
+
+    def combine_parts(self, op: str, partial: Buffer, target: Buffer) -> None:
+        starts = np.arange(0, partial.size, target.size)
+        each = formulas.tap(View.dense(partial, [target.size]), starts)
+        self.write(formulas.fold(op, len(starts), each), View.dense(target, [target.size]))
+
+    def scatter(
+        self, op: str | None, target: View, axis: int, index: Formula, updates: Formula, code: int
+    ) -> None:
+        """Update `target`, which has a single stride along every axis, in place."""
+        place = Formula("Place", dtypes.INT64, (index,), parameters=picking(target, axis, code))
+        recipe = Recipe(updates, place)
+        reached = across(target, axis, updates.shape)
+        loops = views.in_memory_order(views.nest([reached, *recipe.views]), 1 + recipe.dominant())
+        loops = merged(loops)
+        task = LoopTask(recipe, reached.place, loops, op, _free_rows(loops))
+        task.write = Access(target.buffer)
+        task.reads.append(task.write)
+        self.add(task)
+
+
+def picking(view: View, axis: int, code: int) -> tuple[int, int, int]:
+    """The parameters of an instruction that moves along an axis by an index."""
+    return code, view.stride(axis), view.shape[axis]
+
+
+def across(view: View, axis: int, shape: Sequence[int]) -> View:
+    """The corner of `view` that has `shape`, standing still along one axis."""
+    counts = [1 if index == axis else n for index, n in enumerate(shape)]
+    return view.crop([0] * len(shape), counts).expand(shape)
+
+
+def axis_order(formula: Formula) -> list[int]:
+    """The formula's axes, outermost in memory first."""
+    order = list(dict.fromkeys(level.axis for level in Recipe(formula).loops()))
+    for axis in range(len(formula.shape)):
+        if axis not in order:  # it has size 1
+            order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+    return order
+
+
+def _with_target(loops: Sequence[Level], strides: Sequence[int]) -> list[Level]:
+    return [level._replace(strides=(s, *level.strides)) for level, s in zip(loops, strides)]
+
+
+def _free_rows(loops: Sequence[Level]) -> int:
+    """How many runs of the outer loops write to elements of their own."""
+    rows = 1
+    for level in loops:
+        if not level.strides or not level.strides[0]:
+            break
+        rows *= level.size
+    return rows

@@ -1,0 +1,87 @@
+"""The `onnxruntime` target, probed against the onnxruntime that is installed."""
+
+import copy
+import dataclasses
+import tomllib
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import legato
+from legato.ir import dtypes
+from legato.legalize.signatures import formal_at, signature
+from legato.legalize.targets import onnxruntime_kernels
+from scripts import onnxruntime_table
+from tests import oracles
+from tests.table import ROWS
+from tests.textual import assert_alike, noise, op_types, parsed
+
+FIRST_ROWS = {row.op: row for row in reversed(ROWS) if not row.domain}
+PROBED = sorted(dtypes.ORDINARY - {dtypes.FLOAT32, dtypes.BFLOAT16}, key=str)
+
+
+def test_the_table_promises_no_kernel_that_the_registry_lacks():
+    installed = tomllib.loads(onnxruntime_table.table())["gaps"]
+    for op, versions in installed.items():
+        for opset, gaps in versions.items():
+            if (known := onnxruntime_kernels._gaps(op, int(opset))) is not None:
+                assert gaps is not False, (op, opset, onnxruntime.__version__)
+                assert all(set(gaps[t].split()) <= set(known.get(t, ())) for t in gaps), op
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.id)
+def test_every_row_runs_there(row):
+    model = legato.load(row.model()).legalize("onnxruntime").to_onnx()
+    feeds = row.feeds(row.sizes[0])
+    if dtypes.BFLOAT16 in (x.dtype for x in feeds.values()):  # which NumPy cannot hand to it
+        assert onnxruntime.InferenceSession(model.SerializeToString()).get_outputs()
+    else:  # coarsely, as a node that stays has the accuracy of onnxruntime's kernel
+        oracles.assert_close(oracles.on_onnxruntime(model, feeds), row.expected(feeds), 1e-2)
+
+
+def in_dtype(row, dtype):
+    """The row with its first input's type variable bound to another dtype, if ONNX allows it."""
+    formals = signature(row.op, row.opset)[0]
+    if not formals or dtype not in formals[0].allowed or "x0" not in row.fed:
+        return None
+    twin, before = copy.copy(row), row.fed["x0"].dtype
+    alike = [formal_at(formals, i).variable == formals[0].variable for i in range(len(row.inputs))]
+    twin.inputs = [
+        x if x is None or not changes
+        else dataclasses.replace(x, dtype=dtype) if f"x{i}" in row.fed
+        else np.asarray(x, before).astype(dtype)
+        for i, (x, changes) in enumerate(zip(row.inputs, alike))
+    ]  # fmt: skip
+    twin.fed = {name: twin.inputs[int(name[1:])] for name in row.fed}
+    return twin
+
+
+@pytest.mark.parametrize("op", FIRST_ROWS)
+def test_whatever_it_accepts_loads_in_every_dtype(op):
+    for row in filter(None, (in_dtype(FIRST_ROWS[op], dtype) for dtype in PROBED)):
+        try:
+            model = legato.load(row.model()).legalize("onnxruntime").to_onnx()
+        except legato.LegatoError:
+            continue
+        onnx.checker.check_model(model)
+        assert onnxruntime.InferenceSession(model.SerializeToString()).get_outputs()
+
+
+@pytest.mark.parametrize("op", ["GRU", "LSTM"])
+def test_a_kernel_that_loads_but_fails_is_lowered(op):
+    row = next(row for row in ROWS if row.op == op and not row.attributes["layout"])
+    model = legato.load(row.model(double=True)).legalize("onnxruntime").to_onnx()
+    assert op not in op_types(model)
+    assert oracles.on_onnxruntime(model, row.feeds(row.sizes[0], double=True))
+
+
+@pytest.mark.parametrize("order", [[1, 0, 2], [1, 2, 0]])
+@pytest.mark.parametrize("operands", ["t, w", "w, t"])
+def test_a_half_product_behind_a_transpose_survives_its_optimizer(order, operands):
+    nodes = f"t = Transpose<perm = {order}>(x)  y = MatMul({operands})"
+    model = parsed(f"(float[a, b, c] x) => (float[p, q, r] y) {{ {nodes} }}", w=noise(3, 3))
+    half = legato.load(model).convert(dtype="float16").to_onnx()
+    assert "Transpose" in op_types(half)
+    assert_alike(half, model, 1e-2, x=noise(3, 3, 3))

@@ -1,0 +1,159 @@
+"""Steps run in order, each tile once, on any number of threads and in any state of numba."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from legato.runtime.codegen import kernel
+from legato.runtime.execute.table import Address, Call, Step, Table, default_threads, grid
+from legato.runtime.execute.threads import cgroup_quota
+
+SIZE = 1000
+
+
+def reverse_and_count(k):
+    source, target, size = k.table(), k.table(), k.integer()
+    for i in k.range(k.row_start, k.row_stop):
+        target[i] = source[size - 1 - i] + 1
+
+
+def report(k):
+    code = k.integer()
+    k.flag_not_finite()
+    with k.when(code != 0):
+        k.fail(code)
+
+
+def sum_rows(k):
+    total = k.table()
+    for i in k.range(k.row_start, k.row_stop):
+        total[0] += i
+
+
+def chain():
+    """Steps of one part or many, each of which reads what all parts of the one before wrote."""
+    steps = []
+    for i, rows in enumerate([7, SIZE, SIZE, SIZE, 100, 1, SIZE, 333] * 5):
+        args = [Address(1 + i % 2), Address(2 - i % 2), SIZE]
+        steps.append(Step([Call(kernel(reverse_and_count), args)], grid(SIZE, 1, rows, 1)))
+    return Table(steps)
+
+
+def check_chain(threads, table=None, timed=False):
+    a, b = np.arange(SIZE), np.zeros(SIZE, np.int64)
+    outcome = (table or chain()).run([0, a.ctypes.data, b.ctypes.data], threads, timed=timed)
+    np.testing.assert_array_equal(a, np.arange(SIZE) + 40)
+    return outcome
+
+
+def in_new_process(code, **environment):
+    """Run `code` with this module's names, and return what it prints."""
+    script = f"import runpy; globals().update(runpy.run_path({__file__!r}))\n{code}"
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=Path(__file__).parents[3],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=120,
+    ).stdout.strip()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 17])
+def test_each_step_sees_all_of_the_one_before(threads):
+    assert check_chain(threads) == (0, False, None)
+
+
+def test_a_timed_run_has_a_time_for_each_step():
+    seconds = check_chain(2, timed=True).seconds
+    assert seconds.shape == (40,) and (seconds >= 0).all() and seconds.sum() > 0
+
+
+def test_empty_tables_and_steps():
+    assert Table([]).run(threads=2).error == 0
+    assert Table([Step([Call(kernel(report), [1])], grid(0, 1, 1, 1))]).run(threads=2).error == 0
+
+
+def test_a_part_has_its_own_address():
+    totals = np.zeros(3, np.int64)
+    call = Call(kernel(sum_rows), [Address(0, totals.ctypes.data, per_part=8)])
+    Table([Step([call], grid(10, 1, 2, 1), [0, 1, 4, 5])]).run(threads=2)
+    assert totals.tolist() == [1, 27, 17]
+
+
+@pytest.mark.parametrize("code", [0, 5])
+def test_only_a_failure_skips_later_steps(code):
+    total, tiles = np.zeros(1, np.int64), grid(4, 1, 1, 1)
+    first = Step([Call(kernel(report), [code])], tiles)
+    outcome = Table([first, Step([Call(kernel(sum_rows), [total])], tiles, [0, 4])]).run(threads=2)
+    assert (outcome.error, outcome.not_finite, total[0]) == (code, True, 0 if code else 6)
+
+
+def check_concurrent_callers():
+    table = chain()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: check_chain(2, table), range(40)))
+
+
+def test_concurrent_callers():
+    check_concurrent_callers()
+    in_new_process("check_concurrent_callers()", NUMBA_THREADING_LAYER="workqueue")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_run():
+    code = """
+check_chain(2)
+if os.fork() == 0:
+    check_chain(2)
+    os._exit(0)
+print(os.wait()[1], "legato.runtime.execute.parallel" in sys.modules)"""
+    assert in_new_process(code) == "0 True"
+
+
+def test_numbas_region_is_cached_with_the_kernels_and_survives_damage(tmp_path):
+    code = """
+check_chain(2)
+print(bool(sys.modules["legato.runtime.execute.parallel"]._region.stats.cache_hits))"""
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "False"
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "True"
+    for file in (tmp_path / "kernels").iterdir():
+        file.write_bytes(file.read_bytes().replace(b"\x48", b"\xcc"))
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "False"
+
+
+def test_one_thread_needs_no_numba():
+    assert in_new_process("check_chain(1); print('numba' in sys.modules)") == "False"
+
+
+def test_the_cache_is_reused_and_survives_damage(tmp_path):
+    code = (
+        "from legato.runtime.codegen import compiler as c; check_chain(1); print(c.compilations())"
+    )
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "2"
+    damaged = next((tmp_path / "kernels").iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "1"
+    assert in_new_process(code, LEGATO_CACHE_DIR=damaged / "not a folder") == "2"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 1.5),
+        ("3:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "300", "cpu/a/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, np.inf),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, expected):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quota(tmp_path, tmp_path / "membership") == expected
+    assert default_threads() >= 1

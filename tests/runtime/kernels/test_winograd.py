@@ -1,0 +1,87 @@
+"""Winograd's convolution agrees with the direct one."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from legato.runtime.execute.table import Address, Step, Table, grid
+from legato.runtime.kernels import gemm, winograd
+
+THREADS = 2
+
+
+def sample(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32)
+
+
+def strides(array):
+    return [stride // array.itemsize for stride in array.strides]
+
+
+def direct(x, w, pads):
+    padded = np.pad(x.astype(np.float64), [(0, 0), pads[::2], pads[1::2], (0, 0)])
+    return np.einsum("nyxcij,ocij->nyxo", sliding_window_view(padded, (3, 3), (1, 2)), w)
+
+
+def convolve(side, x, w, pads):
+    """The output, inside a border that must stay zero, and whether it was flagged."""
+    height, width = x.shape[1] + sum(pads[::2]) - 2, x.shape[2] + sum(pads[1::2]) - 2
+    plan = winograd.Winograd(side, len(x), height, width, x.shape[3], len(w))
+    y = np.zeros((len(x), height + 1, width + 1, len(w) + 1), np.float32)
+    squares, columns = plan.blocking(THREADS)
+    u = np.full(plan.planes * plan.u_stride, np.nan, np.float32)
+    sizes = plan.v_stride, plan.m_stride
+    local = [np.full((THREADS, squares * size), np.nan, np.float32) for size in sizes]
+    v, m = (
+        Address(0, each.ctypes.data, per_worker=each.strides[0], per_row=-4 * size)
+        for each, size in zip(local, sizes)
+    )
+    weights = grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))
+    calls = [
+        plan.input_call(x, x.shape[1:3], strides(x)[:3], pads[:2], v),
+        plan.product_call(v, u, m),
+        plan.output_call(m, y, strides(y)[:3]),
+    ]
+    steps = [
+        Step([plan.weight_call(w, strides(w), u)], weights),
+        Step(calls, grid(plan.squares, plan.outputs, squares, columns)),
+    ]
+    outcome = Table(steps).run(threads=THREADS)
+    assert not (y[:, -1].any() or y[:, :, -1].any() or y[..., -1].any())
+    return y[:, :-1, :-1, :-1], outcome.not_finite
+
+
+def check(side, x, w, pads):
+    (y, not_finite), expected = convolve(side, x, w, pads), direct(x, w, pads)
+    np.testing.assert_allclose(y, expected, atol=2e-5 * abs(expected).max())
+    assert not not_finite
+
+
+@pytest.mark.parametrize("side", winograd.SIDES)
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 0, 0, 0), (2, 0, 1, 5)])
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((1, 3, 3, 1), 1), ((2, 9, 14, 19), 70), ((1, 7, 7, 64), 128)]
+)
+def test_shapes_and_pads(side, pads, shape, outputs):
+    check(side, sample(*shape), sample(outputs, shape[3], 3, 3), pads)
+
+
+@pytest.mark.parametrize("side", winograd.SIDES)
+@pytest.mark.parametrize("axes", [(1, 0, 2, 3), (3, 2, 0, 1), (0, 3, 1, 2)])
+def test_strided_operands(side, axes):
+    w = np.ascontiguousarray(sample(35, 20, 3, 3).transpose(np.argsort(axes))).transpose(axes)
+    check(side, sample(2, 8, 9, 24)[:, 1:, 2:, :20], w[:, :, ::-1, ::-1], (1, 1, 1, 1))
+
+
+@pytest.mark.parametrize("side", winograd.SIDES)
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_value_that_is_not_finite_is_flagged(side, value):
+    x = sample(1, 6, 6, 5)
+    x[0, 5, 5, 4] = value
+    assert convolve(side, x, sample(3, 5, 3, 3), (1, 1, 1, 1))[1]
+
+
+def test_the_choice_follows_the_size():
+    assert winograd.choose(8, 56, 56, 64, 64, THREADS, True).side == 4
+    assert winograd.choose(1, 7, 7, 512, 512, THREADS, False) is None
+    assert winograd.choose(1, 224, 224, 3, 64, THREADS, True) is None
