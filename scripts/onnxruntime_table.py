@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import onnx
 import onnxruntime
-from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from onnxruntime.capi import _pybind_state
 
 from legato.ir import dtypes, schemas
 from legato.legalize.signatures import signature
+from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 
 OPEN_ENDED = 2**31 - 1
 ORDINARY = {

@@ -9,7 +9,7 @@ from dataclasses import replace
 from legato.autodiff import noise
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.errors import warn
-from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes
+from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, traits
 from legato.ir.control import Subgraph
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.registry import has_user_lowering
@@ -62,7 +62,7 @@ class TrainingMode(Forward):
         switches = node.op == "BatchNormalization" and not self._own_nodes
         if (
             switches
-            or _drops(node)
+            or node.op in traits.DROPOUTS
             or node.op == UNIFORM
             or (node.op == "Scan" and _may_drop(node))
         ):
@@ -90,7 +90,7 @@ class TrainingMode(Forward):
             return [self._uniform(node)]
         if node.op == "BatchNormalization":
             return self._batch_normalization(node)
-        if _drops(node):  # in ONNX and in aten, the ratio comes second and the switch third
+        if node.op in traits.DROPOUTS:
             x, ratio = node.inputs[0], node.input(1)
             node = replace(
                 node, inputs=(x, self.const(0.5) if ratio is None else ratio, self.const(True))
@@ -146,12 +146,9 @@ def _is_variable(x: Tensor) -> bool:
     return x.node is None or stored_value(x) is not None
 
 
-def _drops(node: Node) -> bool:
-    op = node.op
-    return op == "Dropout" or (op.startswith("org.pytorch.aten::") and op.endswith("dropout"))
-
-
 def _may_drop(node: Node) -> bool:
     bodies = (body.graph for body in node.attrs.values() if isinstance(body, Subgraph))
     inner = (inner for body in bodies for inner in body.walk())
-    return any(_drops(node) or node.domain for node in inner)  # which may lower to one
+    return any(
+        node.op in traits.DROPOUTS or node.domain for node in inner
+    )  # which may lower to one

@@ -8,7 +8,7 @@ import numpy as np
 
 from legato.autodiff.options import Patterns, StepOptions, listed
 from legato.errors import LegatoError
-from legato.ir import Graph, Node, Tensor, dtypes
+from legato.ir import Graph, Node, Tensor, dtypes, traits
 from legato.messages import suggestion
 
 Named = dict[str, Tensor]
@@ -41,7 +41,7 @@ _MASKS = {
     "com.microsoft::MultiHeadAttention": 5,
     "com.microsoft::GroupQueryAttention": 10,
 }
-_VIEWS = ("Identity", "Cast", "CastLike", "Slice", "Reshape", "Squeeze", "Unsqueeze", "Expand")
+
 # What exporters call the same things once their op has been spelled out in arithmetic.
 _BUFFER = re.compile(r"(running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cached?)$")
 
@@ -138,8 +138,7 @@ def _data_inputs(node: Node) -> Iterator[Tensor]:
 
 
 def _is_stored(x: Tensor) -> bool:
-    while x.node is not None and x.node.op in _VIEWS:
-        x = x.node.inputs[0]
+    x = x.behind(traits.VIEWS | traits.CASTS)
     return x.node is None or x.node.op == "Constant"
 
 

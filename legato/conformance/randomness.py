@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from legato.conformance.cutting import Piece
 from legato.inputs.typed import stored
-from legato.ir import Node, Tensor, schemas
+from legato.ir import Node, Tensor, traits
 from legato.legalize import functions
 
 
@@ -13,12 +13,12 @@ def random_nodes(piece: Piece) -> list[Node]:
 
 
 def _draws(node: Node, piece: Piece) -> bool:
-    op = str(node.attrs.get("operator", node.op_type))  # as an ATen node names it
-    if "ropout" in op:
+    op = f"{node.domain}::{node.attrs['operator']}" if "operator" in node.attrs else node.op
+    if op in traits.DROPOUTS:
         return _may_be_true(node.input(2), piece)
     called = functions.reachable(piece.module, [node]).values() if node.domain else ()
     within = {op for function in called for op in functions.ops_within(function)} - {"Dropout"}
-    return any(map(schemas.is_random, {op, *within})) or any(
+    return not traits.RANDOM.isdisjoint({op, *within}) or any(
         _draws(inner, piece) for body in node.subgraphs() for inner in body.nodes
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, primitives, schemas
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, primitives, schemas, traits
 from legato.ir.dtypes import FLOAT16, FLOAT32, DType
 from legato.legalize.legalizer import Job, Legalizer
 from legato.legalize.retyping import saturated
@@ -28,10 +28,7 @@ _DELICATE = frozenset(
 # What a sum's terms go through in an exported norm or softmax.
 _GROWING = frozenset({"Abs", "Exp", "Mul", "Pow"})
 # Beside the elementwise primitives, the ops whose results are as large as their operands.
-_PASSING = frozenset(
-    """Abs Ceil Clip Concat Expand Flatten Gather Identity Pad Reciprocal ReduceMax ReduceMin
-    Reshape Slice Split Squeeze Sum Tile Transpose Trilu Unsqueeze""".split()  # noqa: SIM905
-)
+_PASSING = traits.MOVES | {"Abs", "Ceil", "Clip", "Reciprocal", "ReduceMax", "ReduceMin", "Sum"}
 _UNMOVABLE = frozenset({"BitCast", "CastLike", "Constant", "If", "Loop", "Scan"})
 
 

@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from legato.errors import LegatoError
-from legato.ir import Dim, Graph, Node, Tensor, dtypes
+from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
+from legato.ir.graph import users
 
 # The ops whose results hold values of their first input, and those that mix several inputs.
-_MOVING = frozenset(
-    """Cast CastLike Expand Flatten Gather GatherElements GatherND Identity Pad ReduceMax
-    ReduceMin Reshape Slice Split Squeeze Tile Transpose Unsqueeze""".split()  # noqa: SIM905
-)
+_MOVING = traits.MOVES | traits.CASTS | {"ReduceMax", "ReduceMin"}
 _MIXING = frozenset({"Clip", "Concat", "Max", "Min", "Where"})
 _COMPARING = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 _RECURRENT = ("RNN", "GRU", "LSTM")
@@ -37,11 +35,9 @@ class Role:
 
 
 def find_roles(graph: Graph) -> dict[str, Role]:
-    users: dict[Tensor, list[tuple[Node, int]]] = defaultdict(list)
+    readers = users(graph.walk())
     inner: dict[Tensor, list[Tensor]] = defaultdict(list)  # what a body calls an outer tensor
     for node in graph.walk():
-        for position, x in enumerate(node.inputs):
-            users[x].append((node, position))
         for body in node.subgraphs():
             for x, formal in zip(node.inputs[::-1], body.inputs[::-1]):
                 inner[x].append(formal)
@@ -52,7 +48,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
         while waiting:
             x = waiting.pop()
             onward = [(formal, 0) for formal in inner[x]]
-            for node, position in users[x]:
+            for node, position in _uses(x, readers[x]):
                 with contextlib.suppress(LegatoError, IndexError):  # a type is not known
                     _learn(role, node, position, offsets[x])
                     onward += _carried(node, position, source.is_float)
@@ -63,6 +59,10 @@ def find_roles(graph: Graph) -> dict[str, Role]:
         if not role.axes and re.search(r"len(gth)?s?($|_)", str(source.name).lower()):
             role.axes = _sequence_axes(graph)
     return roles
+
+
+def _uses(x: Tensor, readers: list[Node]) -> list[tuple[Node, int]]:
+    return [(node, i) for node in readers for i, read in enumerate(node.inputs) if read is x]
 
 
 def _number(x: Tensor | None) -> float | None:
@@ -144,8 +144,8 @@ def _measured(node: Node, position: int) -> Iterator[Dim]:
 
 def _counted(x: Tensor) -> Iterator[Dim]:
     """How far a tensor counts, if it is 0, 1, 2 and so on along an axis."""
-    while x.value is None and x.node is not None and x.node.op in _MOVING - {"Slice", "Gather"}:
-        x = x.node.inputs[0]
+    if x.value is None:
+        x = x.behind(_MOVING - {"Concat", "Gather", "Slice"})
     if x.value is not None:
         values = np.unique(x.value)
         if len(values) > 1 and np.array_equal(values, np.arange(len(values))):

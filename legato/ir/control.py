@@ -118,9 +118,7 @@ def _trace_loop(g: Emitter, node: Node) -> list[Tensor]:
 def _trip_count(loop: Node) -> dims.Dim:
     """A new symbol, unless the count is known and no condition can end the loop early."""
     body, count, start = loop.attrs["body"], loop.input(0), loop.input(1)
-    going = body.outputs[0].tensor
-    while node := going.made_by("Identity"):
-        going = node.inputs[0]
+    going = body.outputs[0].tensor.behind({"Identity"})
     conditions = (x for x in (start, going) if x is not None and x is not body.inputs[1])
     is_counted = all(x.value is not None and x.item() for x in conditions)
     if count is None or not is_counted or (count.value is None and count.content is None):

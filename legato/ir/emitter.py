@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
-from legato.ir import dims, dtypes, inference, limits, primitives, schemas
+from legato.ir import dims, dtypes, inference, limits, primitives, traits
 from legato.ir.control import Body, Changes, Subgraph, trace_subgraphs
 from legato.ir.dims import Dim, Expr, Symbol
 from legato.ir.graph import Graph, Node, Output
@@ -336,7 +336,7 @@ def array_key(array: np.ndarray) -> Hashable:
 
 def _key(node: Node) -> Hashable:
     """Equal for nodes that give equal results; None for a node that must not be shared."""
-    if schemas.is_random(node.op) or node.op == "Constant" or node.domain:
+    if node.op in traits.RANDOM or node.op == "Constant" or node.domain:
         return None
     attrs = []
     for name, value in sorted(node.attrs.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -144,6 +145,15 @@ def needed(nodes: Sequence[Node], results: Iterable[Tensor]) -> tuple[list[Node]
             live.append(node)
             used.update(node.reads())
     return live[::-1], used
+
+
+def users(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:
+    """The nodes that read each tensor, in order and once each. Any other tensor gives []."""
+    found = defaultdict(list)
+    for node in nodes:
+        for x in dict.fromkeys(node.reads()):
+            found[x].append(node)
+    return found
 
 
 @dataclass(eq=False, repr=False)

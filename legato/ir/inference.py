@@ -12,12 +12,13 @@ from legato.errors import ModelError
 from legato.ir import dims, dtypes, limits
 from legato.ir.dims import Dim, Expr
 from legato.ir.graph import Node
-from legato.ir.primitives import PRIMITIVES, RESHAPES
+from legato.ir.primitives import PRIMITIVES
 from legato.ir.tensor import Tensor, UnknownType
+from legato.ir.traits import RESHAPES, VIEWS
 
 SMALL = 1024  # the most elements that a value made from nothing but shapes may have
 _SMALL_CONTENT = 64
-_MOVES = {*RESHAPES, "Transpose", "Expand", "Slice", "Concat", "Gather"}
+_ANY_DTYPE = VIEWS | {"Concat", "Gather"}  # NumPy evaluates them on strings and dimensions too
 
 
 def infer(node: Node, fold_weights: bool = False) -> None:
@@ -69,7 +70,7 @@ def _fold(node: Node, given: list[Tensor], fold_weights: bool) -> None:
     if node.op in ("Div", "Mod") and not y.is_float and not given[1].numpy().all():
         return  # a division by zero is for the run to report
     # Rounding to the rare types has rules (saturation, direction) that NumPy does not follow.
-    if node.op not in _MOVES and (y.dtype not in dtypes.ORDINARY or given[0].dtype == object):
+    if node.op not in _ANY_DTYPE and (y.dtype not in dtypes.ORDINARY or given[0].dtype == object):
         return
     sizes = sum(int(x.size) for x in given)
     size = y.size if y.is_static else sizes
@@ -147,6 +148,6 @@ def _content(node: Node, given: list[Tensor]) -> np.ndarray | None:
         return np.full(node.output.shape, total, object)
     if node.op == "Concat" or node.op in RESHAPES:
         return compute(node, *arrays)[0]
-    if node.op in _MOVES and all(x.value is not None for x in given[1:]):
+    if node.op in _ANY_DTYPE and all(x.value is not None for x in given[1:]):
         return compute(node, arrays[0], *(_value(x) for x in node.inputs[1:]))[0]
     return None

@@ -163,7 +163,6 @@ PRIMITIVES: dict[str, Primitive] = {
 CONTROL_FLOW = ("If", "Loop")
 FREE = ("Constant", "Identity")
 NAMES = frozenset({*PRIMITIVES, *CONTROL_FLOW})
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def is_primitive(node: Node) -> bool:

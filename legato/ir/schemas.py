@@ -73,7 +73,3 @@ def same_version(op: str, a: int, b: int) -> bool:
     """Whether two opsets spell an op alike. They do for every op of another domain."""
     first, second = schema(op, a), schema(op, b)
     return (first and first.since_version) == (second and second.since_version)
-
-
-def is_random(op: str) -> bool:
-    return op.startswith("Random") or op in ("Bernoulli", "Multinomial") or "ropout" in op

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from legato.ir.graph import Node
-from legato.ir.primitives import RESHAPES
 from legato.ir.tensor import Tensor
+from legato.ir.traits import RESHAPES
 
 if TYPE_CHECKING:
     from legato.ir.builder import Builder

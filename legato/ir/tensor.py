@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -124,6 +124,13 @@ class Tensor:
 
     def made_by(self, op: str) -> Node | None:
         return self.node if self.node and self.node.op == op and not self.node.is_legacy else None
+
+    def behind(self, ops: Container[str]) -> Tensor:
+        """The tensor that it comes from, back through the first inputs of any such ops."""
+        x = self
+        while x.node is not None and x.node.op in ops:
+            x = x.node.inputs[0]
+        return x
 
     def numpy(self) -> np.ndarray:
         if self.value is None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.ir import Builder, Node, Tensor, dtypes
+from legato.ir import Builder, Node, Tensor, dtypes, traits
 from legato.ir.dtypes import DType
 from legato.legalize.signatures import formal_at, signature
 
@@ -17,10 +17,7 @@ def _ops(text: str) -> frozenset[str]:
 
 
 # These only copy elements, or tell whether they are equal.
-_MOVING = _ops("""
-    CenterCropPad Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND
-    NonZero OneHot Pad Reshape ReverseSequence ScatterElements ScatterND Slice SpaceToDepth Split
-    Squeeze Tile Transpose Trilu Unsqueeze Where""")
+_MOVING = traits.MOVES | _ops("Equal NonZero OneHot ScatterElements ScatterND Where")
 _ORDERING = _ops("""
     ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max MaxPool Min ReduceMax ReduceMin
     Relu Sign TopK Unique""")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives
+from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives, traits
 from legato.ir.emitter import array_key
 from legato.ir.graph import needed
 from legato.ir.tensor import UnknownValue
@@ -25,7 +25,7 @@ from legato.runtime.shortcuts import SHORTCUTS
 NATIVE = {"Abs", "ConvTranspose", "LessOrEqual", "MaxPool", "Or", "ReduceMin", "Relu"}
 ON_HOST = ("NonZero", "Loop")  # run between two plans, since their results' shapes are not known
 # For each op, the inputs that a plan needs as numbers.
-_PARAMETERS = {op: slice(1, None) for op in (*primitives.RESHAPES, "Expand", "Slice", "TopK")}
+_PARAMETERS = {op: slice(1, None) for op in (*traits.RESHAPES, "Expand", "Slice", "TopK")}
 _PARAMETERS |= {f"Reduce{kind}": slice(1, None) for kind in ("Sum", "Prod", "Max", "Min")}
 _PARAMETERS |= {"Pad": slice(1, 2), "Range": slice(None), "If": slice(None)}
 _LARGEST_PARAMETER = 64

@@ -83,8 +83,7 @@ def choose_objective(module: Module, options: StepOptions, arrays: Arrays) -> Ob
 
 
 def _last_activation(y: Tensor) -> Node | None:
-    while y.node is not None and y.node.op in ("Identity", "Cast"):
-        y = y.node.inputs[0]
+    y = y.behind({"Identity", "Cast"})
     return y.node if y.node is not None and y.node.op in _ON_LOGITS else None
 
 

@@ -8,7 +8,7 @@ from legato.autodiff.driver import Differentiator
 from legato.autodiff.nested import pull_back
 from legato.autodiff.registry import gradient
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, schemas
+from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, traits
 from legato.ir.control import History, Subgraph
 from legato.ir.graph import needed
 from legato.legalize.rules.sequences import construct, elements
@@ -21,8 +21,8 @@ def _varying(g: Differentiator, captured: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _draws(node: Node) -> bool:
-    if "dropout" not in node.op.lower():
-        return schemas.is_random(node.op)
+    if node.op not in traits.DROPOUTS:
+        return node.op in traits.RANDOM
     training = node.input(2)
     return training is not None and (training.value is None or bool(training.item()))
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from legato.ir import Node, Tensor
-from legato.ir.primitives import RESHAPES
+from legato.ir.traits import VIEWS
 from legato.runtime.kernels import pointwise
 from legato.runtime.planning.formulas import Formula
 
-MOVES = {*RESHAPES, "Identity", "Transpose", "Expand", "Slice"}
 ELEMENTWISE = {op.partition(".")[0] for op in pointwise.OPS} | {"Cast", "BitCast", "Pow"}
 REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _GATHERS = ("Gather", "GatherElements")
@@ -53,7 +52,7 @@ def demands(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> dict[Tensor, De
         if node.output in leaving:
             own.loops[position] = position
         is_lazy = node.op in ELEMENTWISE or node.op in _GATHERS
-        if node.op in MOVES:
+        if node.op in VIEWS:
             passed = Demand(dict(list(own.loops.items())[-_MANY:]), own.in_memory)
         elif is_lazy and len(own.loops) == 1 and not own.in_memory:
             passed = Demand(dict.fromkeys(own.loops, position))
@@ -68,7 +67,7 @@ def demands(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> dict[Tensor, De
 
 
 def is_fusible(node: Node) -> bool:
-    return node.op in ELEMENTWISE or node.op in MOVES or node.op in REDUCTIONS
+    return node.op in ELEMENTWISE or node.op in VIEWS or node.op in REDUCTIONS
 
 
 def is_cheap_outer_product(formula: Formula) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from legato.ir import Node, Tensor
-from legato.ir.primitives import RESHAPES
+from legato.ir.traits import RESHAPES
 from legato.runtime.planning.fusion import is_fusible
 
 _LARGEST_REGION = 128  # nodes

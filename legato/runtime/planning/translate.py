@@ -15,14 +15,14 @@ import numpy as np
 from legato.errors import ModelError, UnsupportedError, about_node
 from legato.ir import Node, Tensor, dtypes, inference, limits, shapes
 from legato.ir.graph import needed
-from legato.ir.primitives import RESHAPES
 from legato.ir.simplify import permutation
+from legato.ir.traits import RESHAPES, VIEWS
 from legato.runtime.alignment import aligned
 from legato.runtime.kernels.loop import identity
 from legato.runtime.ops import convolution, products
 from legato.runtime.planning import formulas, fusion
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.fusion import ELEMENTWISE, MOVES, REDUCTIONS
+from legato.runtime.planning.fusion import ELEMENTWISE, REDUCTIONS
 from legato.runtime.planning.recompute import Backward, recompute_scores
 from legato.runtime.planning.tasks import HostTask
 from legato.runtime.planning.views import View
@@ -62,7 +62,7 @@ class Translator:
                     self.define(y, formula)
                     if y in outputs:
                         self.deliver(y, outputs[y])
-                    elif node.op not in MOVES and self.demands[y].prefers_memory(formula, position):
+                    elif node.op not in VIEWS and self.demands[y].prefers_memory(formula, position):
                         self.stored(y)
 
     def define(self, y: Tensor, formula: Formula) -> None:
