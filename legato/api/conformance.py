@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from legato.api.model import Model, load
+from legato.autodiff.step import Step
 from legato.conformance import zoo
 from legato.conformance.compare import Comparison, Named
 from legato.conformance.difference import Tolerance
-from legato.conformance.gradients import check_gradients
+from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.errors import LegatoError, about
 from legato.frontends import files
+from legato.inputs.generate import generate_inputs
 
 
 def conform(
@@ -51,6 +53,19 @@ def conform(
         if grad and report:
             check_gradients(comparison, *next(comparison.trials(inputs, dims or {})))
     return report
+
+
+def check_written(path: Path, source: Model | Step) -> Report:
+    """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
+    try:
+        written = load(path)
+        if isinstance(source, Model):
+            return conform(written, against=source)
+        report = conform(written)
+        check_step(report, source, generate_inputs(written.module))
+        return report
+    except LegatoError as error:
+        raise LegatoError(f"{path} was written, but could not be checked: {error}") from error
 
 
 def load_with_data(model: files.Source | Model) -> tuple[Model, Path | None]:

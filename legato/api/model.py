@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from legato.autodiff.options import Patterns, StepOptions
-from legato.autodiff.step import differentiate
+from legato.autodiff.step import Step
 from legato.convert.driver import Conversion, convert
 from legato.errors import about
 from legato.frontends import files, writer
@@ -96,9 +96,16 @@ class Model:
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
             training, seed, suffix,
         )  # fmt: skip
+        return self.grad_with_step(options, target, opset)[0]
+
+    def grad_with_step(
+        self, options: StepOptions, target: str, opset: int | None
+    ) -> tuple[Model, Step]:
+        """As `grad`, and also what was differentiated by what."""
         with about(self.source):
-            step = differentiate(self.module, options)
-        return Model(step, self.source).legalize(target, opset=opset)
+            step = Step(self.module, options)
+            whole = Model(step.whole(), self.source)
+        return whole.legalize(target, opset=opset), step
 
     def to_onnx(self) -> onnx.ModelProto:
         return writer.write_model(self.module)

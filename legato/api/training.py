@@ -1,13 +1,17 @@
-"""`train`."""
+"""`train`, and training from one file to another."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 from legato.api.model import Model, load
 from legato.autodiff.options import Patterns, StepOptions
 from legato.frontends import files
+from legato.frontends.atomic import require_unread, require_writable
+from legato.training.checkpoint import NAME
 from legato.training.data import Source
 from legato.training.history import History, blank_figure
 from legato.training.loop import Observer, Run
@@ -70,3 +74,27 @@ def train(
         if plot is not None and not world.rank:
             run.history.plot(Path(plot))
     return Model(tuned, source.source), run.history
+
+
+def train_to_file(
+    model: Path, data: Path, out: Path, checkpoint: Path | None, **options: Any
+) -> History | None:
+    """Rank 0 writes `out`, and the others get None. A checkpoint that nobody asked for is kept
+    beside `out`, until that is written."""
+    world, folder = find_world(), checkpoint or Path(f"{out}.checkpoint")
+    try:
+        with world.together():
+            if not world.rank:
+                require_writable(out)
+                require_unread(out, [data, options.get("validate")])
+            tuned, history = train(model, data, checkpoint=folder, **options)
+        if world.rank:
+            return None
+        tuned.save(out)
+        if checkpoint is None:
+            (folder / NAME).unlink(missing_ok=True)
+        return history
+    finally:
+        if checkpoint is None and not world.rank:
+            with contextlib.suppress(OSError):  # it stays if it holds a checkpoint
+                folder.rmdir()

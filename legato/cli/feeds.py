@@ -54,7 +54,3 @@ def find_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) ->
         if feeds:
             output.note(f"generated inputs: {describe(feeds)}")
     return feeds
-
-
-def signature(feeds: Arrays) -> list[dict[str, Any]]:
-    return [{"name": name, "dtype": x.dtype.name, "shape": x.shape} for name, x in feeds.items()]

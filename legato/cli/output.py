@@ -62,7 +62,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     columns = []
     for title, *values in zip(header, *rows):
         cells = list(map(printable, (title, *values)))
-        gaps = [" " * (width - cell_len(c)) for width in [max(map(cell_len, cells))] for c in cells]
+        width = max(map(cell_len, cells))
+        gaps = [" " * (width - cell_len(cell)) for cell in cells]
         is_numeric = all(isinstance(value, int | float) for value in values)
         columns.append([gap + c if is_numeric else c + gap for c, gap in zip(cells, gaps)])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns))

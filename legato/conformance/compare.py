@@ -20,8 +20,8 @@ from legato.inputs.feeding import required_inputs
 from legato.inputs.generate import describe, generate_inputs
 from legato.inputs.sizes import axes_of, symbols
 from legato.ir import Module, dtypes
+from legato.ir.feeds import checked_feeds
 from legato.messages import some
-from legato.runtime.program import checked_feeds
 
 VARIANTS = 3  # sets of generated inputs, for a model with symbolic dimensions
 

@@ -58,7 +58,7 @@ def _trial(trial: Trial) -> str:
         parts.append("<pre>{}</pre>".format(escape("\n".join(line[2:] for line in details))))
     if trial.nodes:
         summary = f"<summary>{len(trial.nodes)} tensors, in the order of the graph</summary>"
-        opened = " open" * (not trial.agrees)
+        opened = "" if trial.agrees else " open"
         parts += [_plot(trial.nodes), f"<details{opened}>{summary}{_table(trial.nodes)}</details>"]
     return "\n".join(parts)
 

@@ -40,8 +40,9 @@ class Fault:
             head = f"each node is right alone, but {count} together are wrong, up to node {where}"
         else:
             head = f"first wrong node: {where}"
-        group = [f"it was compared as one with: {some([n for n in self.nodes if n != self.node])}"]
-        details = [f"'{self.difference.name}': {self.difference}", *group * (count > 1)]
+        details = [f"'{self.difference.name}': {self.difference}"]
+        if others := [name for name in self.nodes if name != self.node]:
+            details.append(f"it was compared as one with: {some(others)}")
         return [head, *(f"  {line}" for line in (*details, *self.remarks))]
 
     def as_dict(self) -> dict[str, Any]:
@@ -75,7 +76,8 @@ class Trial:
         worst = max((found.relative for found in self.outputs), default=0)
         off = [found for found in self.outputs if not found.agrees]
         lines = [f"output '{found.name}': {found}" for found in off[:3]]
-        lines += [f"and {len(off) - 3} more outputs"] * (len(off) > 3)
+        if rest := off[len(lines) :]:
+            lines.append(f"and {len(rest)} more outputs")
         if self.random_nodes:
             lines.append(f"random nodes, fed the oracle's values: {some(self.random_nodes, 10)}")
         if self.fault:

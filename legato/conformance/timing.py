@@ -24,9 +24,9 @@ class Times:
     first: float  # from the loaded model to its first result
     rounds: list[float] = field(default_factory=list)  # the median run of each
 
-    @property
-    def median(self) -> float:
-        return statistics.median(self.rounds)
+    def summary(self) -> dict[str, float]:
+        ends = {"fastest": min(self.rounds), "slowest": max(self.rounds)}
+        return {"median": statistics.median(self.rounds), **ends, "first": self.first}
 
 
 @dataclass
@@ -39,6 +39,10 @@ class Benchmark:
         """Legato's time over onnxruntime's, in each round."""
         rounds = [times.rounds for times in self.times.values()]
         return [ours / theirs for ours, theirs in zip(*rounds)] if len(rounds) == 2 else []
+
+    @property
+    def ratio(self) -> float | None:
+        return statistics.median(self.ratios) if self.ratios else None
 
 
 def benchmark(

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import onnx
+import webencodings
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError
 
@@ -42,8 +43,7 @@ def format_of(path: Path) -> str:
 
 def decode(data: bytes) -> str:
     """UTF-8, or what Windows tools write: that or UTF-16 after a byte-order mark."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    return webencodings.decode(data, webencodings.UTF8, errors="strict")[0]
 
 
 def impostor(data: bytes) -> str | None:

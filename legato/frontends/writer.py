@@ -47,7 +47,7 @@ def write_model(module: Module, store: Store = store_inline) -> onnx.ModelProto:
         ]
         versions += [_TYPE_IR_VERSIONS.get(dtypes.to_onnx(dtype), 0) for dtype in writer.dtypes]
         versions += [10 if function.overload else 9 for function in proto.functions]
-        proto.ir_version = max(*versions, 11 * bool(proto.configuration))
+        proto.ir_version = max(*versions, 11 if proto.configuration else 0)
     return proto
 
 
@@ -203,9 +203,8 @@ class _Writer:
         if node in self.labels:
             proto.name = self.labels[node]
         elif node.proto is None:
-            proto.name = self.node_names.claim(
-                f"{node.origin}/{node.op_type}".removeprefix("/" * (not node.origin))
-            )
+            name = f"{node.origin}/{node.op_type}" if node.origin else node.op_type
+            proto.name = self.node_names.claim(name)
         proto.op_type = node.op_type
         if node.domain or proto.domain:
             proto.domain = node.domain

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from legato.errors import InputError, about, warn
+from legato.errors import InputError, about
 from legato.frontends.arrays import Arrays, read_arrays
-from legato.ir import Graph, Tensor, dtypes
+from legato.ir import Graph, Tensor
+from legato.ir.feeds import cast_to_input
 
 
 def required_inputs(graph: Graph) -> dict[str, Tensor]:
@@ -35,7 +34,7 @@ def read_inputs(graph: Graph, sources: Sequence[str]) -> Arrays:
                 name = _next_input(graph, arrays) if is_unnamed else name
                 if name in arrays:
                     raise InputError(f"input '{name}' is given twice")
-                arrays[name] = _fitted(inputs[name], array) if name in inputs else array
+                arrays[name] = cast_to_input(inputs[name], array) if name in inputs else array
     return arrays
 
 
@@ -53,24 +52,3 @@ def _next_input(graph: Graph, given: Arrays) -> str:
         if name not in given:
             return name
     raise InputError("no input is left for it to feed; name one, as in NAME=FILE")
-
-
-def _fitted(x: Tensor, array: np.ndarray) -> np.ndarray:
-    """In the input's dtype, if that holds the same kind of number."""
-    dtype, given = x.known_dtype, array.dtype.newbyteorder("=")
-    if dtype is None or array.dtype == dtype:
-        return array
-    if given.kind == "V" and not given.names and given.itemsize == 2 and dtype == dtypes.BFLOAT16:
-        return array.view(dtype)  # which is how NumPy stores it
-    if given.kind == "U" and dtype.kind == "O":
-        return array.astype(object)
-    if not any({given, dtype} <= kind for kind in (dtypes.FLOATS, dtypes.INTEGERS)):
-        return array
-    with np.errstate(over="ignore"):
-        cast = array.astype(dtype)
-    overflows = np.isinf(cast) & ~np.isinf(array) if x.is_float else cast != array
-    if overflows.any():
-        raise InputError(f"input '{x.name}' is {dtype}, which cannot hold {array[overflows][0]}")
-    if given != dtype:
-        warn(f"input '{x.name}' is cast from {given} to {dtype}")
-    return cast

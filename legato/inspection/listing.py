@@ -12,6 +12,7 @@ from legato.inspection.overview import type_of
 from legato.ir import Graph, Module, Node, Tensor
 
 _SHORT = 8  # a constant with no more elements is written where it is used
+_LONGEST_LIST = 16
 
 
 def listing(module: Module) -> list[str]:
@@ -27,7 +28,8 @@ def graph_lines(graph: Graph, types: Mapping[str, Tensor]) -> Iterator[str]:
     yield from (f"weight {declared(x)}" for x in graph.initializers if _short(x) is None)
     for node in graph.nodes:
         if node.op != "Constant" or _short(node.output) is None:
-            name = f"  # {node.name}" * all(node.name not in (None, y.name) for y in node.results())
+            has_own_name = all(node.name not in (None, y.name) for y in node.results())
+            name = f"  # {node.name}" if has_own_name else ""
             yield f"{', '.join(map(declared, node.outputs))} = {_call(node)}{name}"
         for key, body in node.attrs.items():
             if isinstance(body, Graph):
@@ -60,5 +62,6 @@ def literal(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return literal(value.tolist()) if value.size <= _SHORT else f"<{value.size} elements>"
     if isinstance(value, list | tuple):
-        return f"[{', '.join([*map(literal, value[:16]), *['...'] * (len(value) > 16)])}]"
+        more = ", ..." if len(value) > _LONGEST_LIST else ""
+        return f"[{', '.join(map(literal, value[:_LONGEST_LIST]))}{more}]"
     return repr(float(f"{value:.7g}") if isinstance(value, float) else value)

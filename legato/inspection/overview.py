@@ -7,11 +7,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
 
 from legato.errors import LegatoError
+from legato.frontends.files import weight_bytes
+from legato.frontends.reader import declared_type
 from legato.inputs.sizes import Sizes, axes_of, choose_sizes, symbols
 from legato.inputs.typed import typed
 from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes
@@ -28,6 +31,28 @@ class Cost:
     flops: int
     sizes: Sizes
     is_whole: bool  # whether all shapes, and how often each node runs, were known
+
+
+def overview(module: Module, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """As `legato inspect --json` prints it."""
+    graph = module.graph
+    cost = count_flops(module, sizes)
+    inputs = [(x, type_of(x, x.declared), x.default is not None) for x in graph.inputs]
+    outputs = [(y.name, y.declared) for y in graph.outputs if y.declared is not None]
+    return {
+        "opsets": {domain or "ai.onnx": version for domain, version in module.opsets.items()},
+        "ir_version": module.header.ir_version,
+        "producer": f"{module.header.producer_name} {module.header.producer_version}".strip(),
+        "inputs": [{"name": x.name, "type": kind, "has_default": has} for x, kind, has in inputs],
+        "outputs": [{"name": k, "type": type_of(declared_type(y), y)} for k, y in outputs],
+        "nodes": graph.count_nodes(),
+        "ops": count_ops(graph),
+        "parameters": count_parameters(graph),
+        "weight_bytes": weight_bytes(graph),
+        "flops": cost and cost.flops,
+        "flops_at": cost and cost.sizes,
+        "flops_are_whole": bool(cost and cost.is_whole),
+    }
 
 
 def count_ops(graph: Graph) -> dict[str, int]:

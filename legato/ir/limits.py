@@ -7,9 +7,9 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from legato.errors import UnsupportedError
+from legato.ir import cgroups
 
 DEEPEST_NESTING = 32  # subgraphs and function calls within each other
 MOST_INLINED_NODES = 2_000_000  # that a model's function calls stand for
@@ -21,13 +21,10 @@ LARGEST_TENSOR = 2**48  # elements, so that no offset in bytes overflows
 @functools.cache
 def memory_limit() -> int:
     """The machine's memory or the container's, in bytes, where the system tells."""
-    limits = [sys.maxsize]
+    limits = [sys.maxsize, cgroups.memory()]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limit for limit in limits if limit > 0)
+    return int(min(limit for limit in limits if limit > 0))
 
 
 def require_memory(size: int) -> None:

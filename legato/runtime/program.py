@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from legato.errors import InputError, LegatoError, UnsupportedError
-from legato.ir import Graph, Module, Tensor, dims, dtypes, primitives, schemas
+from legato.errors import LegatoError, UnsupportedError
+from legato.ir import Graph, Module, dtypes, primitives, schemas
+from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize import registry
 from legato.legalize.lowerer import Lowerer
-from legato.runtime.execute.table import default_threads
+from legato.runtime.execute.threads import default_threads
 from legato.runtime.resources import Resources
 from legato.runtime.stage import Routine
 
@@ -49,7 +50,7 @@ class Program:
         `into` gives arrays to receive outputs. One that is also fed is updated in place.
         """
         names = tuple(outputs or (str(output.name) for output in self.graph.outputs))
-        _require_known("output", [*names, *(into or ())], self.outputs)
+        require_known("output", [*names, *(into or ())], self.outputs)
         fed = checked_feeds(self.inputs, feeds)
         arrays, into = list(fed.values()), into or {}
         positions = _overwritable(arrays) if into else {}
@@ -80,60 +81,14 @@ class Program:
         return self._routines[key]
 
 
-def _require_known(kind: str, names: Any, known: Mapping[str, Any]) -> None:
-    for name in names:
-        if name not in known:
-            listed = ", ".join(map(repr, list(known)[:12])) + ", ..." * (len(known) > 12)
-            raise InputError(f"there is no {kind} '{name}'; the {kind}s are {listed or 'none'}")
-
-
-def checked_feeds(inputs: Mapping[str, Tensor], feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The feeds in the order of the inputs, or an `InputError` that says why they do not fit."""
-    _require_known("input", feeds, inputs)
-    if missing := [n for n, x in inputs.items() if n not in feeds and x.default is None]:
-        raise InputError(f"input '{missing[0]}' is missing")
-    return {name: _checked(x, feeds[name]) for name, x in inputs.items() if name in feeds}
-
-
-def _checked(x: Tensor, given: Any) -> np.ndarray:
-    """An array that kernels may read: of the declared type, native byte order and row-major."""
-    try:
-        array = np.asarray(
-            given, None if isinstance(given, np.ndarray | np.generic) else x.known_dtype
-        )
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"input '{x.name}' is not an array of numbers: {error}") from None
-    if (
-        not isinstance(given, np.ndarray | np.generic)
-        and not x.is_float
-        and not np.array_equal(array, given)
-    ):
-        raise InputError(f"input '{x.name}' must be {x.dtype}, which cannot hold these values")
-    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if x.known_dtype is not None and dtype != x.dtype:
-        raise InputError(f"input '{x.name}' must be {x.dtype}, not {dtype}")
-    if x.known_shape is not None and array.shape != x.shape:
-        expected, got = dims.show(x.shape), dims.show(array.shape)
-        if array.ndim != x.rank:
-            raise InputError(
-                f"input '{x.name}' must have rank {x.rank}, as in {expected}, not {got}"
-            )
-        if any(isinstance(n, int) and n != m for n, m in zip(x.shape, array.shape)):
-            raise InputError(f"input '{x.name}' must have the shape {expected}, not {got}")
-    return (
-        array
-        if array.flags.c_contiguous and array.dtype.isnative
-        else array.astype(dtype, order="C")
-    )
-
-
 def _overwritable(arrays: list[np.ndarray]) -> dict[int, int]:
     """By identity, the positions of the writable arrays whose memory no other one shares."""
     spans = sorted((x.ctypes.data, x.nbytes, index) for index, x in enumerate(arrays) if x.size)
     alone: list[int] = []
     reach = 0
     for (start, size, index), (following, *_) in zip(spans, [*spans[1:], (sys.maxsize,)]):
-        alone += [index] * (reach <= start <= following - size)
+        if reach <= start <= following - size:
+            alone.append(index)
         reach = max(reach, start + size)
     return {id(arrays[index]): index for index in alone if arrays[index].flags.writeable}
 

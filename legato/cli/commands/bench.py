@@ -1,6 +1,5 @@
 """`legato bench`."""
 
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,24 +33,20 @@ def bench(
     """Time a model beside onnxruntime."""
     import legato
     from legato.conformance.timing import benchmark
+    from legato.inspection.arrays import signature
 
     source = legato.load(model)
     given = feeds.find_feeds(source, inputs, dims)
     with about(source.source):
         measured = benchmark(source.module, given, threads, rounds, seconds)
 
-    keys = ("median", "fastest", "slowest", "first")
-    times = {
-        name: dict(zip(keys, (t.median, min(t.rounds), max(t.rounds), t.first)))
-        for name, t in measured.times.items()
-    }
+    times = {name: each.summary() for name, each in measured.times.items()}
     header = ("ms", "median", "fastest round", "slowest round", "first result")
     rows = [(name, *(round(1000 * t, 3) for t in each.values())) for name, each in times.items()]
-    ratios, text = measured.ratios, table(header, rows)
-    ratio = statistics.median(ratios) if ratios else None
+    ratios, ratio, text = measured.ratios, measured.ratio, table(header, rows)
     if ratios:
         spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds"
         text += f"\nLegato takes {ratio:.2f} of onnxruntime's time ({spread}; "
         text += f"threads: {measured.threads})"
-    data = {"inputs": feeds.signature(given), "threads": measured.threads, "rounds": rounds}
+    data = {"inputs": signature(given), "threads": measured.threads, "rounds": rounds}
     return Result(data | {"seconds": times, "ratio": ratio}, text)

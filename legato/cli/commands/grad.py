@@ -10,7 +10,6 @@ from legato.cli import options
 from legato.cli.check import check_flag, checked
 from legato.cli.output import Result
 from legato.cli.step_flags import step_flags
-from legato.errors import about
 from legato.messages import some
 
 
@@ -30,12 +29,9 @@ def grad(
 ) -> Result:
     """Write the backward graph, or a whole training step."""
     import legato
-    from legato.autodiff.step import Step
 
     asked, source = StepOptions(**flags), legato.load(model)
-    with about(source.source):
-        step = Step(source.module, asked)
-        written = legato.Model(step.whole(), source.source).legalize(target, opset=opset)
+    written, step = source.grad_with_step(asked, target, opset)
     written.save(out)
 
     before, after = source.module.graph, written.module.graph

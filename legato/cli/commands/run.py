@@ -1,7 +1,5 @@
 """`legato run`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +30,7 @@ def run(
     import legato
     from legato.frontends.arrays import write_arrays
     from legato.frontends.atomic import require_unread, require_writable
+    from legato.inspection.arrays import signature, value_range
 
     source = legato.load(model)
     if out is not None:
@@ -47,9 +46,9 @@ def run(
     if out is not None:
         write_arrays(out, results)
 
-    outputs = [entry | _range(results[entry["name"]]) for entry in feeds.signature(results)]
+    outputs = [entry | value_range(results[entry["name"]]) for entry in signature(results)]
     text = table(("output", "dtype", "shape", "range"), map(_row, outputs))
-    data = {"inputs": feeds.signature(given), "outputs": outputs, "output": out}
+    data = {"inputs": signature(given), "outputs": outputs, "output": out}
     if profile:
         data["profile"], times = _profile(session.program, given)
         text += f"\n\n{times}"
@@ -65,30 +64,21 @@ def _profile(program: Any, given: Any) -> tuple[Any, str]:
         (
             round(row.seconds * 1e3, 3), round(100 * row.seconds / (total or 1), 1),
             round(row.gflops) if row.gflops else "", row.op,
-            row.node + f" (+{len(row.fused)} fused)" * bool(row.fused),
+            f"{row.node} (+{len(row.fused)} fused)" if row.fused else row.node,
         )
         for row in rows[:_LONGEST_PROFILE]
     ]  # fmt: skip
     text = table(("ms", "%", "GFLOP/s", "op", "node"), cells)
-    more = f"; --json lists all {len(rows)} nodes" * (len(rows) > _LONGEST_PROFILE)
+    more = f"; --json lists all {len(rows)} nodes" if len(rows) > _LONGEST_PROFILE else ""
     data = [vars(row) | {"gflops": row.gflops} for row in rows]
     return data, f"{text}\n{total * 1e3:.3f} ms in kernels{more}"
-
-
-def _range(array: Any) -> dict[str, Any]:
-    import numpy as np
-
-    if array.dtype == object:
-        return {"min": None, "max": None, "nan": 0}
-    numbers = array[~np.isnan(array)]
-    ends = [end(numbers).item() if numbers.size else None for end in (np.min, np.max)]
-    return {"min": ends[0], "max": ends[1], "nan": array.size - numbers.size}
 
 
 def _row(output: dict[str, Any]) -> tuple[str, ...]:
     from legato.ir.dims import show
 
     ends = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in (output["min"], output["max"]))
-    parts = [" to ".join(dict.fromkeys(ends))] * (output["min"] is not None)
-    parts += [f"{output['nan']} NaN"] * bool(output["nan"])
+    parts = [] if output["min"] is None else [" to ".join(dict.fromkeys(ends))]
+    if output["nan"]:
+        parts.append(f"{output['nan']} NaN")
     return output["name"], output["dtype"], show(output["shape"]), ", ".join(parts)

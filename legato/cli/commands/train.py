@@ -1,6 +1,5 @@
 """`legato train`."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -51,28 +50,13 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
 @_number("--threads", "For each rank.  [default: its share of the cores]")
 def train(model: Path, data: Path, out: Path, checkpoint: Path | None, **flags: Any) -> Result:
     """Fine-tune a model, and write it with its new weights."""
-    import legato
+    from legato.api.training import train_to_file
     from legato.cli import progress
-    from legato.frontends.atomic import require_unread, require_writable
-    from legato.training.checkpoint import NAME
-    from legato.training.world import find_world
 
-    world, folder = find_world(), checkpoint or Path(f"{out}.checkpoint")
-    try:
-        with world.together(), progress.display() as shown:
-            if not world.rank:
-                require_writable(out)
-                require_unread(out, [data, flags["validate"]])
-            tuned, history = legato.train(model, data, checkpoint=folder, observer=shown, **flags)
-        if world.rank:
-            click.get_current_context().exit()
-        tuned.save(out)
-        if checkpoint is None:
-            (folder / NAME).unlink(missing_ok=True)
-    finally:
-        if checkpoint is None and not world.rank:
-            with contextlib.suppress(OSError):  # it stays if it holds a checkpoint
-                folder.rmdir()
+    with progress.display() as shown:
+        history = train_to_file(model, data, out, checkpoint, observer=shown, **flags)
+    if history is None:
+        click.get_current_context().exit()
     summary = (
         f"wrote {out} after {len(history.losses):,} steps: {progress.scores(history.epochs[-1])}"
     )

@@ -6,8 +6,9 @@ import math
 import os
 import sys
 import threading
-from pathlib import Path
 from types import ModuleType
+
+from legato.ir import cgroups
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
@@ -91,32 +92,4 @@ def yield_address() -> int:
 def default_threads() -> int:
     """The number of CPUs that this process may use, by its affinity and its container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(cpus or 1, cgroup_quota())))
-
-
-def cgroup_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The tightest limit, in CPUs, on this process's control groups and on those above them."""
-    folders = {root, root / "cpu"}
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            path = Path(group.lstrip("/"))
-            folders |= {root / controllers / each for each in (path, *path.parents)}
-    return min(map(_quota, folders))
-
-
-def _quota(folder: Path) -> float:
-    version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-    match (_read(folder / "cpu.max") or version_1).split():
-        case [quota, period] if quota.isdigit():
-            return int(quota) / int(period)
-    return math.inf
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    return max(1, math.ceil(min(cpus or 1, cgroups.cpus())))

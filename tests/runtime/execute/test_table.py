@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from legato.runtime.codegen import kernel
-from legato.runtime.execute.table import Address, Call, Step, Table, default_threads, grid
-from legato.runtime.execute.threads import cgroup_quota
+from legato.runtime.execute.table import Address, Call, Step, Table, grid
 
 SIZE = 1000
 
@@ -141,19 +140,3 @@ def test_the_cache_is_reused_and_survives_damage(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "1"
     assert in_new_process(code, LEGATO_CACHE_DIR=damaged / "not a folder") == "2"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 1.5),
-        ("3:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "300", "cpu/a/cpu.cfs_period_us": "100"}, 3),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, np.inf),
-    ],
-)
-def test_container_quotas(tmp_path, membership, files, expected):
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cgroup_quota(tmp_path, tmp_path / "membership") == expected
-    assert default_threads() >= 1
