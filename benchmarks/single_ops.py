@@ -46,7 +46,7 @@ def multiply_adds(k: Kernel) -> None:
     data, lanes = k.pointer("float32"), cpu.lanes("float32")
     factor = data.load(lanes)
     sums = [k.variable((data + i * lanes).load(lanes)) for i in range(CHAINS)]
-    for _ in k.range(k.row_start, k.row_stop):
+    for _ in k.range(k.band_start, k.band_stop):
         for total in sums:
             total.value = fma(total.value, factor, factor)
     data.store(sum((total.value for total in sums), factor))

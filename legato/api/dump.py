@@ -1,4 +1,4 @@
-"""Writes what the runtime makes of a model: the graph after each pass, and the generated code."""
+"""Writes what the runtime makes of a model: its plans and the generated code."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from legato.frontends.atomic import atomic_write
 from legato.inspection.listing import graph_lines, listing
 from legato.ir import Graph, Module, Node
 from legato.runtime.codegen import Compiled
+from legato.runtime.planning.loops import LoopTask
 from legato.runtime.planning.plan import Plan
-from legato.runtime.planning.tasks import HostTask, LoopTask
 from legato.runtime.program import Program
 
 
@@ -47,14 +47,14 @@ def _specialized(nodes: Sequence[Node]) -> Iterator[str]:
 
 def _steps(plan: Plan, kernels: dict[Compiled, str]) -> Iterator[str]:
     yield f"arena: {plan.layout.size:,} bytes"
-    for number, group in enumerate(plan.groups):
-        tiles, parts = group.tiling(plan.threads)
-        yield f"step {number}: {group.rows} rows, {len(tiles)} tiles, {len(parts) - 1} parts"
-        for task in group.tasks:
+    for number, step in enumerate(plan.steps):
+        tiles, parts = step.tiling(plan.threads)
+        yield f"step {number}: {step.bands} bands, {len(tiles)} tiles, {len(parts) - 1} parts"
+        for task in step.tasks:
             what = task.kind
             if isinstance(task, LoopTask):
-                sizes = "x".join(str(level.size) for level in task.loops)
-                what += f" {sizes}: {' '.join(each.op for each in task.recipe.instructions)}"
-            calls = [] if isinstance(task, HostTask) else task.calls(group.rows)
+                sizes = "x".join(str(level.size) for level in task.loop.levels)
+                what += f" {sizes}: {' '.join(each.op for each in task.loop.recipe.instructions)}"
+            calls = task.calls(step.bands)
             names = [kernels.setdefault(x, f"{x.name}-{len(kernels)}") for x, _ in calls]
             yield f"  {what}  [{', '.join(names) or 'NumPy'}]  # {task.origin}"

@@ -52,9 +52,9 @@ def low_thresholds(seed):
     def choose(*sizes):
         return side and winograd.Winograd(side, *sizes[:5])
 
-    def backwards(group, threads, tiling=schedule.Group.tiling):
+    def backwards(step, threads, tiling=schedule.PlannedStep.tiling):
         """No tile may depend on another, which threads would reveal only now and then."""
-        tiles, bounds = tiling(group, threads)
+        tiles, bounds = tiling(step, threads)
         return tiles[::-1].copy(), len(tiles) - bounds[::-1]
 
     changes = [
@@ -68,7 +68,7 @@ def low_thresholds(seed):
         (fusion, "_LARGEST_FORMULA", pick(3, 48)),
         (gemm, "blocking", blocking),
         (winograd, "choose", choose),
-        (schedule.Group, "tiling", pick(schedule.Group.tiling, backwards)),
+        (schedule.PlannedStep, "tiling", pick(schedule.PlannedStep.tiling, backwards)),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:

@@ -1,49 +1,21 @@
-"""ConvTranspose by output phase.
-
-Taps that are a period apart write to the same output positions, modulo the stride. Each such set,
-a phase, is an ordinary convolution of the input at stride 1. One Conv computes all phases as extra
-channels, and they are then interleaved.
-"""
+"""ConvTranspose by output phase: one Conv computes all phases as channels, to be interleaved."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims
+from legato.ir.phases import Phases
 from legato.ir.window import Window
 from legato.legalize.registry import in_float32, lowering
 from legato.legalize.rules import taps
 from legato.legalize.rules.convolution import convolve
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """Step `u` of phase `r` is output position `u * stride + r * dilation - before`."""
-
-    inputs: Dim
-    outputs: Dim
-    kernel: Dim
-    stride: int
-    dilation: int
-    before: Dim
-
-    @property
-    def period(self) -> int:
-        return self.stride // math.gcd(self.stride, self.dilation)
-
-    @property
-    def spacing(self) -> int:
-        """The dilation of a phase's kernel."""
-        return self.dilation * self.period // self.stride
-
-    @property
-    def phases(self) -> int:
-        return min(self.kernel, self.period) if isinstance(self.kernel, int) else self.period
-
+class _Axis(Phases):
     @property
     def taps(self) -> Dim:
         return dims.ceil_div(self.kernel, self.period)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen.control import Writer
+from legato.runtime.codegen.control import Writer, leaves
 from legato.runtime.codegen.listing import Listing
 from legato.runtime.codegen.memory import Pointer
 from legato.runtime.codegen.vector import INT64, Value
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Address(NamedTuple):
     """A pointer argument, in bytes. For a given tile it stands for
 
-        bases[slot] + offset + worker * per_worker + row_start * per_row + part * per_part
+        bases[slot] + offset + worker * per_worker + band_start * per_band + part * per_part
 
     The bases are given at each run. That of slot 0 is always 0, for absolute addresses.
     """
@@ -29,12 +29,22 @@ class Address(NamedTuple):
     slot: int
     offset: int = 0
     per_worker: int = 0
-    per_row: int = 0
+    per_band: int = 0
     per_part: int = 0
 
 
+# The kinds of a kernel's arguments, for a NamedTuple that both its caller and the kernel use.
+Integer = Annotated[Any, "integer"]
+Offsets = Annotated[Any, "table"]
+Data = Annotated[Any, "pointer"]
+Record = TypeVar("Record")
+
+
 class Call(NamedTuple):
-    """A kernel and its arguments: ints, addresses and arrays, which are passed by address."""
+    """A kernel and its arguments: ints, addresses and arrays, which are passed by address.
+
+    A record of arguments stands for its fields.
+    """
 
     kernel: Compiled
     args: Sequence[Any]
@@ -42,7 +52,7 @@ class Call(NamedTuple):
     def words(self) -> list[int]:
         """The kernel's `args`. Every argument is spelled as an `Address`."""
         words: list[int] = []
-        for arg in self.args:
+        for arg in leaves(self.args, stop=Address):
             if isinstance(arg, Address):
                 words += arg
             elif isinstance(arg, np.ndarray):
@@ -55,8 +65,8 @@ class Call(NamedTuple):
 class Tile(IntEnum):
     """The words of a kernel's `tile`."""
 
-    ROW_START = 0
-    ROW_STOP = 1
+    BAND_START = 0
+    BAND_STOP = 1
     COLUMN_START = 2
     COLUMN_STOP = 3
     PART = 4
@@ -78,7 +88,7 @@ class Kernel(Writer):
     def __init__(self, code: Listing, args: Pointer, tile: Pointer) -> None:
         super().__init__(code)
         self.args, self.tile = args, tile
-        self.row_start, self.row_stop = tile[Tile.ROW_START], tile[Tile.ROW_STOP]
+        self.band_start, self.band_stop = tile[Tile.BAND_START], tile[Tile.BAND_STOP]
         self.column_start, self.column_stop = tile[Tile.COLUMN_START], tile[Tile.COLUMN_STOP]
         self.part, self.worker = tile[Tile.PART], tile[Tile.WORKER]
         self._words_read = 0
@@ -87,6 +97,12 @@ class Kernel(Writer):
         argument = self.args + self._words_read
         self._words_read += len(Address._fields)
         return argument
+
+    def record(self, kind: type[Record], dtype: DTypeLike) -> Record:
+        """The next arguments, as the fields of a NamedTuple. Its `Data` holds `dtype`."""
+        read = {Integer: self.integer, Offsets: self.table, Data: lambda: self.pointer(dtype)}
+        fields = get_type_hints(kind, include_extras=True).values()
+        return kind(*(read[x]() if x in read else self.record(x, dtype) for x in fields))
 
     def integer(self) -> Value:
         return self._next_argument()[1]
@@ -100,9 +116,9 @@ class Kernel(Writer):
 
     def pointer(self, dtype: DTypeLike) -> Pointer:
         argument = self._next_argument()
-        slot, offset, per_worker, per_row, per_part = (argument[i] for i in range(5))
+        slot, offset, per_worker, per_band, per_part = (argument[i] for i in range(5))
         base = Pointer.at(self.tile[Tile.BASES], INT64)[slot]
-        shift = self.worker * per_worker + self.row_start * per_row + self.part * per_part
+        shift = self.worker * per_worker + self.band_start * per_band + self.part * per_part
         return Pointer.at(base + offset + shift, dtype)
 
     def fail(self, code: int | Value) -> None:

@@ -135,17 +135,17 @@ class Writer:
     def function(self, body: Body) -> Body:
         """Make `body` a function of its own, which is called instead of being written in place.
 
-        Values and pointers among its arguments are passed at run time, and it may use no others.
-        Any other argument is a constant; the function is written once for each set of those.
+        Values and pointers among its arguments, in records too, are passed at run time, and it may
+        use no others. Anything else is a constant; the function is written once for each set.
         """
 
         @functools.wraps(body)
         def call(*arguments: Any) -> Value | None:
-            key = (body, *map(_signature, arguments))
+            key = (body, *map(_signature, leaves(arguments)))
             if key not in self._functions:
                 self._functions[key] = self._define(body, arguments)
             name, result = self._functions[key]
-            passed = [each for each in arguments if isinstance(each, Value | Pointer)]
+            passed = [each for each in leaves(arguments) if isinstance(each, Value | Pointer)]
             returned = self.code.call("void" if result is None else result.type, name, passed)
             if result is None:
                 return None
@@ -156,7 +156,7 @@ class Writer:
     def _define(self, body: Body, arguments: Sequence[Any]) -> tuple[str, Value | None]:
         name = self.code.name(f"@{body.__name__.strip('<_>')}.")
         inner = [self._parameter(argument) for argument in arguments]
-        parameters = [each for each in inner if isinstance(each, Value | Pointer)]
+        parameters = [each for each in leaves(inner) if isinstance(each, Value | Pointer)]
         with self.code.define(name, parameters, internal=True) as function:
             result = body(*inner)
             function.result = "void" if result is None else result.type
@@ -168,7 +168,7 @@ class Writer:
             return Value(self.code, self.code.name(), argument.dtype, argument.lanes)
         if isinstance(argument, Pointer):
             return Pointer(self.code, self.code.name(), argument.dtype)
-        return argument
+        return argument._make(map(self._parameter, argument)) if _is_record(argument) else argument
 
     def call(self, address: Value, *arguments: Value | Pointer) -> None:
         """Call the C function at `address`."""
@@ -185,6 +185,16 @@ class Writer:
             self.code.call_external("void", "llvm.x86.sse2.pause")
         elif cpu.IS_ARM:
             self.code.call_external("void", "llvm.aarch64.hint", Raw("i32", "1"))
+
+
+def _is_record(argument: Any) -> bool:
+    return hasattr(argument, "_fields")
+
+
+def leaves(arguments: Sequence[Any], stop: type | tuple[type, ...] = ()) -> Iterator[Any]:
+    """With the fields of each NamedTuple in its place, unless its type is one to `stop` at."""
+    for each in arguments:
+        yield from leaves(each, stop) if _is_record(each) and not isinstance(each, stop) else [each]
 
 
 def _signature(argument: Any) -> Hashable:

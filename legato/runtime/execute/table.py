@@ -22,6 +22,7 @@ from legato.runtime.execute.threads import default_threads, launch, yield_addres
 __all__ = ["Address", "Call", "Outcome", "Step", "Table", "default_threads", "grid"]
 
 _SPINS_BEFORE_YIELDING = 2000
+WORD = 8  # bytes
 _LINE = 8  # words in a cache line
 _YIELD = yield_address()
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
@@ -29,7 +30,7 @@ _CLOCK = ctypes.cast(_clock, ctypes.c_void_p).value or 0
 
 
 class Step(NamedTuple):
-    """Calls to make, in order, on each tile: (row_start, row_stop, column_start, column_stop).
+    """Calls to make, in order, on each tile: (band_start, band_stop, column_start, column_stop).
 
     Part `p` is `tiles[parts[p]:parts[p + 1]]`, and one worker does all of it, in order. Without
     `parts`, each tile is a part.
@@ -46,13 +47,13 @@ class Outcome(NamedTuple):
     seconds: NDArray[np.float64] | None  # for each step, if the run was timed
 
 
-def grid(rows: int, columns: int, tile_rows: int, tile_columns: int) -> NDArray[np.int64]:
-    """Tiles that cover `rows` by `columns`, going down each strip of columns in turn."""
-    require_memory(64 * (rows // tile_rows + 1) * (columns // tile_columns + 1))
-    row, column = np.arange(0, rows, tile_rows), np.arange(0, columns, tile_columns)[:, None]
-    tiles = np.empty((len(column), len(row), 4), np.int64)
-    tiles[..., 0], tiles[..., 1] = row, np.minimum(row + tile_rows, rows)
-    tiles[..., 2], tiles[..., 3] = column, np.minimum(column + tile_columns, columns)
+def grid(bands: int, columns: int, height: int, width: int) -> NDArray[np.int64]:
+    """Tiles of `height` by `width`, going down each strip of columns in turn."""
+    require_memory(len(Tile) * WORD * (bands // height + 1) * (columns // width + 1))
+    band, column = np.arange(0, bands, height), np.arange(0, columns, width)[:, None]
+    tiles = np.empty((len(column), len(band), 4), np.int64)
+    tiles[..., 0], tiles[..., 1] = band, np.minimum(band + height, bands)
+    tiles[..., 2], tiles[..., 3] = column, np.minimum(column + width, columns)
     return tiles.reshape(-1, 4)
 
 
@@ -115,15 +116,15 @@ class Table:
         state = np.zeros(first_base + len(bases), np.int64)
         start = state.ctypes.data
         clock = _CLOCK if timed else 0
-        run = self._records, count, threads, start + 8 * counters, row_length, _YIELD, clock
+        run = self._records, count, threads, start + WORD * counters, row_length, _YIELD, clock
         state[: len(_Run)] = run
         state[first_base:] = bases
         for worker in range(threads):
             at = tiles + worker * len(Tile) + Tile.WORKER
-            state[at : at + 3] = worker, start + 8 * first_base, start + 8 * status
+            state[at : at + 3] = worker, start + WORD * first_base, start + WORD * status
 
         began = time.perf_counter_ns()
-        launch(self._worker, start, start + 8 * tiles, 8 * len(Tile), threads)
+        launch(self._worker, start, start + WORD * tiles, WORD * len(Tile), threads)
         seconds = None
         if timed:
             ends = state[counters + row_length :][:count]

@@ -3,16 +3,7 @@
     C[b, p, i, j] = sum over k of A[b, p, i, k] * B[b, p, k, j]
 
 Operands are addressed through offset tables, so any layout costs the same, and so does im2col over
-a buffer with a border of zeros. A block of C stays in registers while `k` advances:
-
-                    B: a panel, packed
-                   +------------------+
-                 k | 4 vectors a row  |
-        k          +------------------+
-    +--------+     +------------------+
-    | 6 rows |     | 6 x 4 registers  |
-    +--------+     +------------------+
-    A: in place     C
+a buffer with a border of zeros.
 
 A packed B is its panels one after another, each of them row by row; only the last may be narrower.
 """
@@ -25,22 +16,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from legato.runtime.alignment import aligned_empty
-from legato.runtime.codegen import (
-    Call,
-    Kernel,
-    Pointer,
-    Value,
-    cpu,
-    fma,
-    kernel,
-    maximum,
-    minimum,
-    where,
+from legato.runtime.codegen import Call, Data, Integer, Kernel, Offsets, Pointer, Value, cpu, kernel
+from legato.runtime.codegen.vector import maximum, minimum, where
+from legato.runtime.kernels.microkernel import (
+    HEIGHT,
+    Left,
+    Panel,
+    Target,
+    multiply_panel,
+    panel_width,
 )
 from legato.runtime.kernels.transpose import copy_block, offsets
 
-HEIGHT = 6  # rows in a block of registers
-_HEIGHTS = (HEIGHT, 2, 1)  # the lower ones take the remainder
 _DEPTH = 512  # of a pass over C
 _COPY_DEPTH = 256  # of a pass for which B is packed on the way
 _STRIDED_DEPTH = 128  # of a pass in which each step reads another cache line of A
@@ -84,6 +71,44 @@ class Result(NamedTuple):
     plane: int = 0
 
 
+class _Stack(NamedTuple):
+    data: Data
+    batches: Offsets
+    plane: Integer
+
+    def matrix(self, batch: Value, plane: Value) -> Pointer:
+        return self.data + (self.batches[batch] + plane * self.plane)
+
+
+class _Scratch(NamedTuple):
+    data: Data
+    panel_depth: Offsets  # where each row of B's panel is
+    strip_rows: Offsets  # and each row and each step in depth of A's strips
+    strip_depth: Offsets
+
+
+class _Arguments(NamedTuple):
+    batches: Integer
+    planes: Integer
+    m: Integer
+    n: Integer
+    depth: Integer
+    scale: Integer
+    pass_depth: Integer  # the most steps in depth for which C stays in registers
+    along_depth: Integer
+    packed: Integer
+    copies_a: Integer
+    a: _Stack
+    a_rows: Offsets
+    a_depth: Offsets
+    b: _Stack
+    b_depth: Offsets
+    b_columns: Offsets
+    c: _Stack
+    c_rows: Offsets
+    scratch: _Scratch
+
+
 def call(
     dtype: DTypeLike,
     a: Matrix,
@@ -97,30 +122,28 @@ def call(
 ) -> Call:
     """The product. `scratch` is `scratch_bytes` for each worker, best aligned to a cache line.
 
-    A tile's rows, times `scale`, range over the flattened `(b, i)`. With `along_depth` they range
+    A tile's bands, times `scale`, range over the flattened `(b, i)`. With `along_depth` they range
     over the flattened `(b, k)` instead, and the tile's share of the sum is added to C. Its columns
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
     """
     dtype = np.dtype(dtype)
     a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), np.size(c.batches)
-    b_tables = [(0,), (0,)] if isinstance(b, Packed) else [b.rows, b.columns]
-    n = b.n if isinstance(b, Packed) else np.size(b.columns)
     packed, a_stride = isinstance(b, Packed), _depth_stride(a_rows, a_depth) * dtype.itemsize
-    copies_a = a_stride >= _FAR_STRIDE
-    depth_limit = _STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH
 
-    def stack(x: Matrix | Packed | Result) -> list[Any]:
-        return [x.data, offsets(np.broadcast_to(offsets(x.batches), batches)), x.plane]
+    def stack(x: Matrix | Packed | Result) -> _Stack:
+        return _Stack(x.data, offsets(np.broadcast_to(offsets(x.batches), batches)), x.plane)
 
-    args = [
-        *(batches, planes, len(a_rows), n, len(a_depth), scale, depth_limit),
-        *map(int, (along_depth, packed, copies_a)),
-        *(*stack(a), a_rows, a_depth),
-        *(*stack(b), *map(offsets, b_tables)),
-        *(*stack(c), offsets(c.rows)),
-        *(scratch, *_scratch_tables(dtype)),
-    ]
-    return Call(kernel(gemm, dtype.name), args)
+    arguments = _Arguments(
+        batches=batches, planes=planes, m=len(a_rows), depth=len(a_depth), scale=scale,
+        n=b.n if isinstance(b, Packed) else np.size(b.columns),
+        pass_depth=_STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH,
+        along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
+        a=stack(a), a_rows=a_rows, a_depth=a_depth, c=stack(c), c_rows=offsets(c.rows),
+        b=stack(b), b_depth=offsets(0 if isinstance(b, Packed) else b.rows),
+        b_columns=offsets(0 if isinstance(b, Packed) else b.columns),
+        scratch=_Scratch(scratch, *_scratch_tables(dtype)),
+    )  # fmt: skip
+    return Call(kernel(gemm, dtype.name), [arguments])
 
 
 def _depth_stride(rows: NDArray[np.int64], depth: NDArray[np.int64]) -> int:
@@ -129,11 +152,6 @@ def _depth_stride(rows: NDArray[np.int64], depth: NDArray[np.int64]) -> int:
         return 0
     stride = int(abs(np.diff(depth[:16])).min())
     return stride if stride > 16 else 0
-
-
-def panel_width(dtype: DTypeLike) -> int:
-    """As many columns as leave registers for a row of B and an element of A."""
-    return (cpu.registers() - 2) // (HEIGHT + 1) * cpu.lanes(dtype)
 
 
 def scratch_bytes(dtype: DTypeLike) -> int:
@@ -183,7 +201,7 @@ def blocking(
     threads: int,
     dtype: DTypeLike = np.float32,
 ) -> tuple[int, int]:
-    """The rows, of the flattened `(b, i)`, and the columns of a tile, for `driver.grid`.
+    """The rows, of the flattened `(b, i)`, and the columns of a tile, for `table.grid`.
 
     Large tiles read their operands less often; small ones stay in the cache and share out evenly.
     """
@@ -226,27 +244,11 @@ def _even_step(size: Value, limit: int | Value) -> Value:
     return (size + pieces - 1) // pieces
 
 
-class _Stack(NamedTuple):
-    data: Pointer
-    batches: Pointer
-    plane: Value
-
-    @classmethod
-    def read(cls, k: Kernel, dtype: str) -> "_Stack":
-        return cls(k.pointer(dtype), k.table(), k.integer())
-
-    def matrix(self, batch: Value, plane: Value) -> Pointer:
-        return self.data + (self.batches[batch] + plane * self.plane)
-
-
 def gemm(k: Kernel, dtype: str) -> None:
-    batches, planes, m, n, depth, scale, depth_limit = k.integers(7)
-    along_depth, packed, copies_a = (flag != 0 for flag in k.integers(3))
-    a_stack, a_row, a_depth = _Stack.read(k, dtype), k.table(), k.table()
-    b_stack, b_depth, b_column = _Stack.read(k, dtype), k.table(), k.table()
-    c_stack, c_row = _Stack.read(k, dtype), k.table()
-    scratch, panel_depth, strip_row, strip_depth = k.pointer(dtype), k.table(), k.table(), k.table()
-    copy, multiply = k.function(copy_block), k.function(_multiply_panel)
+    args = k.record(_Arguments, dtype)
+    planes, m, n, depth, scratch = args.planes, args.m, args.n, args.depth, args.scratch
+    along_depth, packed, copies_a = args.along_depth != 0, args.packed != 0, args.copies_a != 0
+    copy, multiply = k.function(copy_block), k.function(multiply_panel)
     width, column_stop = panel_width(dtype), minimum(k.column_stop, n)
 
     def upcoming(a: Pointer, b: Pointer, plane: Value, *position: Value) -> tuple[Pointer, Value]:
@@ -254,41 +256,43 @@ def gemm(k: Kernel, dtype: str) -> None:
         i, rows, d, deep, j = position
         is_last_panel, is_last_pass = j + width >= column_stop, d + deep >= depth
         start = where(
-            plane + 1 < planes, b_stack.plane + k.column_start * depth, (j + width) * depth
+            plane + 1 < planes, args.b.plane + k.column_start * depth, (j + width) * depth
         )
         start = where(is_last_pass, start, k.column_start * depth + (d + deep) * width)
         start = where(is_last_panel, start, (j + width) * depth + d * width)
-        start = where(packed, start, b_depth[where(packed, 0, minimum(d + deep, depth - 1))])
+        start = where(packed, start, args.b_depth[where(packed, 0, minimum(d + deep, depth - 1))])
         # A B of one panel stays in the cache, and then it is A that comes from memory.
         follows_a = (n <= width) & (planes == 1) & (deep == depth) & ~copies_a
-        span = a_row[i + rows - 1] - a_row[i]
-        lead = a + (a_row[i] + a_depth[depth - 1] + span * 2 * HEIGHT // rows)
+        span = args.a_rows[i + rows - 1] - args.a_rows[i]
+        lead = a + (args.a_rows[i] + args.a_depth[depth - 1] + span * 2 * HEIGHT // rows)
         return _either(follows_a, lead, b + start), where(follows_a, span, deep * width)
 
     def one_pass(batch: Value, plane: Value, i: Value, rows: Value, d: Value, deep: Value) -> None:
         """Do `rows` rows from row `i`, over the `deep` steps in depth from step `d`."""
-        a, b, c = (stack.matrix(batch, plane) for stack in (a_stack, b_stack, c_stack))
+        a, b, c = (stack.matrix(batch, plane) for stack in (args.a, args.b, args.c))
+        left = Left(a, args.a_rows + i, args.a_depth + d)
+        strips = Left(scratch.data, scratch.strip_rows, scratch.strip_depth)
         with k.when(copies_a):
             for s in k.range(0, rows, _STRIP):
-                strip, count = scratch + strip_row[s], minimum(rows - s, _STRIP)
-                copy(k, strip, strip_depth, a, a_depth + d, a_row + i + s, deep, count, True)
-        left = (
-            _either(copies_a, scratch, a),
-            _either(copies_a, strip_row, a_row + i),
-            _either(copies_a, strip_depth, a_depth + d),
-        )
-        adds = along_depth | (d > 0)
+                strip, count = strips.data + strips.rows[s], minimum(rows - s, _STRIP)
+                copy(k, strip, strips.depth, a, left.depth, left.rows + s, deep, count, True)
+        left = Left(*(_either(copies_a, *pair) for pair in zip(strips, left)))
         for j in k.range(k.column_start, column_stop, width):
             columns = minimum(column_stop - j, width)
             with k.when(~packed):
-                copy(k, scratch, panel_depth, b, b_depth + d, b_column + j, deep, columns, True)
+                source = b, args.b_depth + d, args.b_columns + j
+                copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
             stride = where(packed, minimum(n - j, width), width)
-            panel = _either(packed, b + (j * depth + d * stride), scratch)
+            data = _either(packed, b + (j * depth + d * stride), scratch.data)
+            target = Target(c + j, args.c_rows + i, adds=along_depth | (d > 0))
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
-            multiply(k, *left, panel, stride, c + j, c_row + i, rows, columns, deep, adds, *ahead)
+            multiply(k, left, Panel(data, stride, columns, deep), target, rows, *ahead)
 
     extent = where(along_depth, depth, m)
-    start, stop = k.row_start * scale, minimum(k.row_stop * scale, batches * extent)
+    start, stop = (
+        k.band_start * args.scale,
+        minimum(k.band_stop * args.scale, args.batches * extent),
+    )
     with k.when((start >= stop) | (m == 0)):
         k.leave()
     for batch in k.range(start // extent, (stop - 1) // extent + 1):
@@ -296,7 +300,9 @@ def gemm(k: Kernel, dtype: str) -> None:
         i_start, i_stop = where(along_depth, 0, low), where(along_depth, m, high)
         d_start, d_stop = where(along_depth, low, 0), where(along_depth, high, depth)
         i_step = _round_up(_even_step(i_stop - i_start, where(copies_a, _COPY_ROWS, m)), HEIGHT)
-        d_step = minimum(_round_up(_even_step(d_stop - d_start, depth_limit), 16), depth_limit)
+        d_step = minimum(
+            _round_up(_even_step(d_stop - d_start, args.pass_depth), 16), args.pass_depth
+        )
         for plane in k.range(planes):
             for i in k.range(i_start, i_stop, i_step):
                 for d in k.range(d_start, d_stop, d_step):
@@ -306,79 +312,3 @@ def gemm(k: Kernel, dtype: str) -> None:
 
 def _either(condition: Value, yes: Pointer, no: Pointer) -> Pointer:
     return Pointer.at(where(condition, yes.address, no.address), yes.dtype)
-
-
-def _multiply_panel(
-    k: Kernel,
-    a: Pointer,
-    a_row: Pointer,
-    a_depth: Pointer,
-    panel: Pointer,
-    stride: Value,
-    c: Pointer,
-    c_row: Pointer,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    adds: Value,
-    ahead: Pointer,
-    length: Value,
-) -> None:
-    """Multiply rows of A by one panel, while prefetching `length` elements at an even pace."""
-    lanes, width = cpu.lanes(a.dtype), panel_width(a.dtype)
-    steps = (rows + HEIGHT - 1) // HEIGHT * depth
-    pace = minimum((length + steps - 1) // steps, cpu.CACHE_LINE // a.dtype.itemsize)
-    row, fetched = k.variable(0), k.variable(0)
-    multiply = k.function(_multiply_block)
-    for vectors in range(1, width // lanes + 1):
-        with k.when((columns + lanes - 1) // lanes == vectors):
-            for height in _HEIGHTS:
-                for i in k.range(row.value, rows - height + 1, height):
-                    operands = a, a_row + i, a_depth, panel, stride, c, c_row + i, columns, depth
-                    multiply(k, height, vectors, *operands, adds, ahead + fetched.value, pace)
-                    fetched.value += pace * depth
-                    row.value = i + height
-
-
-def _multiply_block(
-    k: Kernel,
-    height: int,
-    vectors: int,
-    a: Pointer,
-    a_row: Pointer,
-    a_depth: Pointer,
-    panel: Pointer,
-    stride: Value,
-    c: Pointer,
-    c_row: Pointer,
-    columns: Value,
-    depth: Value,
-    adds: Value,
-    ahead: Pointer,
-    pace: Value,
-) -> None:
-    """The microkernel: `height` rows by `vectors` registers of C, of which the last is masked."""
-    lanes = cpu.lanes(a.dtype)
-    block = [(i, v) for i in range(height) for v in range(vectors)]
-    sums = {cell: k.variable(0, a.dtype, lanes) for cell in block}
-    sources = [a + a_row[i] for i in range(height)]
-    targets = [c + c_row[i] for i in range(height)]
-    for i, v in block:
-        (targets[i] + v * lanes).prefetch(write=True)
-
-    for d in k.range(depth):
-        (ahead + d * pace).prefetch(level=2)
-        offset = a_depth[d]
-        right = [(panel + d * stride + v * lanes).load(lanes) for v in range(vectors)]
-        for i, source in enumerate(sources):
-            left = source[offset].splat(lanes)
-            for v in range(vectors):
-                sums[i, v].value = fma(left, right[v], sums[i, v].value)
-
-    for edge in k.masks(columns - (vectors - 1) * lanes, lanes):
-        masks = [None] * (vectors - 1) + [edge]
-        with k.when(adds):
-            for i, v in block:
-                sums[i, v].value += (targets[i] + v * lanes).load(lanes, masks[v])
-        for i, v in block:
-            (targets[i] + v * lanes).store(sums[i, v].value, masks[v])

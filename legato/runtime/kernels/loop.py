@@ -1,7 +1,7 @@
 """The generator of fused loops: one formula, evaluated over strided operands.
 
 The domain is a nest of axes: any number of outer ones, a middle one, and the inner one, along
-which vectors run. A tile's rows, times `scale`, are a range of the flattened domain, and its
+which vectors run. A tile's bands, times `scale`, are a range of the flattened domain, and its
 columns bound the inner axis. Sizes and strides are arguments. Only the formula, and whether each
 operand's inner stride is 0, 1, 2 or anything else, is compiled in.
 """
@@ -237,7 +237,7 @@ class _Loop:
 
     def write(self) -> None:
         k = self.k
-        position, end = k.variable(k.row_start * self.scale), k.row_stop * self.scale
+        position, end = k.variable(k.band_start * self.scale), k.band_stop * self.scale
         with k.loop(lambda: position.value < end):
             row, start = position.value // self.inner, position.value % self.inner
             stop = minimum(self.inner, start + end - position.value)

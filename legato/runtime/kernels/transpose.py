@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from legato.runtime.codegen import Call, Kernel, Pointer, Value, cpu, kernel, minimum
 
+ITEMSIZES = (4, 8)
 _ROWS_AHEAD = 12  # how far to prefetch, since the CPU does not follow long strides
 _BLOCK = 64  # rows and columns that are transposed together, to use up whole cache lines
 
@@ -28,7 +29,7 @@ def call(
     src_row: ArrayLike,
     src_column: ArrayLike,
 ) -> Call:
-    """A copy of elements of 4 or 8 bytes, whose tiles range over `i` and `j`."""
+    """A copy of elements of one of the `ITEMSIZES`, whose tiles range over `i` and `j`."""
     args = [dst, offsets(dst_row), src, offsets(src_row), offsets(src_column)]
     return Call(kernel(transpose, f"int{8 * itemsize}"), args)
 
@@ -38,8 +39,8 @@ def transpose(k: Kernel, dtype: str) -> None:
     src, src_row, src_column = k.pointer(dtype), k.table(), k.table()
     columns = k.column_stop - k.column_start
     dst, src_column = dst + k.column_start, src_column + k.column_start
-    for i in k.range(k.row_start, k.row_stop, _BLOCK):
-        rows = minimum(k.row_stop - i, _BLOCK)
+    for i in k.range(k.band_start, k.band_stop, _BLOCK):
+        rows = minimum(k.band_stop - i, _BLOCK)
         copy_block(k, dst, dst_row + i, src, src_row + i, src_column, rows, columns, False)
 
 

@@ -36,7 +36,7 @@ _CACHE_BYTES = 640 << 10
 class Winograd(NamedTuple):
     """A convolution whose output is `(batch, height, width, outputs)`, by squares of one `side`.
 
-    The input, product and output calls go in one step, over tiles whose rows, times `scale`, are
+    The input, product and output calls go in one step, over tiles whose bands, times `scale`, are
     the squares in the order (image, down, across) and whose columns are outputs. A tile touches
     only its own squares of V and M, so each worker can have its own, for just one tile. Strides
     count elements.
@@ -253,7 +253,7 @@ def winograd_input(k: Kernel) -> None:
 
     for side in _each_side(k, chosen):
         size = side + 2
-        for square in k.range(k.row_start * scale, k.row_stop * scale):
+        for square in k.range(k.band_start * scale, k.band_stop * scale):
             image, first_y, first_x = _corner(square, side, down, across)
             x = first_x - left + k.iota(size)
             for i in k.range(size):
@@ -284,7 +284,7 @@ def winograd_output(k: Kernel) -> None:
                 (pixel + j).store(result, mask)
 
     for side in _each_side(k, chosen):
-        for square in k.range(k.row_start * scale, k.row_stop * scale):
+        for square in k.range(k.band_start * scale, k.band_stop * scale):
             image, y, x = _corner(square, side, down, across)
             rows = [minimum(y + i, height - 1) * y_stride for i in range(side)]
             columns = [minimum(x + i, width - 1) * x_stride for i in range(side)]
@@ -315,7 +315,7 @@ def winograd_weights(k: Kernel) -> None:
 
     for panel in k.range(k.column_start, minimum(k.column_stop, outputs), width):
         columns = minimum(outputs - panel, width)
-        for c in k.range(k.row_start, k.row_stop):
+        for c in k.range(k.band_start, k.band_stop):
             filters, row = source + c * channel_stride, target + panel * channels + c * columns
             copy(k, taps, tap_row, filters, source_tap, source_output + panel, nine, columns, True)
             for side in _each_side(k, chosen):

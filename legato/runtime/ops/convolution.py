@@ -1,16 +1,11 @@
-"""Convolution and max pooling, as products or folds over a view of all windows."""
+"""Convolution, as a product or a fold over a view of all windows."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from legato.ir import dtypes
-from legato.ir.limits import require_memory
 from legato.ir.window import Window
 from legato.runtime.alignment import aligned
 from legato.runtime.ops import winograd
@@ -25,7 +20,7 @@ _FEW_CHANNELS = 8
 _FEW_FILTERS = 4  # in a group: with fewer, vectors run across the groups instead
 
 
-def _positions_and_taps(x: View, window: Any, counts: Any) -> tuple[list[Axis], list[Axis]]:
+def positions_and_taps(x: View, window: Any, counts: Any) -> tuple[list[Axis], list[Axis]]:
     """For each spatial axis of a padded input, the windows' starts and the taps within one."""
     steps = [x.stride(axis) for axis in range(len(x.axes) - window.rank, len(x.axes))]
     starts = zip(counts, window.strides, steps)
@@ -36,12 +31,14 @@ def _positions_and_taps(x: View, window: Any, counts: Any) -> tuple[list[Axis], 
     )
 
 
-def _grouped(work: Worklist, x: Formula, axis: int, groups: int) -> Formula:
+def grouped(work: Worklist, x: Formula, axis: int, groups: int) -> Formula:
     shape = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
     return work.move(x, lambda view: view.reshape(shape))
 
 
-def _padded(work: Worklist, x: Formula, before: Any, after: Any, is_gradient: bool = False) -> View:
+def with_border(
+    work: Worklist, x: Formula, before: Any, after: Any, is_gradient: bool = False
+) -> View:
     """`x`, which is (batch, group, channel, ...), in memory with zeros around it.
 
     Channels go last, unless they are few. In a weight gradient, the batch and the channels have
@@ -52,9 +49,9 @@ def _padded(work: Worklist, x: Formula, before: Any, after: Any, is_gradient: bo
         return work.plain(x, spatial)
     if is_gradient:
         swap = (2, 1, 0, *spatial)
-        return _padded(work, x.moved(lambda view: view.transpose(swap)), before, after).transpose(
-            swap
-        )
+        return with_border(
+            work, x.moved(lambda view: view.transpose(swap)), before, after
+        ).transpose(swap)
     key = (x.view if x.op == "Load" else x, *before, *after)  # a gradient finds the forward pass's
     if key not in work.padded:
         zero = formulas.constant(0, x.dtype, ())
@@ -66,11 +63,11 @@ def _padded(work: Worklist, x: Formula, before: Any, after: Any, is_gradient: bo
 
 def conv(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]) -> Formula:
     window, groups = Window.for_conv(x.shape[2:], w.shape[2:], **attrs), attrs.get("group", 1)
-    filters = work.store(_grouped(work, w, 0, groups))
-    return _convolve(work, _grouped(work, x, 1, groups), filters, window)
+    filters = work.store(grouped(work, w, 0, groups))
+    return convolve(work, grouped(work, x, 1, groups), filters, window)
 
 
-def _convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
+def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     """`x` is (batch, group, channel, ...) and `w` is (group, filter, channel, ...)."""
     counts: Any = window.output(x.shape[3:])
     if result := winograd.convolve(work, x, w, window):
@@ -79,13 +76,13 @@ def _convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     fewest = max(math.prod(counts), 0 if w.buffer.is_computed else _MOST_TAPS)
     is_gradient = w.buffer.array is None and math.prod(w.shape[3:]) > fewest
     after = [max(n, 0) for n in window.overhang(x.shape[3:])]
-    padded = _padded(work, x, window.before, after, is_gradient)
-    y = _correlate(work, padded, w, window, counts, None, is_gradient)
+    padded = with_border(work, x, window.before, after, is_gradient)
+    y = correlate(work, padded, w, window, counts, None, is_gradient)
     # A few channels, such as class scores, would fill no vector.
     return formulas.load(work.copy(y)) if 1 < y.shape[1] < _FEW_CHANNELS else y
 
 
-def _correlate(
+def correlate(
     work: Worklist,
     x: View,
     w: View,
@@ -95,7 +92,7 @@ def _correlate(
     is_gradient: bool = False,
 ) -> Formula:
     """Without padding. A `target` must have its channels adjacent."""
-    starts, taps = _positions_and_taps(x, window, counts)
+    starts, taps = positions_and_taps(x, window, counts)
     batch, group, channel = x.axes[:3]
     groups, filters = w.shape[:2]
     if groups > 1 and filters < _FEW_FILTERS:
@@ -154,104 +151,3 @@ def _summed(work: Worklist, reads: View, w: View) -> Formula:
     ]
     folded = formulas.fold("Add", w.shape[-1], formulas.apply("Mul", *rows))
     return work.reduce("Add", folded, range(len(shape) - depth + 1, len(shape)))
-
-
-def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]) -> Formula:
-    """The outputs of one phase, a stride apart, are a convolution with some of the taps."""
-    sizes, groups = x.shape[2:], attrs.get("group", 1)
-    window: Any
-    window, output = Window.for_transposed(sizes, w.shape[2:], **attrs)
-    spatial = range(3, 3 + window.rank)
-    x = _grouped(work, x, 1, groups)
-    filters = work.plain(_grouped(work, w, 0, groups), spatial).transpose((0, 2, 1, *spatial))
-    axes = zip(output, window.kernel, window.strides, window.dilations, window.before)
-    phases = [_phases(*axis) for axis in axes]  # type: ignore[arg-type]
-    before = [max([0, *(-first for *_, first, _ in each)]) for each in phases]
-    after = [
-        max(
-            [0, *(first + count + (len(taps) - 1) * gap - n for _, count, taps, first, gap in each)]
-        )
-        for each, n in zip(phases, sizes)
-    ]
-
-    def taken(phase: tuple[_Phase, ...]) -> tuple[View, Window]:
-        view = filters
-        for axis, (_, _, taps, _, _) in zip(spatial, phase):
-            view = view.narrow(axis, taps.start, len(taps), taps.step)
-        return view, Window.of(view.shape[3:], dilations=[gap for *_, gap in phase])
-
-    if set(window.strides) == {1}:
-        (phase,) = itertools.product(*phases)
-        view, plain = taken(phase)
-        starts = tuple(-first for *_, first, _ in phase)
-        ends = tuple(m + e - 1 - n - a for m, e, n, a in zip(output, plain.extents, sizes, starts))
-        return _convolve(work, x, view, replace(plain, before=starts, after=ends))
-
-    padded = _padded(work, x, before, after)
-    shape: Any = (x.shape[0], groups * filters.shape[1], *output)
-    result = View.new(x.dtype, shape, (0, *range(2, len(shape)), 1))
-    if any(len(each) < min(s, n) for each, s, n in zip(phases, window.strides, shape[2:])):
-        result.buffer.fill = 0
-    for phase in itertools.product(*phases):
-        source, target = padded, result
-        for axis, (start, count, _, first, _), pad, s in zip(
-            spatial, phase, before, window.strides
-        ):
-            source = source.narrow(axis, first + pad, source.shape[axis] - first - pad)
-            target = target.narrow(axis - 1, start, count, s)
-        _correlate(work, source, *taken(phase), target.shape[2:], target)
-    if not all(phases):
-        return formulas.constant(0, x.dtype, shape)
-    return formulas.load(result)
-
-
-# A phase's first output, how many outputs it has, its taps, the input that the first of those reads
-# for the first output, and how far apart their inputs are.
-_Phase = tuple[int, int, range, int, int]
-
-
-def _phases(size: int, kernel: int, stride: int, dilation: int, before: int) -> list[_Phase]:
-    """Those along one axis that any tap reaches."""
-    phases, common = [], math.gcd(stride, dilation)
-    last_taps = {(tap * dilation - before) % stride: tap for tap in range(kernel)}
-    for start in sorted(start for start in last_taps if start < size):
-        taps = range(last_taps[start], -1, -stride // common)
-        first = (start + before - taps.start * dilation) // stride
-        phases.append((start, len(range(start, size, stride)), taps, first, dilation // common))
-    return phases
-
-
-def max_pool(
-    work: Worklist, x: Formula, attrs: dict[str, Any], with_indices: bool
-) -> list[Formula]:
-    """The maxima and, if asked for, their indices."""
-    sizes = x.shape[2:]
-    window: Any = Window.for_pooling(sizes, **attrs).trimmed(sizes)
-    counts, after = window.output(sizes), [max(n, 0) for n in window.overhang(sizes)]
-    shape = (*x.shape[:2], *counts)
-
-    def tapped(view: View) -> Formula:
-        starts, taps = _positions_and_taps(view, window, counts)
-        windows = replace(view, axes=(*view.axes[: -window.rank], *starts))
-        return formulas.tap(windows.expand(shape), offsets(joined(*taps)))
-
-    if any(window.before) or any(after):
-        lowest = formulas.constant(dtypes.lowest(x.dtype), x.dtype, ())
-        values = tapped(work.pad(x, window.before, after, lowest))
-    else:
-        values = tapped(work.plain(x, range(2, len(x.shape))))
-    count = math.prod(window.kernel)
-    maxima = formulas.fold("Max", count, values)
-    if not with_indices:
-        return [maxima]
-    require_memory(
-        16 * math.prod(map(sum, zip(sizes, window.before, after))) + 16 * shape[0] * shape[1]
-    )
-    places = np.arange(math.prod(sizes)).reshape(
-        sizes, order="F" if attrs.get("storage_order") else "C"
-    )
-    labels = tapped(View.of(np.pad(places, list(zip(window.before, after)), constant_values=-1)))
-    planes = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *[1] * window.rank) * places.size
-    within = formulas.fold("Arg", count, values, labels)
-    indices = formulas.apply("Add", within, formulas.load(View.of(planes).expand(shape)))
-    return [maxima, indices]

@@ -15,7 +15,7 @@ from legato.runtime.codegen import Call
 from legato.runtime.kernels import gemm
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Task
+from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
 from legato.runtime.planning.views import (
     Axis,
     Buffer,
@@ -23,13 +23,14 @@ from legato.runtime.planning.views import (
     Place,
     View,
     coalesced,
-    dense_rows,
+    dense_bands,
     offsets,
 )
 from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
 
 _FLOPS_PER_OPERATION = 4  # a product does that many in the time of one elementwise operation
 _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out along its depth
+_PART_DEPTH = 512
 _SMALL_RESULT = 2**17
 _SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
 _BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
@@ -47,7 +48,9 @@ def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
     return flipped.moved(lambda view: view.transpose((1, 0)))
 
 
-def matmul(work: Worklist, a: View, b: View, follow: int | None = None) -> Formula:
+def matmul(
+    work: Worklist, a: View, b: View, follow: int | None = None, sharing: Sharing | None = None
+) -> Formula:
     """As NumPy's, but a vector's axis of size 1 stays.
 
     `follow` is 0 or 1 for an operand to go through in its own order, so as to share its tiles.
@@ -65,17 +68,18 @@ def matmul(work: Worklist, a: View, b: View, follow: int | None = None) -> Formu
     )
     b = replace(b, axes=(joined(*b.axes[:split]), (), *b.axes[-2:]))
     batches, _, _, depth = a.shape
-    by_depth = _dense(a, 3).rows, _dense(b, 2).rows
-    if follow is not None and by_depth[follow] == batches * depth > batches:
+    by_depth = _dense(a, 3).bands, _dense(b, 2).bands
+    if follow is not None and sharing and by_depth[follow] == batches * depth > batches:
         c.buffer.fill = 0
-        work.add(_along_depth(a, b, c_rows, c.place))
-        work.tasks[-1].whole_runs = batches
+        _add_along_depth(
+            work, a, b, _result(c_rows, c.place), depth, sharing._replace(chains=batches)
+        )
     else:
-        multiply(work, a, b, c_rows)
+        multiply(work, a, b, c_rows, sharing)
     return formulas.load(c)
 
 
-def multiply(work: Worklist, a: View, b: View, c: View) -> None:
+def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None = None) -> None:
     """Each operand has the axes (batch, plane, row, column). C's columns must be adjacent."""
     for x in (a, b, c):
         views.require_within(x.place, itertools.chain(*x.axes), c.buffer.dtype)
@@ -93,16 +97,16 @@ def multiply(work: Worklist, a: View, b: View, c: View) -> None:
     n, whole = b.shape[3], c.buffer.size == batches * planes * m * b.shape[3]
     is_deep = depth >= max(_SPLIT_DEPTH, 4 * m, 4 * n) and c.buffer.size <= _SMALL_RESULT
     if b.buffer.array is None and whole and batches == 1:
-        parts = max(min(PARTS_PER_THREAD * work.threads, depth // 512), 2)
+        parts = max(min(PARTS_PER_THREAD * work.threads, depth // _PART_DEPTH), 2)
         partial = work.partial_results("Add", c.buffer, parts)
         if is_deep and work.threads > 1:
-            task = _along_depth(a, b, c, Place(partial, c.offset, per_part=c.buffer.size))
-            task.tile, task.most_parts, task.follows = (-(-depth // parts), n), parts, False
-            work.add(task)
+            each = _result(c, Place(partial, c.offset, per_part=c.buffer.size))
+            apart = Sharing(follows=False, most_parts=parts)
+            _add_along_depth(work, a, b, each, math.ceil(depth / parts), apart)
             return work.combine_parts("Add", partial, c.buffer)
         work.compile_ahead(lambda: work.combine_parts("Add", partial, c.buffer))
         work.compile_ahead(lambda: work.fill(partial))
-    work.add(_along_rows(work, a, b, c))
+    _add_along_rows(work, a, b, c, sharing)
 
 
 def _matrix(view: View) -> gemm.Matrix:
@@ -132,53 +136,57 @@ def _packed(work: Worklist, b: View) -> gemm.Packed:
     return gemm.Packed(View.of(packed).place, b.shape[3], batches * size * b.shape[1], size)
 
 
-def _task(
-    a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result, along_depth: bool
-) -> Task:
+def _add(
+    work: Worklist, a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result,
+    along_depth: bool, **fields: Any,
+) -> None:  # fmt: skip
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     extent, flops = batches * (depth if along_depth else m), 2 * batches * planes * m * depth * n
     scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
 
-    def calls(rows: int) -> list[Call]:
-        options: Any = {"planes": planes, "scale": extent // rows, "along_depth": along_depth}
+    def calls(bands: int) -> list[Call]:
+        options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
         return [gemm.call(dtype, _matrix(a), right, c, Place(scratch), **options)]
 
-    reads = (
-        [_dense(a, 3), _dense(b, 2)] if along_depth else [_dense(a, 2), Access(right.data.buffer)]
-    )
-    work = flops // _FLOPS_PER_OPERATION
-    return Task(
-        reads, Access(c.data.buffer), extent, work, calls, "product",
-        flops=flops, columns=n, scratch=scratch,
+    task = Task(
+        kind="product", origin=work.origin, bands=extent, work=flops // _FLOPS_PER_OPERATION,
+        calls=calls, flops=flops, scratch=scratch, **fields,
     )  # fmt: skip
+    work.add(task)
 
 
 def _dense(view: View, axis: int) -> Access:
-    return Access(view.buffer, dense_rows(view.buffer, view.axes[0] + view.axes[axis]))
+    return Access(view.buffer, dense_bands(view.buffer, view.axes[0] + view.axes[axis]))
 
 
-def _along_rows(work: Worklist, a: View, b: View, c: View) -> Task:
+def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     is_packed = b.buffer.array is not None
     right = _packed(work, b) if is_packed else _matrix(b)
-    task = _task(a, b, right, _result(c, c.place), along_depth=False)
-    task.write = _dense(c, 2)
-    tile_rows, tile_columns = gemm.blocking(batches, m, n, depth, is_packed, work.threads, dtype)
-    if batches > 1 and not is_packed:  # attention, most likely: leave the cache room for a softmax
+    height, width = gemm.blocking(batches, m, n, depth, is_packed, work.threads, dtype)
+    is_attention = batches > 1 and not is_packed  # most likely
+    if is_attention:  # leave the cache room for a softmax
         fitting = max(_BLOCK_BYTES // (max(n, depth) * dtype.itemsize), _FEWEST_ROWS)
-        tile_rows, tile_columns = min(tile_rows, _even_rows(m, fitting)), n
-    task.tile = tile_rows, n if planes > 1 else tile_columns
-    task.follows = (batches > 1 and not is_packed) or planes * depth * n <= _SMALL_FACTOR
-    return task
+        height = min(height, _even_rows(m, fitting))
+    _add(
+        work, a, b, right, _result(c, c.place), along_depth=False,
+        reads=[_dense(a, 2), Access(right.data.buffer)], write=_dense(c, 2),
+        tiles=Tiles(height, n if is_attention or planes > 1 else width, n),
+        sharing=sharing or Sharing(follows=is_attention or planes * depth * n <= _SMALL_FACTOR),
+    )  # fmt: skip
 
 
 def _even_rows(m: int, most: int) -> int:
     """Whole matrices, or an even share of one."""
-    return most // m * m or -(-m // -(-m // most))
+    return most // m * m or math.ceil(m / math.ceil(m / most))
 
 
-def _along_depth(a: View, b: View, c: View, total: Place) -> Task:
-    """Its rows are steps in depth, and each tile adds its share to `total`."""
-    task = _task(a, b, _matrix(b), _result(c, total), along_depth=True)
-    task.tile = a.shape[3], b.shape[3]
-    return task
+def _add_along_depth(
+    work: Worklist, a: View, b: View, total: gemm.Result, height: int, sharing: Sharing
+) -> None:
+    """Its bands are steps in depth, and each tile adds its share to `total`."""
+    n = b.shape[3]
+    _add(
+        work, a, b, _matrix(b), total, along_depth=True, reads=[_dense(a, 3), _dense(b, 2)],
+        write=Access(total.data.buffer), tiles=Tiles(height, n, n), sharing=sharing,
+    )  # fmt: skip

@@ -14,12 +14,14 @@ from legato.runtime.kernels import gemm, winograd
 from legato.runtime.kernels.winograd import Winograd
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Task
+from legato.runtime.planning.tasks import ALONE, Access, Sharing, Task, Tiles
 from legato.runtime.planning.views import Buffer, Place, View
 from legato.runtime.planning.worklist import Worklist
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-_WEIGHT_ROWS = 32  # channels in a tile of the weights' transform
+_WEIGHT_BANDS = 32  # channels in a tile of the weights' transform
+_FLOPS_PER_OPERATION = 8  # of the direct convolution, in the time of an elementwise operation
+_WEIGHT_COST = 8  # elementwise operations for each transformed weight
 
 
 def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | None:
@@ -42,7 +44,7 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     filters = work.plain(formulas.load(w.reshape(w.shape[1:])), range(4))
     u = (_prepared if is_constant else _transformed)(work, chosen, filters)
     y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
-    work.add(_task(chosen, source, u, y, window.before, work.threads))
+    work.add(_task(work, chosen, source, u, y, window.before))
     return formulas.load(y)
 
 
@@ -59,7 +61,9 @@ def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
         u.fill(0)
         start = array.ctypes.data + filters.offset * array.itemsize
         call = chosen.weight_call(start, _strides(filters, 0, 1, 2, 3), u)
-        Table([Step([call], grid(chosen.channels, chosen.outputs, chosen.channels, 2**30))]).run()
+        Table(
+            [Step([call], grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs))]
+        ).run()
         return u, array
 
     key = ("winograd", chosen.side, id(array), filters.offset, filters.axes)
@@ -69,20 +73,22 @@ def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
 def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
     u = Buffer(FLOAT32, chosen.planes * chosen.u_stride)
     call = chosen.weight_call(filters.place, _strides(filters, 0, 1, 2, 3), Place(u))
-    task = Task([Access(filters.buffer)], Access(u), chosen.channels, 8 * u.size, lambda _: [call])
-    task.kind, task.follows, task.leads = "Winograd's weights", False, False
-    task.tile, task.columns = (_WEIGHT_ROWS, gemm.panel_width(FLOAT32)), chosen.outputs
+    task = Task(
+        kind="Winograd's weights", origin=work.origin, reads=[Access(filters.buffer)],
+        write=Access(u), bands=chosen.channels, work=_WEIGHT_COST * u.size, calls=lambda _: [call],
+        tiles=Tiles(_WEIGHT_BANDS, gemm.panel_width(FLOAT32), chosen.outputs), sharing=ALONE,
+    )  # fmt: skip
     work.add(task)
     return u
 
 
-def _task(chosen: Winograd, x: View, u: Buffer, y: View, pads: Any, threads: int) -> Task:
-    """Its rows are rows of squares. Each worker keeps one tile's V and M in its scratch."""
-    squares, columns = chosen.blocking(threads)
+def _task(work: Worklist, chosen: Winograd, x: View, u: Buffer, y: View, pads: Any) -> Task:
+    """Its bands are rows of squares. Each worker keeps one tile's V and M in its scratch."""
+    squares, columns = chosen.blocking(work.threads)
     scratch = Buffer(FLOAT32, squares * (chosen.v_stride + chosen.m_stride))
 
-    def calls(rows: int) -> list[Call]:
-        scale = chosen.squares // rows
+    def calls(bands: int) -> list[Call]:
+        scale = chosen.squares // bands
         v = Place(scratch, 0, -scale * chosen.v_stride)
         m = Place(scratch, squares * chosen.v_stride, -scale * chosen.m_stride)
         return [
@@ -91,12 +97,12 @@ def _task(chosen: Winograd, x: View, u: Buffer, y: View, pads: Any, threads: int
             chosen.output_call(m, y.place, _strides(y, 0, 2, 3), scale),
         ]
 
-    rows = chosen.batch * chosen.down
-    write = Access(y.buffer, chosen.batch if chosen.height % chosen.side else rows)
-    flops = 18 * chosen.channels * y.buffer.size  # those of the direct convolution
-    task = Task(
-        [Access(x.buffer), Access(u)], write, rows, flops // 8, calls, "Winograd", flops=flops
-    )
-    task.tile, task.columns = (squares // chosen.across, columns), chosen.outputs
-    task.scratch, task.follows = scratch, False
-    return task
+    bands = chosen.batch * chosen.down
+    flops = 2 * 3 * 3 * chosen.channels * y.buffer.size  # those of the direct convolution
+    return Task(
+        kind="Winograd", origin=work.origin, reads=[Access(x.buffer), Access(u)],
+        write=Access(y.buffer, chosen.batch if chosen.height % chosen.side else bands),
+        bands=bands, work=flops // _FLOPS_PER_OPERATION, calls=calls, flops=flops, scratch=scratch,
+        tiles=Tiles(squares // chosen.across, columns, chosen.outputs),
+        sharing=Sharing(follows=False),
+    )  # fmt: skip

@@ -15,7 +15,7 @@ import numpy as np
 
 from legato.runtime.codegen.cpu import CACHE_LINE
 from legato.runtime.execute.table import Address
-from legato.runtime.planning.schedule import Group
+from legato.runtime.planning.schedule import PlannedStep
 from legato.runtime.planning.tasks import Task
 from legato.runtime.planning.views import Buffer, Place
 
@@ -38,8 +38,9 @@ class _FreeList:
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
         if fitting:
             start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
-            index = self._gaps.index(gap)
-            self._gaps[index : index + 1] = [(start + size, end)] * (start + size < end)
+            self._gaps.remove(gap)
+            if start + size < end:
+                bisect.insort(self._gaps, (start + size, end))
             return start
         start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
         self.size = start + size
@@ -55,25 +56,27 @@ class _FreeList:
 
 
 class Layout:
-    def __init__(self, groups: Sequence[Group], tiles: Sequence[np.ndarray], threads: int) -> None:
-        self._groups = groups
-        self._uses: dict[Buffer, list[tuple[Group, Task, int]]] = defaultdict(list)
-        for group in groups:
-            for task in group.tasks:
-                for buffer, rows in (*task.reads, task.write, *((x, 1) for x in task.written[1:])):
-                    self._uses[buffer].append((group, task, rows))
+    def __init__(
+        self, steps: Sequence[PlannedStep], tiles: Sequence[np.ndarray], threads: int
+    ) -> None:
+        self._steps = steps
+        self._uses: dict[Buffer, list[tuple[PlannedStep, Task, int]]] = defaultdict(list)
+        for step in steps:
+            for task in step.tasks:
+                for buffer, bands in (*task.reads, task.write, *((x, 1) for x in task.written[1:])):
+                    self._uses[buffer].append((step, task, bands))
         self._heir: dict[Buffer, Buffer] = {}
         self._addresses: dict[Buffer, Address] = {}
-        for group in groups:
-            for task in group.tasks:
-                self._overwrite(group, task)
+        for step in steps:
+            for task in step.tasks:
+                self._overwrite(step, task)
         for source, heir in reversed(self._heir.items()):  # each gets the last of its line
             self._heir[source] = self._root(heir)
         local, lasting = self._split(tiles, threads)
         shared_bytes = self._share(lasting)
         self.size = shared_bytes + threads * self._give_to_workers(local, shared_bytes)
 
-    def _overwrite(self, group: Group, task: Task) -> None:
+    def _overwrite(self, step: PlannedStep, task: Task) -> None:
         target = task.write.buffer
         if not target.is_computed or self._uses[target][0][1] is not task:
             return
@@ -81,14 +84,14 @@ class Layout:
             uses = self._uses[source]
             if not source.is_computed or source.slot is not None or source in self._heir:
                 continue
-            latest = itertools.takewhile(lambda use: use[0] is group, reversed(uses))
-            here = [(user, rows) for _, user, rows in latest]
-            if group.columns:
+            latest = itertools.takewhile(lambda use: use[0] is step, reversed(uses))
+            here = [(user, bands) for _, user, bands in latest]
+            if step.columns:
                 in_step = all(
-                    rows == source.size or user.write.buffer is source for user, rows in here
+                    bands == source.size or user.write.buffer is source for user, bands in here
                 )
             else:
-                in_step = all(rows % group.rows == 0 for _, rows in here)
+                in_step = all(bands % step.bands == 0 for _, bands in here)
             if uses[-1][1] is task and in_step:
                 self._heir[source] = target
                 uses += self._uses[target]
@@ -97,21 +100,21 @@ class Layout:
 
     def _split(
         self, tiles: Sequence[np.ndarray], threads: int
-    ) -> tuple[dict[Group, dict[Buffer, int]], list[Buffer]]:
-        """The buffers that are local to a group, with their sizes for a worker, and the rest."""
-        local: dict[Group, dict[Buffer, int]] = defaultdict(dict)
+    ) -> tuple[dict[PlannedStep, dict[Buffer, int]], list[Buffer]]:
+        """The buffers that are local to a step, with their sizes for a worker, and the rest."""
+        local: dict[PlannedStep, dict[Buffer, int]] = defaultdict(dict)
         lasting = []
-        tile_rows = {
-            x: int((each[:, 1] - each[:, 0]).max()) for x, each in zip(self._groups, tiles)
+        tile_bands = {
+            x: int((each[:, 1] - each[:, 0]).max()) for x, each in zip(self._steps, tiles)
         }
         filled = {self._root(buffer) for buffer in self._uses if buffer.fill is not None}
         for buffer, uses in self._uses.items():
             if buffer in self._heir or buffer.array is not None or buffer.slot is not None:
                 continue
-            group = uses[0][0]
-            stays = all(where is group and rows % group.rows == 0 for where, _, rows in uses)
-            if stays and buffer not in filled and tile_rows[group] * threads < group.rows:
-                local[group][buffer] = buffer.nbytes // group.rows * tile_rows[group]
+            step = uses[0][0]
+            stays = all(where is step and bands % step.bands == 0 for where, _, bands in uses)
+            if stays and buffer not in filled and tile_bands[step] * threads < step.bands:
+                local[step][buffer] = buffer.nbytes // step.bands * tile_bands[step]
             else:
                 lasting.append(buffer)
         return local, lasting
@@ -122,28 +125,28 @@ class Layout:
             born[self._uses[buffer][0][0]].append(buffer)
             dead[self._uses[buffer][-1][0]].append(buffer)
         space = _FreeList()
-        for group in self._groups:
-            for buffer in born[group]:
+        for step in self._steps:
+            for buffer in born[step]:
                 start = space.take(_aligned(buffer.nbytes))
                 self._addresses[buffer] = Address(ARENA_SLOT, start)
-            for buffer in dead[group]:
+            for buffer in dead[step]:
                 space.give(self._addresses[buffer].offset, _aligned(buffer.nbytes))
         return space.size
 
-    def _give_to_workers(self, local: dict[Group, dict[Buffer, int]], start: int) -> int:
+    def _give_to_workers(self, local: dict[PlannedStep, dict[Buffer, int]], start: int) -> int:
         """Returns how much each worker needs."""
         packing = {
-            task.scratch: None for group in self._groups for task in group.tasks if task.scratch
+            task.scratch: None for step in self._steps for task in step.tasks if task.scratch
         }
         packing_bytes = _aligned(max((buffer.nbytes for buffer in packing), default=0))
         needs = (sum(map(_aligned, sizes.values())) for sizes in local.values())
         each = packing_bytes + max(needs, default=0)
         self._addresses |= dict.fromkeys(packing, Address(ARENA_SLOT, start, each))
-        for group, sizes in local.items():
+        for step, sizes in local.items():
             offset = start + packing_bytes
             for buffer, size in sizes.items():
-                row_bytes = buffer.nbytes // group.rows
-                self._addresses[buffer] = Address(ARENA_SLOT, offset, each, -row_bytes)
+                band_bytes = buffer.nbytes // step.bands
+                self._addresses[buffer] = Address(ARENA_SLOT, offset, each, -band_bytes)
                 offset += _aligned(size)
         return each
 
@@ -157,5 +160,5 @@ class Layout:
         else:
             start = self._addresses[buffer] if buffer.slot is None else Address(buffer.slot)
         offset = start.offset + place.offset * itemsize
-        per_row = start.per_row + place.per_row * itemsize
-        return start._replace(offset=offset, per_row=per_row, per_part=place.per_part * itemsize)
+        per_band = start.per_band + place.per_band * itemsize
+        return start._replace(offset=offset, per_band=per_band, per_part=place.per_part * itemsize)

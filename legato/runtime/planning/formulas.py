@@ -50,7 +50,7 @@ class Formula:
     def cost(self) -> int:
         """Per element."""
         folds = (part.parameters[0] for part in self.parts if part.op.startswith("Fold"))
-        return sum(_COSTS.get(part.op, 1) for part in self.parts) + 8 * sum(folds)
+        return sum(_COSTS.get(part.op, 1) for part in self.parts) + _COSTS["Pick"] * sum(folds)
 
     def moved(self, move: Callable[[View], View]) -> Formula:
         made: dict[Formula, Formula] = {}

@@ -18,6 +18,7 @@ _GATHERS = ("Gather", "GatherElements")
 _FORMULA_READERS = {*ELEMENTWISE, *REDUCTIONS, *_GATHERS, "Pad", "Concat", "ScatterElements"}
 
 CHEAP = 3  # a cost that is less than a trip through the cache
+_MODEST = 4 * CHEAP
 _CHEAPER_THAN_MEMORY = 64
 NEAR = 48  # nodes: a reader so close may well find the value in the cache
 _LARGEST_FORMULA = 48  # parts
@@ -73,12 +74,12 @@ def is_fusible(node: Node) -> bool:
 def is_cheap_outer_product(formula: Formula) -> bool:
     """Such as a causal mask, which is quadratic only if it is stored."""
     size = math.prod(formula.shape)
-    return formula.cost <= 4 * CHEAP and all(view.footprint < size for view in formula.views)
+    return formula.cost <= _MODEST and all(view.footprint < size for view in formula.views)
 
 
 def is_activation(formula: Formula) -> bool:
     """Such as Gelu. Its gradient keeps its input, so a late reader had better compute it again."""
-    if not 4 * CHEAP < formula.cost <= _CHEAPER_THAN_MEMORY:
+    if not _MODEST < formula.cost <= _CHEAPER_THAN_MEMORY:
         return False
     size = math.prod(formula.shape)
     return sum(view.footprint == size for view in formula.views) == 1

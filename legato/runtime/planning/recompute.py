@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from legato.ir import Node, Tensor
+from legato.ir import Node, Tensor, graph
 from legato.ir.traits import RESHAPES
 from legato.runtime.planning.fusion import is_fusible
 
@@ -28,10 +28,7 @@ class Backward:
 
 def recompute_scores(nodes: Sequence[Node]) -> tuple[list[Node], dict[Node, Backward]]:
     """The nodes with the copies in place, and the backward pass that each product belongs to."""
-    users: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for x in node.reads():
-            users[x].append(node)
+    users = graph.users(nodes)
     position = {node: index for index, node in enumerate(nodes)}
     copies: dict[Node, list[Node]] = defaultdict(list)  # by the node that they go before
     passes: dict[Node, Backward] = {}
@@ -45,7 +42,7 @@ def recompute_scores(nodes: Sequence[Node]) -> tuple[list[Node], dict[Node, Back
         twins = _copied(forward, late)
         copies[late[0]] += twins
         inner = [x for x in (*twins, *region) if x not in forward and x.op != "MatMul"]
-        sources = [x.node for each in inner for x in each.reads() if x.size == node.output.size]
+        sources = [x for each in inner for x in each.reads() if x.size == node.output.size]
         products = [x for x in _origins(sources) if _is_batched_product(x) and x is not node]
         scores = {x.output for x in (*inner, *products) if x.output.size == node.output.size}
         backward = Backward(list(dict.fromkeys([twins[0], *products, *others])), scores)
@@ -80,13 +77,13 @@ def _halves(region: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]
     inside = set(region)
 
     def is_backward(node: Node) -> bool:
-        sources = [x.node for x in node.reads() if x.size == region[0].output.size]
-        outside = _origins([x for x in sources if x not in inside])
+        sources = [x for x in node.reads() if x.size == region[0].output.size]
+        outside = _origins([x for x in sources if x.node not in inside])
         return node.op == "Transpose" or any(x not in inside and x.op == "MatMul" for x in outside)
 
     for end, node in enumerate(region[softmax:], softmax):
         if node.op == "MatMul" or is_backward(node):
-            rest = region[end + (node.op == "MatMul") :]
+            rest = region[end + 1 :] if node.op == "MatMul" else region[end:]
             made = {each.output for each in region[:end]}
             late = [each for each in rest if not made.isdisjoint(each.inputs)]
             return list(region[:end]), late, [each for each in rest if each.op == "MatMul"]
@@ -106,11 +103,7 @@ def _copied(forward: Sequence[Node], late: Sequence[Node]) -> list[Node]:
     return twins
 
 
-def _origins(nodes: Sequence[Node | None]) -> list[Node]:
+def _origins(tensors: Sequence[Tensor]) -> list[Node]:
     """What each comes from, behind any reshapes, scalings and casts."""
-    found = []
-    for node in nodes:
-        while node is not None and node.op in (*RESHAPES, "Mul", "Cast"):
-            node = node.inputs[0].node
-        found += [] if node is None else [node]
-    return found
+    sources = (x.behind(RESHAPES | {"Mul", "Cast"}) for x in tensors)
+    return [x.node for x in sources if x.node]

@@ -9,14 +9,15 @@ from collections.abc import Callable
 
 from legato.runtime.planning import views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import LoopTask, Recipe, Task, merged
+from legato.runtime.planning.loops import Loop, Recipe, merged
 from legato.runtime.planning.views import Level, View
 
 SHORT_LOOP = 32
+_SMALLER = 4  # times than the formula, that a repeated operand must stay
 
 
-def widened(formula: Formula, add: Callable[[Task], None]) -> Formula:
-    """The same values. `add` receives the tasks that make the repeated copies."""
+def widened(formula: Formula, add: Callable[[Loop], None]) -> Formula:
+    """The same values. `add` receives the loops that make the repeated copies."""
     if len(formula.parts) < 3:
         return formula
     recipe = Recipe(formula)
@@ -25,7 +26,7 @@ def widened(formula: Formula, add: Callable[[Task], None]) -> Formula:
     if inner.size >= SHORT_LOOP or middle.size == 1:
         return formula
     odd = [i for i, step in enumerate(inner.strides) if middle.strides[i] != step * inner.size]
-    small = math.prod(formula.shape) // (4 * inner.size)
+    small = math.prod(formula.shape) // (_SMALLER * inner.size)
     for i in odd:
         if recipe.operands[i].op != "Load" or inner.strides[i] or recipe.views[i].footprint > small:
             return formula
@@ -36,7 +37,7 @@ def widened(formula: Formula, add: Callable[[Task], None]) -> Formula:
 
 
 def _repeated(
-    operand: Formula, index: int, loops: list[Level], count: int, add: Callable[[Task], None]
+    operand: Formula, index: int, loops: list[Level], count: int, add: Callable[[Loop], None]
 ) -> View:
     """A copy of an operand that also moves along the innermost loops, `count` steps in all."""
     inside = [math.prod(x.size for x in loops[i:]) <= count for i in range(len(loops))]
@@ -44,6 +45,6 @@ def _repeated(
     rank = len(operand.shape)
     target, strides = views.laid_out(operand.dtype, rank, kept)
     pairs = [x._replace(strides=(s, x.strides[index])) for x, s in zip(kept, strides)]
-    add(LoopTask(Recipe(operand), target.place, merged(pairs)))
+    add(Loop(Recipe(operand), target.place, merged(pairs)))
     along = dict(zip(kept, strides))
     return views.through(target.buffer, rank, loops, [along.get(x, 0) for x in loops])

@@ -7,24 +7,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
 from legato.ir import Node, Tensor, dtypes, inference, limits, shapes
-from legato.ir.graph import needed
+from legato.ir.graph import needed, users
 from legato.ir.simplify import permutation
 from legato.ir.traits import RESHAPES, VIEWS
 from legato.runtime.alignment import aligned
 from legato.runtime.kernels.loop import identity
-from legato.runtime.ops import convolution, products
+from legato.runtime.ops import convolution, pooling, products, transposed
 from legato.runtime.planning import formulas, fusion
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.fusion import ELEMENTWISE, REDUCTIONS
 from legato.runtime.planning.recompute import Backward, recompute_scores
-from legato.runtime.planning.tasks import HostTask
+from legato.runtime.planning.tasks import ALONE, Access, HostTask, Sharing
 from legato.runtime.planning.views import View
 from legato.runtime.planning.worklist import Worklist, across, axis_order, picking
 from legato.runtime.randomness import RandomStreams
@@ -41,7 +40,7 @@ class Translator:
         self.expiring: dict[Tensor, tuple[Formula, int]] = {}  # stored, but only until then
         self.demands: dict[Tensor, fusion.Demand] = {}
         self.attention: dict[Node, Backward] = {}
-        self.users: dict[Tensor, list[Node]] = defaultdict(list)
+        self.users: dict[Tensor, list[Node]] = {}
 
     def translate(
         self, nodes: Sequence[Node], outputs: dict[Tensor, int], kept: Sequence[Tensor]
@@ -50,9 +49,7 @@ class Translator:
         nodes, self.attention = recompute_scores(nodes)
         self.nodes = nodes = needed(nodes, [*outputs, *kept])[0] if self.attention else nodes
         self.demands = fusion.demands(nodes, [*outputs, *kept])
-        for node in nodes:
-            for x in node.reads():
-                self.users[x].append(node)
+        self.users = users(nodes)
         for position, node in enumerate(nodes):
             self.work.origin, self.position = node.origin, position
             with about_node(node.origin):
@@ -169,7 +166,9 @@ class Translator:
         return self.work.move(self[x], narrowed)
 
     def arange(self, node: Node) -> Formula:
-        limits.require_memory(3 * 8 * int(node.output.size))  # NumPy takes three steps
+        limits.require_memory(
+            3 * dtypes.INT64.itemsize * int(node.output.size)
+        )  # NumPy's three steps
         (steps,) = inference.compute(node, *(x.numpy() for x in node.inputs))
         return formulas.load(View.of(steps))
 
@@ -237,10 +236,10 @@ class Translator:
         a, b = node.inputs
         if a.size == 0:
             return formulas.constant(0, a.dtype, node.output.static_shape)
-        users, backward = self.users[node.output], self.attention.get(node)
+        readers, backward = self.users[node.output], self.attention.get(node)
         if backward:
             product = self.attention_product(node, backward)
-        elif node.output.rank == a.rank == b.rank == 2 and [x.op for x in users] == ["Transpose"]:
+        elif node.output.rank == a.rank == b.rank == 2 and [x.op for x in readers] == ["Transpose"]:
             product = products.transposed_matmul(self.work, self.factor(a), self.factor(b))
         else:
             product = products.matmul(self.work, self.factor(a), self.factor(b))
@@ -253,11 +252,8 @@ class Translator:
                     self.stored(x)
         a, b = map(self.factor, node.inputs)
         side = next((i for i, x in enumerate(node.inputs) if x in backward.scores), None)
-        result = products.matmul(self.work, a, b, follow=side)
-        task = self.work.tasks[-1]
-        task.team = backward  # of which the first opens a step
-        task.follows = any(product.output in self.values for product in backward.products)
-        return result
+        is_first = not any(product.output in self.values for product in backward.products)
+        return products.matmul(self.work, a, b, side, Sharing(follows=not is_first, team=backward))
 
     def operand(self, x: Tensor) -> Formula:
         """A factor of a product, in a type that the microkernel has."""
@@ -280,7 +276,7 @@ class Translator:
         if x.size == 0 or w.size == 0:
             result = formulas.constant(0, dtype, shape)
         else:
-            convolve = convolution.conv if node.op == "Conv" else convolution.conv_transpose
+            convolve = convolution.conv if node.op == "Conv" else transposed.conv_transpose
             result = convolve(self.work, self.operand(x), self.operand(w), node.attrs)
         if bias is not None:
             column = self.stored(bias).reshape((shape[1], *[1] * (y.rank - 2)))
@@ -290,9 +286,7 @@ class Translator:
         return result.astype(y.dtype)
 
     def max_pool(self, node: Node) -> Sequence[Formula]:
-        return convolution.max_pool(
-            self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1
-        )
+        return pooling.max_pool(self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1)
 
     def on_host(self, node: Node) -> Sequence[Formula]:
         is_random = node.op == "RandomUniformLike"
@@ -300,7 +294,12 @@ class Translator:
         inputs = [self.stored(x) for x in node.inputs if not is_random]
         limits.require_memory(sum(math.prod(x.shape) * x.buffer.dtype.itemsize for x in inputs))
         outputs = [View.new(y.dtype, y.static_shape) for y in node.outputs]
-        self.work.add(HostTask(node.op, function, inputs, outputs))
+        task = HostTask(
+            kind=node.op, origin=node.origin, reads=[Access(view.buffer) for view in inputs],
+            write=Access(outputs[0].buffer), bands=1, work=0, calls=lambda _: [], sharing=ALONE,
+            function=function, inputs=inputs, outputs=outputs,
+        )  # fmt: skip
+        self.work.add(task)
         return [formulas.load(view) for view in outputs]
 
 

@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
     buffer: Buffer
     offset: int = 0
-    per_row: int = 0  # where it moves along with the tile's first row
+    per_band: int = 0  # where it moves along with the tile's first band
     per_part: int = 0  # where each part of a step has a partial result of its own
 
 
@@ -76,7 +76,7 @@ def length(axis: Iterable[Factor]) -> int:
 def offsets(axis: Iterable[Factor]) -> np.ndarray:
     """The offset of each position."""
     table, axis = np.zeros(1, np.int64), tuple(axis)
-    require_memory(16 * length(axis))
+    require_memory(2 * table.itemsize * length(axis))
     for size, stride in axis:
         table = np.add.outer(table, np.arange(size, dtype=np.int64) * stride).ravel()
     return table
@@ -250,14 +250,14 @@ def in_memory_order(loops: Sequence[Level], operand: int) -> list[Level]:
     return [loops[index] for index in sorted(range(len(loops)), key=keys.__getitem__)]
 
 
-def dense_rows(buffer: Buffer, factors: Iterable[Factor]) -> int:
-    """Into how many equal runs a nest can be cut, each within its own run of the buffer."""
-    rows = 1
+def dense_bands(buffer: Buffer, factors: Iterable[Factor]) -> int:
+    """Into how many equal bands a nest can be cut, each within its own band of the buffer."""
+    bands = 1
     for size, stride in factors:
-        if size > 1 and stride * size * rows != buffer.size:
+        if size > 1 and stride * size * bands != buffer.size:
             break
-        rows *= size
-    return rows
+        bands *= size
+    return bands
 
 
 def laid_out(dtype: DType, rank: int, loops: Sequence[Level]) -> tuple[View, list[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from legato.ir import dtypes
+from legato.runtime.kernels import transpose
 from legato.runtime.kernels.loop import identity
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.loops import Loop, Recipe, merged, transposition
 from legato.runtime.planning.short_loops import SHORT_LOOP, widened
-from legato.runtime.planning.tasks import Access, LoopTask, Recipe, Task, merged, transposition
+from legato.runtime.planning.tasks import Task
 from legato.runtime.planning.views import Buffer, Level, NoView, Place, View
 
 PARTS_PER_THREAD = 4  # so that a thread that was held up is not waited for
-_LONGEST_SUM = 2048  # rows that are added one by one, as far as partial sums can limit that
+_LONGEST_SUM = 2048  # terms that are added one by one, as far as partial sums can limit that
+_SHORTEST_SUM = 8  # terms that are worth a partial sum
+_MOST_PARTS = 1024
 
 
 class Worklist:
@@ -31,15 +36,17 @@ class Worklist:
         self.origin = ""
 
     def add(self, task: Task) -> None:
-        task.origin = self.origin
         self.tasks.append(task)
+
+    def add_loop(self, loop: Loop, bands: int | None = None) -> None:
+        self.add(loop.task(self.origin, bands))
 
     def compile_ahead(self, add_tasks: Callable[[], None]) -> None:
         """Compile what another shape might need, so that meeting that shape compiles nothing."""
         count = len(self.tasks)
         add_tasks()
         for task in self.tasks[count:]:
-            task.calls(task.rows)
+            task.calls(task.bands)
         del self.tasks[count:]
 
     def fill(self, buffer: Buffer) -> None:
@@ -54,10 +61,10 @@ class Worklist:
         """The formula's values in memory, laid out like its largest operand."""
         if formula.op == "Load" and formula.view:
             return formula.view
-        recipe = Recipe(widened(formula, self.add))
+        recipe = Recipe(widened(formula, self.add_loop))
         loops = recipe.loops()
         view, strides = views.laid_out(formula.dtype, len(formula.shape), loops)
-        self.add(LoopTask(recipe, view.place, merged(_with_target(loops, strides))))
+        self.add_loop(Loop(recipe, view.place, merged(_with_target(loops, strides))))
         return view
 
     def copy(self, formula: Formula, order: Sequence[int] | None = None) -> View:
@@ -86,7 +93,7 @@ class Worklist:
     def write(self, formula: Formula, target: View) -> None:
         if 0 in target.shape:
             return
-        recipe = Recipe(widened(formula, self.add))
+        recipe = Recipe(widened(formula, self.add_loop))
         loops = views.in_memory_order(views.nest([target, *recipe.views]), 0)
         source = 1 + recipe.dominant()
         crosses = (
@@ -95,10 +102,10 @@ class Worklist:
             and abs(loops[-1].strides[source]) > 1
             and any(level.strides[source] == 1 for level in loops)
         )
-        if crosses and formula.dtype.itemsize >= 4:
-            self.add(transposition(self.store(formula), target))
+        if crosses and formula.dtype.itemsize in transpose.ITEMSIZES:
+            self.add(transposition(self.origin, self.store(formula), target))
         else:
-            self.add(LoopTask(recipe, target.place, merged(loops)))
+            self.add_loop(Loop(recipe, target.place, merged(loops)))
 
     def pad(
         self, formula: Formula, before: Sequence[int], after: Sequence[int], value: Formula,
@@ -140,7 +147,7 @@ class Worklist:
     def reduce(self, op: str, formula: Formula, axes: Sequence[int]) -> Formula:
         """The result keeps the reduced axes, with size 1."""
         dtype = dtypes.accumulator(formula.dtype)
-        recipe = Recipe(widened(formula, self.add).astype(dtype))
+        recipe = Recipe(widened(formula, self.add_loop).astype(dtype))
         loops = recipe.loops()
         kept = [level for level in loops if level.axis not in axes]
         if len(kept) == len(loops):
@@ -148,32 +155,31 @@ class Worklist:
         # An inner loop that is too short for vectors waits for a second, small reduction.
         is_short = len(loops) > 2 and loops[-1].size < SHORT_LOOP and loops[-2] in kept
         in_two_steps = is_short and loops[-1] not in kept and len(kept) < len(loops) - 1
-        kept += loops[-1:] * in_two_steps
+        if in_two_steps:
+            kept.append(loops[-1])
         view, strides = views.laid_out(dtype, len(formula.shape), kept)
         steps = iter(strides)
         loops = merged(_with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
         if loops[0].strides[0]:
-            self._reduce_rows(op, recipe, view.buffer, loops)
+            self._reduce_in_bands(op, recipe, view.buffer, loops)
         else:
             self._reduce_in_parts(op, recipe, view.buffer, loops)
         result = formulas.load(view)
         return (self.reduce(op, result, axes) if in_two_steps else result).astype(formula.dtype)
 
-    def _reduce_rows(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
-        rows = _free_rows(loops)
-        overwrites = rows == target.size and all(level.strides[0] for level in loops[:-1])
+    def _reduce_in_bands(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
+        bands = _free_bands(loops)
+        overwrites = bands == target.size and all(level.strides[0] for level in loops[:-1])
         target.fill = None if overwrites else identity(op, target.dtype)
-        self.add(LoopTask(recipe, Place(target), loops, op, rows, overwrites))
+        self.add_loop(Loop(recipe, Place(target), loops, op, overwrites), bands)
 
     def _reduce_in_parts(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
         """Where the outermost loop is reduced, each part of the step gets a result of its own."""
         count = math.prod(level.size for level in loops) // target.size
         one_by_one = count if loops[-1].strides[0] else count // loops[-1].size
-        parts = max(PARTS_PER_THREAD * self.threads, min(one_by_one // _LONGEST_SUM, 1024))
-        partial = self.partial_results(op, target, max(min(parts, count // 8), 2))
-        task = LoopTask(recipe, Place(partial, per_part=target.size), loops, op)
-        task.write, task.most_parts = Access(partial), partial.size // target.size
-        self.add(task)
+        parts = max(PARTS_PER_THREAD * self.threads, min(one_by_one // _LONGEST_SUM, _MOST_PARTS))
+        partial = self.partial_results(op, target, max(min(parts, count // _SHORTEST_SUM), 2))
+        self.add_loop(Loop(recipe, Place(partial, per_part=target.size), loops, op))
         self.combine_parts(op, partial, target)
 
     @staticmethod
@@ -195,10 +201,7 @@ class Worklist:
         reached = across(target, axis, updates.shape)
         loops = views.in_memory_order(views.nest([reached, *recipe.views]), 1 + recipe.dominant())
         loops = merged(loops)
-        task = LoopTask(recipe, reached.place, loops, op, _free_rows(loops))
-        task.write = Access(target.buffer)
-        task.reads.append(task.write)
-        self.add(task)
+        self.add_loop(Loop(recipe, reached.place, loops, op), _free_bands(loops))
 
 
 def picking(view: View, axis: int, code: int) -> tuple[int, int, int]:
@@ -225,11 +228,7 @@ def _with_target(loops: Sequence[Level], strides: Sequence[int]) -> list[Level]:
     return [level._replace(strides=(s, *level.strides)) for level, s in zip(loops, strides)]
 
 
-def _free_rows(loops: Sequence[Level]) -> int:
-    """How many runs of the outer loops write to elements of their own."""
-    rows = 1
-    for level in loops:
-        if not level.strides or not level.strides[0]:
-            break
-        rows *= level.size
-    return rows
+def _free_bands(loops: Sequence[Level]) -> int:
+    """How many rounds of the outer loops write to elements of their own."""
+    moving = itertools.takewhile(lambda level: level.strides and level.strides[0], loops)
+    return math.prod(level.size for level in moving)

@@ -17,7 +17,7 @@ SIZE = 1000
 
 def reverse_and_count(k):
     source, target, size = k.table(), k.table(), k.integer()
-    for i in k.range(k.row_start, k.row_stop):
+    for i in k.range(k.band_start, k.band_stop):
         target[i] = source[size - 1 - i] + 1
 
 
@@ -30,7 +30,7 @@ def report(k):
 
 def sum_rows(k):
     total = k.table()
-    for i in k.range(k.row_start, k.row_stop):
+    for i in k.range(k.band_start, k.band_stop):
         total[0] += i
 
 

@@ -33,7 +33,7 @@ def convolve(side, x, w, pads):
     sizes = plan.v_stride, plan.m_stride
     local = [np.full((THREADS, squares * size), np.nan, np.float32) for size in sizes]
     v, m = (
-        Address(0, each.ctypes.data, per_worker=each.strides[0], per_row=-4 * size)
+        Address(0, each.ctypes.data, per_worker=each.strides[0], per_band=-4 * size)
         for each, size in zip(local, sizes)
     )
     weights = grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))

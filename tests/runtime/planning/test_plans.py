@@ -32,7 +32,7 @@ def watched(model, threads=2):
 
 
 def uses_winograd(plan):
-    return any(task.kind == "Winograd" for group in plan.groups for task in group.tasks)
+    return any(task.kind == "Winograd" for step in plan.steps for task in step.tasks)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

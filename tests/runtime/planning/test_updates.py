@@ -31,4 +31,4 @@ def test_neighbours_in_one_array_are_updated_in_place():
     a, b = np.ones((2, 9), np.float32)
     session.program.run({"a": a, "b": b}, into={"y": a})
     assert (a == 2).all() and (b == 1).all()
-    assert plans[0].groups[-1].tasks[-1].write.buffer.is_input
+    assert plans[0].steps[-1].tasks[-1].write.buffer.is_input
