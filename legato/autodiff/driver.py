@@ -55,12 +55,12 @@ class Differentiator(Lowerer):
 
     def attach(self, node: Node) -> None:
         super().attach(node)
-        if not self.is_probing and not self.varying.isdisjoint(node.reads()):
+        if not self.varying.isdisjoint(node.reads()):
             self.varying.update(y for y in node.results() if y.is_float or y.known_dtype is None)
 
     def binary(self, op: str, a: Operand, b: Operand, **attrs: Any) -> Tensor:
         """The gradient of a reduction is spread out as late as can be, and mostly never."""
-        if op in ("Add", "Sub", "Mul", "Div") and not (self._records or self.is_probing):
+        if op in ("Add", "Sub", "Mul", "Div") and not self._records:
             a, b = self._alike(a, b)
             for x, other in ((a, b), (b, a)):
                 if (spread := x.made_by("Expand")) and _fits(other.known_shape, x.known_shape):

@@ -83,9 +83,9 @@ class TrainingMode(Forward):
             node.attrs["body"] = counted
         return super().add(node, verbatim)
 
-    def rewrite(self, node: Node) -> Sequence[Tensor | None]:
-        if self.is_probing or node.is_legacy:
-            return super().rewrite(node)
+    def lower(self, node: Node) -> Sequence[Tensor | None]:
+        if node.is_legacy:
+            return super().lower(node)
         if node.op == UNIFORM:
             return [self._uniform(node)]
         if node.op == "BatchNormalization":
@@ -95,7 +95,7 @@ class TrainingMode(Forward):
             node = replace(
                 node, inputs=(x, self.const(0.5) if ratio is None else ratio, self.const(True))
             )
-        return super().rewrite(node)
+        return super().lower(node)
 
     def _uniform(self, node: Node) -> Tensor:
         like, step = node.inputs[0], step_counter(self, self.names)
@@ -149,6 +149,5 @@ def _is_variable(x: Tensor) -> bool:
 def _may_drop(node: Node) -> bool:
     bodies = (body.graph for body in node.attrs.values() if isinstance(body, Subgraph))
     inner = (inner for body in bodies for inner in body.walk())
-    return any(
-        node.op in traits.DROPOUTS or node.domain for node in inner
-    )  # which may lower to one
+    # An op of another domain may lower to a dropout.
+    return any(node.op in traits.DROPOUTS or node.domain for node in inner)

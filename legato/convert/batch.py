@@ -87,7 +87,7 @@ class _Mender(Folder):
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         is_batched = any(map(self._axes, node.inputs))
-        if self._is_mending or self.is_probing or not is_batched or node.is_legacy:
+        if self._is_mending or not is_batched or node.is_legacy:
             return super().add(node, verbatim)
         self._is_mending = True
         try:

@@ -67,9 +67,9 @@ class Converter(Legalizer):
     def refuses(self, node: Node) -> str | None:
         return "it has another dtype" if self._changes(node) else super().refuses(node)
 
-    def rewrite(self, node: Node) -> Sequence[Tensor | None]:
-        if self.is_probing or node.is_legacy or not (changes := self._changes(node)):
-            return super().rewrite(node)
+    def lower(self, node: Node) -> Sequence[Tensor | None]:
+        if node.is_legacy or not (changes := self._changes(node)):
+            return super().lower(node)
         self._moving = self.source_node
         try:
             return self.retyper.retyped(node, changes, like=self.source_node)

@@ -1,7 +1,7 @@
 """The builder's core: it types each new node, folds it, shares it, or hands it to a rule.
 
 Every pass is a replay of one graph into a new builder. A subclass decides which nodes may stay
-(`objection`) and what replaces the others (`lower`).
+(`refuses`) and what replaces the others (`lower`).
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from legato.ir.simplify import simplified
 from legato.ir.tensor import Tensor
 
 _HEAVIEST_DIM = 64  # a dimension that takes more operations than this gets a symbol of its own
+_DEEPEST = 48  # rules and functions within each other
 
 
 @dataclass
@@ -43,11 +44,13 @@ class Emitter:
         self.initializers: list[Tensor] = []
         self.origin = ""
         self.loop_changes: Changes | None = None  # while a Loop is traced
+        self.objections: dict[Node, str] = {}  # to the nodes that had to stay
         self._constants = Scope()
         self._scopes = [Scope()]
+        self._under_way: list[str] = []  # the ops that are being lowered, outermost first
 
-    def objection(self, node: Node) -> str | None:
-        """Why a node may not stay. Its outputs have no types yet."""
+    def refuses(self, node: Node) -> str | None:
+        """Why a node may not stay. To judge its outputs, call `give_types` first."""
         return None
 
     def lower(self, node: Node) -> Sequence[Tensor | None]:
@@ -55,10 +58,19 @@ class Emitter:
         raise UnsupportedError(f"there is no rule for {node.op}")
 
     def describe(self, node: Node) -> None:
-        """Give types to the outputs of a node that stays and is not a primitive."""
+        """Give types to the outputs of a node that is not a primitive."""
 
     def infer(self, node: Node) -> None:
         inference.infer(node, self.fold_weights)
+
+    def give_types(self, node: Node) -> None:
+        """Once, and emitting nothing. If and Loop get theirs later, as their bodies are traced."""
+        if not node.is_typed:
+            if _is_plain(node):
+                self.infer(node)
+            elif node.op not in primitives.CONTROL_FLOW:
+                self.describe(node)
+            node.is_typed = True
 
     def input(self, name: str | None, dtype: Any, shape: Sequence[Dim] | None) -> Tensor:
         tensor = self._own(Tensor(None if dtype is None else np.dtype(dtype), shape, name))
@@ -109,35 +121,40 @@ class Emitter:
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         """The node's results: its own outputs if it stays, or tensors that equal them."""
-        objection = self.objection(node)
+        objection = self.refuses(node)
         verbatim = verbatim and not objection
         key = None if objection else _key(node)
         if not verbatim and (earlier := self.recall(key)):
             return earlier
-        typed = primitives.is_primitive(node) and not (node.is_legacy or node.defect)
-        typed = typed and node.op not in primitives.CONTROL_FLOW
-        if typed:
-            self.infer(node)
+        if is_plain := _is_plain(node):
+            self.give_types(node)
             if not verbatim and (shorter := self._shortcut(node)):
                 return self.remember(key, shorter)
         if node.op == "If" and not verbatim and node.inputs[0].is_constant:
             return node.attrs["then_branch" if node.inputs[0].item() else "else_branch"]()
         if objection:
             try:
-                return self.lower(node)
+                return self._lower_within_limit(node)
             except UnsupportedError as error:
-                node.refusal = error
-        if not typed:
-            self._type_composite(node)
+                node.refusal, self.objections[node] = error, objection
+        if not is_plain:
+            self.give_types(node)
+            trace_subgraphs(self, node)
             if not verbatim and (constants := self._folded(node)):
                 return self.remember(key, constants)
         self.attach(node)
         return self.remember(key, node.outputs)
 
-    def _type_composite(self, node: Node) -> None:
-        if node.op not in primitives.CONTROL_FLOW:
-            self.describe(node)
-        trace_subgraphs(self, node)
+    def _lower_within_limit(self, node: Node) -> Sequence[Tensor | None]:
+        if len(ops := self._under_way) > _DEEPEST:
+            circle = ops[len(ops) - 1 - ops[::-1].index(node.op) :] if node.op in ops else ops
+            path = " -> ".join([*circle, node.op])
+            raise ModelError(f"rules or functions rewrite each other in a circle: {path}")
+        self._under_way.append(node.op)
+        try:
+            return self.lower(node)
+        finally:
+            self._under_way.pop()
 
     def attach(self, node: Node) -> None:
         for tensor in node.results():
@@ -332,6 +349,12 @@ def array_key(array: np.ndarray) -> Hashable:
     if array.size > inference.SMALL or array.dtype == object:
         return id(array)
     return array.dtype, array.shape, array.tobytes()
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it is a primitive that its type rule can read."""
+    is_readable = not (node.is_legacy or node.defect or node.op in primitives.CONTROL_FLOW)
+    return is_readable and primitives.is_primitive(node)
 
 
 def _key(node: Node) -> Hashable:

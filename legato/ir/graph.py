@@ -32,6 +32,7 @@ class Node:
     proto: onnx.NodeProto | None = None  # as it was read, less its tensors and graphs
     defect: str | None = None  # why onnx.checker rejects it
     refusal: Exception | None = None  # why it could not be lowered
+    is_typed: bool = field(default=False, init=False)  # whether its outputs have been inferred
 
     @property
     def domain(self) -> str:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from legato.errors import UnsupportedError
+from legato.errors import ModelError, UnsupportedError
 from legato.ir import Module, Node, Tensor, primitives, schemas
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 from legato.legalize import functions, registry
@@ -48,7 +48,6 @@ class Legalizer(Lowerer):
         self.job, self.target = job, job.target
         self.opset, self.opset_is_fixed = job.opset, job.opset_is_fixed
         self.retyper = Retyper(self)
-        self.objections: dict[Node, str] = {}  # to the nodes that had to stay
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.dropped: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
         self.source_node = Node("", (), {}, ())  # the module's node that is being replayed
@@ -92,6 +91,10 @@ class Legalizer(Lowerer):
             return None
         if (dtype := self._denied_dtype(node)) is not None:
             return f"the target has no {dtype}"
+        if reason := self.target.lacks(spelled):  # typing it would lower it twice
+            return reason
+        with contextlib.suppress(ModelError):  # a draft may be loose; `add` reports a real node
+            self.give_types(node)
         return self.target.refuses(spelled, opset)
 
     def _denied_dtype(self, node: Node) -> DType | None:
@@ -115,12 +118,12 @@ class Legalizer(Lowerer):
     def add(self, node: Node, verbatim: bool = False) -> Results:
         """A node that a rule made is widened if onnxruntime needs it, whatever the target."""
         is_new = node.proto is None or bool(self._under_way)
-        if is_new and not self.is_probing and self._should_run_on_onnxruntime(node):
+        if is_new and self._should_run_on_onnxruntime(node):
             for through_floats in (False, True):
                 if results := widened(self, node, self._runs_on_both, through_floats):
                     return results
         may_change = is_new or (self.target.onnxruntime_only and not self._is_spared(node))
-        if may_change and not self.is_probing and onnxruntime_kernels.crashes_optimizer(node):
+        if may_change and onnxruntime_kernels.crashes_optimizer(node):
             rank = max(x.rank for x in node.inputs)
             node.inputs = tuple(self.unsqueeze(x, range(rank - x.rank)) for x in node.inputs)
         return super().add(node, verbatim)
@@ -140,23 +143,13 @@ class Legalizer(Lowerer):
         return not self.refuses(node) and not onnxruntime_kernels.lacks_dtype(node, opset)
 
     def lower(self, node: Node) -> Results:
-        if self.is_probing:
+        if node.op == self.source_node.op and self.source_node not in self.rewritten:
+            self.rewritten[self.source_node] = self.refuses(node) or ""
+        if node.is_legacy or node.defect or node.domain:
             return super().lower(node)
-        reason = self.refuses(node) or ""
-        if node.op == self.source_node.op:
-            self.rewritten.setdefault(self.source_node, reason)
-        try:
-            return super().lower(node)
-        except UnsupportedError:
-            self.objections[node] = reason
-            raise
-
-    def rewrite(self, node: Node) -> Results:
-        if self.is_probing or node.is_legacy or node.defect or node.domain:
-            return super().rewrite(node)
         if registry.has_user_lowering(node.op):
             with contextlib.suppress(UnsupportedError):
-                return super().rewrite(node)
+                return super().lower(node)
         if (dtype := self._denied_dtype(node)) is not None and not self._is_spared(node):
             with contextlib.suppress(UnsupportedError):
                 return self._in_stand_in(node, dtype)
@@ -167,7 +160,7 @@ class Legalizer(Lowerer):
         if primitives.is_primitive(node) and (substituted := self._substituted(node)):
             return substituted
         try:
-            return super().rewrite(node)
+            return super().lower(node)
         except UnsupportedError:
             if results := widened(self, node, self._is_legal, through_floats=True):
                 return results

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from legato.errors import ModelError, UnsupportedError
+from legato.errors import UnsupportedError
 from legato.frontends import reader, writer
 from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas
 from legato.ir.control import Subgraph
 from legato.legalize import registry
 from legato.legalize.opsets.upgrade import upgrade
-
-DEEPEST = 48  # rules and functions within each other
-
-
-class CircularRules(ModelError):
-    pass
 
 
 class Lowerer(Builder):
@@ -28,8 +24,6 @@ class Lowerer(Builder):
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.module = module
-        self.is_probing = False  # whether it is lowering a node only to learn its types
-        self._under_way: list[str] = []
         self._emitted = 0  # by rules, for the node that is being replayed
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
@@ -45,27 +39,11 @@ class Lowerer(Builder):
     def refuses(self, node: Node) -> str | None:
         return node.defect or ("it is spelled for an old opset" if node.is_legacy else None)
 
-    def objection(self, node: Node) -> str | None:
-        if not self.is_probing:
-            return self.refuses(node)
-        return Lowerer.refuses(self, node) if primitives.is_primitive(node) else "not a primitive"
-
     def accepts(self, op: str, /, *inputs: Tensor | None, **attrs: object) -> bool:
         """Whether such a node would stay. A rule asks in order to rewrite no deeper than needed."""
-        return self.objection(self.draft(op, 1, *inputs, **attrs)) is None
+        return self.refuses(self.draft(op, 1, *inputs, **attrs)) is None
 
     def lower(self, node: Node) -> Sequence[Tensor | None]:
-        if len(ops := self._under_way) > DEEPEST:
-            circle = ops[len(ops) - 1 - ops[::-1].index(node.op) :] if node.op in ops else ops
-            path = " -> ".join([*circle, node.op])
-            raise CircularRules(f"rules or functions rewrite each other in a circle: {path}")
-        self._under_way.append(node.op)
-        try:
-            return self.rewrite(node)
-        finally:
-            self._under_way.pop()
-
-    def rewrite(self, node: Node) -> Sequence[Tensor | None]:
         schema = schemas.schema(node.op)
         if node.is_legacy or (node.defect and schema and not schema.deprecated):
             return upgrade(self, node)
@@ -91,18 +69,67 @@ class Lowerer(Builder):
         return f"no rule rewrites this {node.op_type}"
 
     def describe(self, node: Node) -> None:
-        """An op's formula is also its type rule: lower it into a scope that is thrown away."""
+        """An op's formula is also its type rule: lower it in a builder that is thrown away."""
         if node.refusal is None:
-            probing, self.is_probing = self.is_probing, True
-            try:
-                with self.scope(), contextlib.suppress(UnsupportedError):
-                    for output, result in zip(node.outputs, self.lower(node)):
-                        if output is not None and result is not None:
-                            output.learn(result)
-            finally:
-                self.is_probing = probing
+            _Scratch(self, node).type_outputs()
         if any(y.known_shape is None for y in node.results()):
             _describe_without_rule(node)
+
+
+class _Scratch(Lowerer):
+    """Lowers one node of another builder to primitives, on stand-ins for that builder's tensors."""
+
+    def __init__(self, outer: Lowerer, node: Node) -> None:
+        super().__init__(outer.module)
+        self.outer, self.node = outer, node
+        self.origin, self.trusts_shapes = outer.origin, outer.trusts_shapes
+        # Work on weights is wasted unless the result can be a constant.
+        first = node.input(0)
+        self.fold_weights = outer.fold_weights and first is not None and first.is_constant
+        self._stand_ins: dict[Tensor | None, Any] = {None: None}
+
+    def refuses(self, node: Node) -> str | None:
+        return super().refuses(node) if primitives.is_primitive(node) else "it is not a primitive"
+
+    def recall(self, key: Hashable) -> Any:
+        """The other builder's symbols can be read here too."""
+        if isinstance(key, dims.Symbol) and (source := self.outer.recall(key)):
+            tensor, axis = source
+            return self._stand_in(tensor), axis
+        return super().recall(key)
+
+    def type_outputs(self) -> None:
+        with self.scope(), contextlib.suppress(UnsupportedError):
+            results = self._lower_within_limit(self._twin(self.node))
+            for output, result in zip(self.node.outputs, results):
+                if output is not None and result is not None:
+                    output.learn(result)
+
+    def _twin(self, node: Node) -> Node:
+        attrs = dict(node.attrs)
+        for name, body in node.attrs.items():
+            if isinstance(body, Subgraph):
+                outer = {x: self._stand_in(body.outer.get(x, x)) for x in body.graph.captures()}
+                attrs[name] = Subgraph(self, body.graph, outer)
+            elif callable(body):
+                raise UnsupportedError("its body emits into another builder")
+        return replace(node, inputs=tuple(map(self._stand_in, node.inputs)), attrs=attrs)
+
+    def _stand_in(self, x: Any) -> Tensor:
+        """A sequence or an optional keeps the nodes that made it, since rules look through them."""
+        chain, link = [], x
+        while link not in self._stand_ins:
+            chain.append(link)
+            link = link.node.input(0) if _is_container(link) else None
+        for old in reversed(chain):  # without recursion, as a sequence may have had many edits
+            new = self._stand_ins[old] = copy.copy(old)
+            new.g, new.node = self, self._twin(old.node) if _is_container(old) else None
+        return self._stand_ins[x]
+
+
+def _is_container(x: Tensor) -> bool:
+    op = x.node.op if x.node and x.known_dtype is None else ""
+    return op == "Identity" or "Sequence" in op or "Optional" in op
 
 
 def _bare_proto(node: Node) -> onnx.NodeProto:

@@ -51,15 +51,17 @@ class Specializer(Lowerer):
     def refuses(self, node: Node) -> str | None:
         if registry.has_user_lowering(node.op):
             return "it has a user's rule"
+        if node.op in NATIVE and _reads_only_weights(node):
+            return "its formula is folded once for all plans"
         if node.op in NATIVE or primitives.is_primitive(node):
             return super().refuses(node) or _foreign_kind(node)
         return f"the runtime has no kernel for this {node.op_type}"
 
-    def rewrite(self, node: Node) -> Sequence[Tensor | None]:
+    def lower(self, node: Node) -> Sequence[Tensor | None]:
         is_plain = not (node.is_legacy or node.defect or registry.has_user_lowering(node.op))
         if node.op in SHORTCUTS and is_plain:
             return registry.Rule(SHORTCUTS[node.op], 0)(self, node) or ()
-        return super().rewrite(node)
+        return super().lower(node)
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         if node.op in _PARAMETERS and not node.is_legacy:
@@ -69,13 +71,8 @@ class Specializer(Lowerer):
         return super().add(node)
 
     def infer(self, node: Node) -> None:
-        given = [x for x in node.inputs if x is not None]
-        if (
-            given
-            and all(x.is_constant for x in given)
-            and any(x.size > inference.SMALL for x in given)
-        ):
-            return self._fold_weights(node, given)
+        if _reads_only_weights(node):
+            return self._fold_weights(node, node.reads())
         super().infer(node)
         # Whether these get folded would depend on their size, and so would the kernels to compile.
         if node.op in ("Range", "Expand"):
@@ -151,6 +148,11 @@ def _foreign_kind(node: Node) -> str | None:
             if formal.allowed.isdisjoint(kind):
                 return f"{node.op} takes no {dtype} there"
     return None
+
+
+def _reads_only_weights(node: Node) -> bool:
+    given = [x for x in node.inputs if x is not None]
+    return all(x.is_constant for x in given) and any(x.size > inference.SMALL for x in given)
 
 
 def _is_pinned(x: Tensor | None) -> bool:

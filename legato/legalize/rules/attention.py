@@ -144,7 +144,7 @@ def attend(
 def _mask_bias(g: Builder, mask: Tensor, keys: Dim, q: Tensor) -> Tensor:
     """A mask that is shorter than the keys excludes the rest."""
     is_bool = mask.dtype == dtypes.BOOL
-    bias = restricted(g, None if is_bool else mask, [mask] * is_bool, q)
+    bias = restricted(g, None if is_bool else mask, [mask] if is_bool else [], q)
     assert bias is not None
     if not mask.rank:
         return bias

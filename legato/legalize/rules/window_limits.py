@@ -101,20 +101,20 @@ def simpler_conv_transpose(
     return None
 
 
-def _same_pool(g: Builder, op: str, x: Tensor, outputs: int, **attrs: Any) -> list[Tensor] | None:
+def _same_pool(g: Lowerer, op: str, x: Tensor, outputs: int, **attrs: Any) -> list[Tensor] | None:
     """The pool with explicit pads for its `auto_pad`, or else for its `ceil_mode` too."""
     rounded = Window.for_pooling(x.shape[2:], **attrs)
     declared = Window.for_conv(x.shape[2:], rounded.kernel, **attrs)
-    forms = [(rounded, None)] if rounded == declared or not attrs.get("count_include_pad") else []
-    for window, ceil_mode in forms + [(declared, 1)] * (rounded != declared):
+    forms: list[tuple[Window, int | None]] = []
+    if rounded == declared or not attrs.get("count_include_pad"):
+        forms.append((rounded, None))
+    if rounded != declared:
+        forms.append((declared, 1))
+    for window, ceil_mode in forms:
         form = attrs | window.attributes | {"auto_pad": None, "ceil_mode": ceil_mode}
         # onnxruntime refuses a pad that is as large as the kernel.
         fits = all(dims.at_least(k - 1, n) for k, n in zip(window.kernel * 2, window.pads))
-        if (
-            fits
-            and dims.is_static(window.pads)
-            and not g.objection(g.draft(op, outputs, x, **form))
-        ):
+        if fits and dims.is_static(window.pads) and not g.refuses(g.draft(op, outputs, x, **form)):
             return g.ops(op, outputs, x, **form)
     return None
 

@@ -31,27 +31,31 @@ class Target:
     def has(self, op: str) -> bool:
         return op not in self.deny and (self.allow is None or op in self.allow)
 
-    def refuses(self, node: Node, opset: int) -> str | None:
-        """Why a node, spelled in `opset`, is not legal. Denied dtypes are a separate question."""
+    def lacks(self, node: Node) -> str | None:
+        """Why a node is not legal, whatever its types are."""
         if node.op == "Constant":  # the driver stores it as an initializer if it must
             return None
-        if not self.has(node.op):
+        is_known = schemas.schema(node.op) or (self.onnxruntime_only and node.domain)
+        if not self.has(node.op) or not (is_known or node.op in self.also):
             return f"the target has no {node.op}"
-        if node.op not in self.also and (reason := self._built_in_refuses(node, opset)):
+        if self.primitives_only and node.op not in self.also and not primitives.is_primitive(node):
+            return f"this {node.op} is not a primitive"
+        return None
+
+    def refuses(self, node: Node, opset: int) -> str | None:
+        """Why a node that it does not lack is not legal. The node is typed and spelled in `opset`.
+
+        Denied dtypes are a separate question.
+        """
+        if node.op == "Constant":
+            return None
+        asks_onnxruntime = self.onnxruntime_only and node.op not in self.also
+        if asks_onnxruntime and (reason := onnxruntime_kernels.refuses(node, opset)):
             return reason
         for name, legal in self.limits.get(node.op, {}).items():
             for value in _elements(node, name, opset):
                 if not any(schemas.same_value(value, other) for other in legal):
                     return f"the target has no {node.op} with {value!r} in '{name}'"
-        return None
-
-    def _built_in_refuses(self, node: Node, opset: int) -> str | None:
-        if self.onnxruntime_only and (node.domain or schemas.schema(node.op)):
-            return onnxruntime_kernels.refuses(node, opset)
-        if schemas.schema(node.op) is None:
-            return f"the target has no {node.op}"
-        if self.primitives_only and not primitives.is_primitive(node):
-            return f"this {node.op} is not a primitive"
         return None
 
     def denied_dtype(self, node: Node) -> DType | None:
