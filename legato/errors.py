@@ -3,13 +3,20 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-
-# What a rule or a shape function raises when attributes or inputs make no sense.
-_NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+from typing import Self
 
 
 class LegatoError(Exception):
     """Bad usage, bad input or something unsupported. The message names the cause."""
+
+    source: str | None = None  # the file that the message begins with
+    origin: str | None = None  # the node that the message names
+
+    def at(self, origin: str) -> Self:
+        """Name a node of the user's, unless one is named already."""
+        if self.origin is None:
+            self.origin, self.args = origin, (f"node '{origin}': {self}",)
+        return self
 
 
 class ModelError(LegatoError):
@@ -22,6 +29,10 @@ class UnsupportedError(LegatoError):
 
 class InputError(LegatoError):
     """The arrays given to a model do not fit it."""
+
+
+class RuleError(LegatoError):
+    """A user's rule failed. The message names its file and line."""
 
 
 class LegatoWarning(UserWarning):
@@ -43,20 +54,20 @@ def about(source: str | None) -> Iterator[None]:
         except RecursionError as error:
             raise UnsupportedError("it nests more deeply than Python's stack allows") from error
     except LegatoError as error:
-        if source and not str(error).startswith(f"{source}: "):
-            error.args = (f"{source}: {error}",)
+        if source and error.source != source:
+            error.source, error.args = source, (f"{source}: {error}",)
         raise
 
 
 @contextlib.contextmanager
 def about_node(origin: str) -> Iterator[None]:
-    """Blame a node of the user's for any error that is raised within and names none yet."""
+    """Name a node in errors. One that is no `LegatoError` is our bug, and keeps its type."""
     try:
         yield
     except LegatoError as error:
-        if not str(error).startswith("node '"):
-            error.args = (f"node '{origin}': {error}",)
+        error.at(origin)
         raise
-    except _NONSENSE as error:
-        cause = f"its inputs or attributes are not valid ({error})"
-        raise ModelError(f"node '{origin}': {cause}") from error
+    except Exception as error:
+        if not hasattr(error, "__notes__"):
+            error.add_note(f"at node '{origin}'")
+        raise

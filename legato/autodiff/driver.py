@@ -13,6 +13,7 @@ from legato.ir import Dim, Graph, Module, Node, Tensor
 from legato.ir.builder import Operand
 from legato.ir.control import Body, reads
 from legato.legalize.lowerer import Lowerer
+from legato.legalize.registry import about_rule, as_tensors
 
 WATCH = "legato::Watch"
 
@@ -103,10 +104,11 @@ class Differentiator(Lowerer):
         if rule is None:
             remedy = "give it a rule with --rules, or leave what feeds it out of --wrt"
             raise UnsupportedError(f"{node.op} has no derivative ({node.refusal}); {remedy}")
-        results = rule(self, node, *(cotangents.get(y) for y in node.outputs))
-        if isinstance(results, dict):  # by tensor, since control flow also reads outer ones
-            return results.items()
-        return zip(node.inputs, [results] if isinstance(results, Tensor) else results or ())
+        with about_rule(rule):
+            results = rule(self, node, *(cotangents.get(y) for y in node.outputs))
+            if isinstance(results, dict):  # by tensor, since control flow also reads outer ones
+                return results.items()
+            return zip(node.inputs, as_tensors(results))
 
     def unbroadcast(self, dx: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Sum a gradient down, or spread it out, to the shape of its tensor."""

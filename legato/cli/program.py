@@ -43,8 +43,8 @@ class _Commands(click.Group):
 def program() -> None:
     """Legalize, differentiate, run and fine-tune ONNX models.
 
-    Exit status: 0 when done, 1 when results differ, 2 for bad usage, bad input or something
-    unsupported.
+    Exit status: 0 when done, 1 when results differ, 2 for bad usage, bad input, something
+    unsupported or an internal error.
     """
 
 
@@ -86,4 +86,5 @@ def _explain(error: Exception) -> str:
             return "there is not enough memory"
         case OSError(filename=str(file), errno=int(code)):
             return f"{file}: {os.strerror(code)}"
-    return f"unexpected {type(error).__name__}: {error}; --debug shows where it came from"
+    cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+    return f"internal error ({cause}). This is a bug in Legato; --debug shows where it came from"

@@ -247,7 +247,7 @@ class _Reader:
         elif attribute.type == AttributeProto.GRAPH:
             node.attrs[attribute.name] = read(attribute.g)
         elif attribute.type == AttributeProto.UNDEFINED:
-            raise ModelError(f"{node.label}: attribute '{attribute.name}' has no type")
+            raise ModelError(f"attribute '{attribute.name}' has no type").at(node.origin)
         else:
             node.attrs[attribute.name] = _attribute_value(attribute, self.weights)
             if attribute.type not in _BULKY and node.proto is not None:
@@ -256,7 +256,10 @@ class _Reader:
     @staticmethod
     def plain_constant(node: Node) -> None:
         if len(node.attrs) != 1:
-            raise ModelError(f"{node.label}: a Constant takes exactly one attribute")
+            raise ModelError("a Constant takes exactly one attribute").at(node.origin)
         ((name, value),) = node.attrs.items()
         dtype = _CONSTANT_TYPES.get(name.removeprefix("value_").removesuffix("s"))
-        node.attrs = {"value": np.asarray(value, dtype)}
+        try:
+            node.attrs = {"value": np.asarray(value, dtype)}
+        except (TypeError, ValueError):
+            raise ModelError(f"attribute '{name}' cannot be {value!r}").at(node.origin) from None

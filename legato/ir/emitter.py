@@ -92,8 +92,11 @@ class Emitter:
         if dtype is not None and array.dtype != dtype:
             if np.dtype(dtype) == object and array.dtype.kind in "biuf":
                 raise UnsupportedError("its formula needs numbers, not strings")
-            with np.errstate(over="ignore"):
-                array = array.astype(dtype)
+            try:
+                with np.errstate(over="ignore"):
+                    array = array.astype(dtype)
+            except OverflowError:
+                raise ModelError(f"it needs the number {value}, too large for any tensor") from None
         key = array_key(array)
         if key not in self._constants.shared:
             tensor = self._constants.shared[key] = self._own(Tensor.holding(array))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import onnx
 
-from legato.errors import UnsupportedError
+from legato.errors import ModelError, UnsupportedError
 from legato.ir import dims, dtypes
 from legato.ir.dims import Dim, Shape
 from legato.ir.dtypes import DType
@@ -104,6 +104,13 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    def shape_of_rank(self, *ranks: int) -> Shape:
+        """Its shape, for an op that takes only these ranks."""
+        if self.rank not in ranks:
+            name, wanted = self.name or "an operand", " or ".join(map(str, ranks))
+            raise ModelError(f"'{name}' must have rank {wanted}, not {self.rank}")
+        return self.shape
+
     @property
     def size(self) -> Dim:
         return dims.product(self.shape)
@@ -142,6 +149,8 @@ class Tensor:
         return tuple(int(element) for element in self.numpy().ravel())
 
     def item(self) -> Any:
+        if self.numpy().size != 1:
+            raise ModelError(f"'{self.name or 'an operand'}' must hold one number, not {self.size}")
         return self.numpy().item()
 
     def dims(self) -> Shape:

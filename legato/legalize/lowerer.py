@@ -14,8 +14,11 @@ from legato.errors import UnsupportedError
 from legato.frontends import reader, writer
 from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas
 from legato.ir.control import Subgraph
-from legato.legalize import registry
+from legato.legalize import registry, validity
 from legato.legalize.opsets.upgrade import upgrade
+
+# What a formula raises on operands that it was not written for, and also when it has a bug.
+_CONFUSED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Lowerer(Builder):
@@ -28,7 +31,13 @@ class Lowerer(Builder):
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
         self._emitted = 0
-        super().replay_node(old, mapping)
+        if old.defect or (old.proto is not None and (self._under_way or old.subgraphs())):
+            validity.check_structure(old)  # the reader's check passed the others
+        try:
+            super().replay_node(old, mapping)
+        except _CONFUSED:
+            validity.check_types(replace(old, inputs=tuple(mapping.get(x, x) for x in old.inputs)))
+            raise
 
     def ops(self, op: str, outputs: int, /, *inputs: Tensor | None, **attrs: Any) -> list[Tensor]:
         self._emitted = self._emitted + 1 if self._under_way else 0
@@ -132,15 +141,6 @@ def _is_container(x: Tensor) -> bool:
     return op == "Identity" or "Sequence" in op or "Optional" in op
 
 
-def _bare_proto(node: Node) -> onnx.NodeProto:
-    """The node alone, with its inputs and outputs named by position."""
-    inputs = ["" if x is None else f"x{i}" for i, x in enumerate(node.inputs)]
-    outputs = ["" if y is None else f"y{i}" for i, y in enumerate(node.outputs)]
-    proto = onnx.helper.make_node(node.op_type, inputs, outputs)
-    proto.attribute.extend(writer.write_attribute(node, *entry) for entry in node.attrs.items())
-    return proto
-
-
 def _schema_body(node: Node) -> onnx.FunctionProto | None:
     """The function body that ONNX itself gives for an op, if there is one."""
     schema: Any = schemas.schema(node.op)  # its stubs lack the functions
@@ -153,7 +153,7 @@ def _schema_body(node: Node) -> onnx.FunctionProto | None:
         try:
             body = schema.get_context_dependent_function_with_opset_version(
                 max(schema.context_dependent_function_opset_versions),
-                _bare_proto(node).SerializeToString(),
+                validity.bare_proto(node).SerializeToString(),
                 [kind.SerializeToString() for kind in types],
             )
         except (RuntimeError, onnx.shape_inference.InferenceError):
@@ -171,11 +171,9 @@ def _schema_body(node: Node) -> onnx.FunctionProto | None:
 def _describe_without_rule(node: Node) -> None:
     """Take the dtypes and ranks from ONNX's inference, or else from what the file declares."""
     inferred = {}
-    if schema := schemas.schema(node.op, node.opset):
-        given = {f"x{i}": x for i, x in enumerate(node.inputs) if x is not None}
-        types = {name: writer.value_info(name, x).type for name, x in given.items()}
+    if schemas.schema(node.op, node.opset):
         with contextlib.suppress(Exception):  # it raises many kinds, and any means "not known"
-            inferred = onnx.shape_inference.infer_node_outputs(schema, _bare_proto(node), types)
+            inferred = validity.inferred_types(node)
     for index, y in enumerate(node.outputs):
         if y is None or y.known_shape is not None:
             continue

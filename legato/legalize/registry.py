@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -9,11 +10,11 @@ import pkgutil
 import runpy
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from legato.errors import LegatoError, UnsupportedError
+from legato.errors import LegatoError, ModelError, RuleError, UnsupportedError
 from legato.frontends.reader import qualified
 from legato.ir import Builder, Node, Tensor, dtypes
 
@@ -37,10 +38,39 @@ def load_rules(path: Path) -> None:
     try:
         runpy.run_path(str(path), run_name="rules")
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f"line {frame.lineno}: " for frame in frames if frame.filename == str(path)]
-        where = lines[-1] if lines else ""
-        raise LegatoError(f"{path}: {where}{type(error).__name__}: {error}") from error
+        raise _located(error, str(path)) from error
+
+
+def _located(error: Exception, file: str, line: int | None = None) -> RuleError:
+    """At the last line of `file` that it came through, or else at `line`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line = next((frame.lineno for frame in reversed(frames) if frame.filename == file), line)
+    where = f"line {line}: " if line else ""
+    return RuleError(f"{file}: {where}{type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def about_rule(function: Callable[..., Any]) -> Iterator[None]:
+    """Blame a user's rule for what goes wrong within, unless it was raised on purpose."""
+    try:
+        yield
+    except (LegatoError, MemoryError, RecursionError):
+        raise
+    except Exception as error:
+        if is_built_in(function):
+            raise
+        if code := getattr(inspect.unwrap(function), "__code__", None):
+            raise _located(error, code.co_filename, code.co_firstlineno) from error
+        raise _located(error, repr(function)) from error
+
+
+def as_tensors(results: Any) -> list[Tensor | None]:
+    """What a rule returned, as a list."""
+    listed = list(results) if isinstance(results, Iterable) else [results]
+    for y in listed:
+        if y is not None and not isinstance(y, Tensor):
+            raise TypeError(f"a rule must return tensors, not {type(y).__name__}")
+    return listed
 
 
 class Rule:
@@ -58,14 +88,28 @@ class Rule:
     def counts_outputs(self) -> bool:
         return "outputs" in inspect.signature(self.function).parameters
 
+    def _check_operands(self, node: Node) -> None:
+        """A built-in rule's signature is the only schema that an op of another domain has."""
+        try:
+            bound = inspect.signature(self.function).bind(None, *node.inputs, **self._attrs(node))
+        except TypeError as error:
+            raise ModelError(f"it is not a valid {node.op}: {error}") from None
+        for name, value in bound.arguments.items():
+            is_needed = bound.signature.parameters[name].annotation in (Tensor, "Tensor")
+            if is_needed and value is None:
+                raise ModelError(f"input '{name}' of {node.op} is missing")
+
+    def _attrs(self, node: Node) -> dict[str, Any]:
+        return node.attrs | {"outputs": len(node.outputs)} if self.counts_outputs else node.attrs
+
     def __call__(self, g: Builder, node: Node) -> list[Tensor | None] | None:
         if self.keywords is not None and (unknown := node.attrs.keys() - self.keywords):
             raise UnsupportedError(f"attribute '{min(unknown)}' of {node.op} is not supported")
-        extra = {"outputs": len(node.outputs)} if self.counts_outputs else {}
-        results = self.function(g, *node.inputs, **node.attrs, **extra)
-        if results is None:
-            return None
-        return [results] if isinstance(results, Tensor) else list(results)
+        if node.domain and node.proto is not None and self.priority != _USER:
+            self._check_operands(node)
+        with about_rule(self.function):
+            results = self.function(g, *node.inputs, **self._attrs(node))
+            return None if results is None else as_tensors(results)
 
 
 _USER = 2

@@ -12,7 +12,8 @@ import numpy as np
 
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays, is_collection, read_arrays
-from legato.ir import Dim, Tensor, dims, dtypes
+from legato.ir import Dim, Tensor, dims
+from legato.ir.feeds import require_castable, shape_fits
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -52,7 +53,9 @@ def chunks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 class Dataset:
     """The arrays that feed a model's inputs and its loss. Samples lie along the first axis."""
 
-    def __init__(self, arrays: Arrays, inputs: list[Tensor], labels: Tensor | None) -> None:
+    def __init__(
+        self, arrays: Arrays, inputs: list[Tensor], labels: Tensor | None, loss: str
+    ) -> None:
         self.sampled: dict[Tensor, np.ndarray] = {}
         self.whole: Arrays = {}  # what has no batch axis, and is the same for every batch
         self._sizes: dict[Dim, tuple[str, int]] = {}
@@ -64,14 +67,14 @@ class Dataset:
         lengths = {}
         for x in inputs if labels is None else [*inputs, labels]:
             name = "labels" if x is labels else str(x.name)
-            array = require_array(arrays, name)
-            _check_dtype(name, array, x)
-            lacks_batch = x is not labels and x.is_static and x.shape[:1] != (batch,)
-            if lacks_batch and array.shape == x.shape:
-                self.whole[str(x.name)] = np.array(array, x.dtype, order="C")
-            else:
-                self.sampled[x] = self._fitted(name, array, x)
-                lengths[name] = len(array)
+            try:
+                self._take(name, require_array(arrays, name), x, batch)
+            except InputError as error:
+                if x is labels:
+                    error.args = (f"{error} (the loss is {loss})",)
+                raise
+            if x in self.sampled:
+                lengths[name] = len(self.sampled[x])
         self.labels = None if labels is None else self.sampled[labels]
         self.labels_input = None if labels is None else labels.name
         if not lengths:
@@ -83,19 +86,22 @@ class Dataset:
         if not self.count:
             raise InputError(f"'{first}' holds no samples")
 
+    def _take(self, name: str, array: np.ndarray, x: Tensor, batch: Dim | None) -> None:
+        require_castable(name, array, x)
+        lacks_batch = name != "labels" and x.is_static and x.shape[:1] != (batch,)
+        if lacks_batch and array.shape == x.shape:
+            self.whole[name] = np.array(array, x.dtype, order="C")
+        else:
+            self.sampled[x] = self._fitted(name, array, x)
+
     def _fitted(self, name: str, array: np.ndarray, x: Tensor) -> np.ndarray:
         if name == "labels" and x.known_shape and array.ndim in (1, 2):  # (N,) for (N, 1), or back
             array = array.reshape(-1, *x.shape[1:]) if _one_each(array.shape, x.shape) else array
         shape = x.known_shape if x.known_shape is not None else array.shape
-        sizes = list(zip(shape, array.shape))[1:]
-        if (
-            not shape
-            or len(shape) != array.ndim
-            or any(isinstance(n, int) and n != m for n, m in sizes)
-        ):
+        if not shape or not array.ndim or not shape_fits(array.shape[1:], shape[1:]):
             wanted = dims.show(("samples", *shape[1:]) if shape else ())  # type: ignore[arg-type]
             raise InputError(f"'{name}' has the shape {dims.show(array.shape)}, not {wanted}")
-        for dim, size in sizes:
+        for dim, size in zip(shape[1:], array.shape[1:]):
             other, known = self._sizes.setdefault(dim, (name, size))
             if known != size:
                 raise InputError(
@@ -123,13 +129,3 @@ class Dataset:
 
 def _one_each(*shapes: tuple[Dim, ...]) -> bool:
     return all(shape[1:] in ((), (1,)) for shape in shapes)
-
-
-def _check_dtype(name: str, array: np.ndarray, x: Tensor) -> None:
-    is_float = array.dtype.kind == "f" or array.dtype in dtypes.FLOATS
-    if not (array.dtype.kind in "iub" or (is_float and x.is_float)):
-        raise InputError(f"'{name}' holds {array.dtype}, where {x.dtype} is needed")
-    if x.dtype in dtypes.INTEGERS and not np.can_cast(array.dtype, x.dtype):
-        for end in (int(array.min(initial=0)), int(array.max(initial=0))):
-            if not dtypes.lowest(x.dtype) <= end <= dtypes.highest(x.dtype):
-                raise InputError(f"'{name}' holds {end}, which does not fit in {x.dtype}")

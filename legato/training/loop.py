@@ -17,7 +17,7 @@ import numpy as np
 
 from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.step import Step
-from legato.errors import InputError, LegatoError, about, warn
+from legato.errors import LegatoError, about, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
 from legato.runtime.execute.table import default_threads
@@ -92,12 +92,7 @@ class Run:
         own = (x for x in self.module.graph.inputs if x.name not in state)
         inputs = [x for x in own if x.default is None or x.name in arrays]
         labels = next((x for x in step.g.inputs if x.name == step.names.given.get("labels")), None)
-        try:
-            data = Dataset(arrays, inputs, labels)
-        except InputError as error:
-            if labels is not None and "'labels'" in str(error):
-                error.args = (f"{error} (the loss is {self.objective.description})",)
-            raise
+        data = Dataset(arrays, inputs, labels, self.objective.description)
         if data.labels is not None:
             self.objective.check(data.labels)
         return data
@@ -152,7 +147,7 @@ class Run:
         accumulate, ranks = self.options.accumulate, self.world.size
         return (
             f"samples: {self.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
-            + f" x {accumulate}" * (accumulate > 1)
+            + (f" x {accumulate}" if accumulate > 1 else "")
             + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")
             + f": {self.threads}"
         )
