@@ -131,7 +131,7 @@ class Builder(Emitter):
 
     def iota(self, shape: Sequence[Dim], axis: int, dtype: Any = np.int64) -> Tensor:
         """The positions along one axis, with size 1 along all others."""
-        ones = (1,) * len(shape)
+        ones, axis = (1,) * len(shape), axis_index(axis, len(shape))
         return self.reshape(self.arange(shape[axis], dtype), dims.replaced(ones, axis, shape[axis]))
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -23,7 +23,7 @@ class Node:
     """
 
     op: str
-    inputs: tuple[Any, ...]
+    inputs: tuple[Tensor, ...]  # None where one is left out: read an optional one by `input`
     attrs: dict[str, Any]
     outputs: tuple[Any, ...]
     opset: int = schemas.NEWEST  # the opset that it is spelled in

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from legato.errors import LegatoError, ModelError, RuleError, UnsupportedError
 from legato.frontends.reader import qualified
-from legato.ir import Builder, Node, Tensor, dtypes
+from legato.ir import Builder, Node, Tensor, dtypes, schemas
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -89,7 +89,7 @@ class Rule:
         return "outputs" in inspect.signature(self.function).parameters
 
     def _check_operands(self, node: Node) -> None:
-        """A built-in rule's signature is the only schema that an op of another domain has."""
+        """A built-in rule's signature is the only schema of an op that ONNX does not define."""
         try:
             bound = inspect.signature(self.function).bind(None, *node.inputs, **self._attrs(node))
         except TypeError as error:
@@ -105,7 +105,7 @@ class Rule:
     def __call__(self, g: Builder, node: Node) -> list[Tensor | None] | None:
         if self.keywords is not None and (unknown := node.attrs.keys() - self.keywords):
             raise UnsupportedError(f"attribute '{min(unknown)}' of {node.op} is not supported")
-        if node.domain and node.proto is not None and self.priority != _USER:
+        if node.proto is not None and self.priority != _USER and not schemas.schema(node.op):
             self._check_operands(node)
         with about_rule(self.function):
             results = self.function(g, *node.inputs, **self._attrs(node))

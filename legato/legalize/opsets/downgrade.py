@@ -35,9 +35,11 @@ def spell(g: Builder, node: Node, opset: int) -> Node:
 
 def _move_inputs_to_attributes(node: Node, schema: onnx.defs.OpSchema) -> None:
     newest = schemas.schema(node.op)
+    if newest is None or len(node.inputs) > max(newest.max_input, schema.max_input):
+        raise Unsayable(f"{node.op} does not take {len(node.inputs)} inputs")
     old_names = {new: old for (op, old), new in RENAMED.items() if op == node.op}
     for index in range(schema.max_input, len(node.inputs)):
-        name, tensor = newest.inputs[index].name, node.inputs[index]  # type: ignore[union-attr]
+        name, tensor = newest.inputs[index].name, node.inputs[index]
         formal = schema.attributes.get(old_names.get(name, name))
         if tensor is None:
             continue

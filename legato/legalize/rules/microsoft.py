@@ -86,7 +86,7 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    batch, length = ids.shape
+    batch, length = ids.shape_of_rank(2)
     places = g.arange(length) if position_ids is None else position_ids
     total = plus(g.gather(words, ids), g.gather(positions, places))
     if segments is not None and segment_ids is not None:
@@ -188,6 +188,8 @@ def matmul_n_bits(
         raise UnsupportedError("weights that are prepacked for a GPU are not supported")
     if bits not in (2, 4, 8):
         raise ModelError(f"bits must be 2, 4 or 8, not {bits}")
+    if block_size < 1:
+        raise ModelError(f"block_size must be positive, not {block_size}")
     if packed.size == 0:  # a projection that was left out
         return plus(g.full((*x.shape[:-1], N), 0, x.dtype), bias)
     blocks = dims.ceil_div(K, block_size)

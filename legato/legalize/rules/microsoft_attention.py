@@ -97,18 +97,18 @@ def projected_attention(
     **attrs: Any,
 ) -> list[Tensor]:
     _refuse_given(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    sizes = qkv_hidden_sizes or [weights.shape_of_rank(2)[1] // 3] * 3
     q, k, v = (split_heads(part, num_heads) for part in parts(g, plus(x @ weights, bias), sizes))
     if past is not None:
         k, v = appended(g, g.gather(past, 0), k), appended(g, g.gather(past, 1), v)
-    cached = 0 if past is None else past.shape[3]
+    cached = 0 if past is None else past.shape_of_rank(5)[3]
     y = merge_heads(_filtered_attention(g, (q, k, v), mask, attention_bias, cached, **attrs).output)
     return [y, g.stack([k, v], 0)] if outputs > 1 else [y]
 
 
 def _interleaved(g: Builder, x: Tensor) -> list[Tensor]:
     """(..., heads, parts, width) as one (..., heads * width) for each part."""
-    *leading, heads, count, width = x.shape
+    *leading, heads, count, width = x.shape_of_rank(4, 5)
     return [g.narrow(x, -2, i, 1).reshape(*leading, heads * width) for i in range(count)]
 
 
@@ -147,7 +147,7 @@ def multi_head_attention(
         qkv = [query, *(_interleaved(g, key) if value is None else (key, value))]
     q, k, v = (split_heads(x, num_heads) for x in _with_bias(g, qkv, bias))
     k, v = appended(g, past_key, k), appended(g, past_value, v)
-    cached = 0 if past_key is None else past_key.shape[2]
+    cached = 0 if past_key is None else past_key.shape_of_rank(4)[2]
     result = _filtered_attention(g, (q, k, v), mask, attention_bias, cached, **attrs)
     return [merge_heads(result.output), k, v, result.biased]
 
@@ -169,7 +169,7 @@ def packed_attention(
 ) -> Tensor:
     """The sequences are padded to one length, and their tokens picked out again afterwards."""
     qkv = _interleaved(g, query) if key is None or value is None else [query, key, value]
-    (batch, length), tokens = token_offset.shape, query.shape[0]
+    (batch, length), tokens = token_offset.shape_of_rank(2), query.shape_of_rank(2, 4)[0]
     bounds = g.unsqueeze(cumulative_lengths.astype(dtypes.INT64), 1)
     places = g.narrow(bounds, 0, 0, batch) + g.arange(length)
     is_token = places < g.narrow(bounds, 0, 1, batch)

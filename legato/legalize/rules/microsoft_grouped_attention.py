@@ -78,7 +78,7 @@ def _rotated(
 ) -> Tensor:
     if cos is None or sin is None:
         raise ModelError("do_rotary needs cos_cache and sin_cache")
-    turned = operator.index(2 * cos.shape[1])
+    turned = operator.index(2 * cos.shape_of_rank(2)[1])
     return g.op(
         "RotaryEmbedding", x, cos, sin, places, interleaved=interleaved, rotary_embedding_dim=turned
     )
@@ -90,7 +90,7 @@ def _normalized(g: Builder, x: Tensor, weight: Tensor | None, epsilon: float) ->
 
 def _columns(g: Builder, bias: Tensor, places: Tensor) -> Tensor:
     """Each sample's own columns of a bias. Those past its end belong to no key."""
-    shape = (places.shape[0], *bias.shape[1:3])
+    shape = (places.shape[0], *bias.shape_of_rank(4)[1:3])
     places = g.expand(g.where(places < bias.shape[3], places, 0), (*shape, places.shape[3]))
     return g.op("GatherElements", g.expand(bias, (*shape, bias.shape[3])), places, axis=3)
 
@@ -138,7 +138,7 @@ def group_query_attention(
     if (k_quant_type == "NONE", v_quant_type == "NONE") != (k_scale is None, v_scale is None):
         raise ModelError("a cache needs a scale if, and only if, it is quantized")
     if key is None or value is None:
-        width = share(query.shape[2], num_heads + 2 * kv_num_heads)
+        width = share(query.shape_of_rank(3)[2], num_heads + 2 * kv_num_heads)
         query, key, value = parts(g, query, [num_heads * width, *[kv_num_heads * width] * 2])
     q, k = split_heads(query, num_heads), split_heads(key, kv_num_heads)
     q = _normalized(g, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
@@ -164,7 +164,7 @@ def group_query_attention(
         _Cache(g, past_key, k, k_scale, kv_cache_bit_width),
         _Cache(g, past_value, split_heads(value, kv_num_heads), v_scale, kv_cache_bit_width),
     )
-    capacity = 0 if past_key is None else past_key.shape[2]
+    capacity = 0 if past_key is None else past_key.shape_of_rank(4)[2]
     if sliding_window_cache:
         if qk_output:
             raise UnsupportedError("qk_output is not supported with sliding_window_cache")
@@ -182,7 +182,7 @@ def group_query_attention(
         places = g.op("Range", g.size(0), g.where(longest < capacity, capacity, longest), g.size(1))
         seen = present = [cache.rows(before(fresh), places) for cache in caches]
         if bias is not None:
-            padded = g.pad(bias, [0], [places.size - bias.shape[3]])
+            padded = g.pad(bias, [0], [places.size - bias.shape_of_rank(4)[3]])
             bias = g.assume(padded, (*bias.shape[:3], places.size))
     conditions = [places < lengths]
     conditions += [places <= query_places] if causal else []

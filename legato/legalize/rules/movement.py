@@ -143,7 +143,7 @@ def eye_like(g: Builder, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
 def one_hot(
     g: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    (classes,) = counts(g, depth)
+    (classes,) = counts(g, depth.reshape())
     hot = g.unsqueeze(from_the_front(g, indices, classes), axis)
     is_on = g.equal(hot, g.iota(dims.replaced(hot.shape, axis, classes), axis))
     return g.where(is_on, g.gather(values, 1), g.gather(values, 0))

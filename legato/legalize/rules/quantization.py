@@ -39,7 +39,7 @@ def spread(
         if values.rank != 1:
             raise ModelError(f"a scale of shape {dims.show(values.shape)} needs a block_size")
         return _along(g, values, FLOAT32, x.rank - axis - 1)
-    shape, blocks = values.shape, values.shape[axis]
+    shape, blocks = values.shape, values.shape_of_rank(x.rank)[axis]
     dims.same(blocks, dims.ceil_div(x.shape[axis], block_size), "the numbers of scales and blocks")
     copies = g.expand(g.unsqueeze(values, axis + 1), dims.replaced(shape, axis, blocks, block_size))
     joined = g.reshape(copies, dims.replaced(shape, axis, blocks * block_size))
