@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -120,7 +120,8 @@ class Emitter:
             for name, value in attrs.items()
             if value is not None
         }
-        return Node(op, inputs, attrs, tuple(Tensor() for _ in range(outputs)), origin=self.origin)
+        results = tuple(Tensor() for _ in range(outputs))
+        return Node(op, cast("tuple[Tensor, ...]", inputs), attrs, results, origin=self.origin)
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         """The node's results: its own outputs if it stays, or tensors that equal them."""

@@ -24,7 +24,7 @@ def standardize(
     if dvariance is not None:
         slope -= 2 * dvariance / (inverse * inverse)
     dx = dy - y * (slope / count)
-    if node.attrs["center"]:
+    if node.attrs.get("center", 1):
         level = g.sum(dy, axes, keepdims=True)
         dx -= (level if dmean is None else level - dmean / inverse) / count
     return dx * inverse

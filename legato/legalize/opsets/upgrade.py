@@ -7,6 +7,7 @@ import numpy as np
 
 from legato.errors import ModelError
 from legato.ir import Builder, Node, Tensor, dims, dtypes, schemas
+from legato.legalize.validity import check_structure
 
 Upgrade = Callable[[Builder, Node], Sequence[Tensor | None]]
 
@@ -33,7 +34,8 @@ def _respell(g: Builder, node: Node, **changes: Any) -> Sequence[Tensor | None]:
     schema = schemas.schema(node.op)
     assert schema is not None
     positions = {formal.name: index for index, formal in enumerate(schema.inputs)}
-    inputs, attrs = list(node.inputs), {}
+    inputs: list[Any] = list(node.inputs)
+    attrs = {}
     for name, value in (node.attrs | changes).items():
         position = positions.get(RENAMED.get((node.op, name), name))
         if value is None:
@@ -46,14 +48,9 @@ def _respell(g: Builder, node: Node, **changes: Any) -> Sequence[Tensor | None]:
             like_data = schema.inputs[position].type_str == schema.inputs[0].type_str
             inputs += [None] * (position + 1 - len(inputs))
             inputs[position] = g.const(value, inputs[0].dtype if like_data else None)
-    if not schema.min_input <= len(inputs) <= schema.max_input:
-        raise ModelError(f"{node.op} does not take {len(inputs)} inputs")
-    if missing := [
-        n for n, formal in schema.attributes.items() if formal.required and n not in attrs
-    ]:
-        raise ModelError(f"attribute '{missing[0]}' of {node.op} is missing")
     twin = g.draft(node.op, 0, *inputs, **attrs)
     twin.outputs = tuple(None if y is None else Tensor() for y in node.outputs)
+    check_structure(twin)
     return g.add(twin)
 
 
