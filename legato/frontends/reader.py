@@ -220,7 +220,9 @@ class _Reader:
     def node(self, proto: onnx.NodeProto, origin: str, names: Names) -> Node:
         _require_text([proto.name, proto.op_type, proto.domain, *proto.output])
         _require_text(attribute.name for attribute in proto.attribute)
-        inputs = [_find(names, name, f"node '{origin}'") if name else None for name in proto.input]
+        inputs: list[Any] = [
+            _find(names, name, f"node '{origin}'") if name else None for name in proto.input
+        ]
         while inputs and inputs[-1] is None:
             inputs.pop()
         outputs = tuple(Tensor(name=name) if name else None for name in proto.output)

@@ -223,7 +223,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Shape:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Shape:
-    for n, m in zip(gather_elements(x, indices, axis=axis), updates.shape, strict=True):
+    for n, m in zip(gather_elements(x, indices, axis=axis), updates.shape_of_rank(x.rank)):
         dims.same(n, m, "the sizes of indices and updates")
     return x.shape
 

@@ -62,7 +62,7 @@ def inferred_types(node: Node) -> dict[str, onnx.TypeProto]:
     given = {f"x{i}": x for i, x in enumerate(node.inputs) if x is not None}
     types = {name: writer.value_info(name, x).type for name, x in given.items()}
     small = {name: x for name, x in given.items() if x.value is not None and x.size <= SMALL}
-    values = {name: numpy_helper.from_array(x.value, name) for name, x in small.items()}
+    values = {name: numpy_helper.from_array(x.numpy(), name) for name, x in small.items()}
     return onnx.shape_inference.infer_node_outputs(schema, bare_proto(node), types, values)
 
 

@@ -59,7 +59,7 @@ def recast(
     inputs, former = list(node.inputs), {}
     for index, x in enumerate(inputs):
         formal = formal_at(formals, index)
-        if x is not None and changes.get(x.known_dtype) in formal.allowed:
+        if x is not None and x.known_dtype in changes and changes[x.dtype] in formal.allowed:
             inputs[index], former[formal.variable] = cast(x, changes[x.dtype]), x.dtype
     outputs = tuple(None if y is None else Tensor() for y in node.outputs)
     twin = replace(node, inputs=tuple(inputs), attrs=dict(node.attrs), outputs=outputs, proto=None)
