@@ -153,7 +153,7 @@ JOBS = {
 
 
 def finished_jobs(data):
-    """The names of those that gave a result. An internal error is no `LegatoError`, and is raised."""
+    """The names of those that gave a result. An internal error is raised."""
     try:
         model = legato.load(data)
     except legato.LegatoError:

@@ -121,7 +121,7 @@ def _resize(g: Builder, node: Node, opset: int) -> None:
         roi, scales = (g.const([], np.float32) if v is None else v for v in (roi, scales))
     elif scales is not None and scales.known_shape == (0,):
         scales = None
-    node.inputs = (x, roi, scales, sizes)[: 3 if sizes is None else 4]
+    node.inputs = g.draft(node.op, 0, x, roi, scales, sizes).inputs
 
 
 @_downgrades("GridSample")
