@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from legato.autodiff.registry import gradient_rule
-from legato.ir import dtypes, primitives, schemas
+from legato.ir import dtypes, primitives, schemas, traits
 from legato.legalize import registry
 from legato.legalize.signatures import signature
 
@@ -39,7 +39,7 @@ def _is_differentiable(op: str) -> bool:
     if schemas.schema(op) is None:
         return True
     lacks_rule = op in primitives.PRIMITIVES and gradient_rule(op) is None
-    if lacks_rule or op.startswith(("Random", "Bernoulli", "EyeLike")):
+    if lacks_rule or op == "EyeLike" or op in traits.RANDOM - traits.DROPOUTS:
         return False
     # A sequence or an optional allows no dtype of its own, and may hold floats.
     return all(

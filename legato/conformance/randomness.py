@@ -6,6 +6,7 @@ from legato.conformance.cutting import Piece
 from legato.inputs.typed import stored
 from legato.ir import Node, Tensor, traits
 from legato.legalize import functions
+from legato.legalize.rules.aten import ATEN
 
 
 def random_nodes(piece: Piece) -> list[Node]:
@@ -13,7 +14,9 @@ def random_nodes(piece: Piece) -> list[Node]:
 
 
 def _draws(node: Node, piece: Piece) -> bool:
-    op = f"{node.domain}::{node.attrs['operator']}" if "operator" in node.attrs else node.op
+    op = node.op
+    if node.op_type == "ATen":
+        op = f"{ATEN}::{node.attrs.get('operator', '').removeprefix('aten::').removesuffix('_')}"
     if op in traits.DROPOUTS:
         return _may_be_true(node.input(2), piece)
     called = functions.reachable(piece.module, [node]).values() if node.domain else ()
