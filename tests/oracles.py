@@ -10,7 +10,7 @@ import onnxruntime
 onnxruntime.set_default_logger_severity(4)
 
 NEWEST_STOCK_OPSET = 28
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 1e-2, "bfloat16": 3e-2}
 
 
 def onnxruntime_session(model):

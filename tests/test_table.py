@@ -5,13 +5,24 @@ import onnx
 import pytest
 
 import legato
+from legato.frontends.reader import qualified
 from legato.ir import dtypes, primitives
+from legato.legalize import registry
 from tests import oracles
 from tests.interpreter import Interpreter
 from tests.table import ROWS
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.id)
 smooth_rows = pytest.mark.parametrize("row", [r for r in ROWS if r.wrt], ids=lambda row: row.id)
+
+
+def test_every_lowering_has_a_row():
+    ours = {
+        op
+        for op in registry.lowered_ops()
+        if any(registry.is_built_in(rule.function) for rule in registry.rules_for(op))
+    }
+    assert ours - {qualified(row.domain, row.op) for row in ROWS} == set()
 
 
 def run_written(model, feeds):

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.random_graphs.draft import Rejected
 from tests.table import ROWS
+from tests.table.row import Within
 
 RANKED, MATRICES, IMAGES = range(1, 6), range(2, 6), (3, 4, 4, 4, 5)
 
@@ -272,7 +273,12 @@ def _is_current(row):
 
 
 # onnxruntime's own kernel for a long DFT, which its target keeps, is off by 1e-4.
-_ROWS = [row for row in ROWS if row.fed and _is_current(row) and not row.id.startswith("DFT-long")]
+_ROWS = [
+    row
+    for row in ROWS
+    if row.fed and not isinstance(row, Within)
+    if _is_current(row) and not row.id.startswith("DFT-long")
+]
 
 
 def sample(g):

@@ -131,11 +131,12 @@ def gradients_equal_differences(g, threads):
     return True
 
 
-PROPERTIES = [
-    runtime_equals_the_oracle,
-    unfused_equals_the_oracle,
-    targets_keep_the_result,
-    other_sizes_equal_the_oracle,
-    outputs_overwrite_inputs,
-    gradients_equal_differences,
-]
+# Each property must apply to this share of the graphs, or it could pass by checking nothing.
+LEAST_SHARES = {
+    runtime_equals_the_oracle: 1,
+    unfused_equals_the_oracle: 1,
+    targets_keep_the_result: 1,
+    other_sizes_equal_the_oracle: 0.15,
+    outputs_overwrite_inputs: 0.4,
+    gradients_equal_differences: 0.6,
+}

@@ -28,5 +28,9 @@ ROWS = [
     aten("index_select", floats("n", "m"), -1, ints("k"), reference=lambda x, _, i: x[:, i]),
     aten("binary_cross_entropy_with_logits", X, floats("n", "k", low=0, high=1), floats("n", 1),
          floats("k", low=0.5), reference=cross_entropy),
-    aten("feature_alpha_dropout", X, 0.5, False, reference=lambda x, *_: x),
+    aten("log2", POSITIVE, reference=np.log2),
+    Row("ATen", POSITIVE, operator="rsqrt", opset=18, tag="default-domain",
+        reference=lambda x: x**-0.5),
+    *(aten(op, X, 0.5, False, reference=lambda x, *_: x)
+      for op in ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")),
 ]  # fmt: skip

@@ -23,7 +23,9 @@ ROWS = [
     Row("CastLike", X, ints(1, dtype=np.int32)),
     Row("IsInf", SPECIAL, detect_negative=0),
     Row("IsNaN", SPECIAL),
-    Row("GreaterOrEqual", SPECIAL, given([[0], [np.nan]])),
+    *(Row(op, SPECIAL, given([[0], [np.nan]]))
+      for op in ("Greater", "GreaterOrEqual", "LessOrEqual")),
+    Row("LessOrEqual", ints("n", "k"), ints("k"), tag="int64"),
     *(Row(op, bools("n", "k"), bools("k")) for op in ("Or", "Xor")),
     Row("BitwiseOr", BITS, BITS, lowest_opset=18),
     Row("BitwiseNot", BITS),

@@ -32,6 +32,7 @@ def each_sequence(qkv, key, value, bias, offsets, bounds):
 
 
 ROWS = [
+    fused("Gelu", X, tag="microsoft"),
     fused("BiasGelu", X, VECTOR),
     fused("FastGelu", X, VECTOR),
     fused("QuickGelu", X, alpha=1.5),

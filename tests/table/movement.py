@@ -1,6 +1,7 @@
 """Rows for the ops that move, pad and index."""
 
 import numpy as np
+from onnx import numpy_helper
 
 from tests.table.row import Row, bools, floats, given, ints
 
@@ -19,6 +20,7 @@ ROWS = [
     Row("Pad", floats("n", "m"), [7, 2], None, [1], mode="wrap", opset=19, tag="wrap"),
     Row("CenterCropPad", floats("h", 2, "w"), [4, 11], axes=[0, -1]),
     Row("Shape", floats("n", 2, "m"), start=1, end=-1, opset=15),
+    Row("ConstantOfShape", longs(2, 3), value=numpy_helper.from_array(np.float32([1.5])), opset=13),
     Row("Size", floats("n", 2, "m"), opset=13),
     Row("Flatten", floats("n", "m", "h"), axis=-1, opset=13, sizes=WITH_EMPTY),
     Row("Split", floats("n", "h"), axis=-1, num_outputs=3, outputs=3, tag="uneven"),

@@ -7,6 +7,7 @@ from tests.table.row import Row, floats, ints
 X = floats("n", "m", "k")
 
 ROWS = [
+    Row("ArgMax", ints("n", "h", dtype=np.int32), axis=-1, select_last_index=1, tag="last"),
     *(Row(f"Reduce{kind}", X, [0, -1], keepdims=0) for kind in ("Mean", "Prod", "L2", "LogSumExp")),
     *(Row(f"Reduce{kind}", X, [1]) for kind in ("Min", "L1")),
     Row("ReduceSumSquare", X, noop_with_empty_axes=1, reference=np.square),

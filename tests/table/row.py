@@ -112,3 +112,21 @@ class Row:
 
 def _widened(dtype, double):
     return np.dtype(np.float64) if double and dtype == np.float32 else dtype
+
+
+class Within(Row):
+    """An op that needs other nodes around it, or a body, written in ONNX's textual syntax.
+
+    The nodes read `x0`, `x1`... and give `y0`, `y1`... `FLOAT` stands for the type of the floats.
+    """
+
+    def __init__(self, op, nodes, *inputs, **options):
+        super().__init__(op, *inputs, **options)
+        self.nodes = nodes
+
+    def model(self, double=False):
+        nodes = self.nodes.replace("FLOAT", "double" if double else "float")
+        model = super().model(double)
+        del model.graph.node[:]
+        model.graph.node.extend(onnx.parser.parse_graph(f"g () => () {{ {nodes} }}").node)
+        return onnx.shape_inference.infer_shapes(model)

@@ -1,9 +1,11 @@
 """Checkpoints: a broken run ends with the very weights of an unbroken one."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +13,8 @@ import pytest
 
 import legato
 from legato.training.loop import Observer
-from tests.classifier import classifier, samples
+from tests import oracles
+from tests.classifier import classifier, samples, stored
 from tests.commandline import legato_command
 
 
@@ -89,6 +92,33 @@ def test_a_checkpoint_of_another_run_is_refused(folder, change, message):
     arguments = {"model": classifier(), "data": samples(8)} | change
     with pytest.raises(legato.LegatoError, match=message):
         legato.train(**arguments, checkpoint=folder, resume=True)
+
+
+class StepCounter(Observer):
+    def __init__(self):
+        self.done = []
+
+    def step(self, done, steps, samples, loss):
+        self.done.append(done)
+
+
+def test_a_released_checkpoint_of_version_1_goes_on_as_an_unbroken_run_does(tmp_path):
+    """Release 0.1.0 wrote it, after two epochs with these flags."""
+    shutil.copytree(Path(__file__).parent / "version_1", tmp_path, dirs_exist_ok=True)
+    model, data = tmp_path / "model.onnx", tmp_path / "data.npz"
+    flags = {"epochs": 3, "batch_size": 4, "lr": 0.05, "validate": data}
+    released, counter = header(tmp_path), StepCounter()
+    resumed, history = legato.train(
+        model, data, checkpoint=tmp_path, resume=True, observer=counter, **flags
+    )
+    assert (released["version"], counter.done) == (1, [7, 8, 9])
+    assert history.losses[:6] == released["history"]["losses"]
+    assert history.to_json()["epochs"][:2] == released["history"]["epochs"]
+    got, expected = (
+        stored(resumed.to_onnx()),
+        stored(legato.train(model, data, **flags)[0].to_onnx()),
+    )
+    oracles.assert_close([got[name] for name in expected], list(expected.values()))
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(folder):

@@ -64,3 +64,10 @@ def test_the_largest_integer_products_are_exact(depth):
 def test_dynamic_quantization_of_zeros_has_a_scale_of_one():
     row = Row("DynamicQuantizeLinear", given([0, 0]), outputs=3)
     assert [y.tolist() for y in Interpreter(row.model())(row.feeds({}))] == [[0, 0], 1, 0]
+
+
+def test_products_of_uint8_and_int8_do_not_saturate():
+    row = Row("MatMulInteger", given([[255] * 4], np.uint8), given([[-128, 127]] * 4, np.int8))
+    expected = [[4 * 255 * -128, 4 * 255 * 127]]
+    assert legato.Session(row.model()).run(None, row.feeds({}))[0].tolist() == expected
+    assert oracles.on_onnxruntime(lowered(row), row.feeds({}))[0].tolist() == expected
