@@ -117,7 +117,7 @@ def _widened(dtype, double):
 class Within(Row):
     """An op that needs other nodes around it, or a body, written in ONNX's textual syntax.
 
-    The nodes read `x0`, `x1`... and give `y0`, `y1`... `FLOAT` stands for the type of the floats.
+    The nodes read `x0`, `x1`... and give `y0`, `y1`... `TYPE` stands for the type of `x0`.
     """
 
     def __init__(self, op, nodes, *inputs, **options):
@@ -125,8 +125,10 @@ class Within(Row):
         self.nodes = nodes
 
     def model(self, double=False):
-        nodes = self.nodes.replace("FLOAT", "double" if double else "float")
-        model = super().model(double)
+        model, nodes = super().model(double), self.nodes
+        if model.graph.input:
+            kind = onnx.TensorProto.DataType.Name(model.graph.input[0].type.tensor_type.elem_type)
+            nodes = nodes.replace("TYPE", kind.lower())
         del model.graph.node[:]
         model.graph.node.extend(onnx.parser.parse_graph(f"g () => () {{ {nodes} }}").node)
         return onnx.shape_inference.infer_shapes(model)

@@ -7,7 +7,8 @@ from tests.table.row import Row, Within, floats, given
 LIKE = floats("n", "k", differentiable=False)
 
 ROWS = [
-    Row("Bernoulli", given([[0, 1, 1], [1, 0, 0]]), opset=18, reference=lambda p: p),
+    Within("Bernoulli", "a = Bernoulli(x0) b = Bernoulli(x1) y0 = Add(a, b)", given([0, 1, 1]),
+           given([1, 0, 0]), opset=18, reference=np.add),
     Row("Multinomial", given([[-99, 99, 0], [0, -99, 99]]), sample_size=3,
         opset=18, reference=lambda _: np.int32([[1, 1, 1], [2, 2, 2]])),
     Row("RandomNormal", shape=[2, 3], mean=1.5, scale=1e-9,

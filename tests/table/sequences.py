@@ -20,7 +20,7 @@ ROWS = [
     on_three("SequenceInsert", f"t = SequenceInsert(s, x3, x4) {JOINED}", floats("m", "k"), -1),
     on_three("SequenceLength", "y0 = SequenceLength(s)"),
     on_three("SequenceMap", f"""
-        t = SequenceMap(s, x3) <body = b (FLOAT[n, k] p, FLOAT[k] q) => (FLOAT[n, k] r) {{
+        t = SequenceMap(s, x3) <body = b (TYPE[n, k] p, TYPE[k] q) => (TYPE[n, k] r) {{
             r = Mul(p, q) }}>
         {JOINED}""", floats("k")),
     Within("SplitToSequence", f"t = SplitToSequence <axis = 1, keepdims = 0> (x0) {JOINED}",
@@ -31,6 +31,6 @@ ROWS = [
     Within("Scan", """
         y0, y1 = Scan(x0, x1) <num_scan_inputs = 1, scan_input_axes = [1],
             scan_output_directions = [1],
-            body = b (FLOAT[n] state, FLOAT[n] x) => (FLOAT[n] next, FLOAT[n] out) {
-                next = Mul(state, x) out = Sin(next) }>""", floats("n"), X, outputs=2, opset=18),
+            body = b (TYPE[n] state, TYPE[n] x) => (TYPE[n] next, TYPE[n] out) {
+                next = Identity(x) out = Identity(state) }>""", floats("n"), X, outputs=2, opset=18),
 ]  # fmt: skip
