@@ -32,5 +32,6 @@ ROWS = [
         y0, y1 = Scan(x0, x1) <num_scan_inputs = 1, scan_input_axes = [1],
             scan_output_directions = [1],
             body = b (TYPE[n] state, TYPE[n] x) => (TYPE[n] next, TYPE[n] out) {
-                next = Identity(x) out = Identity(state) }>""", floats("n"), X, outputs=2, opset=18),
+                next = Identity(x) out = Identity(state) }>""",
+           floats("n"), X, outputs=2, opset=18),
 ]  # fmt: skip
