@@ -29,9 +29,8 @@ def edits(ours: Node, theirs: Node) -> list[str]:
     for name in sorted({*ours.attrs, *theirs.attrs}):
         mine, yours = (_attribute(node, name) for node in (ours, theirs))
         if not ours.subgraphs() and not np.array_equal(mine, yours):
-            found.append(
-                f"its '{name}' is {literal(mine)}, and {literal(yours)} in the other model"
-            )
+            values = f"{literal(mine)}, and {literal(yours)}"
+            found.append(f"its '{name}' is {values} in the other model")
     return found
 
 

@@ -101,8 +101,7 @@ def _serialized(module: Module) -> Iterator[bytes | str]:
 
 def for_onnxruntime(module: Module) -> tuple[Module, str]:
     """The model as onnxruntime can load it, and what was done to it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LegatoWarning)
+    with warnings.catch_warnings(action="ignore", category=LegatoWarning):
         legal, report = carry_out(module, plan(module, BUILT_IN["onnxruntime"]))
     changes = []
     if module.opset > onnxruntime_kernels.NEWEST_OPSET:
@@ -128,10 +127,9 @@ def on_onnxruntime(
 
 
 def on_reference(module: Module, feeds: Arrays) -> Arrays:
-    with _foreign_errors(), np.errstate(all="ignore"), warnings.catch_warnings():
+    with _foreign_errors(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         from onnx.reference import ReferenceEvaluator
 
-        warnings.simplefilter("ignore")
         evaluator = ReferenceEvaluator(writer.write_model(module))
         results: Any = evaluator.run(None, feeds)
     arrays = (np.asarray(y) if isinstance(y, np.generic) else y for y in results)

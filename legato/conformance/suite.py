@@ -57,8 +57,7 @@ def run_suite(
 
 
 def _tests() -> dict[str, list[Any]]:
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
         every = collect_testcases(None)
@@ -93,11 +92,8 @@ def _outcomes(test: Any) -> dict[str, str]:
 
 def _passes(got: Any, expected: Any, test: Any) -> bool:
     """By Legato's tolerance or by the test's own, as some results are stored to four digits."""
-    found, got, expected = (
-        difference("", got, expected, _TOLERANCE),
-        as_array(got),
-        as_array(expected),
-    )
+    found = difference("", got, expected, _TOLERANCE)
+    got, expected = as_array(got), as_array(expected)
     if found.agrees or found.mismatch or expected.dtype not in dtypes.FLOATS:
         return found.agrees
     return np.allclose(got.astype(float), expected.astype(float), test.rtol, test.atol, True)

@@ -28,10 +28,8 @@ def read_inputs(graph: Graph, sources: Sequence[str]) -> Arrays:
             if wanted:
                 found = {wanted: found[wanted if wanted in found else next(iter(found))]}
             for name, array in found.items():
-                is_unnamed = not name or (
-                    path.suffix == ".pb" and not wanted and name not in inputs
-                )
-                name = _next_input(graph, arrays) if is_unnamed else name
+                is_misnamed = path.suffix == ".pb" and not wanted and name not in inputs
+                name = _next_input(graph, arrays) if is_misnamed or not name else name
                 if name in arrays:
                     raise InputError(f"input '{name}' is given twice")
                 arrays[name] = cast_to_input(inputs[name], array) if name in inputs else array

@@ -112,12 +112,12 @@ def _handed_over(
 def _require_runnable(module: Module) -> None:
     """Refuse at once what no shapes could make runnable."""
     graph = module.graph
-    for name, x in ((x.name, x) for x in graph.inputs):
+    for x in graph.inputs:
         kind = x.declared.type.WhichOneof("value") if x.declared else None
         if kind not in ("tensor_type", None) or x.known_dtype not in {*dtypes.ORDINARY, None}:
             what = "strings" if x.known_dtype == np.dtype(object) else x.known_dtype
             what = f"{str(kind).removesuffix('_type')}s" if what is None else what
-            raise UnsupportedError(f"input '{name}': the runtime cannot compute with {what}")
+            raise UnsupportedError(f"input '{x.name}': the runtime cannot compute with {what}")
     for node in graph.pruned().walk():
         known = schemas.schema(node.op) or module.function(node) or registry.rules_for(node.op)
         if not known and not primitives.is_primitive(node):

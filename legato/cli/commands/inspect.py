@@ -52,9 +52,8 @@ def _summary(data: dict[str, Any]) -> str:
         bound = "" if data["flops_are_whole"] else "at least "
         cost = f"{bound}{_scaled(data['flops'])}FLOP{sizes}"
     weights = f"{data['parameters']:,} parameters in {_scaled(data['weight_bytes'])}B"
-    return (
-        f"{opsets}; IR {data['ir_version']}{producer}\n{data['nodes']:,} nodes; {weights}; {cost}"
-    )
+    versions = f"{opsets}; IR {data['ir_version']}{producer}"
+    return f"{versions}\n{data['nodes']:,} nodes; {weights}; {cost}"
 
 
 def _scaled(count: int) -> str:
