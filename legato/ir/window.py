@@ -69,11 +69,15 @@ class Window:
         """
         window = cls.for_conv(sizes, kernel, **attrs)
         auto_pad, extra = attrs.get("auto_pad", ""), attrs.get("output_padding")
+        if extra and len(extra) != window.rank:
+            raise ModelError(f"output_padding does not fit {window.rank} spatial axes")
         reach = window.reach(sizes)
         full = [n + more for n, more in zip(reach, extra or (0,) * window.rank, strict=True)]
         output = tuple(attrs.get("output_shape") or ())[-window.rank :]
         if not output and auto_pad.startswith("SAME"):
             output = tuple(n * s for n, s in zip(sizes, window.strides))
+        if output and len(output) != window.rank:
+            raise ModelError(f"output_shape does not fit {window.rank} spatial axes")
         if output:
             totals = [dims.maximum(n - m, 0) for n, m in zip(full, output, strict=True)]
             window = window.with_total_pads(totals, odd_after=auto_pad == "SAME_UPPER")

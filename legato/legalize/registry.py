@@ -78,20 +78,20 @@ class Rule:
         self.function, self.priority = function, priority
 
     @functools.cached_property
-    def keywords(self) -> set[str] | None:
-        """The attributes that it takes, or None if it takes any."""
-        parameters = inspect.signature(self.function).parameters
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-        return None if takes_any else set(parameters)
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
 
     @functools.cached_property
-    def counts_outputs(self) -> bool:
-        return "outputs" in inspect.signature(self.function).parameters
+    def keywords(self) -> set[str] | None:
+        """The attributes that it takes, or None if it takes any."""
+        parameters = self.signature.parameters
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        return None if takes_any else set(parameters)
 
     def _check_operands(self, node: Node) -> None:
         """A built-in rule's signature is the only schema of an op that ONNX does not define."""
         try:
-            bound = inspect.signature(self.function).bind(None, *node.inputs, **self._attrs(node))
+            bound = self.signature.bind(None, *node.inputs, **self._attrs(node))
         except TypeError as error:
             raise ModelError(f"it is not a valid {node.op}: {error}") from None
         for name, value in bound.arguments.items():
@@ -100,12 +100,13 @@ class Rule:
                 raise ModelError(f"input '{name}' of {node.op} is missing")
 
     def _attrs(self, node: Node) -> dict[str, Any]:
-        return node.attrs | {"outputs": len(node.outputs)} if self.counts_outputs else node.attrs
+        counts_outputs = "outputs" in self.signature.parameters
+        return node.attrs | {"outputs": len(node.outputs)} if counts_outputs else node.attrs
 
     def __call__(self, g: Builder, node: Node) -> list[Tensor | None] | None:
         if self.keywords is not None and (unknown := node.attrs.keys() - self.keywords):
             raise UnsupportedError(f"attribute '{min(unknown)}' of {node.op} is not supported")
-        if node.proto is not None and self.priority != _USER and not schemas.schema(node.op):
+        if self.priority != _USER and node.domain != "legato" and not schemas.schema(node.op):
             self._check_operands(node)
         with about_rule(self.function):
             results = self.function(g, *node.inputs, **self._attrs(node))

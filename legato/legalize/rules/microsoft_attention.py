@@ -61,8 +61,11 @@ def _filtered_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
     mask_filter_value: float = _FILTER,
+    **unknown: object,
 ) -> Attended:
     """A padded key is not excluded: its score is lowered by a finite amount."""
+    if unknown:
+        raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
     q, k, v = qkv
     (batch, _, queries, _), keys = q.shape, k.shape[2]
     may_mask_rows = bias is not None or not math.isfinite(mask_filter_value)

@@ -68,9 +68,10 @@ def pack(
 @lowering("Unpack")
 def unpack(g: Builder, x: Tensor, count: Tensor, *, axis: int = -1, **code: int) -> Tensor:
     radix, group_size, width = _code(**code)
-    (length,), word_bits = count.dims(), 8 * x.dtype.itemsize
+    (length,), word_bits = count.reshape().dims(), 8 * x.dtype.itemsize
     group_count = dims.ceil_div(length, group_size)
     needed = dims.ceil_div(group_count * width, word_bits)
+    axis = dims.axis_index(axis, x.rank)
     dims.same(x.shape[axis], needed, "the numbers of words given and needed")
     words = g.moveaxis(x, axis, -1).astype(dtypes.INT64)
     codes = digits(g, _regrouped(g, words, word_bits, width, group_count), radix, group_size)

@@ -85,8 +85,12 @@ def _layer(
     if direction not in _IS_REVERSED:
         raise ModelError(f"there is no direction '{direction}'")
     count, each = len(_IS_REVERSED[direction]), len(default_activations)
-    dims.same(w.shape[0], count, "the weights' and the attribute's numbers of directions")
-    hidden = dims.same(r.shape[2], hidden_size or r.shape[2], "the weights' and hidden_size")
+    dims.same(
+        w.shape_of_rank(3)[0], count, "the weights' and the attribute's numbers of directions"
+    )
+    hidden = dims.same(
+        r.shape_of_rank(3)[2], hidden_size or r.shape[2], "the weights' and hidden_size"
+    )
     given = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     functions = [_activation(g, name, given) for name in activations or [*default_activations] * 2]
     if len(functions) < count * each:

@@ -82,7 +82,13 @@ def dft(
     if along == x.rank - 1 or int(x.shape[-1]) not in (1, 2):
         raise ModelError("the last axis must hold a real part, or a real and an imaginary one")
     to_real, given = inverse and onesided, x.shape[along]
-    n = counts(g, length)[0] if length is not None else 2 * (given - 1) if to_real else given
+    n = (
+        counts(g, length.reshape())[0]
+        if length is not None
+        else 2 * (given - 1)
+        if to_real
+        else given
+    )
     half = n // 2 + 1
     used = dims.minimum(given, half if to_real else n)
     x = g.narrow(x, along, 0, used)
@@ -121,7 +127,7 @@ def stft(
 def _cosine_sum(
     g: Builder, size: Tensor, *weights: float, periodic: int = 1, output_datatype: int = 1
 ) -> Tensor:
-    (n,), result = counts(g, size), dtypes.from_onnx(output_datatype)
+    (n,), result = counts(g, size.reshape()), dtypes.from_onnx(output_datatype)
     dtype = result if result == dtypes.FLOAT64 else dtypes.FLOAT32
     angles = g.arange(n, dtype) * math.tau / (n if periodic else n - 1)
     terms = (g.cos(angles * k) * weight for k, weight in enumerate(weights[1:], 1))

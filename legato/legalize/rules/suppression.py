@@ -29,7 +29,7 @@ def non_max_suppression(
 ) -> Tensor:
     if most is None:
         return g.const(np.zeros((0, 3), np.int64))
-    most, count = most.reshape(), scores.shape[2]
+    most, count = most.reshape(), scores.shape_of_rank(3)[2]
     limit = 0 if iou_threshold is None else iou_threshold.reshape()
     corners = _corners(g, boxes, center_point_box)
     low, high = (g.unsqueeze(corner, 1) for corner in corners)  # (batch, 1, boxes, 2)
