@@ -136,7 +136,3 @@ class Step:
         """The result mixes opsets and may hold Legato's own marks, so it must be legalized."""
         state = [Output(self.names.claim(f"{x.name}_next"), y) for x, y in self.next.items()]
         return replace(self.module, graph=self.g.finish([*outputs, *state], self.module.graph))
-
-
-def differentiate(module: Module, options: StepOptions) -> Module:
-    return Step(module, options).whole()

@@ -104,6 +104,8 @@ def _activated(g: Builder, x: Tensor, name: str, given: dict[str, float]) -> Ten
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"the fused activation '{name}' is not supported")
     attrs = {key: given[key] for key in _ACTIVATIONS[name] if key in given}
+    if name in ("Clip", "ScaledTanh", "ParametricSoftplus") and len(attrs) < 2:
+        raise ModelError(f"the fused activation '{name}' takes two parameters")
     if name == "Clip":
         return g.op(name, x, *(g.const(attrs[bound], x.dtype) for bound in ("min", "max")))
     if name in ("ScaledTanh", "ParametricSoftplus"):
