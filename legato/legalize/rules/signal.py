@@ -113,8 +113,8 @@ def stft(
     onesided: int = 1,
 ) -> Tensor:
     signal = g.unsqueeze(signal, 2) if signal.rank == 2 else signal  # as PyTorch exports it
-    (step,), total = counts(g, frame_step), signal.shape[1]
-    length = total if frame_length is None else counts(g, frame_length)[0]
+    (step,), total = counts(g, frame_step.reshape()), signal.shape[1]
+    length = total if frame_length is None else counts(g, frame_length.reshape())[0]
     if window is not None:
         if frame_length is not None:
             dims.same(length, window.size, "frame_length and the window's length")

@@ -1,0 +1,35 @@
+"""A node is typed before a target judges it, and the typing leaves nothing behind."""
+
+import numpy as np
+import onnx
+
+import legato
+from legato.legalize.targets.target import Target
+from legato.runtime.specialize import Specializer
+
+
+def test_a_target_sees_the_types_of_outputs(monkeypatch):
+    seen = {}
+
+    def refuses(self, node, opset):
+        seen[node.op] = (node.output.known_dtype, node.output.known_shape)
+
+    monkeypatch.setattr(Target, "refuses", refuses)
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        g (float[2,3,4] x) => (bool[2,12] y) { flat = Flatten (x)  y = Less (flat, flat) }"""
+    legato.load(onnx.parser.parse_model(text)).legalize("onnx")
+    assert seen == {"Flatten": (np.float32, (2, 12)), "Less": (np.bool_, (2, 12))}
+
+
+def test_typing_a_transposed_convolution_copies_no_weights():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        g (float[1,16,4,4] x) => (float y) { y = ConvTranspose <strides = [2,2]> (x, w) }"""
+    proto = onnx.parser.parse_model(text)
+    weights = np.ones((16, 16, 3, 3), np.float32)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    module, folded = legato.load(proto).module, []
+    g = Specializer(module, lambda key, fold: folded.append(key) or fold())
+    (y,) = g.replay(module.graph, g.adopt_inputs(module.graph))
+    assert y.shape == (1, 16, 9, 9)
+    assert not folded
+    assert len(g.initializers) == 1
