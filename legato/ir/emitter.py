@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -121,7 +121,7 @@ class Emitter:
             if value is not None
         }
         results = tuple(Tensor() for _ in range(outputs))
-        return Node(op, cast("tuple[Tensor, ...]", inputs), attrs, results, origin=self.origin)
+        return Node(op, inputs, attrs, results, origin=self.origin)  # type: ignore[arg-type]
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         """The node's results: its own outputs if it stays, or tensors that equal them."""

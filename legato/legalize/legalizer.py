@@ -91,7 +91,7 @@ class Legalizer(Lowerer):
             return None
         if (dtype := self._denied_dtype(node)) is not None:
             return f"the target has no {dtype}"
-        if reason := self.target.lacks(spelled):  # typing it would lower it twice
+        if reason := self.target.lacks(spelled, opset):  # typing it would lower it twice
             return reason
         with contextlib.suppress(ModelError):  # a draft may be loose; `add` reports a real node
             self.give_types(node)

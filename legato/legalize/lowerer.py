@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -131,7 +130,8 @@ class _Scratch(Lowerer):
             chain.append(link)
             link = link.node.input(0) if _is_container(link) else None
         for old in reversed(chain):  # without recursion, as a sequence may have had many edits
-            new = self._stand_ins[old] = copy.copy(old)
+            new = self._stand_ins[old] = Tensor(name=old.name)
+            new.learn(old)
             new.g, new.node = self, self._twin(old.node) if _is_container(old) else None
         return self._stand_ins[x]
 

@@ -31,8 +31,8 @@ class Target:
     def has(self, op: str) -> bool:
         return op not in self.deny and (self.allow is None or op in self.allow)
 
-    def lacks(self, node: Node) -> str | None:
-        """Why a node is not legal, whatever its types are."""
+    def lacks(self, node: Node, opset: int) -> str | None:
+        """Why a node, spelled in `opset`, is not legal whatever its outputs are."""
         if node.op == "Constant":  # the driver stores it as an initializer if it must
             return None
         is_known = schemas.schema(node.op) or (self.onnxruntime_only and node.domain)
@@ -40,19 +40,16 @@ class Target:
             return f"the target has no {node.op}"
         if self.primitives_only and node.op not in self.also and not primitives.is_primitive(node):
             return f"this {node.op} is not a primitive"
-        return None
+        asks_onnxruntime = self.onnxruntime_only and node.op not in self.also
+        return onnxruntime_kernels.refuses(node, opset) if asks_onnxruntime else None
 
     def refuses(self, node: Node, opset: int) -> str | None:
         """Why a node that it does not lack is not legal. The node is typed and spelled in `opset`.
 
         Denied dtypes are a separate question.
         """
-        if node.op == "Constant":
-            return None
-        asks_onnxruntime = self.onnxruntime_only and node.op not in self.also
-        if asks_onnxruntime and (reason := onnxruntime_kernels.refuses(node, opset)):
-            return reason
-        for name, legal in self.limits.get(node.op, {}).items():
+        limits = {} if node.op == "Constant" else self.limits.get(node.op, {})
+        for name, legal in limits.items():
             for value in _elements(node, name, opset):
                 if not any(schemas.same_value(value, other) for other in legal):
                     return f"the target has no {node.op} with {value!r} in '{name}'"
