@@ -165,9 +165,6 @@ class Value:
     def floor(self) -> Value:
         return self._intrinsic("floor")
 
-    def ceil(self) -> Value:
-        return self._intrinsic("ceil")
-
     def round(self) -> Value:
         """The nearest whole number, with ties going to the even one."""
         return self._intrinsic("rint")
@@ -248,18 +245,6 @@ class Value:
         low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
         result = combine(low, high).reduce(combine)
         return combine(result, self[self.lanes - 1]) if self.lanes % 2 else result
-
-    def sum(self) -> Value:
-        return self.reduce(operator.add)
-
-    def prod(self) -> Value:
-        return self.reduce(operator.mul)
-
-    def max(self) -> Value:
-        return self.reduce(maximum)
-
-    def min(self) -> Value:
-        return self.reduce(minimum)
 
     def any(self) -> Value:
         mask = self.astype(BOOL)

@@ -88,7 +88,6 @@ def test_floating_point_functions(dtype, lanes):
         *alike(operator.truediv, lambda a, b: a.round()),
         (lambda a, b: a.sqrt(), lambda a, b: np.sqrt(a)),
         (lambda a, b: a.floor(), lambda a, b: np.floor(a)),
-        (lambda a, b: a.ceil(), lambda a, b: np.ceil(a)),
         (lambda a, b: a.copysign(b), np.copysign),
         (operator.mod, np.fmod),
         (lambda a, b: libm("atan2", a, b), np.arctan2),
@@ -110,7 +109,7 @@ def test_horizontal_reductions(lanes):
 
     def write(k):
         v, target = k.pointer("float64").load(lanes), k.pointer("float64")
-        for i, result in enumerate([v.sum(), v.prod(), v.max(), v.min(), (v > 1).any(), v.all()]):
+        for i, result in enumerate([*map(v.reduce, (operator.add, operator.mul, maximum, minimum)), (v > 1).any(), v.all()]):
             target[i] = result.astype("float64")
 
     run(write, x, out)
