@@ -1,7 +1,5 @@
 """ONNX's backend interface over `Session`. The module itself serves as the backend, too."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`conform`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writes what the runtime makes of a model: its plans and the generated code."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path

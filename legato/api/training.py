@@ -1,7 +1,5 @@
 """`train`, and training from one file to another."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reverse mode over a builder's nodes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

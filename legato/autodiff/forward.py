@@ -1,7 +1,5 @@
 """The forward pass to differentiate: typed, with functions inlined, perhaps in training mode."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace

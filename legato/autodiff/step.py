@@ -1,7 +1,5 @@
 """Gradient graphs: the model, with new inputs for the seeds and new outputs for the gradients."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from legato.autodiff import losses, optimizers

@@ -1,7 +1,5 @@
 """A whole comparison: which inputs to try, and what to hold the results to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

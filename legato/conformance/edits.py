@@ -1,7 +1,5 @@
 """What was changed in a node that two models both have."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The ways to run a model: Legato's runtime, and the oracles that it is held to."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import re

@@ -1,7 +1,5 @@
 """Gradients against central differences in float64, and the backward graph on the oracle."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Where Legato differs from onnxruntime or from ONNX's tests on purpose, and the evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 

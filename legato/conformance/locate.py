@@ -1,7 +1,5 @@
 """Node by node: each is fed the oracle's own values, so that no error can reach it from another."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """A report as one web page, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from html import escape

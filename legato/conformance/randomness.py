@@ -1,7 +1,5 @@
 """Which nodes draw random numbers, so that two runs of them cannot be compared."""
 
-from __future__ import annotations
-
 from legato.conformance.cutting import Piece
 from legato.inputs.typed import stored
 from legato.ir import Node, Tensor, traits

@@ -1,7 +1,5 @@
 """The smallest model and inputs that still show a fault, as files for a bug report."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The operator tests that ship with the onnx package, on Legato and on stock onnxruntime."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field

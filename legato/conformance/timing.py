@@ -1,7 +1,5 @@
 """Times Legato beside onnxruntime, in alternating rounds, so that both meet the same load."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 import time

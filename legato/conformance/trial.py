@@ -1,7 +1,5 @@
 """One comparison: the outputs first, and then the nodes, if there is a reason."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Folders in the model zoo's layout: a model, and `test_data_set_N/input_M.pb` beside it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

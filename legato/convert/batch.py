@@ -5,8 +5,6 @@ result is then checked: no node may lose the batch or work along it, and the sha
 at other batch sizes.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence

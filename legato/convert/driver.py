@@ -1,7 +1,5 @@
 """The steps of a conversion, in order."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """`--dim` and `--simplify`: replaying a graph through a builder that folds and shares."""
 
-from __future__ import annotations
-
 import copy
 import numbers
 from collections import Counter

@@ -1,7 +1,5 @@
 """`--dtype`: another floating-point type, but float32 where a half would overflow."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Sequence
 

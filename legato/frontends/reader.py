@@ -1,7 +1,5 @@
 """From ONNX's protocol buffers to a graph. Nothing is folded, inferred or removed."""
 
-from __future__ import annotations
-
 import heapq
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence

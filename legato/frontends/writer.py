@@ -1,7 +1,5 @@
 """From a graph to ONNX's protocol buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

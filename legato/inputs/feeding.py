@@ -1,7 +1,5 @@
 """Matches the arrays in a user's files with a model's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

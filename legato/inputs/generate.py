@@ -1,7 +1,5 @@
 """Seeded inputs that a model accepts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """What an input's values mean, found by following it to the nodes that use it."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections import defaultdict

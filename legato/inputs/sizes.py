@@ -1,7 +1,5 @@
 """Sizes for a model's symbolic dimensions: small, all different, and ones that it accepts."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A model's graph with its types inferred, for given sizes of its inputs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """A graph as text, one node to a line, with the types that can be inferred."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a model holds and what it costs: its signature, ops, parameters and arithmetic."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections import Counter

@@ -4,8 +4,6 @@ Every pass is a replay of one graph into a new builder. A subclass decides which
 (`refuses`) and what replaces the others (`lower`).
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The legalizer's driver: rewrite until the target accepts every node, then spell in one opset."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The builder that rewrites what a target refuses, for one opset."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A builder that knows the rules. Legalizing, differentiating and running all subclass it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import replace

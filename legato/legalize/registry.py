@@ -1,7 +1,5 @@
 """The lowerings, by op."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -4,8 +4,6 @@ Each node is moved alone, with casts around it. A cast back that only meets the 
 skipped and dies, so a region ends up with casts at its border only.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The element types that an op's schema allows, and those that a node has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple

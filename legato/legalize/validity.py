@@ -1,7 +1,5 @@
 """What ONNX's schemas say against a node, so that a model is blamed only for its own faults."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Computing a node in a wider dtype, where its own has no kernel, with the same result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Where a run's time goes, by the nodes of the user's model."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What all plans of one program share: memory, prepared weights and the cache of plans."""
 
-from __future__ import annotations
-
 import math
 import sys
 import weakref

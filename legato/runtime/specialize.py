@@ -4,8 +4,6 @@ Where a shape depends on data, only the nodes before it become static. The other
 as a graph of their own, to be specialized in turn when that data is known.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

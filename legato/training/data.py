@@ -1,7 +1,5 @@
 """Arrays of samples: read, checked against the graph that they feed, and cut into batches."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Iterator, Mapping

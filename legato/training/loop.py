@@ -1,7 +1,5 @@
 """A training run, from the model and the data to the tuned model."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

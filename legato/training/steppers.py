@@ -1,7 +1,5 @@
 """One optimizer step on the runtime. Weights and state live in arrays that it updates in place."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The processes that train together: one, or the ranks of an MPI job."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

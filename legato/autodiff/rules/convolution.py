@@ -1,7 +1,5 @@
 """Gradients of Conv and ConvTranspose. Each is the other's input gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

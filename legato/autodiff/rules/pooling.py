@@ -1,7 +1,5 @@
 """Gradients of pooling."""
 
-from __future__ import annotations
-
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims, dtypes
 from legato.ir.window import Window

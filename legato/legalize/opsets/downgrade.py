@@ -1,7 +1,5 @@
 """Spelling a node in the opset that is written, or finding that it cannot be said there."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx

@@ -1,7 +1,5 @@
 """Convolution, and the ops that are made of its parts."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Interpolation weights, and reading an image between its pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Pooling over sliding, adaptive and global windows."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

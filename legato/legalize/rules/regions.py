@@ -4,8 +4,6 @@ All regions are read at once, at (row sample, column sample, region, bin row, bi
 has as many samples as the largest one needs, and those it has no use for repeat its last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from legato.errors import ModelError

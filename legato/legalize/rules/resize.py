@@ -4,8 +4,6 @@ A scale is kept as a ratio of integers wherever it can be, so that a point that 
 two pixels is found to lie there.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from fractions import Fraction

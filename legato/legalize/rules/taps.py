@@ -1,7 +1,5 @@
 """Windows as tables of positions, so that one Gather reads every tap of every window."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Sequence

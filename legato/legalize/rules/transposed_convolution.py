@@ -1,7 +1,5 @@
 """ConvTranspose by output phase: one Conv computes all phases as channels, to be interleaved."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

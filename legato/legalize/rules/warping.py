@@ -1,7 +1,5 @@
 """Ops that read an image at points that are computed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from legato.errors import ModelError

@@ -4,8 +4,6 @@ Each rule lists simpler forms of its node, the cheapest first, emits the first t
 takes, and makes up for the difference around it. If it takes none, the op's formula applies.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What stock onnxruntime runs on the CPU: a table of its kernels, and their limits."""
 
-from __future__ import annotations
-
 import tomllib
 from collections.abc import Callable
 from functools import cache

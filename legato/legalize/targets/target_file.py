@@ -1,7 +1,5 @@
 """Finding a target by name, and reading a user's own from TOML."""
 
-from __future__ import annotations
-
 import os
 import tomllib
 from collections.abc import Iterable

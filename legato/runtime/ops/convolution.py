@@ -1,7 +1,5 @@
 """Convolution, as a product or a fold over a view of all windows."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Matrix products of views, as tasks for the microkernel."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

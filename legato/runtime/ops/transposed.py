@@ -1,7 +1,5 @@
 """Transposed convolution, as one convolution for each phase of the output."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

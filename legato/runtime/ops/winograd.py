@@ -1,7 +1,5 @@
 """Tasks for Winograd's convolution, where it is the quicker one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

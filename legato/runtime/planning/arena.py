@@ -4,8 +4,6 @@ A result takes the place of an operand that dies with it. A buffer that never le
 shrinks to one tile for each worker. The others share one arena, by the steps in which they live.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Decides which elementwise results are stored, and which are computed where they are read."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

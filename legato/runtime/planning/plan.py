@@ -1,7 +1,5 @@
 """A plan: tables of steps for one set of shapes, ready to run."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

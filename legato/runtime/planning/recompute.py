@@ -5,8 +5,6 @@ like any other tasks. But a gradient graph reads the probabilities much later, w
 whole matrix alive. With a second copy of those nodes, both passes hold one block of rows at a time.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -5,8 +5,6 @@ That one mechanism gives a product its epilogue, runs a norm or a softmax in a s
 memory, and takes attention block by block, however the model spelled them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

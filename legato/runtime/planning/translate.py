@@ -3,8 +3,6 @@
 An elementwise op only extends a formula, and a movement op changes its views.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -156,7 +154,9 @@ class Translator:
             range(starts.size) if axes is None else axes.ints(),
             starts.ints(), ends.ints(), [1] * starts.size if steps is None else steps.ints(),
         )  # fmt: skip
-        taken = {axis % x.rank: shapes.slice_range(x.shape[axis], *rest) for axis, *rest in bounds}
+        taken = {
+            axis % x.rank: shapes.slice_range(x.static_shape[axis], *rest) for axis, *rest in bounds
+        }
 
         def narrowed(view: View) -> View:
             for axis, part in taken.items():
@@ -203,7 +203,7 @@ class Translator:
             return self.work.move(self[x], lambda view: view.narrow(axis, at, 1).reshape(shape))
         source = self.work.plain(formulas.load(self.stored(x)), [axis])
         still = (*source.axes[:axis], *[()] * indices.rank, *source.axes[axis + 1 :])
-        spread = (*[1] * axis, *indices.shape, *[1] * (x.rank - axis - 1))
+        spread = (*[1] * axis, *indices.static_shape, *[1] * (x.rank - axis - 1))
         if indices.size < math.prod(shape):
             self.stored(indices)
         index = self.work.move(self[indices], lambda view: view.reshape(spread)).expand(shape)

@@ -1,7 +1,5 @@
 """The tasks of a plan, and the ways to add a loop to them: write, reduce and scatter."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

@@ -109,7 +109,9 @@ def test_horizontal_reductions(lanes):
 
     def write(k):
         v, target = k.pointer("float64").load(lanes), k.pointer("float64")
-        for i, result in enumerate([*map(v.reduce, (operator.add, operator.mul, maximum, minimum)), (v > 1).any(), v.all()]):
+        for i, result in enumerate(
+            [*map(v.reduce, (operator.add, operator.mul, maximum, minimum)), (v > 1).any(), v.all()]
+        ):
             target[i] = result.astype("float64")
 
     run(write, x, out)
