@@ -104,7 +104,8 @@ class Rule:
     def __call__(self, g: Builder, node: Node) -> list[Tensor | None] | None:
         if self.keywords is not None and (unknown := node.attrs.keys() - self.keywords):
             raise UnsupportedError(f"attribute '{min(unknown)}' of {node.op} is not supported")
-        if self.priority != _USER and node.domain != "legato" and not schemas.schema(node.op):
+        is_ours = node.domain == "legato" and node.proto is None
+        if self.priority != _USER and not is_ours and not schemas.schema(node.op):
             self._check_operands(node)
         with about_rule(self.function):
             results = self.function(g, *node.inputs, **self._attrs(node))

@@ -170,6 +170,8 @@ def _adaptive_counts(x: Tensor, output_size: Tensor, rank: int) -> Sequence[Dim]
 
 def _adaptive_table(g: Builder, size: Dim, count: Dim) -> tuple[Tensor, Tensor]:
     """As many positions from each window's start as the widest needs, and the windows' ends."""
+    if dims.at_least(0, count):
+        raise ModelError(f"cannot pool to the size {count}")
     widest = dims.exact_quotient(size, count)
     shape = (dims.ceil_div(size, count) + 1 if widest is None else widest, count)
     scaled = g.iota(shape, 1) * size
