@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Node, Tensor, dims
 from legato.ir.control import Body
+from legato.ir.dims import axis_index
 from legato.legalize.registry import lowering
 from legato.legalize.rules.movement import split
 
@@ -45,7 +46,7 @@ def _pieces(
 ) -> list[Tensor]:
     if sizes is not None and sizes.rank:
         return split(g, x, sizes, axis=axis, outputs=int(sizes.size))
-    total, step = int(x.shape[axis]), 1 if sizes is None else sizes.item()
+    total, step = int(x.shape[axis_index(axis, x.rank)]), 1 if sizes is None else sizes.item()
     if step < 1:
         raise ModelError(f"cannot split into parts of {step}")
     parts = [g.narrow(x, axis, i, min(step, total - i)) for i in range(0, total, step)]
