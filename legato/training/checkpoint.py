@@ -1,7 +1,6 @@
 """Checkpoints: one .npz in a folder, replaced atomically. `docs/training.md` gives the format."""
 
 import json
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,9 @@ class Checkpoint:
                 for name, array in state.items():
                     _bytes(array)[:] = archive[f"tensor_{places[name]}"].reshape(array.nbytes)
                 return History.from_json(header["history"])
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except (LegatoError, MemoryError):
+            raise
+        except Exception as error:  # zipfile and NumPy raise many kinds on damaged bytes
             raise LegatoError(f"{self.path} is damaged; delete it to start again") from error
 
     def _check(self, header: dict[str, Any]) -> None:

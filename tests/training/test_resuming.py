@@ -131,6 +131,17 @@ def test_a_damaged_or_newer_checkpoint_is_refused(folder):
         legato.train(classifier(), samples(8), checkpoint=folder, resume=True)
 
 
+@pytest.mark.parametrize("offset, value", [(6, 255), (8, 1), (8, 64), (10, 99), (10, 8)])
+def test_a_checkpoint_with_a_damaged_zip_entry_is_refused(folder, offset, value):
+    """The entry's version, its flags of encryption and its method of compression."""
+    file = folder / "checkpoint.npz"
+    content = bytearray(file.read_bytes())
+    content[content.index(b"PK\x01\x02") + offset] = value
+    file.write_bytes(content)
+    with pytest.raises(legato.LegatoError, match="damaged"):
+        legato.train(classifier(), samples(8), checkpoint=folder, resume=True)
+
+
 def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path):
     data = samples(12)
     data["x"][9, 0] = np.nan
