@@ -18,8 +18,9 @@ from catalog import THREADS
 from onnx import TensorProto, helper, numpy_helper
 
 import legato
-from legato.runtime.codegen import Kernel, cpu, fma, kernel
-from legato.runtime.execute.table import Call, Step, Table, grid
+from legato.runtime.codegen import Call, Kernel, cpu, fma, kernel
+from legato.runtime.execute.layout import Grid, Step
+from legato.runtime.execute.table import Table
 
 Shape = tuple[int, ...]
 RNG = np.random.default_rng(0)
@@ -54,7 +55,7 @@ def multiply_adds(k: Kernel) -> None:
 
 def peak_flops(steps: int = 2**20) -> float:
     call = Call(kernel(multiply_adds), [np.zeros(CHAINS * 16, np.float32)])
-    table = Table([Step([call], grid(steps, 1, steps // THREADS, 1))])
+    table = Table([Step([call], Grid(steps, 1, steps // THREADS, 1))])
     operations = 2 * steps * CHAINS * cpu.lanes("float32")
     return operations / best_seconds(lambda: table.run(threads=THREADS))
 

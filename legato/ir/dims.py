@@ -3,16 +3,23 @@
 A symbol is never negative, but may be 0 or 1 at run time. `a == b` means provably equal, so
 `a != b` only means that no proof was found. Using a symbolic dimension where Python needs a number
 (`range(n)`, `n < 3`, `if n`) raises an error instead of guessing.
+
+The runtime plans with an `example`, which knows what its symbols are in one run. That settles every
+question about them but `==`, and remembers its answers as the conditions of the plan.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from legato.errors import ModelError, UnsupportedError
 
@@ -29,6 +36,10 @@ class Symbol:
         return self.kind in ("name", "unknown")
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         if self.is_atom:
             return str(self.args[0]) if self.kind == "name" else f"?{self.args[0]}"
         if self.kind == "//":
@@ -68,19 +79,10 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        if not _is_dim(other):
-            return NotImplemented
-        total = Counter(self.terms)
-        total.update(_terms(other))
-        return _polynomial(total)
+        return _sum(self, other) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not _is_dim(other):
-            return NotImplemented
-        total: Terms = Counter()
-        for (a, p), (b, q) in itertools.product(self.terms.items(), _terms(other).items()):
-            total[tuple(sorted(a + b, key=str)) if a and b else a + b] += p * q
-        return _polynomial(total)
+        return _product(self, other) if _is_dim(other) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -105,10 +107,33 @@ class Expr:
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _example(self, other: Dim = 0) -> Example:
+        if known := _example_of(self, other):
+            return known
         raise UnsupportedError(f"it needs a fixed size where the model has {self}; set it by --dim")
 
-    __bool__ = __index__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    def __bool__(self) -> bool:
+        return not self._example().equal(self, 0)
+
+    def __index__(self) -> int:
+        return self._example().pin(self)
+
+    def __ge__(self, other: Any) -> bool:
+        return self._example(other).is_not_negative(self - math.ceil(other))
+
+    def __le__(self, other: Any) -> bool:
+        return self._example(other).is_not_negative(math.floor(other) - self)
+
+    def __lt__(self, other: Dim) -> bool:
+        return not self >= other
+
+    def __gt__(self, other: Dim) -> bool:
+        return not self <= other
+
+    def __floor__(self) -> Expr:
+        return self
+
+    __ceil__ = __floor__
 
     def __repr__(self) -> str:
         def term(monomial: Monomial, factor: int) -> str:
@@ -123,34 +148,76 @@ Shape: TypeAlias = tuple[Dim, ...]
 _serials: Iterator[int] = itertools.count()
 
 
+class Example(Protocol):
+    def knows(self, dim: Dim) -> bool: ...
+
+    def is_not_negative(self, dim: Dim) -> bool: ...
+
+    def equal(self, a: Dim, b: Dim) -> bool: ...
+
+    def pin(self, dim: Dim) -> int: ...
+
+
+example: ContextVar[Example | None] = ContextVar("example", default=None)
+_remembered = functools.lru_cache(maxsize=2**14)  # models repeat their layers, and so their sizes
+
+
+def _example_of(a: Dim, b: Dim) -> Example | None:
+    known = example.get()
+    return known if known and known.knows(a) and known.knows(b) else None
+
+
 def _is_dim(value: object) -> bool:
-    return isinstance(value, Expr) or hasattr(value, "__index__")
+    return isinstance(value, Expr | int | np.integer)
 
 
-def _terms(dim: Dim) -> Terms:
+def terms(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
 
 
-def _polynomial(terms: Terms) -> Dim:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Expr(terms) if any(terms) else terms.get((), 0)
+def polynomial(terms: Terms) -> Dim:
+    kept = tuple((monomial, factor) for monomial, factor in terms.items() if factor)
+    return _expression(kept) if any(monomial for monomial, _ in kept) else terms.get((), 0)
+
+
+@_remembered
+def _expression(terms: tuple[tuple[Monomial, int], ...]) -> Expr:
+    return Expr(dict(terms))
+
+
+@_remembered
+def _sum(a: Expr, b: Dim) -> Dim:
+    total = Counter(a.terms)
+    total.update(terms(b))
+    return polynomial(total)
+
+
+@_remembered
+def _product(a: Expr, b: Dim) -> Dim:
+    total: Terms = Counter()
+    for (x, p), (y, q) in itertools.product(a.terms.items(), terms(b).items()):
+        total[tuple(sorted(x + y, key=str)) if x and y else x + y] += p * q
+    return polynomial(total)
 
 
 def _symbol(kind: str, *args: Any) -> Expr:
     return Expr({(Symbol(kind, args),): 1})
 
 
+@_remembered
 def _divide(a: Dim, b: Dim) -> Dim:
     """Floor division by a positive `b`. A symbolic `b` also needs an `a` that is not negative."""
+    if b == 0:
+        raise ModelError("a size is divided by 0")
     if isinstance(b, Expr):
         quotient = exact_quotient(a, b)
         return _symbol("//", a, b) if quotient is None else quotient
-    whole = _polynomial({monomial: factor // b for monomial, factor in _terms(a).items()})
+    whole = polynomial({monomial: factor // b for monomial, factor in terms(a).items()})
     rest = a - whole * b  # its coefficients lie in [0, b), so truncating division is right for it
     if isinstance(rest, int):
         return whole
     common = math.gcd(b, *(factor for monomial, factor in rest.terms.items() if monomial))
-    rest = _polynomial({monomial: factor // common for monomial, factor in rest.terms.items()})
+    rest = polynomial({monomial: factor // common for monomial, factor in rest.terms.items()})
     return whole + _symbol("//", rest, int(b) // common)
 
 
@@ -175,18 +242,19 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+@_remembered
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b`, if it provably leaves no remainder."""
     if b == 0:
         return None
     quotient: Dim = 0
-    divisor, factor = max(_terms(b).items(), key=_degree)
+    divisor, factor = max(terms(b).items(), key=_degree)
     while a != 0:
-        monomial, coefficient = max(_terms(a).items(), key=_degree)
+        monomial, coefficient = max(terms(a).items(), key=_degree)
         if coefficient % factor or Counter(divisor) - Counter(monomial):
             return None
         left = tuple((Counter(monomial) - Counter(divisor)).elements())
-        term = _polynomial({left: coefficient // factor})
+        term = polynomial({left: coefficient // factor})
         quotient, a = quotient + term, a - term * b
     return quotient
 
@@ -197,7 +265,39 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
 
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether `a >= b` can be proved."""
-    return all(factor >= 0 for factor in _terms(a - b).values())
+    difference = a - b
+    if known := _example_of(difference, 0):
+        return known.is_not_negative(difference)
+    return all(factor >= 0 for factor in terms(difference).values())
+
+
+def equal(a: Dim, b: Dim) -> bool | None:
+    """None if only the run can tell."""
+    if a == b or is_static((a, b)):
+        return a == b
+    if known := _example_of(a, b):
+        return known.equal(a, b)
+    return False if at_least(a, b + 1) or at_least(b, a + 1) else None
+
+
+def pinned(dim: Dim) -> Dim:
+    """Its value if there is an example, for a formula that is far better with a fixed size."""
+    known = _example_of(dim, 0)
+    return known.pin(dim) if known else dim
+
+
+def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """With some of its atoms replaced."""
+    if not isinstance(dim, Expr) or dim.atoms.isdisjoint(values):
+        return dim
+
+    def value(symbol: Symbol) -> Dim:
+        if symbol.is_atom:
+            return values.get(symbol, _symbol(symbol.kind, *symbol.args))
+        combine = {"max": maximum, "min": minimum, "broadcast": broadcast_dim}.get(symbol.kind)
+        return functools.reduce(combine or _divide, (substituted(x, values) for x in symbol.args))
+
+    return sum(factor * product(map(value, monomial)) for monomial, factor in dim.terms.items())
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -226,7 +326,11 @@ def broadcast_dim(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1:
         return b
-    if isinstance(a, int) and isinstance(b, int):
+    if is_static((a, b)) or _example_of(a, b):
+        if equal(a, b):
+            return b if isinstance(b, int) else a
+        if equal(a, 1) or equal(b, 1):
+            return b if equal(a, 1) else a
         raise ModelError(f"sizes {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
@@ -251,7 +355,7 @@ def broadcast(*shapes: Sequence[Dim]) -> Shape:
 
 def same(a: Dim, b: Dim, what: str) -> Dim:
     """The better known of two sizes that a valid model keeps equal."""
-    if isinstance(a, int) and isinstance(b, int) and a != b:
+    if (is_static((a, b)) or _example_of(a, b)) and not equal(a, b):
         raise ModelError(f"{what} differ: {a} and {b}")
     return b if isinstance(b, int) else a
 

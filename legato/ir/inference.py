@@ -100,10 +100,6 @@ def _less(a: Dim, b: Dim) -> bool | None:
     return True if dims.at_least(b, a + 1) else False if dims.at_least(a, b) else None
 
 
-def _equal(a: Dim, b: Dim) -> bool | None:
-    return True if a == b else False if _less(a, b) or _less(b, a) else None
-
-
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -114,7 +110,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Max": dims.maximum,
     "Min": dims.minimum,
     "Less": _less,
-    "Equal": _equal,
+    "Equal": dims.equal,
     "Where": lambda condition, a, b: a if condition else b,
     "Cast": lambda a: a,
 }

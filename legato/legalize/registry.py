@@ -172,6 +172,10 @@ def lowered_ops() -> set[str]:
     return {op for op, rules in _all_rules().items() if rules}
 
 
+def has_user_rules() -> bool:
+    return any(rule.priority == _USER for rules in _rules.values() for rule in rules)
+
+
 def has_user_lowering(op: str) -> bool:
     rules = rules_for(op)
     return bool(rules) and rules[0].priority == _USER

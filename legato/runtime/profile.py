@@ -41,10 +41,9 @@ def profile(program: Program, feeds: Mapping[str, Any]) -> list[NodeTime]:
     ops = {node.origin: node.op_type for node in program.graph.walk()}
     rows: dict[str, NodeTime] = {}
     for step in min(runs, key=lambda run: sum(each.seconds for each in run)):
-        name = max(step.tasks, key=lambda task: task.work).origin
+        name, *others = step.origins
         row = rows.setdefault(name, NodeTime(name, ops.get(name, "")))
-        row.seconds += float(step.seconds)
-        row.flops += sum(task.flops for task in step.tasks)
-        others = (task.origin for task in step.tasks if task.origin != name)
+        row.seconds += step.seconds
+        row.flops += step.flops
         row.fused = list(dict.fromkeys([*row.fused, *others]))
     return sorted(rows.values(), key=lambda row: -row.seconds)

@@ -17,8 +17,8 @@ from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize import registry
 from legato.legalize.lowerer import Lowerer
 from legato.runtime.execute.threads import default_threads
-from legato.runtime.resources import Resources
-from legato.runtime.stage import Routine
+from legato.runtime.routine import Resources, Routine
+from legato.runtime.source import Source
 
 _MOST_ROUTINES = 256  # one for each choice of inputs and outputs
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -58,13 +58,12 @@ class Program:
             i: positions[id(into[n])] for i, n in enumerate(names) if id(into.get(n)) in positions
         }
         with self._lock:
-            self.resources.start_run()
             try:
                 results = self._routine(tuple(fed), names, updates)(arrays)
             except MemoryError:
                 raise UnsupportedError("there is not enough memory to run it") from None
             finally:
-                self.resources.end_run()
+                self.resources.memory.end_run()
         return _handed_over(results, [into.get(name) for name in names], arrays)
 
     def _routine(
@@ -74,10 +73,11 @@ class Program:
         if key not in self._routines:
             inputs, outputs = [self.inputs[n] for n in fed], [self.outputs[n] for n in names]
             graph = Graph(inputs, outputs, self.graph.nodes, self.graph.initializers).pruned()
-            defaults = {x: x.default for name, x in self.inputs.items() if name not in fed}
+            unfed = (x for name, x in self.inputs.items() if name not in fed)
+            defaults = {x: x.default for x in unfed if x.default is not None}
             if len(self._routines) > _MOST_ROUTINES:
                 self._routines.clear()
-            self._routines[key] = Routine(self.resources, graph, defaults, updates=updates)  # type: ignore[arg-type]
+            self._routines[key] = Routine.of(self.resources, Source(graph, defaults, (), updates))
         return self._routines[key]
 
 

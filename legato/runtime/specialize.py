@@ -1,112 +1,269 @@
-"""Lowers a graph for the runtime, given its inputs' shapes, and folds all shape arithmetic.
+"""Lowers a graph for the runtime, so that every size is an expression over the run's numbers.
 
-Where a shape depends on data, only the nodes before it become static. The others are handed back
+Where a shape depends on data, only the nodes before it can be planned. The others are handed back
 as a graph of their own, to be specialized in turn when that data is known.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from legato.errors import ModelError
-from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives, traits
-from legato.ir.emitter import array_key
+from legato.ir import Graph, Module, Node, Tensor, dims, dtypes, inference, primitives
+from legato.ir.dims import Dim, Symbol
 from legato.ir.graph import needed
 from legato.ir.tensor import UnknownValue
+from legato.ir.window import Window
 from legato.legalize import registry
 from legato.legalize.driver import refusal
 from legato.legalize.lowerer import Lowerer
+from legato.legalize.rules.transposed_convolution import check_operands
 from legato.legalize.signatures import operand_dtypes
+from legato.runtime.parameters import (
+    LARGEST_PARAMETER,
+    NUMBERS,
+    SIZES,
+    exact_shape,
+    is_known,
+    parameters,
+)
+from legato.runtime.planning.translate import LISTED
 from legato.runtime.shortcuts import SHORTCUTS
+from legato.runtime.sizes import Guards
+from legato.runtime.weights import Share
 
 # Beside the primitives, the runtime has these.
 NATIVE = {"Abs", "ConvTranspose", "LessOrEqual", "MaxPool", "Or", "ReduceMin", "Relu"}
-ON_HOST = ("NonZero", "Loop")  # run between two plans, since their results' shapes are not known
-# For each op, the inputs that a plan needs as numbers.
-_PARAMETERS = {op: slice(1, None) for op in (*traits.RESHAPES, "Expand", "Slice", "TopK")}
-_PARAMETERS |= {f"Reduce{kind}": slice(1, None) for kind in ("Sum", "Prod", "Max", "Min")}
-_PARAMETERS |= {"Pad": slice(1, 2), "Range": slice(None), "If": slice(None)}
-_LARGEST_PARAMETER = 64
+_LOOKED_THROUGH = ("Optional", "SequenceConstruct", "SequenceEmpty")  # by their readers
+_EXACT_IN_FLOAT32 = 2**24
 
 
 @dataclass
 class Specialized:
-    static: list[Node]
-    on_host: list[Node]  # their inputs are static
+    planned: list[Node]
+    loops: list[Node]  # whose inputs are planned, but not all shapes within
     later: list[Node]
-    decisive: list[Tensor]  # static tensors whose values the later nodes need as constants
+    decisive: list[Tensor]  # planned tensors whose values the later nodes need for their shapes
     results: list[Tensor]
 
 
 class Specializer(Lowerer):
     fold_weights = True
+    trusts_shapes = False
 
-    def __init__(self, module: Module, shared: Callable[..., Any]) -> None:
+    def __init__(
+        self, module: Module, shared: Share, guards: Guards, meanings: Mapping[Symbol, Dim]
+    ) -> None:
+        """`meanings` are those of the symbols that the graph has from an earlier stage."""
         super().__init__(module)
-        self.shared = shared
+        self.shared, self.guards, self.meanings = shared, guards, meanings
         self.waiting: set[Tensor] = set()
+
+    # Which nodes stay
 
     def refuses(self, node: Node) -> str | None:
         if registry.has_user_lowering(node.op):
             return "it has a user's rule"
         if node.op in NATIVE and _reads_only_weights(node):
             return "its formula is folded once for all plans"
-        if node.op in NATIVE or primitives.is_primitive(node):
+        if node.op in NATIVE or (primitives.is_primitive(node) and node.op not in SHORTCUTS):
             return super().refuses(node) or _foreign_kind(node)
         return f"the runtime has no kernel for this {node.op_type}"
 
     def lower(self, node: Node) -> Sequence[Tensor | None]:
         is_plain = not (node.is_legacy or node.defect or registry.has_user_lowering(node.op))
-        if node.op in SHORTCUTS and is_plain:
-            return registry.Rule(SHORTCUTS[node.op], 0)(self, node) or ()
-        return super().lower(node)
+        while True:
+            try:
+                if node.op in SHORTCUTS and is_plain:
+                    return registry.Rule(SHORTCUTS[node.op], 0)(self, node) or ()
+                return super().lower(node)
+            except UnknownValue as error:
+                x = error.tensor
+                if x.content is None or not self._knows(x.dims()):
+                    raise
+                x.learn(self._as_numbers(x))
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
-        if node.op in _PARAMETERS and not node.is_legacy:
-            inputs, where = list(node.inputs), _PARAMETERS[node.op]
-            inputs[where] = [self.const(x.value) if _is_pinned(x) else x for x in inputs[where]]
-            node.inputs = tuple(inputs)
+        if node.op == "Range" and (counted := self._in_integers(node)):
+            return counted
+        for table, prepare in ((SIZES, self._as_sizes), (NUMBERS, self._as_numbers)):
+            if node.op in table and not node.is_legacy:
+                inputs, where = list(node.inputs), table[node.op]
+                inputs[where] = [x if x is None else prepare(x) for x in inputs[where]]
+                if node.op in ("Reshape", "Expand", "TopK"):
+                    inputs[where] = map(self._as_shape, inputs[where])
+                node.inputs = tuple(inputs)
         return super().add(node)
 
+    def _as_sizes(self, x: Tensor) -> Tensor:
+        return self.const(x.value) if x.pinned and x.value is not None else x
+
+    def _as_numbers(self, x: Tensor) -> Tensor:
+        if x.content is None or not self._knows(x.dims()):
+            return self._as_sizes(x)
+        return self.listed(map(dims.pinned, x.dims()), x.shape, x.dtype)
+
+    def _as_shape(self, x: Tensor) -> Tensor:
+        """In a shape, 1, 0 and -1 mean something of their own."""
+        if x.content is None or not self._knows(x.dims()):
+            return x
+        return self.listed(map(self.guards.settled, x.dims()), x.shape, x.dtype)
+
+    def _in_integers(self, node: Node) -> list[Tensor] | None:
+        """Exporters count to a size in floats, where it is only a number."""
+        if len(node.inputs) != len(("start", "limit", "delta")) or None in node.inputs:
+            return None
+        start, limit, delta = node.inputs
+        size = limit.behind({"Cast"})
+        if limit.known_dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or size.content is None:
+            return None
+        is_direct = limit.node is not None and limit.node.inputs[0] is size
+        if not is_direct or not all(
+            x.value is not None and x.item() % 1 == 0 for x in (start, delta)
+        ):
+            return None
+        bounds = [int(start.item()), size.dims()[0], int(delta.item())]
+        if not self._knows(bounds) or not all(
+            -_EXACT_IN_FLOAT32 < n < _EXACT_IN_FLOAT32 for n in bounds
+        ):
+            return None
+        return [self.op("Range", *map(self.size, bounds)).astype(limit.dtype)]
+
+    # Sizes
+
+    def _knows(self, sizes: Iterable[Dim]) -> bool:
+        return all(map(self.guards.knows, sizes))
+
+    def is_sized(self, x: Tensor) -> bool:
+        return x.known_dtype is not None and x.known_shape is not None and self._knows(x.shape)
+
+    def listed(self, sizes: Iterable[Dim], shape: Sequence[Dim], dtype: Any) -> Tensor:
+        """Sizes as a tensor, which costs nothing unless a kernel reads it."""
+        content = np.array(list(sizes), object).reshape(shape)
+        if dims.is_static(content.flat):
+            return self.const(content.astype(dtype))
+        key = (LISTED, dtype, tuple(shape), *content.flat)
+        if (y := self.recall(key)) is None:
+            y = self.remember(key, Tensor(np.dtype(dtype), shape))
+            y.content = content
+            self.attach(Node(LISTED, (), {}, (y,), origin=self.origin))
+        return y
+
+    def sizes(self, shape: Iterable[Dim]) -> Tensor:
+        shape = tuple(shape)
+        if self._knows(shape):
+            return self.listed(shape, [len(shape)], dtypes.INT64)
+        return super().sizes(shape)
+
+    def can_compute(self, dim: Dim) -> bool:
+        return self.guards.knows(dim) or super().can_compute(dim)
+
+    def recall(self, key: Hashable) -> Any:
+        """A symbol of the run is read from a tensor that exists only to have it as its size."""
+        if isinstance(key, Symbol) and self.guards.knows(size := dims.polynomial({(key,): 1})):
+            source = Tensor(dtypes.BOOL, [size])
+            source.g = self
+            return source, 0
+        return super().recall(key)
+
+    def assume(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """What a rule knows of valid models is checked, wherever it can be."""
+        if not self.is_sized(x):
+            return super().assume(x, shape)
+        if x.rank != len(shape) or False in map(dims.equal, x.shape, shape):
+            raise ModelError(f"expected the shape {dims.show(shape)}, not {dims.show(x.shape)}")
+        return x
+
+    def _folded(self, node: Node) -> list[Tensor | None] | None:
+        y = node.outputs[0] if len(node.outputs) == 1 else None
+        if y is not None and y.content is not None and self._knows(y.dims()):
+            return [self.listed(y.dims(), y.shape, y.dtype)]
+        return super()._folded(node)
+
+    # Types
+
     def infer(self, node: Node) -> None:
-        if _reads_only_weights(node):
-            return self._fold_weights(node, node.reads())
-        super().infer(node)
+        reads_only_weights = _reads_only_weights(node)
+        inference.infer(node, fold_weights=not reads_only_weights)
+        if reads_only_weights and node.op != "Expand" and node.output.value is None:
+            arrays = [None if x is None else x.numpy() for x in node.inputs]
+            attrs = tuple(node.attrs.items())
+            for index, y in enumerate(node.outputs):
+                if (value := self.shared(_fold, node.op, attrs, index, *arrays)) is not None:
+                    y.learn(Tensor.holding(value))
         # Whether these get folded would depend on their size, and so would the kernels to compile.
         if node.op in ("Range", "Expand"):
             node.output.pinned = True
+        if node.inputs and not all(x.is_static and x.content is None for x in node.reads()):
+            if all(map(self.is_sized, node.reads())) and all(map(is_known, parameters(node))):
+                node.output.known_shape = exact_shape(node)
+            self._settle(node)
 
-    def _fold_weights(self, node: Node, given: list[Tensor]) -> None:
-        def fold() -> tuple[list[Tensor], list[Any]]:
-            inference.infer(node, fold_weights=node.op != "Expand")
-            known = [Tensor() for _ in node.outputs]
-            for twin, y in zip(known, node.outputs):
-                twin.learn(y)
-            return known, [x.value for x in given]  # the key holds their identities
+    def describe(self, node: Node) -> None:
+        """The formulas of ops with windows would ask more of the sizes than their kernels do."""
+        is_window = node.op in ("MaxPool", "ConvTranspose") and node.refusal is None
+        if not is_window or node.inputs[0].is_static or not all(map(self.is_sized, node.reads())):
+            return super().describe(node)
+        x = node.inputs[0]
+        if node.op == "MaxPool":
+            shape = (
+                *x.shape[:2],
+                *Window.for_pooling(x.shape[2:], **node.attrs).output(x.shape[2:]),
+            )
+        else:
+            w, group = node.inputs[1], node.attrs.get("group", 1)
+            check_operands(x, w, node.input(2), group)
+            sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **node.attrs)[1]
+            shape = (x.shape[0], w.shape[1] * group, *sizes)
+        for y, dtype in zip(node.outputs, (x.dtype, dtypes.INT64)):
+            if y is not None:
+                y.known_dtype, y.known_shape = dtype, shape
 
-        key = (node.op, repr(node.attrs), *(array_key(x.numpy()) for x in given))
-        for y, known in zip(node.outputs, self.shared(key, fold)[0]):
-            y.learn(known)
+    def _settle(self, node: Node) -> None:
+        for y in node.results():
+            if y.known_shape and not dims.is_static(y.shape):
+                y.known_shape = tuple(map(self.guards.settled, y.shape))
+                if any(isinstance(n, int) and n < 0 for n in y.shape):
+                    raise ModelError("its result would have a negative size")
+
+    # What has to wait
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
-        if old.subgraphs() or self.waiting.isdisjoint(mapping.get(x, x) for x in old.inputs):
-            return super().replay_node(old, mapping)
-        outputs = tuple(None if y is None else Tensor(name=y.name) for y in old.outputs)
-        inputs = tuple(mapping.get(x, x) for x in old.inputs)
-        mapping.update(
-            (x, y) for x, y in zip(old.outputs, outputs) if x is not None and y is not None
-        )
-        return self.attach(replace(old, inputs=inputs, outputs=outputs, refusal=None))
+        if old.op == LISTED:
+            sizes = [dims.substituted(n, self.meanings) for n in old.output.dims()]
+            mapping[old.output] = self.listed(sizes, old.output.shape, old.output.dtype)
+        elif old.subgraphs() or self.waiting.isdisjoint(mapping.get(x, x) for x in old.inputs):
+            super().replay_node(old, mapping)
+        else:
+            outputs = tuple(None if y is None else Tensor(name=y.name) for y in old.outputs)
+            inputs = tuple(mapping.get(x, x) for x in old.inputs)
+            pairs = zip(old.outputs, outputs)
+            mapping.update((x, y) for x, y in pairs if x is not None and y is not None)
+            self.attach(replace(old, inputs=inputs, outputs=outputs, refusal=None))
 
     def attach(self, node: Node) -> None:
+        self._settle(node)
         super().attach(node)
-        if node.op == "SequenceConstruct":  # its readers look through it
-            waits = False
-        else:
-            waits = node.op in ("If", *ON_HOST) or node.refusal is not None
-            waits = waits or not all(y.is_static for y in node.results())
-        if waits or not self.waiting.isdisjoint(node.inputs):
+        if not self.waiting.isdisjoint(node.reads()) or self._must_wait(node):
             self.waiting.update(node.results())
+
+    def _must_wait(self, node: Node) -> bool:
+        if node.op in _LOOKED_THROUGH:
+            return False
+        if node.refusal is not None or not all(map(self.is_sized, node.results())):
+            return True
+        if node.op in primitives.CONTROL_FLOW:
+            return not self.guards.is_symbolic or not all(
+                map(self._fits_in_table, node.subgraphs())
+            )
+        return not all(map(is_known, parameters(node)))
+
+    def _fits_in_table(self, body: Graph) -> bool:
+        tensors = [*body.tensors(), *(output.tensor for output in body.outputs)]
+        is_plain = all(self.is_sized(x) and x.dtype in dtypes.ORDINARY for x in tensors)
+        return is_plain and self.waiting.isdisjoint(tensors)
 
     def specialize(self, graph: Graph, mapping: dict[Tensor, Tensor]) -> Specialized:
         results = self.replay(graph, mapping)
@@ -116,26 +273,45 @@ class Specializer(Lowerer):
         for node in needed(self.nodes, results)[0]:
             is_first = late.isdisjoint(node.reads())
             if is_first and self.waiting.isdisjoint(node.outputs) and node.refusal is None:
-                parts.static.append(node)
+                parts.planned.append(node)
                 continue
             late.update(node.results())
-            if is_first and node.op in ON_HOST and node.refusal is None:
-                parts.on_host.append(node)
+            decisive = self._decisive(node) if is_first else []
+            if is_first and node.op == "Loop" and node.refusal is None and not decisive:
+                parts.loops.append(node)
                 continue
             parts.later.append(node)
-            if is_first and (decisive := _decisive(node)):
-                parts.decisive += decisive
-            elif is_first:
+            parts.decisive += decisive
+            if is_first and not decisive:
                 stuck.append(node)
-        if stuck and not parts.on_host and not parts.decisive:
+        if stuck and not parts.loops and not parts.decisive:
             self._give_up(stuck)
         return parts
+
+    def _decisive(self, node: Node) -> list[Tensor]:
+        """The inputs whose values would let a node be planned."""
+        candidates = parameters(node) or node.inputs
+        if node.op == "Loop" and node.refusal is None:
+            is_simple = self.guards.is_symbolic and self._fits_in_table(node.attrs["body"])
+            candidates = node.inputs[:2] if is_simple else ()
+        unknown = [x for x in candidates if x is not None and not is_known(x) and self.is_sized(x)]
+        if isinstance(node.refusal, UnknownValue) and node.refusal.tensor in unknown:
+            return [node.refusal.tensor]
+        return [x for x in unknown if x.size <= LARGEST_PARAMETER]
 
     def _give_up(self, stuck: list[Node]) -> None:
         for node in stuck:
             if node.refusal is None:
-                raise ModelError(f"{node.label}: the shape of its result cannot be found")
+                raise ModelError("the shape of its result cannot be found").at(node.origin)
         raise refusal("cannot run the model", self, stuck)
+
+
+def _fold(op: str, attrs: Any, index: int, *arrays: np.ndarray | None) -> np.ndarray | None:
+    """One result of a primitive, unless it is too large to be worth keeping."""
+    inputs: Any = tuple(None if array is None else Tensor.holding(array) for array in arrays)
+    node = Node(op, inputs, dict(attrs), (Tensor(), Tensor()) if op == "TopK" else (Tensor(),))
+    inference.infer(node, fold_weights=True)
+    return node.outputs[index].value
 
 
 def _foreign_kind(node: Node) -> str | None:
@@ -151,16 +327,3 @@ def _foreign_kind(node: Node) -> str | None:
 def _reads_only_weights(node: Node) -> bool:
     given = [x for x in node.inputs if x is not None]
     return all(x.is_constant for x in given) and any(x.size > inference.SMALL for x in given)
-
-
-def _is_pinned(x: Tensor | None) -> bool:
-    return x is not None and x.pinned and x.value is not None
-
-
-def _decisive(node: Node) -> list[Tensor]:
-    """The inputs whose values would let a node be specialized."""
-    candidates = node.inputs[_PARAMETERS.get(node.op, slice(None))]
-    unknown = [x for x in candidates if x is not None and x.value is None and x.is_static]
-    if isinstance(node.refusal, UnknownValue) and node.refusal.tensor in unknown:
-        return [node.refusal.tensor]
-    return [x for x in unknown if x.size <= _LARGEST_PARAMETER]

@@ -18,7 +18,7 @@ from legato.autodiff.step import Step
 from legato.errors import LegatoError, about, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
-from legato.runtime.execute.table import default_threads
+from legato.runtime.execute.threads import default_threads
 from legato.training import order, weights
 from legato.training.checkpoint import Checkpoint, difference
 from legato.training.data import Dataset, Source, read_data

@@ -9,6 +9,7 @@ import pytest
 
 import legato
 from legato.ir import limits
+from legato.runtime import storage
 from tests import large_models, mutation
 from tests.textual import opset_of, parsed
 
@@ -23,7 +24,8 @@ def calls(job, proto):
 
 
 @pytest.mark.parametrize("name", mutation.JOBS)
-def test_work_is_linear_in_the_length_of_a_chain(name):
+def test_work_is_linear_in_the_length_of_a_chain(name, monkeypatch):
+    monkeypatch.setattr(storage, "FEWEST_NODES", 10**6)  # a stored plan would cost nothing
     *_, short, long = (calls(mutation.JOBS[name], large_models.chain(n)) for n in (200, 200, 1200))
     assert long < 6.3 * short
     assert gc.isenabled()

@@ -5,6 +5,7 @@ import onnx
 
 import legato
 from legato.legalize.targets.target import Target
+from legato.runtime.sizes import Guards
 from legato.runtime.specialize import Specializer
 
 
@@ -28,7 +29,7 @@ def test_typing_a_transposed_convolution_copies_no_weights():
     weights = np.ones((16, 16, 3, 3), np.float32)
     proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     module, folded = legato.load(proto).module, []
-    g = Specializer(module, lambda key, fold: folded.append(key) or fold())
+    g = Specializer(module, lambda *recipe: folded.append(recipe), Guards(()), {})
     (y,) = g.replay(module.graph, g.adopt_inputs(module.graph))
     assert y.shape == (1, 16, 9, 9)
     assert not folded

@@ -5,11 +5,13 @@ from unittest import mock
 
 import numpy as np
 
+from legato.runtime import storage
 from legato.runtime.codegen.cpu import CACHE_LINE
+from legato.runtime.execute import worker
 from legato.runtime.kernels import gemm, winograd
+from legato.runtime.memory import Memory
 from legato.runtime.ops import products
 from legato.runtime.planning import fusion, schedule, worklist
-from legato.runtime.resources import Resources
 
 _POISON = 0xFF  # every float made of these bytes is NaN
 _MARGIN = 4096
@@ -18,7 +20,7 @@ _MARGIN = 4096
 @contextlib.contextmanager
 def poisoned_memory():
     """Arenas and outputs start as NaN, and nothing may be written around an arena."""
-    margins, new_output = [], Resources.output
+    margins, new_output = [], Memory.output
 
     def arena(self, size):
         memory = np.full(size + 2 * _MARGIN, _POISON, np.uint8)
@@ -31,9 +33,15 @@ def poisoned_memory():
         array.reshape(-1).view(np.uint8).fill(_POISON)
         return array
 
-    with mock.patch.multiple(Resources, arena=arena, output=output):
+    with mock.patch.multiple(Memory, arena=arena, output=output):
         yield
     assert all((margin == _POISON).all() for margin in margins), "a write missed the arena"
+
+
+def backwards(k, forwards=worker.worker):
+    """No tile may depend on another, which threads would reveal only now and then."""
+    with mock.patch.object(worker, "nth_tile", lambda index, count: count - 1 - index):
+        forwards(k)
 
 
 @contextlib.contextmanager
@@ -52,11 +60,6 @@ def low_thresholds(seed):
     def choose(*sizes):
         return side and winograd.Winograd(side, *sizes[:5])
 
-    def backwards(step, threads, tiling=schedule.PlannedStep.tiling):
-        """No tile may depend on another, which threads would reveal only now and then."""
-        tiles, bounds = tiling(step, threads)
-        return tiles[::-1].copy(), len(tiles) - bounds[::-1]
-
     changes = [
         (schedule, "_PART_WORK", pick(4, 64, 2048, 2**17)),
         (schedule, "_TILE_BYTES", pick(16, 256, 4096)),
@@ -68,7 +71,9 @@ def low_thresholds(seed):
         (fusion, "_LARGEST_FORMULA", pick(3, 48)),
         (gemm, "blocking", blocking),
         (winograd, "choose", choose),
-        (schedule.PlannedStep, "tiling", pick(schedule.PlannedStep.tiling, backwards)),
+        (worker, "worker", pick(worker.worker, backwards)),
+        (storage, "FEWEST_NODES", np.inf),
+        (gemm, "tallest", lambda columns, dtype: height),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:

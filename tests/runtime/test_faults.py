@@ -1,12 +1,12 @@
 """A session refuses what would harm the process, and lives through what its users do to it."""
 
+import dataclasses
 import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,11 +15,12 @@ import pytest
 
 import legato
 from legato.errors import ModelError
-from legato.runtime import resources
+from legato.runtime import routine
 from legato.runtime.codegen import cache
 from legato.runtime.planning import formulas
 from legato.runtime.planning.views import View
 from legato.runtime.planning.worklist import Worklist
+from legato.runtime.stage import Stage
 from tests.textual import noise, parsed
 
 SOFTPLUS = "(float[n, 300] x) => (float[n, 300] y) { y = Softplus (x) }"
@@ -115,17 +116,19 @@ def test_one_session_serves_many_threads_and_its_results_stay_valid():
         np.testing.assert_allclose(y, np.logaddexp(0, x[5:]), rtol=1e-5)
 
 
-def test_many_shapes_leave_few_plans():
-    session, plans = legato.Session(parsed(SOFTPLUS), threads=1), weakref.WeakSet()
-    session.program.resources.on_plan = lambda nodes, plan: plans.add(plan)
-    for rows in range(3 * resources.MOST_STAGES):
-        session.run(None, {"x": np.zeros((rows, 300), np.float32)})
+def test_many_plans_are_not_all_kept():
+    text = "(float n) => (y) { zero = Sub (n, n) one = Div (n, n) y = Range (zero, n, one) }"
+    stages_before = [x for x in gc.get_objects() if type(x) is Stage]
+    session = legato.Session(parsed(text), threads=1)
+    for count in range(1, 2 * routine.MOST_STAGES):  # a float that decides a shape is compiled in
+        assert session.run(None, {"n": count})[0].tolist() == list(range(count))
     gc.collect()
-    assert len(plans) == resources.MOST_STAGES
+    stages = [x for x in gc.get_objects() if type(x) is Stage]
+    assert len(stages) - len(stages_before) <= routine.MOST_STAGES + 2
 
 
 def test_a_model_with_more_stages_than_the_cache_holds_is_planned_once():
-    count = resources.MOST_STAGES + 5
+    count = routine.MOST_STAGES + 5
     links = (f"i{k} = NonZero (t{k}) t{k + 1} = Squeeze (i{k}, first)" for k in range(count))
     text = f"(int64[n] t0) => (t{count}) {{ {' '.join(links)} }}"
     session, plans = legato.Session(parsed(text, first=[0])), []
@@ -201,10 +204,10 @@ def test_two_processes_fill_one_cache(tmp_path):
 
 def test_a_full_cache_drops_its_oldest_files(tmp_path, monkeypatch):
     monkeypatch.setenv("LEGATO_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "MOST_FILES", 6)
+    store = dataclasses.replace(cache.KERNELS, most_files=6)
     (kernels := tmp_path / "kernels").mkdir()
     for age in range(6):
         (kernels / str(age)).touch()
         os.utime(kernels / str(age), (100 - age, 100 - age))
-    cache.write("new", b"code")
+    store.write("new", b"code")
     assert sorted(file.name for file in kernels.iterdir()) == ["0", "1", "2", "new"]

@@ -13,12 +13,13 @@ A kernel is a Python function that is run once, on symbolic values, to write its
 """
 
 from legato.runtime.codegen import cpu
-from legato.runtime.codegen.abi import Address, Call, Data, Integer, Kernel, Offsets
+from legato.runtime.codegen.abi import Address, Call, Data, Integer, Kernel, Nest, Offsets, Words
 from legato.runtime.codegen.compiler import Compiled, kernel
 from legato.runtime.codegen.memory import Pointer, Variable
 from legato.runtime.codegen.vector import Operand, Value, fma, libm, maximum, minimum, where
 
 __all__ = [
-    "Address", "Call", "Compiled", "Data", "Integer", "Kernel", "Offsets", "Operand", "Pointer",
-    "Value", "Variable", "cpu", "fma", "kernel", "libm", "maximum", "minimum", "where",
+    "Address", "Call", "Compiled", "Data", "Integer", "Kernel", "Nest", "Offsets", "Operand",
+    "Pointer", "Value", "Variable", "Words", "cpu", "fma", "kernel", "libm", "maximum", "minimum",
+    "where",
 ]  # fmt: skip

@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen.control import Writer, leaves
+from legato.runtime.codegen.control import Writer
 from legato.runtime.codegen.listing import Listing
 from legato.runtime.codegen.memory import Pointer
 from legato.runtime.codegen.vector import INT64, Value
+from legato.runtime.sizes import Size, is_fixed
 
 if TYPE_CHECKING:
     from legato.runtime.codegen.compiler import Compiled
+
+
+@dataclass(frozen=True)
+class Nest:
+    """An argument that points to the offset of each position in a nest of loops.
+
+    Its factors are sizes and strides, outermost first. The offsets are written for each run.
+    """
+
+    factors: tuple[tuple[Size, Size], ...] = ()
+
+    @property
+    def size(self) -> Size:
+        return math.prod(size for size, _ in self.factors)
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(*itertools.chain(*self.factors))
+
+
+@dataclass(frozen=True)
+class Words:
+    """An argument that points to some sizes."""
+
+    values: tuple[Size, ...]
 
 
 class Address(NamedTuple):
@@ -23,14 +52,15 @@ class Address(NamedTuple):
 
         bases[slot] + offset + worker * per_worker + band_start * per_band + part * per_part
 
-    The bases are given at each run. That of slot 0 is always 0, for absolute addresses.
+    The bases are given at each run. That of slot 0 is always 0, for absolute addresses. In the
+    place of a slot there may be the memory itself.
     """
 
-    slot: int
-    offset: int = 0
-    per_worker: int = 0
-    per_band: int = 0
-    per_part: int = 0
+    slot: int | np.ndarray | Nest | Words
+    offset: Size = 0
+    per_worker: Size = 0
+    per_band: Size = 0
+    per_part: Size = 0
 
 
 # The kinds of a kernel's arguments, for a NamedTuple that both its caller and the kernel use.
@@ -41,25 +71,13 @@ Record = TypeVar("Record")
 
 
 class Call(NamedTuple):
-    """A kernel and its arguments: ints, addresses and arrays, which are passed by address.
+    """A kernel and its arguments: sizes, addresses, and memory, which is passed by address.
 
     A record of arguments stands for its fields.
     """
 
     kernel: Compiled
     args: Sequence[Any]
-
-    def words(self) -> list[int]:
-        """The kernel's `args`. Every argument is spelled as an `Address`."""
-        words: list[int] = []
-        for arg in leaves(self.args, stop=Address):
-            if isinstance(arg, Address):
-                words += arg
-            elif isinstance(arg, np.ndarray):
-                words += (0, arg.ctypes.data, 0, 0, 0)
-            else:
-                words += (0, arg, 0, 0, 0)
-        return words
 
 
 class Tile(IntEnum):
@@ -80,6 +98,7 @@ class Status(IntEnum):
 
     ERROR = 0
     NOT_FINITE = 1
+    JUMP = 2
 
 
 class Kernel(Writer):
@@ -127,6 +146,10 @@ class Kernel(Writer):
 
     def flag_not_finite(self) -> None:
         self._status(Status.NOT_FINITE).atomic_exchange(1)
+
+    def jump(self) -> None:
+        """Have the table go on with the step that this one names, and not with the next."""
+        self._status(Status.JUMP).store(1)
 
     def _status(self, word: Status) -> Pointer:
         return Pointer.at(self.tile[Tile.STATUS], INT64) + word

@@ -30,6 +30,9 @@ class Compiled:
     def name(self) -> str:
         return self.write.__name__
 
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[Hashable, ...]]:
+        return kernel, (self.write, *self.spec)
+
     def ir(self) -> str:
         return str(_optimize(_trace(self.write, self.spec, self.name)))
 
@@ -66,13 +69,13 @@ def _load(write: Write, spec: tuple[Hashable, ...]) -> int:
     description = f"{write.__module__}.{write.__qualname__}{spec!r}"
     if "<" in write.__qualname__:  # a closure or a lambda: only its code tells it from another
         description += _trace(write, spec, "kernel")
-    key = cache.key(write.__code__.co_filename, description)
+    key = cache.KERNELS.key(description, write.__code__.co_filename)
     symbol = f"kernel_{key}"
     if address := _engine().get_function_address(symbol):
         return address
-    if (code := cache.read(key)) is None:
+    if (code := cache.KERNELS.read(key)) is None:
         code = _compile(write, spec, symbol)
-        cache.write(key, code)
+        cache.KERNELS.write(key, code)
     _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
     _engine().finalize_object()
     return _engine().get_function_address(symbol)

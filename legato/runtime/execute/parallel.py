@@ -41,10 +41,10 @@ def _through_cache() -> Any:
 
     So it gets a temporary one, whose files are kept as one checked entry of Legato's cache.
     """
-    key = cache.key(__file__, repr((numba.__version__, sys.version, __file__)))
+    key = cache.KERNELS.key(repr((numba.__version__, sys.version, __file__)))
     config: Any = numba.config
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
-        if stored := cache.read(key):
+        if stored := cache.KERNELS.read(key):
             zipfile.ZipFile(io.BytesIO(stored)).extractall(folder)
         before, config.CACHE_DIR = config.CACHE_DIR, folder
         try:
@@ -55,7 +55,7 @@ def _through_cache() -> Any:
             with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
                 for file in Path(folder).rglob("*.nb?"):
                     archive.write(file, file.relative_to(folder))
-            cache.write(key, packed.getvalue())
+            cache.KERNELS.write(key, packed.getvalue())
         return region
     return _compiled(cached=False)
 

@@ -16,7 +16,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from legato.runtime.alignment import aligned_empty
-from legato.runtime.codegen import Call, Data, Integer, Kernel, Offsets, Pointer, Value, cpu, kernel
+from legato.runtime.codegen import (
+    Call,
+    Data,
+    Integer,
+    Kernel,
+    Nest,
+    Offsets,
+    Pointer,
+    Value,
+    cpu,
+    kernel,
+)
 from legato.runtime.codegen.vector import maximum, minimum, where
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
@@ -27,10 +38,12 @@ from legato.runtime.kernels.microkernel import (
     panel_width,
 )
 from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.sizes import Size, typical
 
 _DEPTH = 512  # of a pass over C
 _COPY_DEPTH = 256  # of a pass for which B is packed on the way
 _STRIDED_DEPTH = 128  # of a pass in which each step reads another cache line of A
+_NEAR_STRIDE = 16  # elements
 _FAR_STRIDE = 8192  # bytes; such lines evict each other or miss the TLB, so A is copied first
 _COPY_ROWS = 384  # of A in scratch at a time
 _STRIP = 48  # A is copied in strips of this many rows: whole blocks and whole vectors
@@ -47,28 +60,28 @@ class Matrix(NamedTuple):
     """Element `[b, p, i, j]` is `data[batches[b] + p * plane + rows[i] + columns[j]]`."""
 
     data: Any
-    rows: ArrayLike
-    columns: ArrayLike
-    batches: ArrayLike = (0,)
-    plane: int = 0
+    rows: ArrayLike | Nest
+    columns: ArrayLike | Nest
+    batches: ArrayLike | Nest = Nest()
+    plane: Size = 0
 
 
 class Packed(NamedTuple):
     """A B of `n` columns, whose matrix `[b, p]` is packed at `data[batches[b] + p * plane]`."""
 
     data: Any
-    n: int
-    batches: ArrayLike = (0,)
-    plane: int = 0
+    n: Size
+    batches: ArrayLike | Nest = Nest()
+    plane: Size = 0
 
 
 class Result(NamedTuple):
     """A C, whose element `[b, p, i, j]` is `data[batches[b] + p * plane + rows[i] + j]`."""
 
     data: Any
-    rows: ArrayLike
-    batches: ArrayLike = (0,)
-    plane: int = 0
+    rows: ArrayLike | Nest
+    batches: ArrayLike | Nest = Nest()
+    plane: Size = 0
 
 
 class _Stack(NamedTuple):
@@ -116,8 +129,8 @@ def call(
     c: Result,
     scratch: Any,
     *,
-    planes: int = 1,
-    scale: int = 1,
+    planes: Size = 1,
+    scale: Size = 1,
     along_depth: bool = False,
 ) -> Call:
     """The product. `scratch` is `scratch_bytes` for each worker, best aligned to a cache line.
@@ -127,31 +140,35 @@ def call(
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
     """
     dtype = np.dtype(dtype)
-    a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), np.size(c.batches)
+    a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), offsets(c.batches).size
     packed, a_stride = isinstance(b, Packed), _depth_stride(a_rows, a_depth) * dtype.itemsize
 
     def stack(x: Matrix | Packed | Result) -> _Stack:
-        return _Stack(x.data, offsets(np.broadcast_to(offsets(x.batches), batches)), x.plane)
+        return _Stack(x.data, offsets(x.batches), x.plane)
 
     arguments = _Arguments(
-        batches=batches, planes=planes, m=len(a_rows), depth=len(a_depth), scale=scale,
-        n=b.n if isinstance(b, Packed) else np.size(b.columns),
+        batches=batches, planes=planes, m=a_rows.size, depth=a_depth.size, scale=scale,
+        n=b.n if isinstance(b, Packed) else offsets(b.columns).size,
         pass_depth=_STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH,
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
         a=stack(a), a_rows=a_rows, a_depth=a_depth, c=stack(c), c_rows=offsets(c.rows),
-        b=stack(b), b_depth=offsets(0 if isinstance(b, Packed) else b.rows),
-        b_columns=offsets(0 if isinstance(b, Packed) else b.columns),
+        b=stack(b), b_depth=offsets(Nest() if isinstance(b, Packed) else b.rows),
+        b_columns=offsets(Nest() if isinstance(b, Packed) else b.columns),
         scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
     return Call(kernel(gemm, dtype.name), [arguments])
 
 
-def _depth_stride(rows: NDArray[np.int64], depth: NDArray[np.int64]) -> int:
+def _depth_stride(rows: NDArray[np.int64] | Nest, depth: NDArray[np.int64] | Nest) -> int:
     """A's stride in depth, if it is long and the rows lie side by side. Otherwise 0."""
-    if len(rows) <= HEIGHT or len(depth) < 2 or rows[1] - rows[0] != 1:
+    if typical(rows.size) <= HEIGHT or depth.size == 1 or _first_stride(rows) != 1:
         return 0
-    stride = int(abs(np.diff(depth[:16])).min())
-    return stride if stride > 16 else 0
+    stride = abs(_first_stride(depth))
+    return stride if stride > _NEAR_STRIDE else 0
+
+
+def _first_stride(table: NDArray[np.int64] | Nest) -> int:
+    return typical(table.factors[-1][1]) if isinstance(table, Nest) else int(table[1] - table[0])
 
 
 def scratch_bytes(dtype: DTypeLike) -> int:
@@ -159,7 +176,7 @@ def scratch_bytes(dtype: DTypeLike) -> int:
 
 
 @functools.cache
-def _scratch_tables(dtype: np.dtype) -> list[NDArray[np.int64]]:
+def _scratch_tables(dtype: np.dtype) -> list[Any]:
     """Where the rows of B's panel are in scratch, and the rows and the depth of A's strips."""
     depth, (strip, row) = np.arange(_COPY_DEPTH), np.divmod(np.arange(_COPY_ROWS), _STRIP)
     width = panel_width(dtype)
@@ -201,7 +218,7 @@ def blocking(
     threads: int,
     dtype: DTypeLike = np.float32,
 ) -> tuple[int, int]:
-    """The rows, of the flattened `(b, i)`, and the columns of a tile, for `table.grid`.
+    """The rows, of the flattened `(b, i)`, and the columns of a tile, for a `Grid`.
 
     Large tiles read their operands less often; small ones stay in the cache and share out evenly.
     """
@@ -224,6 +241,11 @@ def blocking(
 
     tiles = [(rows, columns) for rows in sorted(heights) for columns in sorted(widths)]
     return min((tile for tile in tiles if tile[0] * min(tile[1], n) <= capacity), key=cost)
+
+
+def tallest(columns: int, dtype: DTypeLike) -> int:
+    """The most rows that a tile of so many columns should have."""
+    return max(min(_TILE_ROWS, _TILE_BYTES // (columns * np.dtype(dtype).itemsize)), HEIGHT)
 
 
 def _cuts(size: int, limit: int, multiple: int, threads: int) -> set[int]:

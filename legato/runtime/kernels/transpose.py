@@ -9,25 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from legato.runtime.codegen import Call, Kernel, Pointer, Value, cpu, kernel, minimum
+from legato.runtime.codegen import Call, Kernel, Nest, Pointer, Value, cpu, kernel, minimum
 
 ITEMSIZES = (4, 8)
 _ROWS_AHEAD = 12  # how far to prefetch, since the CPU does not follow long strides
 _BLOCK = 64  # rows and columns that are transposed together, to use up whole cache lines
 
 
-def offsets(table: ArrayLike) -> NDArray[np.int64]:
+def offsets(table: ArrayLike | Nest) -> NDArray[np.int64] | Nest:
     """An offset table in the form that kernels read."""
+    if isinstance(table, Nest):
+        return table
     return np.ascontiguousarray(table, np.int64).reshape(-1)
 
 
 def call(
     itemsize: int,
     dst: Any,
-    dst_row: ArrayLike,
+    dst_row: ArrayLike | Nest,
     src: Any,
-    src_row: ArrayLike,
-    src_column: ArrayLike,
+    src_row: ArrayLike | Nest,
+    src_column: ArrayLike | Nest,
 ) -> Call:
     """A copy of elements of one of the `ITEMSIZES`, whose tiles range over `i` and `j`."""
     args = [dst, offsets(dst_row), src, offsets(src_row), offsets(src_column)]

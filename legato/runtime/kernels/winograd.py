@@ -16,9 +16,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.runtime.codegen import Call, Kernel, Pointer, Value, cpu, fma, kernel, minimum, where
+from legato.ir import dims
+from legato.runtime.codegen import (
+    Call,
+    Kernel,
+    Nest,
+    Pointer,
+    Value,
+    cpu,
+    fma,
+    kernel,
+    minimum,
+    where,
+)
 from legato.runtime.kernels import gemm
 from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.sizes import Size
 
 SIDES = (2, 4)
 _FLOAT = np.dtype(np.float32)
@@ -43,9 +56,9 @@ class Winograd(NamedTuple):
     """
 
     side: int
-    batch: int
-    height: int
-    width: int
+    batch: Size
+    height: Size
+    width: Size
     channels: int
     outputs: int
 
@@ -54,15 +67,15 @@ class Winograd(NamedTuple):
         return (self.side + 2) ** 2
 
     @property
-    def down(self) -> int:
-        return math.ceil(self.height / self.side)
+    def down(self) -> Size:
+        return dims.ceil_div(self.height, self.side)
 
     @property
-    def across(self) -> int:
-        return math.ceil(self.width / self.side)
+    def across(self) -> Size:
+        return dims.ceil_div(self.width, self.side)
 
     @property
-    def squares(self) -> int:
+    def squares(self) -> Size:
         return self.batch * self.down * self.across
 
     @property
@@ -82,7 +95,7 @@ class Winograd(NamedTuple):
 
     def weight_call(self, w: Any, strides: Sequence[int], u: Any) -> Call:
         """Fill U from `w[output, channel, y, x]`, over tiles of channels by whole panels."""
-        output_stride, channel_stride, y_stride, x_stride = strides
+        output_stride, channel_stride, y_stride, x_stride = map(int, strides)
         taps = np.add.outer(np.arange(3) * y_stride, np.arange(3) * x_stride).ravel()
         order = np.argsort(taps)  # taps that are read in the order of memory need no gathering
         tables = (
@@ -100,22 +113,22 @@ class Winograd(NamedTuple):
         strides: Sequence[int],
         pads: Sequence[int],
         v: Any,
-        scale: int = 1,
+        scale: Size = 1,
     ) -> Call:
         """Fill V from images of `size` (height, width), with `strides` (image, y, x) and `pads`
         (top, left). Everything outside the images counts as zero."""
         layout = self.v_stride, _whole_lines(self.channels), self.channels
         sizes = scale, self.side, self.down, self.across, *size, *strides, *layout, *pads
-        return Call(kernel(winograd_input), [*sizes, x, v, np.zeros(self.channels, _FLOAT)])
+        return Call(kernel(winograd_input), [*sizes, x, v, Nest(((self.channels, 0),))])
 
-    def product_call(self, v: Any, u: Any, m: Any, scale: int = 1) -> Call:
-        squares, channels = np.arange(self.squares), np.arange(self.channels)
-        a = gemm.Matrix(v, squares * self.v_stride, channels, plane=_whole_lines(self.channels))
+    def product_call(self, v: Any, u: Any, m: Any, scale: Size = 1) -> Call:
+        v_rows, m_rows = (Nest(((self.squares, step),)) for step in (self.v_stride, self.m_stride))
+        a = gemm.Matrix(v, v_rows, Nest(((self.channels, 1),)), plane=_whole_lines(self.channels))
         b = gemm.Packed(u, self.outputs, plane=self.u_stride)
-        c = gemm.Result(m, squares * self.m_stride, plane=_whole_lines(self.outputs))
+        c = gemm.Result(m, m_rows, plane=_whole_lines(self.outputs))
         return gemm.call(_FLOAT, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
-    def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: int = 1) -> Call:
+    def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: Size = 1) -> Call:
         """Fill y, with `strides` (image, y, x), and raise the flag if any of it is not finite:
         the transforms spread an infinity or a NaN to outputs that it does not belong to."""
         layout = self.m_stride, _whole_lines(self.outputs), self.outputs

@@ -1,8 +1,11 @@
 """Convolution, as a product or a fold over a view of all windows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from legato.ir.window import Window
 from legato.runtime.alignment import aligned
@@ -12,6 +15,7 @@ from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import Axis, Level, View, coalesced, offsets
 from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import Size, is_fixed, typical
 
 _MOST_TAPS = 128  # of a kernel that is taken for a weight
 _FEW_CHANNELS = 8
@@ -29,6 +33,12 @@ def positions_and_taps(x: View, window: Any, counts: Any) -> tuple[list[Axis], l
     )
 
 
+def border_after(window: Window, sizes: Sequence[Size]) -> list[Size]:
+    """What the windows reach of it. Where that varies with the size, all of it."""
+    pairs = zip(window.overhang(sizes), window.after)
+    return [max(reached, 0) if is_fixed(reached) else max(pad, 0) for reached, pad in pairs]
+
+
 def grouped(work: Worklist, x: Formula, axis: int, groups: int) -> Formula:
     shape = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
     return work.move(x, lambda view: view.reshape(shape))
@@ -43,7 +53,7 @@ def with_border(
     changed places.
     """
     spatial = range(3, len(x.shape))
-    if not any(before) and not any(after):
+    if all(n == 0 for n in (*before, *after)):
         return work.plain(x, spatial)
     if is_gradient:
         swap = (2, 1, 0, *spatial)
@@ -53,7 +63,7 @@ def with_border(
     key = (x.view if x.op == "Load" else x, *before, *after)  # a gradient finds the forward pass's
     if key not in work.padded:
         zero = formulas.constant(0, x.dtype, ())
-        is_image = x.shape[1] * x.shape[2] < _FEW_CHANNELS  # not worth turning
+        is_image = typical(x.shape[1] * x.shape[2]) < _FEW_CHANNELS  # not worth turning
         order = None if is_image else (0, *spatial, 1, 2)
         work.padded[key] = work.pad(x, before, after, zero, order)
     return work.padded[key]
@@ -71,13 +81,12 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     if result := winograd.convolve(work, x, w, window):
         return result
     # A weight gradient has a whole image for its kernel. Only the speed depends on this guess.
-    fewest = max(math.prod(counts), 0 if w.buffer.is_computed else _MOST_TAPS)
-    is_gradient = w.buffer.array is None and math.prod(w.shape[3:]) > fewest
-    after = [max(n, 0) for n in window.overhang(x.shape[3:])]
-    padded = with_border(work, x, window.before, after, is_gradient)
+    fewest = max(typical(math.prod(counts)), 0 if w.buffer.is_computed else _MOST_TAPS)
+    is_gradient = w.buffer.array is None and typical(math.prod(w.shape[3:])) > fewest
+    padded = with_border(work, x, window.before, border_after(window, x.shape[3:]), is_gradient)
     y = correlate(work, padded, w, window, counts, None, is_gradient)
     # A few channels, such as class scores, would fill no vector.
-    return formulas.load(work.copy(y)) if 1 < y.shape[1] < _FEW_CHANNELS else y
+    return formulas.load(work.copy(y)) if 1 < typical(y.shape[1]) < _FEW_CHANNELS else y
 
 
 def correlate(
@@ -85,7 +94,7 @@ def correlate(
     x: View,
     w: View,
     window: Window,
-    counts: tuple[int, ...],
+    counts: tuple[Size, ...],
     target: View | None,
     is_gradient: bool = False,
 ) -> Formula:
@@ -93,7 +102,7 @@ def correlate(
     starts, taps = positions_and_taps(x, window, counts)
     batch, group, channel = x.axes[:3]
     groups, filters = w.shape[:2]
-    if groups > 1 and filters < _FEW_FILTERS:
+    if groups != 1 and typical(filters) < _FEW_FILTERS:
         reads = replace(x, axes=(batch, group, (), *starts, channel, *taps))
         if is_gradient and (w.axes[0] != ((groups, filters),) or max(map(len, w.axes)) > 1):
             w = work.copy(formulas.load(w), (2, *range(3, len(w.axes)), 0, 1))
@@ -126,16 +135,22 @@ def _folded(work: Worklist, reads: View, w: View) -> Formula:
     """`reads` is (batch, group, 1, positions..., channel, taps...)."""
     depth, rank = len(w.axes) - 2, len(w.axes)
     shape = (reads.shape[0], *w.shape[:2], *reads.shape[3:-depth])
-    if w.buffer.array is None:
+    if not (w.is_weight and is_fixed(*w.shape)):
         w = work.copy(formulas.load(w), (*range(2, rank), 0, 1))
     else:
-        turned = w.transpose((*range(2, rank), 0, 1)).numpy(w.buffer.array.ctypes.data)
-        w = View.of(aligned(turned.copy())).transpose((rank - 2, rank - 1, *range(depth)))
+        w = w.transpose((*range(2, rank), 0, 1))
+        w = View.of(work.shared(_copied, w.buffer.array, w.offset, w.axes)).transpose(
+            (rank - 2, rank - 1, *range(depth))
+        )
     left = replace(reads, axes=reads.axes[:-depth]).expand(shape)
     right = replace(w, axes=(*w.axes[:2], *[()] * (depth - 1))).expand(shape)
     taps = offsets(joined(*reads.axes[-depth:])), offsets(joined(*w.axes[2:]))
     products = formulas.apply("Mul", *map(formulas.tap, (left, right), taps))
-    return formulas.fold("Add", len(taps[0]), products)
+    return formulas.fold("Add", taps[0].size, products)
+
+
+def _copied(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
+    return aligned(View(View.of(array).buffer, offset, axes).numpy().copy())
 
 
 def _summed(work: Worklist, reads: View, w: View) -> Formula:

@@ -4,12 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from legato.ir import dtypes
-from legato.ir.limits import require_memory
 from legato.ir.window import Window
-from legato.runtime.ops.convolution import positions_and_taps
+from legato.runtime.codegen import Nest
+from legato.runtime.ops.convolution import border_after, positions_and_taps
 from legato.runtime.ops.products import joined
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
@@ -23,7 +21,7 @@ def max_pool(
     """The maxima and, if asked for, their indices."""
     sizes = x.shape[2:]
     window: Any = Window.for_pooling(sizes, **attrs).trimmed(sizes)
-    counts, after = window.output(sizes), [max(n, 0) for n in window.overhang(sizes)]
+    counts, after = window.output(sizes), border_after(window, sizes)
     shape = (*x.shape[:2], *counts)
 
     def tapped(view: View) -> Formula:
@@ -31,7 +29,7 @@ def max_pool(
         windows = replace(view, axes=(*view.axes[: -window.rank], *starts))
         return formulas.tap(windows.expand(shape), offsets(joined(*taps)))
 
-    if any(window.before) or any(after):
+    if any(n != 0 for n in (*window.before, *after)):
         lowest = formulas.constant(dtypes.lowest(x.dtype), x.dtype, ())
         values = tapped(work.pad(x, window.before, after, lowest))
     else:
@@ -40,13 +38,12 @@ def max_pool(
     maxima = formulas.fold("Max", count, values)
     if not with_indices:
         return [maxima]
-    labelled = math.prod(map(sum, zip(sizes, window.before, after))) + shape[0] * shape[1]
-    require_memory(2 * dtypes.INT64.itemsize * labelled)
-    places = np.arange(math.prod(sizes)).reshape(
-        sizes, order="F" if attrs.get("storage_order") else "C"
-    )
-    labels = tapped(View.of(np.pad(places, list(zip(window.before, after)), constant_values=-1)))
-    planes = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *[1] * window.rank) * places.size
+    places = View.counting(sizes)
+    if attrs.get("storage_order"):
+        places = View.counting(sizes[::-1]).transpose(range(window.rank)[::-1])
+    outside = formulas.constant(-1, dtypes.INT64, ())
+    labels = tapped(work.pad(formulas.load(places), window.before, after, outside))
+    starts = Nest(((shape[0] * shape[1], math.prod(sizes)),))
+    planes = View.listing(starts, (*shape[:2], *[1] * window.rank))
     within = formulas.fold("Arg", count, values, labels)
-    indices = formulas.apply("Add", within, formulas.load(View.of(planes).expand(shape)))
-    return [maxima, indices]
+    return [maxima, formulas.apply("Add", within, formulas.load(planes.expand(shape)))]

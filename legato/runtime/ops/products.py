@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from legato.ir import dims
+from legato.ir.dtypes import DType
 from legato.ir.limits import require_memory
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import gemm
@@ -25,6 +27,16 @@ from legato.runtime.planning.views import (
     offsets,
 )
 from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
+from legato.runtime.sizes import (
+    Size,
+    ceil_div,
+    floor_div,
+    is_fixed,
+    larger,
+    round_up,
+    smaller,
+    typical,
+)
 
 _FLOPS_PER_OPERATION = 4  # a product does that many in the time of one elementwise operation
 _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out along its depth
@@ -40,7 +52,7 @@ def joined(*axes: Axis) -> Axis:
 
 def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
     """The product of two matrices, stored by columns, for a reader that transposes it."""
-    if b.buffer.array is not None:
+    if b.is_weight:
         return matmul(work, a, b)
     flipped = matmul(work, b.transpose((1, 0)), a.transpose((1, 0)))
     return flipped.moved(lambda view: view.transpose((1, 0)))
@@ -55,11 +67,13 @@ def matmul(
     """
     a = a.reshape((1, *a.shape)) if len(a.axes) == 1 else a
     b = b.reshape((*b.shape, 1)) if len(b.axes) == 1 else b
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack = dims.broadcast(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand((*stack, *x.shape[-2:])) for x in (a, b))
     c = View.new(a.buffer.dtype, (*stack, a.shape[-2], b.shape[-1]))
     # The last axes of the stack that B ignores are just more rows.
-    split = max((i + 1 for i, axis in enumerate(b.axes[:-2]) if any(s for _, s in axis)), default=0)
+    split = max(
+        (i + 1 for i, axis in enumerate(b.axes[:-2]) if any(s != 0 for _, s in axis)), default=0
+    )
     a, c_rows = (
         replace(x, axes=(joined(*x.axes[:split]), (), joined(*x.axes[split:-1]), x.axes[-1]))
         for x in (a, c)
@@ -67,7 +81,7 @@ def matmul(
     b = replace(b, axes=(joined(*b.axes[:split]), (), *b.axes[-2:]))
     batches, _, _, depth = a.shape
     by_depth = _dense(a, 3).bands, _dense(b, 2).bands
-    if follow is not None and sharing and by_depth[follow] == batches * depth > batches:
+    if follow is not None and sharing and by_depth[follow] == batches * depth != batches:
         c.buffer.fill = 0
         _add_along_depth(
             work, a, b, _result(c_rows, c.place), depth, sharing._replace(chains=batches)
@@ -86,21 +100,22 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
         along = [coalesced((level.size, level.strides[i]) for level in steps) for i in (0, 1)]
         a = replace(a, axes=(*a.axes[:3], along[0]))
         b = replace(b, axes=(*b.axes[:2], along[1], b.axes[3]))
-    if b.buffer.array is None and not any(axis[-1][1] == 1 for axis in b.axes[2:] if axis):
+    if not _is_packable(b) and not any(axis[-1][1] == 1 for axis in b.axes[2:] if axis):
         b = work.copy(formulas.load(b))
     if len(a.axes[1]) > 1 or len(b.axes[1]) > 1:
         a, b = (work.plain(formulas.load(x), [1]) for x in (a, b))
 
     batches, planes, m, depth = a.shape
     n, whole = b.shape[3], c.buffer.size == batches * planes * m * b.shape[3]
-    is_deep = depth >= max(_SPLIT_DEPTH, 4 * m, 4 * n) and c.buffer.size <= _SMALL_RESULT
-    if b.buffer.array is None and whole and batches == 1:
-        parts = max(min(PARTS_PER_THREAD * work.threads, depth // _PART_DEPTH), 2)
+    is_deep = typical(depth) >= max(_SPLIT_DEPTH, 4 * typical(m), 4 * typical(n))
+    is_deep = is_deep and typical(c.buffer.size) <= _SMALL_RESULT
+    if not _is_packable(b) and whole and batches == 1:
+        parts = max(min(PARTS_PER_THREAD * work.threads, typical(depth) // _PART_DEPTH), 2)
         partial = work.partial_results("Add", c.buffer, parts)
         if is_deep and work.threads > 1:
             each = _result(c, Place(partial, c.offset, per_part=c.buffer.size))
             apart = Sharing(follows=False, most_parts=parts)
-            _add_along_depth(work, a, b, each, math.ceil(depth / parts), apart)
+            _add_along_depth(work, a, b, each, ceil_div(depth, parts), apart)
             return work.combine_parts("Add", partial, c.buffer)
         work.compile_ahead(lambda: work.combine_parts("Add", partial, c.buffer))
         work.compile_ahead(lambda: work.fill(partial))
@@ -116,22 +131,27 @@ def _result(view: View, place: Place) -> gemm.Result:
     return gemm.Result(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
 
 
+def _is_packable(b: View) -> bool:
+    return b.is_weight and is_fixed(*b.shape[1:])
+
+
 def _packed(work: Worklist, b: View) -> gemm.Packed:
-    starts, batches = np.unique(offsets(b.axes[0]), return_inverse=True)
-    array = b.buffer.array
-    assert array is not None
-
-    def pack() -> tuple[np.ndarray, np.ndarray]:
-        distinct = replace(b, axes=(tuple(f for f in b.axes[0] if f[1]), *b.axes[1:]))
-        require_memory(2 * math.prod(distinct.shape) * array.itemsize)  # it may be a broadcast
-        order = np.unique(offsets(distinct.axes[0]), return_index=True)[1]
-        stack = distinct.numpy(array.ctypes.data)
-        return gemm.pack(stack if len(order) == 1 else stack[order]), array
-
-    key = ("packed", id(array), b.offset, starts.tobytes(), b.axes[1:])
-    packed = work.shared(key, pack)[0]
+    """Matrices that a batch only repeats are packed once."""
+    distinct = tuple(factor for factor in b.axes[0] if factor[1] != 0)
+    packed = work.shared(_pack, b.buffer.array, b.offset, (distinct, *b.axes[1:]))
     size = packed.shape[-1]
-    return gemm.Packed(View.of(packed).place, b.shape[3], batches * size * b.shape[1], size)
+    batches: list[views.Factor] = []
+    step = size * b.shape[1]
+    for count, stride in reversed(b.axes[0]):
+        batches.insert(0, (count, 0 if stride == 0 else step))
+        step *= 1 if stride == 0 else count
+    return gemm.Packed(View.of(packed).place, b.shape[3], offsets(batches), size)
+
+
+def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
+    view = View(View.of(array).buffer, offset, axes)
+    require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
+    return gemm.pack(view.numpy())
 
 
 def _add(
@@ -142,7 +162,7 @@ def _add(
     extent, flops = batches * (depth if along_depth else m), 2 * batches * planes * m * depth * n
     scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
 
-    def calls(bands: int) -> list[Call]:
+    def calls(bands: Size) -> list[Call]:
         options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
         return [gemm.call(dtype, _matrix(a), right, c, Place(scratch), **options)]
 
@@ -159,28 +179,43 @@ def _dense(view: View, axis: int) -> Access:
 
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
-    is_packed = b.buffer.array is not None
+    is_packed = _is_packable(b)
     right = _packed(work, b) if is_packed else _matrix(b)
-    height, width = gemm.blocking(batches, m, n, depth, is_packed, work.threads, dtype)
-    is_attention = batches > 1 and not is_packed  # most likely
+    usual = (typical(size) for size in (batches, m, n, depth))
+    height, width = gemm.blocking(*usual, is_packed, work.threads, dtype)
+    is_attention = batches != 1 and not is_packed  # most likely
+    if is_attention or planes != 1 or width >= typical(n):
+        width = n
+    if not is_fixed(batches, m):
+        height = _even_height(batches, m, width, typical(n), work.threads, dtype)
     if is_attention:  # leave the cache room for a softmax
-        fitting = max(_BLOCK_BYTES // (max(n, depth) * dtype.itemsize), _FEWEST_ROWS)
-        height = min(height, _even_rows(m, fitting))
+        fitting = larger(floor_div(_BLOCK_BYTES, larger(n, depth) * dtype.itemsize), _FEWEST_ROWS)
+        height = smaller(height, _even_rows(m, fitting))
+    is_small = typical(planes * depth * n) <= _SMALL_FACTOR
     _add(
         work, a, b, right, _result(c, c.place), along_depth=False,
         reads=[_dense(a, 2), Access(right.data.buffer)], write=_dense(c, 2),
-        tiles=Tiles(height, n if is_attention or planes > 1 else width, n),
-        sharing=sharing or Sharing(follows=is_attention or planes * depth * n <= _SMALL_FACTOR),
+        tiles=Tiles(height, width, n),
+        sharing=sharing or Sharing(follows=is_attention or is_small),
     )  # fmt: skip
 
 
-def _even_rows(m: int, most: int) -> int:
+def _even_height(batches: Size, m: Size, width: Size, n: int, threads: int, dtype: DType) -> Size:
+    """For rows that only the run knows: the fewest tiles that the threads can share evenly."""
+    across = math.ceil(n / typical(width))
+    tallest = gemm.tallest(typical(width), dtype)
+    down = round_up(ceil_div(batches * m, tallest), threads // math.gcd(threads, across))
+    height = ceil_div(batches * m, down)
+    return round_up(height, gemm.HEIGHT) if batches == 1 else _even_rows(m, height)
+
+
+def _even_rows(m: Size, most: Size) -> Size:
     """Whole matrices, or an even share of one."""
-    return most // m * m or math.ceil(m / math.ceil(m / most))
+    return larger(floor_div(most, m) * m, ceil_div(m, ceil_div(m, most)))
 
 
 def _add_along_depth(
-    work: Worklist, a: View, b: View, total: gemm.Result, height: int, sharing: Sharing
+    work: Worklist, a: View, b: View, total: gemm.Result, height: Size, sharing: Sharing
 ) -> None:
     """Its bands are steps in depth, and each tile adds its share to `total`."""
     n = b.shape[3]

@@ -1,10 +1,12 @@
 """Transposed convolution, as one convolution for each phase of the output."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from legato.ir import dims
 from legato.ir.phases import Phases
 from legato.ir.window import Window
 from legato.runtime.ops.convolution import convolve, correlate, grouped, with_border
@@ -12,26 +14,32 @@ from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import View
 from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import Size
 
 
 class _Phase(NamedTuple):
     """Along one axis."""
 
-    start: int  # its first output
-    outputs: int
+    start: Size  # its first output
+    outputs: Size
     taps: range
-    first_input: int  # that the first of those reads for the first output
-    last_input: int
+    first_input: Size  # that the first of those reads for the first output
+    last_input: Size
 
 
 def _phases(axis: Any) -> Iterator[_Phase]:
     """Those that have an output."""
     for phase in range(axis.phases):
-        skipped, start = divmod(phase * axis.dilation - axis.before, axis.stride)
+        skipped, start = divmod(phase * axis.dilation - int(axis.before), axis.stride)
         taps = range(phase, axis.kernel, axis.period)[::-1]
-        if count := len(range(start, axis.outputs, axis.stride)):
+        if (count := dims.ceil_div(axis.outputs - start, axis.stride)) > 0:
             first = -skipped - (len(taps) - 1) * axis.spacing
             yield _Phase(start, count, taps, first, count - 1 - skipped)
+
+
+def _beyond(phases: Sequence[_Phase], size: Size) -> Size:
+    """How far past the input's end they read."""
+    return functools.reduce(dims.maximum, (phase.last_input for phase in phases)) + 1 - size
 
 
 def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]) -> Formula:
@@ -41,13 +49,20 @@ def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]
     x = grouped(work, x, 1, groups)
     filters = work.plain(grouped(work, w, 0, groups), spatial).transpose((0, 2, 1, *spatial))
     shape: Any = (x.shape[0], groups * filters.shape[1], *output)
-    columns = (sizes, output, window.kernel, window.strides, window.dilations, window.before)
+    columns = (
+        sizes,
+        output,
+        map(int, window.kernel),
+        window.strides,
+        window.dilations,
+        window.before,
+    )
     axes = [Phases(*fields) for fields in zip(*columns)]
     phases = [list(_phases(axis)) for axis in axes]
     if not all(phases):
         return formulas.constant(0, x.dtype, shape)
     before = tuple(max(-phase.first_input for phase in each) for each in phases)
-    after = tuple(max(phase.last_input for phase in each) + 1 - n for each, n in zip(phases, sizes))
+    after = tuple(_beyond(each, n) for each, n in zip(phases, sizes))
 
     def taken(chosen: Sequence[_Phase]) -> tuple[View, Window]:
         view = filters

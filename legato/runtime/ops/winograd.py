@@ -7,7 +7,9 @@ import numpy as np
 from legato.ir.dtypes import FLOAT32
 from legato.ir.window import Window
 from legato.runtime.alignment import aligned_empty
-from legato.runtime.execute.table import Call, Step, Table, grid
+from legato.runtime.codegen import Call
+from legato.runtime.execute.layout import Grid, Step
+from legato.runtime.execute.table import Table
 from legato.runtime.kernels import gemm, winograd
 from legato.runtime.kernels.winograd import Winograd
 from legato.runtime.planning import formulas
@@ -15,6 +17,7 @@ from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Sharing, Task, Tiles
 from legato.runtime.planning.views import Buffer, Place, View
 from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import Size, divides, floor_div, is_fixed, larger, typical
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _WEIGHT_BANDS = 32  # channels in a tile of the weights' transform
@@ -26,46 +29,49 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     """`x` is (batch, 1, channel, y, x) and `w` is (1, filter, channel, 3, 3), if it applies."""
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
-    if work.exact or w.shape[0] != 1 or x.dtype != FLOAT32:
+    if work.exact or w.shape[0] != 1 or x.dtype != FLOAT32 or not is_fixed(*w.shape):
         return None
     batch, _, channels, *sizes = x.shape
     counts: Any = window.output(sizes)
-    is_constant = w.buffer.array is not None
+    is_constant = w.is_weight
     winograd.compile_kernels()  # whether or not this shape needs them
-    chosen = winograd.choose(batch, *counts, channels, w.shape[1], work.threads, is_constant)
-    if chosen is None:
+    usual = winograd.choose(
+        *map(typical, (batch, *counts)), w.shape[2], w.shape[1], work.threads, is_constant
+    )
+    if usual is None:
         return None
+    chosen = usual._replace(batch=batch, height=counts[0], width=counts[1])
     x = work.move(x, lambda view: view.reshape((batch, channels, *sizes)))
     source = work.plain(x, range(4))
-    if source.stride(1) != 1 and channels > 1:
+    if source.stride(1) != 1 and channels != 1:
         source = work.copy(formulas.load(source), _CHANNELS_LAST)
     filters = work.plain(formulas.load(w.reshape(w.shape[1:])), range(4))
-    u = (_prepared if is_constant else _transformed)(work, chosen, filters)
+    u = (_prepared if filters.is_weight else _transformed)(work, chosen, filters)
     y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
-    work.add(_task(work, chosen, source, u, y, window.before))
+    work.add(_task(work, chosen, usual.blocking(work.threads), source, u, y, window.before))
     return formulas.load(y)
 
 
-def _strides(view: View, *axes: int) -> list[int]:
+def _strides(view: View, *axes: int) -> list[Size]:
     return [view.stride(axis) for axis in axes]
 
 
 def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
-    array = filters.buffer.array
-    assert array is not None
+    plain = chosen._replace(batch=1, height=1, width=1)
+    strides = tuple(_strides(filters, 0, 1, 2, 3))
+    return View.of(
+        work.shared(_transform, plain, filters.buffer.array, filters.offset, strides)
+    ).buffer
 
-    def transform() -> tuple[np.ndarray, np.ndarray]:
-        u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
-        u.fill(0)
-        start = array.ctypes.data + filters.offset * array.itemsize
-        call = chosen.weight_call(start, _strides(filters, 0, 1, 2, 3), u)
-        Table(
-            [Step([call], grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs))]
-        ).run()
-        return u, array
 
-    key = ("winograd", chosen.side, id(array), filters.offset, filters.axes)
-    return View.of(work.shared(key, transform)[0]).buffer
+def _transform(chosen: Winograd, array: np.ndarray, offset: int, strides: Any) -> np.ndarray:
+    u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
+    u.fill(0)
+    call = chosen.weight_call(array.ctypes.data + offset * array.itemsize, strides, u)
+    Table(
+        [Step([call], Grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs))]
+    ).run()
+    return u
 
 
 def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
@@ -80,12 +86,15 @@ def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
     return u
 
 
-def _task(work: Worklist, chosen: Winograd, x: View, u: Buffer, y: View, pads: Any) -> Task:
+def _task(
+    work: Worklist, chosen: Winograd, tile: tuple[int, int], x: View, u: Buffer, y: View, pads: Any
+) -> Task:
     """Its bands are rows of squares. Each worker keeps one tile's V and M in its scratch."""
-    squares, columns = chosen.blocking(work.threads)
+    height, columns = larger(floor_div(tile[0], chosen.across), 1), tile[1]
+    squares = height * chosen.across
     scratch = Buffer(FLOAT32, squares * (chosen.v_stride + chosen.m_stride))
 
-    def calls(bands: int) -> list[Call]:
+    def calls(bands: Size) -> list[Call]:
         scale = chosen.squares // bands
         v = Place(scratch, 0, -scale * chosen.v_stride)
         m = Place(scratch, squares * chosen.v_stride, -scale * chosen.m_stride)
@@ -99,8 +108,8 @@ def _task(work: Worklist, chosen: Winograd, x: View, u: Buffer, y: View, pads: A
     flops = 2 * 3 * 3 * chosen.channels * y.buffer.size  # those of the direct convolution
     return Task(
         kind="Winograd", origin=work.origin, reads=[Access(x.buffer), Access(u)],
-        write=Access(y.buffer, chosen.batch if chosen.height % chosen.side else bands),
+        write=Access(y.buffer, bands if divides(chosen.side, chosen.height) else chosen.batch),
         bands=bands, work=flops // _FLOPS_PER_OPERATION, calls=calls, flops=flops, scratch=scratch,
-        tiles=Tiles(squares // chosen.across, columns, chosen.outputs),
+        tiles=Tiles(height, columns, chosen.outputs),
         sharing=Sharing(follows=False),
     )  # fmt: skip

@@ -6,59 +6,84 @@ shrinks to one tile for each worker. The others share one arena, by the steps in
 
 import bisect
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
+from legato.runtime.codegen import Address
 from legato.runtime.codegen.cpu import CACHE_LINE
-from legato.runtime.execute.table import Address
+from legato.runtime.execute.layout import Grid
 from legato.runtime.planning.schedule import PlannedStep
 from legato.runtime.planning.tasks import Task
 from legato.runtime.planning.views import Buffer, Place
+from legato.runtime.sizes import Size, divides, is_fixed, larger, round_up, smaller, typical
 
 ARENA_SLOT = 1
 FIRST_SLOT = 2  # of the inputs and outputs
 
 
-def _aligned(size: int) -> int:
-    return size + -size % CACHE_LINE
+def _aligned(size: Size) -> Size:
+    return round_up(size, CACHE_LINE)
 
 
-class _FreeList:
-    """Best fit, with neighbouring gaps joined."""
+class _Block(NamedTuple):
+    start: int
+    end: int
+    buffer: Buffer
+
+
+class _Space:
+    """Places buffers by their typical sizes, where each fits best.
+
+    Only their order is kept: each starts where those that it has had below it end. So buffers that
+    are alive together never overlap, whatever their sizes turn out to be.
+    """
 
     def __init__(self) -> None:
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # start and end, in order
+        self._alive: list[_Block] = []  # in order
+        self._blocks: dict[Buffer, _Block] = {}
+        self._below: dict[Buffer, list[Buffer]] = {}
 
-    def take(self, size: int) -> int:
-        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
-        if fitting:
-            start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
-            self._gaps.remove(gap)
-            if start + size < end:
-                bisect.insort(self._gaps, (start + size, end))
-            return start
-        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
-        self.size = start + size
-        return start
+    def take(self, buffer: Buffer) -> None:
+        size, alive = _aligned(max(typical(buffer.nbytes), 1)), self._alive
+        ends = [0, *(block.end for block in alive)]
+        gaps = ((block.start - end, i) for i, (end, block) in enumerate(zip(ends, alive)))
+        _, index = min((gap for gap in gaps if gap[0] >= size), default=(0, len(alive)))
+        self._below[buffer] = [alive[index - 1].buffer] if index else []
+        if index < len(alive):
+            self._below[alive[index].buffer].append(buffer)
+        self._blocks[buffer] = _Block(ends[index], ends[index] + size, buffer)
+        alive.insert(index, self._blocks[buffer])
 
-    def give(self, start: int, size: int) -> None:
-        index, end = bisect.bisect(self._gaps, (start, start)), start + size
-        if index < len(self._gaps) and self._gaps[index][0] == end:
-            end = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            start = self._gaps.pop(index := index - 1)[0]
-        self._gaps.insert(index, (start, end))
+    def give(self, buffer: Buffer) -> None:
+        start = operator.attrgetter("start")
+        del self._alive[bisect.bisect_left(self._alive, self._blocks[buffer].start, key=start)]
+
+    def offsets(self) -> tuple[dict[Buffer, Size], Size]:
+        """Where each buffer starts, and the size of it all."""
+        starts: dict[Buffer, Size] = {}
+        ends: dict[Buffer, Size] = {}
+        for _, _, buffer in sorted(self._blocks.values(), key=operator.attrgetter("start")):
+            starts[buffer] = _largest(ends[lower] for lower in self._below[buffer])
+            ends[buffer] = starts[buffer] + _aligned(buffer.nbytes)
+        covered = set(itertools.chain(*self._below.values()))
+        return starts, _largest(end for buffer, end in ends.items() if buffer not in covered)
+
+
+def _shrinks(step: PlannedStep, height: Size, threads: int) -> bool:
+    """Whether a tile for each worker is less than all of a buffer, or would be at other sizes."""
+    return not is_fixed(step.bands) or typical(height) * threads < step.bands
+
+
+def _largest(sizes: Iterable[Size]) -> Size:
+    return larger(*dict.fromkeys(sizes) or [0])
 
 
 class Layout:
-    def __init__(
-        self, steps: Sequence[PlannedStep], tiles: Sequence[np.ndarray], threads: int
-    ) -> None:
+    def __init__(self, steps: Sequence[PlannedStep], grids: Sequence[Grid], threads: int) -> None:
         self._steps = steps
-        self._uses: dict[Buffer, list[tuple[PlannedStep, Task, int]]] = defaultdict(list)
+        self._uses: dict[Buffer, list[tuple[PlannedStep, Task, Size]]] = defaultdict(list)
         for step in steps:
             for task in step.tasks:
                 for buffer, bands in (*task.reads, task.write, *((x, 1) for x in task.written[1:])):
@@ -70,7 +95,7 @@ class Layout:
                 self._overwrite(step, task)
         for source, heir in reversed(self._heir.items()):  # each gets the last of its line
             self._heir[source] = self._root(heir)
-        local, lasting = self._split(tiles, threads)
+        local, lasting = self._split(grids, threads)
         shared_bytes = self._share(lasting)
         self.size = shared_bytes + threads * self._give_to_workers(local, shared_bytes)
 
@@ -84,12 +109,12 @@ class Layout:
                 continue
             latest = itertools.takewhile(lambda use: use[0] is step, reversed(uses))
             here = [(user, bands) for _, user, bands in latest]
-            if step.columns:
+            if step.columns != 0:
                 in_step = all(
                     bands == source.size or user.write.buffer is source for user, bands in here
                 )
             else:
-                in_step = all(bands % step.bands == 0 for _, bands in here)
+                in_step = all(divides(step.bands, bands) for _, bands in here)
             if uses[-1][1] is task and in_step:
                 self._heir[source] = target
                 uses += self._uses[target]
@@ -97,48 +122,47 @@ class Layout:
                 return
 
     def _split(
-        self, tiles: Sequence[np.ndarray], threads: int
-    ) -> tuple[dict[PlannedStep, dict[Buffer, int]], list[Buffer]]:
+        self, grids: Sequence[Grid], threads: int
+    ) -> tuple[dict[PlannedStep, dict[Buffer, Size]], list[Buffer]]:
         """The buffers that are local to a step, with their sizes for a worker, and the rest."""
-        local: dict[PlannedStep, dict[Buffer, int]] = defaultdict(dict)
+        local: dict[PlannedStep, dict[Buffer, Size]] = defaultdict(dict)
         lasting = []
-        tile_bands = {
-            x: int((each[:, 1] - each[:, 0]).max()) for x, each in zip(self._steps, tiles)
-        }
+        heights = {step: smaller(x.height, x.bands) for step, x in zip(self._steps, grids)}
         filled = {self._root(buffer) for buffer in self._uses if buffer.fill is not None}
         for buffer, uses in self._uses.items():
-            if buffer in self._heir or buffer.array is not None or buffer.slot is not None:
+            if buffer in self._heir or not buffer.is_computed or buffer.slot is not None:
                 continue
             step = uses[0][0]
-            stays = all(where is step and bands % step.bands == 0 for where, _, bands in uses)
-            if stays and buffer not in filled and tile_bands[step] * threads < step.bands:
-                local[step][buffer] = buffer.nbytes // step.bands * tile_bands[step]
+            stays = all(where is step and divides(step.bands, bands) for where, _, bands in uses)
+            if stays and buffer not in filled and _shrinks(step, heights[step], threads):
+                local[step][buffer] = buffer.nbytes // step.bands * heights[step]
             else:
                 lasting.append(buffer)
         return local, lasting
 
-    def _share(self, buffers: Sequence[Buffer]) -> int:
+    def _share(self, buffers: Sequence[Buffer]) -> Size:
         born, dead = defaultdict(list), defaultdict(list)
         for buffer in buffers:
             born[self._uses[buffer][0][0]].append(buffer)
             dead[self._uses[buffer][-1][0]].append(buffer)
-        space = _FreeList()
+        space = _Space()
         for step in self._steps:
             for buffer in born[step]:
-                start = space.take(_aligned(buffer.nbytes))
-                self._addresses[buffer] = Address(ARENA_SLOT, start)
+                space.take(buffer)
             for buffer in dead[step]:
-                space.give(self._addresses[buffer].offset, _aligned(buffer.nbytes))
-        return space.size
+                space.give(buffer)
+        starts, size = space.offsets()
+        self._addresses |= {buffer: Address(ARENA_SLOT, start) for buffer, start in starts.items()}
+        return size
 
-    def _give_to_workers(self, local: dict[PlannedStep, dict[Buffer, int]], start: int) -> int:
+    def _give_to_workers(self, local: dict[PlannedStep, dict[Buffer, Size]], start: Size) -> Size:
         """Returns how much each worker needs."""
         packing = {
             task.scratch: None for step in self._steps for task in step.tasks if task.scratch
         }
-        packing_bytes = _aligned(max((buffer.nbytes for buffer in packing), default=0))
+        packing_bytes = _aligned(_largest(buffer.nbytes for buffer in packing))
         needs = (sum(map(_aligned, sizes.values())) for sizes in local.values())
-        each = packing_bytes + max(needs, default=0)
+        each = packing_bytes + _largest(needs)
         self._addresses |= dict.fromkeys(packing, Address(ARENA_SLOT, start, each))
         for step, sizes in local.items():
             offset = start + packing_bytes
@@ -154,7 +178,9 @@ class Layout:
     def address(self, place: Place) -> Address:
         buffer, itemsize = self._root(place.buffer), place.buffer.dtype.itemsize
         if buffer.array is not None:
-            start = Address(0, buffer.array.ctypes.data)
+            start = Address(buffer.array)
+        elif buffer.listing is not None:
+            start = Address(buffer.listing)
         else:
             start = self._addresses[buffer] if buffer.slot is None else Address(buffer.slot)
         offset = start.offset + place.offset * itemsize

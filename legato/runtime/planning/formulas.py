@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from legato.ir.dtypes import DType
+from legato.runtime.codegen import Nest
 from legato.runtime.kernels.pointwise import LANE_BY_LANE
 from legato.runtime.planning.views import View
+from legato.runtime.sizes import Size, typical
 
 # In vector instructions, roughly. Other ops cost 1.
 _COSTS = {"Div": 4, "Sqrt": 6, "Exp": 16, "Log": 24, "Tanh": 18, "Erf": 20, "Sigmoid": 22}
@@ -30,8 +32,8 @@ class Formula:
     dtype: DType
     args: tuple[Formula, ...] = ()
     view: View | None = None
-    taps: np.ndarray | None = None  # of a "Tap": the offset of each
-    parameters: tuple[int, ...] = ()
+    taps: Nest | None = None  # of a "Tap": the offset of each
+    parameters: tuple[Size, ...] = ()
 
     @functools.cached_property
     def parts(self) -> list[Formula]:
@@ -43,23 +45,24 @@ class Formula:
         return list(dict.fromkeys(part.view for part in self.parts if part.view))
 
     @functools.cached_property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Size, ...]:
         return self.view.shape if self.view else self.args[0].shape
 
     @property
     def cost(self) -> int:
         """Per element."""
-        folds = (part.parameters[0] for part in self.parts if part.op.startswith("Fold"))
+        folds = (typical(part.parameters[0]) for part in self.parts if part.op.startswith("Fold"))
         return sum(_COSTS.get(part.op, 1) for part in self.parts) + _COSTS["Pick"] * sum(folds)
 
     def moved(self, move: Callable[[View], View]) -> Formula:
         made: dict[Formula, Formula] = {}
         for part in self.parts:
             args = tuple(made[arg] for arg in part.args)
-            made[part] = replace(part, args=args, view=part.view and move(part.view))
+            view = part.view and move(part.view)
+            made[part] = Formula(part.op, part.dtype, args, view, part.taps, part.parameters)
         return made[self]
 
-    def expand(self, shape: tuple[int, ...]) -> Formula:
+    def expand(self, shape: tuple[Size, ...]) -> Formula:
         return self if shape == self.shape else self.moved(lambda view: view.expand(shape))
 
     def astype(self, dtype: DType) -> Formula:
@@ -70,7 +73,7 @@ def load(view: View) -> Formula:
     return Formula("Load", view.buffer.dtype, view=view)
 
 
-def constant(value: Any, dtype: DType, shape: tuple[int, ...]) -> Formula:
+def constant(value: Any, dtype: DType, shape: tuple[Size, ...]) -> Formula:
     return load(View.of(np.array(value, dtype)).expand(shape))
 
 
@@ -79,9 +82,9 @@ def apply(op: str, *args: Formula) -> Formula:
     return Formula(op, args[-1].dtype, args)
 
 
-def tap(view: View, offsets: np.ndarray) -> Formula:
+def tap(view: View, offsets: Nest) -> Formula:
     return Formula("Tap", view.buffer.dtype, view=view, taps=offsets)
 
 
-def fold(op: str, count: int, *args: Formula) -> Formula:
+def fold(op: str, count: Size, *args: Formula) -> Formula:
     return Formula(f"Fold.{op}", args[-1].dtype, args, parameters=(count,))

@@ -72,7 +72,7 @@ def is_fusible(node: Node) -> bool:
 def is_cheap_outer_product(formula: Formula) -> bool:
     """Such as a causal mask, which is quadratic only if it is stored."""
     size = math.prod(formula.shape)
-    return formula.cost <= _MODEST and all(view.footprint < size for view in formula.views)
+    return formula.cost <= _MODEST and all(view.footprint != size for view in formula.views)
 
 
 def is_activation(formula: Formula) -> bool:

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from legato.runtime.codegen import Call, kernel
+from legato.runtime.codegen import Call, Words, kernel
 from legato.runtime.kernels import loop as loops
 from legato.runtime.kernels import transpose
 from legato.runtime.kernels.loop import Instruction, LoopSpec
@@ -18,8 +16,8 @@ from legato.runtime.planning import views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Sharing, Task, Tiles
 from legato.runtime.planning.views import Buffer, Factor, Level, Place, View
+from legato.runtime.sizes import Size, divides, typical
 
-_NO_TAPS = np.zeros(1, np.int64)
 _SQUARE = 64  # rows and columns that are transposed together
 _TURNED_TILE, _TURNED_WIDTH = 2**15, 512  # the elements and the columns of a transposition's tile
 _TURNING_COST = 8  # elementwise operations for each element
@@ -31,12 +29,12 @@ class Recipe:
     def __init__(self, *formulas: Formula) -> None:
         self.operands: list[Formula] = []  # from number 1; number 0 is the destination
         self.instructions: list[Instruction] = []
-        self.parameters: list[int] = []
+        self.parameters: list[Size] = []
         numbers: dict[Formula, int] = {}
         seen: dict[Any, int] = {}
         for part in (part for formula in formulas for part in formula.parts):
             args = tuple(numbers[arg] for arg in part.args)
-            key = (part.op, part.dtype, args, part.view, id(part.taps), part.parameters)
+            key = (part.op, part.dtype, args, part.view, part.taps, part.parameters)
             if key not in seen:
                 seen[key] = len(self.instructions)
                 if part.view:
@@ -55,7 +53,7 @@ class Recipe:
         def weight(index: int) -> tuple[int, bool, int]:
             view, is_picked = self.views[index], self.operands[index].op == "Pick"
             size = math.prod(view.shape) if is_picked else view.footprint
-            return size, view.buffer.is_computed, view.buffer.serial
+            return typical(size), view.buffer.is_computed, view.buffer.serial
 
         return max(range(len(self.views)), key=weight)
 
@@ -88,14 +86,14 @@ class Loop(NamedTuple):
         return [self.target, *(view.place for view in self.recipe.views)]
 
     @property
-    def extent(self) -> int:
+    def extent(self) -> Size:
         return _count(self.levels)
 
     @property
     def scatters(self) -> bool:
         return any(instruction.op == "Place" for instruction in self.recipe.instructions)
 
-    def task(self, origin: str, bands: int | None = None) -> LoopTask:
+    def task(self, origin: str, bands: Size | None = None) -> LoopTask:
         """By default, each element is a band."""
         once = Level(1, (1,) * len(self.places))
         loop = self._replace(levels=[x if x.strides else once for x in self.levels])
@@ -103,13 +101,14 @@ class Loop(NamedTuple):
         buffers = [place.buffer for place in self.places]
         write, *reads = (Access(x, views.dense_bands(x, each)) for x, each in zip(buffers, nests))
         self._require_within_buffers(nests)
-        parts = write.buffer.size // self.target.per_part if self.target.per_part else 0
+        parts = write.buffer.size // self.target.per_part if self.target.per_part != 0 else 0
         if parts or self.scatters:
             write = Access(write.buffer)
         return LoopTask(
             kind="loop", origin=origin, reads=[*reads, write] if self.scatters else reads,
-            write=write, bands=bands or self.extent, work=self.extent * self.recipe.cost,
-            calls=loop.calls, sharing=Sharing(most_parts=parts), loop=loop,
+            write=write, bands=self.extent if bands is None else bands,
+            work=self.extent * self.recipe.cost, calls=loop.calls,
+            sharing=Sharing(most_parts=parts), loop=loop,
         )  # fmt: skip
 
     def _require_within_buffers(self, nests: list[list[Factor]]) -> None:
@@ -124,22 +123,22 @@ class Loop(NamedTuple):
                 nests[max(instruction.source, 0)].append((size, stride))
         for factors, operand in zip(nests[1:], recipe.operands):
             if operand.taps is not None:
-                lowest, highest = int(operand.taps.min()), int(operand.taps.max())
-                factors += [(2, min(lowest, 0)), (2, max(highest, 0))]
+                factors += operand.taps.factors
         types = [recipe.dtype, *(operand.dtype for operand in recipe.operands)]
         for place, factors, dtype in zip(self.places, nests, types):
             views.require_within(place, factors, dtype)
 
-    def calls(self, bands: int) -> list[Call]:
+    def calls(self, bands: Size) -> list[Call]:
         *outer, middle, inner = [Level(1, (0,) * len(self.places)), *self.levels]
         kinds = (step if step in range(loops.STRIDED) else loops.STRIDED for step in inner.strides)
         recipe = self.recipe
         spec = LoopSpec(tuple(recipe.instructions), tuple(kinds), recipe.result, self.combine)
-        table = np.array([(level.size, *level.strides) for level in outer[:0:-1]], np.int64)
-        args = [self.extent // bands, inner.size, middle.size, len(table), self.overwrites, table]
+        table = Words(tuple(n for level in outer[:0:-1] for n in (level.size, *level.strides)))
+        rank = len(outer[1:])
+        args = [self.extent // bands, inner.size, middle.size, rank, self.overwrites, table]
         all_taps = [None, *(operand.taps for operand in recipe.operands)]
         for place, *steps, taps in zip(self.places, inner.strides, middle.strides, all_taps):
-            args += [place, *steps, _NO_TAPS if taps is None else taps]
+            args += [place, *steps, taps or 0]
         return [Call(kernel(loops.loop, spec), args + recipe.parameters)]
 
 
@@ -147,11 +146,12 @@ class Loop(NamedTuple):
 class LoopTask(Task):
     loop: Loop
 
-    def within_columns(self, columns: int) -> Task | None:
+    def within_columns(self, columns: Size) -> Task | None:
         *outer, inner = self.loop.levels
-        if inner.size % columns or not inner.strides[0] or self.bands != self.loop.extent:
+        is_whole = divides(columns, inner.size) and self.bands == self.loop.extent
+        if not is_whole or inner.strides[0] == 0:
             return None
-        if inner.size > columns:
+        if inner.size != columns:
             outer.append(Level(inner.size // columns, tuple(s * columns for s in inner.strides)))
         split = self.loop._replace(levels=[*outer, inner._replace(size=columns)])
         return split.task(self.origin, self.bands // columns)
@@ -172,20 +172,22 @@ def transposition(origin: str, source: View, target: View) -> Task:
         views.require_within(view.place, itertools.chain(*view.axes), source.buffer.dtype)
     outer = views.in_memory_order(views.nest([target, source]), 0)
     inner = [outer.pop()]  # a row is all that is adjacent in the target, but not in the source
-    while outer and outer[-1].strides[0] == _count(inner) < _SQUARE and outer[-1].strides[1] != 1:
+    while outer and outer[-1].strides[0] == _count(inner):
+        if typical(_count(inner)) >= _SQUARE or outer[-1].strides[1] == 1:
+            break
         inner.insert(0, outer.pop())
     outer = views.in_memory_order(outer, 1)
     starts = [views.offsets((level.size, level.strides[i]) for level in outer) for i in (0, 1)]
     columns = views.offsets((level.size, level.strides[1]) for level in inner)
     itemsize, rows = source.buffer.dtype.itemsize, _count(outer)
     call = transpose.call(itemsize, target.place, starts[0], source.place, starts[1], columns)
-    height = max(_TURNED_TILE // len(columns) // _SQUARE, 1) * _SQUARE
+    height = max(_TURNED_TILE // typical(columns.size) // _SQUARE, 1) * _SQUARE
     return Task(
         kind="transposition", origin=origin, reads=[Access(source.buffer)],
-        write=Access(target.buffer), bands=rows, work=_TURNING_COST * rows * len(columns),
-        calls=lambda _: [call], tiles=Tiles(height, _TURNED_WIDTH, len(columns)), sharing=ALONE,
+        write=Access(target.buffer), bands=rows, work=_TURNING_COST * rows * columns.size,
+        calls=lambda _: [call], tiles=Tiles(height, _TURNED_WIDTH, columns.size), sharing=ALONE,
     )  # fmt: skip
 
 
-def _count(loops: Sequence[Level]) -> int:
+def _count(loops: Sequence[Level]) -> Size:
     return math.prod(level.size for level in loops)

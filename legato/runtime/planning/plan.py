@@ -1,78 +1,117 @@
-"""A plan: tables of steps for one set of shapes, ready to run."""
+"""A plan: a table of steps for a range of sizes, ready to run."""
 
-import time
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from legato.errors import InputError, about_node
+from legato.ir import Tensor
 from legato.ir.limits import require_memory
-from legato.runtime.codegen import Compiled
+from legato.runtime.alignment import aligned
+from legato.runtime.codegen import Call
 from legato.runtime.codegen.control import leaves
-from legato.runtime.execute.table import Call, Step, Table
+from legato.runtime.execute.layout import Jump, Step, image
+from legato.runtime.execute.table import Table
 from legato.runtime.planning.arena import Layout
 from legato.runtime.planning.schedule import PlannedStep, schedule
-from legato.runtime.planning.tasks import HostTask, Task
-from legato.runtime.planning.views import Place, View
-from legato.runtime.planning.worklist import Worklist
+from legato.runtime.planning.tasks import Turn
+from legato.runtime.planning.views import Place
+from legato.runtime.planning.worklist import Fault, Worklist
+from legato.runtime.sizes import Guards, Size, is_fixed, typical
 
 
-@dataclass
-class Timing:
+class Timing(NamedTuple):
     """What one step did, and how long it took."""
 
-    tasks: Sequence[Task]
+    origins: Sequence[str]  # that of the most work first
+    flops: int
     seconds: float
 
 
-class Plan:
-    def __init__(self, work: Worklist) -> None:
-        self.threads, self.errors = work.threads, work.errors
-        self.steps = _with_fills(schedule(work.tasks, work.threads), work)
-        tilings = [step.tiling(self.threads) for step in self.steps]
-        self.layout = Layout(self.steps, [tiles for tiles, _ in tilings], self.threads)
-        require_memory(self.layout.size)
-        self.tables: list[tuple[Table | HostTask, list[PlannedStep]]] = []
-        entries: list[Step] = []
-        for index, (step, tiling) in enumerate(zip(self.steps, tilings), 1):
-            if isinstance(step.tasks[0], HostTask):
-                self.tables.append((step.tasks[0], [step]))
-                continue
-            with about_node(step.tasks[0].origin):
-                calls = [call for task in step.tasks for call in task.calls(step.bands)]
-            entries.append(Step([self._placed(*call) for call in calls], *tiling))
-            if index == len(self.steps) or isinstance(self.steps[index].tasks[0], HostTask):
-                self.tables.append((Table(entries), self.steps[index - len(entries) : index]))
-                entries = []
+class Draft:
+    """A plan's steps and memory, while they are still objects that can be looked at."""
 
-    def _placed(self, kernel: Compiled, args: Sequence[object]) -> Call:
+    def __init__(self, work: Worklist) -> None:
+        self.work = work
+        self.steps = _with_fills(schedule(work.tasks, work.threads), work)
+        self.grids = [step.grid(work.threads) for step in self.steps]
+        self.layout = Layout(self.steps, self.grids, work.threads)
+        if is_fixed(self.layout.size):
+            require_memory(self.layout.size)
+
+    def table_steps(self) -> list[Step]:
+        firsts = [step.tasks[0] for step in self.steps]
+        labels = {task.label: i for i, task in enumerate(firsts) if isinstance(task, Turn)}
+        result = []
+        for step, grid, first in zip(self.steps, self.grids, firsts):
+            with about_node(first.origin):
+                calls = [self._placed(*x) for task in step.tasks for x in task.calls(step.bands)]
+            jumps = isinstance(first, Turn) and first.target is not None
+            jump = Jump(labels[first.target], first.cost) if jumps else Jump(0)  # type: ignore[attr-defined]
+            result.append(Step(calls, grid, jump))
+        return result
+
+    def _placed(self, kernel: object, args: Sequence[object]) -> Call:
         flat = leaves(args, stop=Place)
-        return Call(kernel, [self.layout.address(x) if isinstance(x, Place) else x for x in flat])
+        placed = [self.layout.address(x) if isinstance(x, Place) else x for x in flat]
+        return Call(kernel, placed)  # type: ignore[arg-type]
+
+
+class Plan:
+    """It holds nothing but numbers, names and constants, so that it can be stored."""
+
+    def __init__(self, draft: Draft, guards: Guards, outputs: Sequence[Tensor]) -> None:
+        self.threads = draft.work.threads
+        self._places: dict[Size, int] = {}  # of the sizes that are reported
+        self._arena = self._place(draft.layout.size)
+        self._shapes = [tuple(map(self._place, y.shape)) for y in outputs]
+        self._output_bytes = self._place(sum(y.size * y.dtype.itemsize for y in outputs))
+        self._faults = [
+            x._replace(sizes=tuple(map(self._place, x.sizes))) for x in draft.work.errors
+        ]
+        self._flops = [self._place(sum(x.flops for x in step.tasks)) for step in draft.steps]
+        self._origins = list(map(_origins, draft.steps))
+        self._image = image(draft.table_steps(), guards, list(self._places))
+        self._places.clear()
+        self._sizes: list[int] = []
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        held = [aligned(x) if isinstance(x, np.ndarray) else x for x in self._image.held]
+        return Table(self._image._replace(held=held))
+
+    def _place(self, size: Size) -> int:
+        return self._places.setdefault(size, len(self._places))
+
+    def bind(self, numbers: np.ndarray) -> tuple[int, list[tuple[int, ...]]] | None:
+        """Returns the arena's size and the outputs' shapes, or None if any overflows."""
+        sizes = self._table.bind(numbers)
+        if sizes is None:
+            return None
+        self._sizes = sizes
+        require_memory(sizes[self._arena] + sizes[self._output_bytes])
+        return sizes[self._arena], [tuple([sizes[i] for i in shape]) for shape in self._shapes]
 
     def run(self, bases: Sequence[int], timings: list[Timing] | None = None) -> bool:
         """Returns False if an algorithm that needs finite values met others."""
-        finite = True
-        for table, steps in self.tables:
-            if isinstance(table, HostTask):
-                start = time.perf_counter()
-                with about_node(table.origin):
-                    results = table.function(*(self._array(x, bases) for x in table.inputs))
-                for view, result in zip(table.outputs, results):
-                    self._array(view, bases)[...] = result
-                seconds: Sequence[float] = [time.perf_counter() - start]
-            else:
-                outcome = table.run(bases, self.threads, timed=timings is not None)
-                if outcome.error:
-                    raise InputError(self.errors[outcome.error])
-                finite, seconds = finite and not outcome.not_finite, outcome.seconds  # type: ignore[assignment]
-            if timings is not None:
-                timings += (Timing(step.tasks, each) for step, each in zip(steps, seconds))
-        return finite
+        error, not_finite, seconds = self._table.run(bases, self.threads, timed=timings is not None)
+        if error:
+            raise self._error(self._faults[error])
+        if timings is not None and seconds is not None:
+            flops = (self._sizes[place] for place in self._flops)
+            timings += map(Timing, self._origins, flops, seconds.tolist())
+        return not not_finite
 
-    def _array(self, view: View, bases: Sequence[int]) -> np.ndarray:
-        slot, offset, *_ = self.layout.address(Place(view.buffer))
-        return view.numpy(bases[slot] + offset)
+    def _error(self, fault: Fault) -> InputError:
+        sizes = [self._sizes[place] for place in fault.sizes]
+        return InputError(fault.message.format(*sizes) if sizes else fault.message).at(fault.origin)
+
+
+def _origins(step: PlannedStep) -> list[str]:
+    heaviest = max(step.tasks, key=lambda task: typical(task.work))
+    return list(dict.fromkeys(task.origin for task in (heaviest, *step.tasks)))
 
 
 def _with_fills(steps: Sequence[PlannedStep], work: Worklist) -> list[PlannedStep]:

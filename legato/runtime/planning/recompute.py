@@ -5,6 +5,7 @@ like any other tasks. But a gradient graph reads the probabilities much later, w
 whole matrix alive. With a second copy of those nodes, both passes hold one block of rows at a time.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -55,7 +56,7 @@ def _is_batched_product(node: Node) -> bool:
 def _region(start: Node, users: dict[Tensor, list[Node]]) -> set[Node]:
     """What works on the scores, element by element or row by row, up to the next products."""
     size = start.output.size
-    sizes = (size, size // max(start.output.static_shape[-1], 1))
+    sizes = (size, math.prod(start.output.shape[:-1]))
     region, frontier = {start}, [start]
     while frontier and len(region) < _LARGEST_REGION:
         for user in users[frontier.pop().output]:

@@ -5,15 +5,24 @@ That one mechanism gives a product its epilogue, runs a norm or a softmax in a s
 memory, and takes attention block by block, however the model spelled them.
 """
 
-import math
+import itertools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from legato.runtime.execute.table import grid
-from legato.runtime.planning.tasks import Access, Task
+from legato.runtime.execute.layout import Grid
+from legato.runtime.planning.tasks import Access, Task, Turn
 from legato.runtime.planning.views import Buffer
 from legato.runtime.planning.worklist import PARTS_PER_THREAD
+from legato.runtime.sizes import (
+    Size,
+    ceil_div,
+    common_factor,
+    divides,
+    floor_div,
+    larger,
+    round_up,
+    smaller,
+    typical,
+)
 
 _PART_WORK = 2**17  # less than this is not worth another thread's time
 _TILE_BYTES = 2**17  # that the loops of a step touch in one tile
@@ -24,7 +33,7 @@ _LARGEST_STEP = 32  # tasks
 _DEEPEST = 16  # numbers in a step's order
 _OUTWEIGHING = 8  # times a step's work, from which a task needs tiles of its own
 _BAND_MULTIPLE = 64  # bands may be single elements, and tiles should hold whole vectors
-_ALL_COLUMNS = 2**62
+_ALL_COLUMNS = 2**60
 
 
 class PlannedStep:
@@ -36,17 +45,21 @@ class PlannedStep:
         self.leader = task if task.tiles else None  # whose tiles are used
 
     @property
-    def columns(self) -> int:
+    def columns(self) -> Size:
         """The width of the leader's result, if the tiles are narrower than that."""
         tiles = self.leader.tiles if self.leader else None
-        return tiles.columns if tiles and tiles.width < tiles.columns else 0
+        return tiles.columns if tiles and tiles.are_narrow else 0
+
+    @property
+    def work(self) -> Size:
+        return sum(task.work for task in self.tasks)
 
     def accesses(self) -> Iterable[Access]:
         return (access for task in self.tasks for access in (*task.reads, task.write))
 
     def admit(self, task: Task, threads: int) -> bool:
         """Take the task in, if that is both right and likely to pay."""
-        fitted = task.within_columns(self.columns) if self.columns else task
+        fitted = task.within_columns(self.columns) if self.columns != 0 else task
         if fitted is None:
             return False
         written = {member.write.buffer for member in self.tasks}
@@ -54,7 +67,7 @@ class PlannedStep:
         shared = written.intersection(x.buffer for x in fitted.reads) | read & {task.write.buffer}
         accesses = (*self.accesses(), *fitted.reads, fitted.write)
         linked = [x for x in accesses if x.buffer in shared]
-        bands = math.gcd(self.bands, fitted.bands, *(access.bands for access in linked))
+        bands = common_factor(self.bands, fitted.bands, *(access.bands for access in linked))
         if not (
             self._is_legal(fitted, bands, linked) and self._pays(fitted, bands, shared, threads)
         ):
@@ -63,16 +76,16 @@ class PlannedStep:
         self.bands, self.leader = bands, self.leader or (task if task.tiles else None)
         return True
 
-    def _is_legal(self, task: Task, bands: int, linked: list[Access]) -> bool:
+    def _is_legal(self, task: Task, bands: Size, linked: list[Access]) -> bool:
         """Whether each tile finds what it needs of the buffers that link the task to the step."""
         if not task.sharing.follows or not self.tasks[0].sharing.leads:
             return False
-        if task.tiles and task.tiles.width < task.tiles.columns:
+        if task.tiles and task.tiles.are_narrow:
             return False
         chains = {member.sharing.chains for member in (task, *self.tasks)} - {0}
-        if len(chains) > 1 or bands % max(chains, default=1):
+        if len(chains) > 1 or not all(divides(count, bands) for count in chains):
             return False
-        if not self.leader or not self.columns:
+        if not self.leader or self.columns == 0:
             return True
         result = self.leader.write  # which tiles of columns must meet element for element
         is_exact = all(
@@ -80,76 +93,84 @@ class PlannedStep:
         )
         return is_exact and task.bands * self.columns == result.buffer.size
 
-    def _pays(self, task: Task, bands: int, shared: set[Buffer], threads: int) -> bool:
+    def _pays(self, task: Task, bands: Size, shared: set[Buffer], threads: int) -> bool:
         """Whether the coarser bands still fit the cache and keep the threads busy."""
         if len(self.tasks) > _LARGEST_STEP:
             return False
-        if task.tiles and not self.leader and task.bands < task.tiles.height * threads:
+        if (
+            task.tiles
+            and not self.leader
+            and typical(task.bands) < typical(task.tiles.height) * threads
+        ):
             return False  # its tiles would be too few for the work that is here
         if not all(_keeps_its_tiles(member, bands) for member in (self.leader, task) if member):
             return False
-        work, enough = sum(member.work for member in self.tasks), PARTS_PER_THREAD * threads
-        if work + task.work < _PART_WORK:
+        work, added = typical(self.work), typical(task.work)
+        enough = PARTS_PER_THREAD * threads
+        if work + added < _PART_WORK:
             return True
         if self.leader:  # whose tiles are as few as its own work allows
-            outweighs = task.work > _OUTWEIGHING * max(work, _PART_WORK)
-            if outweighs and len(self.tiling(threads)[0]) < enough:
+            outweighs = added > _OUTWEIGHING * max(work, _PART_WORK)
+            if outweighs and typical(self.grid(threads).units) < enough:
                 return False
         else:
-            for own_bands, own_work in ((self.bands, work), (task.bands, task.work)):
-                if own_work >= _PART_WORK and bands < min(own_bands, enough):
+            for own_bands, own_work in ((self.bands, work), (task.bands, added)):
+                if own_work >= _PART_WORK and typical(bands) < min(typical(own_bands), enough):
                     return False
-        largest = max((buffer.nbytes for buffer in shared), default=0)
-        return bands == min(self.bands, task.bands) or largest <= bands * _LARGEST_BAND_BYTES
+        largest = max((typical(buffer.nbytes) for buffer in shared), default=0)
+        return bands in (self.bands, task.bands) or largest <= typical(bands) * _LARGEST_BAND_BYTES
 
-    def tiling(self, threads: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tiles, and the boundaries of the parts."""
-        work = sum(task.work for task in self.tasks)
-        most = min(filter(None, (task.sharing.most_parts for task in self.tasks)), default=0)
-        if chains := max(task.sharing.chains for task in self.tasks):
-            return self._tiles_within_chains(chains, most or chains)
-        is_split = work >= 2 * _PART_WORK and (threads > 1 or most > 0)
+    def grid(self, threads: int) -> Grid:
+        most = min(filter(None, (task.sharing.most_parts for task in self.tasks)), default=None)
+        chains = next((task.sharing.chains for task in self.tasks if task.sharing.chains != 0), 0)
+        if chains != 0 and self.leader:
+            return self._leader_grid()._replace(parts=1 if chains == 1 else most, chains=chains)
+        is_split = smaller(
+            floor_div(self.work, 2 * _PART_WORK), int(threads > 1 or most is not None)
+        )
         if self.leader:
-            tiles = self._leader_tiles(self.bands)
-            parts = (most or len(tiles)) if is_split else 1
-        else:
-            each = min(math.ceil(work / (_PART_WORK * threads)), PARTS_PER_THREAD)
-            parts = (most or each * threads) if is_split else 1
-            tiles = self._even_tiles(parts)
-        parts = min(parts, len(tiles))
-        return tiles, np.arange(parts + 1) * len(tiles) // parts
+            grid = self._leader_grid()
+            return grid._replace(parts=larger((most or grid.units) * is_split, 1))
+        each = smaller(ceil_div(self.work, _PART_WORK * threads), PARTS_PER_THREAD)
+        return self._even_grid(larger((most or each * threads) * is_split, 1))
 
-    def _leader_tiles(self, bands: int) -> np.ndarray:
+    def _leader_grid(self) -> Grid:
         assert self.leader and self.leader.tiles
         wanted = self.leader.tiles
-        height = max(wanted.height * self.bands // self.leader.bands, 1)
-        if self.columns or len(self.tasks) == 1:
-            return grid(bands, wanted.columns, height, wanted.width)
-        return grid(bands, _ALL_COLUMNS, height, _ALL_COLUMNS)  # a loop's inner axis may be longer
+        height = larger(floor_div(wanted.height, self.leader.bands // self.bands), 1)
+        if self.columns != 0 or len(self.tasks) == 1:
+            return Grid(self.bands, wanted.columns, height, wanted.width)
+        return Grid(self.bands, _ALL_COLUMNS, height, _ALL_COLUMNS)  # a loop's may be more
 
-    def _even_tiles(self, parts: int) -> np.ndarray:
-        """Several for each part, if there is something to keep in the cache between tasks."""
-        moved = sum({x.buffer: x.buffer.nbytes for x in self.accesses() if x.bands > 1}.values())
-        each = max(math.ceil(moved / (_TILE_BYTES * parts)), 1) if len(self.tasks) > 1 else 1
-        height = math.ceil(self.bands / (each * parts))
-        if height > 4 * _BAND_MULTIPLE:
-            height += -height % _BAND_MULTIPLE
-        return grid(self.bands, _ALL_COLUMNS, height, _ALL_COLUMNS)
-
-    def _tiles_within_chains(self, chains: int, most_parts: int) -> tuple[np.ndarray, np.ndarray]:
-        length, parts = self.bands // chains, min(chains, most_parts)
-        one = self._leader_tiles(length)
-        tiles = np.concatenate([one + np.array([i, i, 0, 0]) * length for i in range(chains)])
-        return tiles, np.arange(parts + 1) * chains // parts * len(one)
+    def _even_grid(self, parts: Size) -> Grid:
+        """Several tiles for each part, if there is something to keep in the cache between tasks."""
+        tiles = parts
+        if len(self.tasks) > 1:
+            moved = {x.buffer: x.buffer.nbytes for x in self.accesses() if x.bands != 1}
+            tiles *= larger(ceil_div(sum(moved.values()), _TILE_BYTES * parts), 1)
+        height = larger(ceil_div(self.bands, tiles), 1)
+        is_tall = smaller(height // (4 * _BAND_MULTIPLE), 1)
+        height = round_up(height, larger(is_tall * _BAND_MULTIPLE, 1))
+        return Grid(self.bands, _ALL_COLUMNS, height, _ALL_COLUMNS, parts)
 
 
-def _keeps_its_tiles(task: Task, bands: int) -> bool:
+def _keeps_its_tiles(task: Task, bands: Size) -> bool:
     """Whether a task that is cut into so many bands can still have tiles of about its height."""
-    grain = task.bands // bands
-    return task.tiles is None or 4 * grain <= task.tiles.height or task.tiles.height % grain == 0
+    if task.tiles is None:
+        return True
+    grain, height = typical(task.bands // bands), typical(task.tiles.height)
+    return 4 * grain <= height or height % grain == 0
 
 
 def schedule(tasks: Sequence[Task], threads: int) -> list[PlannedStep]:
+    steps: list[PlannedStep] = []
+    for are_turns, group in itertools.groupby(tasks, lambda task: isinstance(task, Turn)):
+        run = list(group)
+        steps += map(PlannedStep, run) if are_turns else _schedule_between_turns(run, threads)
+    return steps
+
+
+def _schedule_between_turns(tasks: Iterable[Task], threads: int) -> list[PlannedStep]:
     """Each task moves up to the last step that it must wait for, if that step admits it.
 
     If not, a task with a small result goes right behind that step, out of the way of others.
@@ -163,7 +184,7 @@ def schedule(tasks: Sequence[Task], threads: int) -> list[PlannedStep]:
         waits = [last_write.get(access.buffer) for access in task.reads]
         step = _latest(*waits, last_read.get(task.write.buffer), teams.get(task.sharing.team))
         target = task.write.buffer
-        is_small = task.kind == "loop" and target.nbytes <= _SMALL_BYTES
+        is_small = task.kind == "loop" and typical(target.nbytes) <= _SMALL_BYTES
         is_free = is_small or target.slot is not None  # to make it early costs no memory
         may_move = step and (is_free or position - opened[step] < _FARTHEST_MOVE)
         if not (step and may_move and step.admit(task, threads)):

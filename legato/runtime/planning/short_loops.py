@@ -11,6 +11,7 @@ from legato.runtime.planning import views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.loops import Loop, Recipe, merged
 from legato.runtime.planning.views import Level, View
+from legato.runtime.sizes import Size, divides, typical
 
 SHORT_LOOP = 32
 _SMALLER = 4  # times than the formula, that a repeated operand must stay
@@ -23,12 +24,13 @@ def widened(formula: Formula, add: Callable[[Loop], None]) -> Formula:
     recipe = Recipe(formula)
     loops = recipe.loops()
     *_, middle, inner = [Level(1, ()), Level(1, ()), *merged(loops)]
-    if inner.size >= SHORT_LOOP or middle.size == 1:
+    if typical(inner.size) >= SHORT_LOOP or middle.size == 1:
         return formula
     odd = [i for i, step in enumerate(inner.strides) if middle.strides[i] != step * inner.size]
-    small = math.prod(formula.shape) // (_SMALLER * inner.size)
+    small = typical(math.prod(formula.shape)) // (_SMALLER * max(typical(inner.size), 1))
     for i in odd:
-        if recipe.operands[i].op != "Load" or inner.strides[i] or recipe.views[i].footprint > small:
+        is_still = recipe.operands[i].op == "Load" and inner.strides[i] == 0
+        if not is_still or typical(recipe.views[i].footprint) > small:
             return formula
     copies = {
         recipe.views[i]: _repeated(recipe.operands[i], i, loops, inner.size, add) for i in odd
@@ -37,11 +39,11 @@ def widened(formula: Formula, add: Callable[[Loop], None]) -> Formula:
 
 
 def _repeated(
-    operand: Formula, index: int, loops: list[Level], count: int, add: Callable[[Loop], None]
+    operand: Formula, index: int, loops: list[Level], count: Size, add: Callable[[Loop], None]
 ) -> View:
     """A copy of an operand that also moves along the innermost loops, `count` steps in all."""
-    inside = [math.prod(x.size for x in loops[i:]) <= count for i in range(len(loops))]
-    kept = [x for x, is_inner in zip(loops, inside) if x.strides[index] or is_inner]
+    inside = [divides(math.prod(x.size for x in loops[i:]), count) for i in range(len(loops))]
+    kept = [x for x, is_inner in zip(loops, inside) if x.strides[index] != 0 or is_inner]
     rank = len(operand.shape)
     target, strides = views.laid_out(operand.dtype, rank, kept)
     pairs = [x._replace(strides=(s, x.strides[index])) for x, s in zip(kept, strides)]

@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from legato.runtime.codegen import Call
 from legato.runtime.planning.views import (
     Buffer,
-    View,
 )
+from legato.runtime.sizes import Size, is_fixed
 
 
 class Access(NamedTuple):
@@ -23,15 +21,21 @@ class Access(NamedTuple):
     """
 
     buffer: Buffer
-    bands: int = 1
+    bands: Size = 1
 
 
 class Tiles(NamedTuple):
     """The tiles that a task wants: `height` bands by `width` of its `columns`."""
 
-    height: int
-    width: int
-    columns: int
+    height: Size
+    width: Size
+    columns: Size
+
+    @property
+    def are_narrow(self) -> bool:
+        if is_fixed(self.width, self.columns):
+            return self.width < self.columns
+        return self.width != self.columns
 
 
 class Sharing(NamedTuple):
@@ -41,7 +45,7 @@ class Sharing(NamedTuple):
     leads: bool = True  # others may join its step
     team: object = None  # tasks of one team try to share a step even if they share no buffer
     most_parts: int = 0  # if it keeps a partial result for each part
-    chains: int = 0  # if its bands form so many chains, each of which one worker must do in order
+    chains: Size = 0  # if its bands form so many chains, each of which one worker must do in order
 
 
 ALONE = Sharing(follows=False, leads=False)
@@ -55,11 +59,11 @@ class Task:
     origin: str
     reads: Sequence[Access]
     write: Access
-    bands: int
-    work: int  # in elementwise operations, roughly
+    bands: Size
+    work: Size  # in elementwise operations, roughly
     # The calls, with `Place`s for pointers, given into how many bands the work is cut.
-    calls: Callable[[int], list[Call]] = field(repr=False)
-    flops: int = 0
+    calls: Callable[[Size], list[Call]] = field(repr=False)
+    flops: Size = 0
     tiles: Tiles | None = None
     sharing: Sharing = field(default=Sharing())
     scratch: Buffer | None = None  # that each worker needs for itself
@@ -68,7 +72,7 @@ class Task:
     def written(self) -> list[Buffer]:
         return [self.write.buffer]
 
-    def within_columns(self, columns: int) -> Task | None:
+    def within_columns(self, columns: Size) -> Task | None:
         """The same work as a matrix with that many columns, if it can be tiled by them."""
         return None
 
@@ -78,13 +82,14 @@ class Task:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class HostTask(Task):
-    """An op for which there is no kernel, such as a sort. NumPy runs it between two tables."""
+class Turn(Task):
+    """A place where the table may jump, or be jumped to. No other task moves across it."""
 
-    function: Callable[..., Sequence[np.ndarray]]
-    inputs: Sequence[View]
-    outputs: Sequence[View]
+    label: object = None
+    target: object = None  # the label that it jumps to, if its kernel says so
+    cost: int = 0  # of a round, if that is backwards
+    opened: Sequence[Buffer] = ()  # whose lives begin here at the latest
 
     @property
     def written(self) -> list[Buffer]:
-        return [view.buffer for view in self.outputs]
+        return [self.write.buffer, *self.opened]

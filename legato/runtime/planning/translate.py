@@ -10,28 +10,30 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
-from legato.ir import Node, Tensor, dtypes, inference, limits, shapes
+from legato.ir import Node, Tensor, dims, dtypes, inference, shapes
 from legato.ir.graph import needed, users
 from legato.ir.simplify import permutation
 from legato.ir.traits import RESHAPES, VIEWS
-from legato.runtime.alignment import aligned
+from legato.runtime.codegen import Words
 from legato.runtime.kernels.loop import identity
 from legato.runtime.ops import convolution, pooling, products, transposed
+from legato.runtime.parameters import slice_starts
 from legato.runtime.planning import formulas, fusion
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.fusion import ELEMENTWISE, REDUCTIONS
 from legato.runtime.planning.recompute import Backward, recompute_scores
-from legato.runtime.planning.tasks import ALONE, Access, HostTask, Sharing
+from legato.runtime.planning.tasks import Sharing
 from legato.runtime.planning.views import View
 from legato.runtime.planning.worklist import Worklist, across, axis_order, picking
-from legato.runtime.randomness import RandomStreams
+from legato.runtime.sizes import Size, typical
 
+LISTED = "legato::Sizes"  # a tensor whose content is its value
 _SCATTERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 class Translator:
-    def __init__(self, work: Worklist, inputs: dict[Tensor, View], random: RandomStreams) -> None:
-        self.work, self.random = work, random
+    def __init__(self, work: Worklist, inputs: dict[Tensor, View]) -> None:
+        self.work = work
         self.values = {x: formulas.load(view) for x, view in inputs.items()}
         self.nodes: Sequence[Node] = ()
         self.position = 0
@@ -54,23 +56,26 @@ class Translator:
                 for y, formula in zip(node.outputs, self.results(node)):
                     if y is None:
                         continue
-                    self.define(y, formula)
+                    formula = self.define(y, formula)
                     if y in outputs:
                         self.deliver(y, outputs[y])
                     elif node.op not in VIEWS and self.demands[y].prefers_memory(formula, position):
                         self.stored(y)
 
-    def define(self, y: Tensor, formula: Formula) -> None:
+    def define(self, y: Tensor, formula: Formula) -> Formula:
         """Its readers, and the array of an output, go by the type that was inferred for it."""
-        if (formula.dtype, formula.shape) != (y.dtype, y.shape):
+        is_alike = len(formula.shape) == y.rank and all(map(dims.equal, formula.shape, y.shape))
+        if formula.dtype != y.dtype or not is_alike:
             made = f"{formula.dtype}{formula.shape}"
             raise ModelError(f"it gives {made} where {y.dtype}{y.shape} is needed")
-        self.values[y] = formula
+        self.values[y] = self.work.expand(formula, y.shape)
+        return self.values[y]
 
     def __getitem__(self, x: Tensor) -> Formula:
         if x not in self.values:
             _require_ordinary(x)
-            self.values[x] = formulas.load(View.of(aligned(x.numpy())))
+            array = x.numpy() if x.size > inference.SMALL else np.asarray(x.numpy(), order="C")
+            self.values[x] = formulas.load(View.of(array))
         elif x in self.expiring and self.expiring[x][1] < self.position:
             self.values[x] = self.expiring.pop(x)[0]
         return self.values[x]
@@ -93,28 +98,28 @@ class Translator:
             copy.buffer.slot = slot
             self.values[y] = formula if view else formulas.load(copy)
 
-    def broadcast(self, x: Tensor, shape: tuple[int, ...]) -> Formula:
+    def broadcast(self, x: Tensor, shape: tuple[Size, ...]) -> Formula:
         """What is repeated is computed once."""
         formula = self[x]
-        is_repeated = formula.op != "Load" and math.prod(shape) > math.prod(formula.shape)
+        is_repeated = formula.op != "Load" and _repeats(formula.shape, shape)
         if is_repeated and not fusion.is_cheap_outer_product(formula):
             formula = formulas.load(self.stored(x))
-        return formula.expand(shape)
+        return self.work.expand(formula, shape)
 
     def results(self, node: Node) -> Sequence[Formula]:
         for x in (*node.reads(), *node.results()):
             _require_ordinary(x)
         if all(y.size == 0 for y in node.results()):
-            return [formulas.constant(0, y.dtype, y.static_shape) for y in node.results()]
+            return [formulas.constant(0, y.dtype, y.shape) for y in node.results()]
         if node.op in ELEMENTWISE:
             return [self.elementwise(node)]
         if node.op in REDUCTIONS:
             return [self.reduction(node)]
-        result = _TRANSLATIONS.get(node.op, Translator.on_host)(self, node)
+        result = _TRANSLATIONS[node.op](self, node)
         return [result] if isinstance(result, Formula) else result
 
     def elementwise(self, node: Node) -> Formula:
-        op, y = node.op, node.output.static_shape
+        op, y = node.op, node.output.shape
         args = self.work.compatible([self.broadcast(x, y) for x in node.inputs])
         last = node.inputs[-1]
         if op == "Pow" and last.is_constant and last.size == 1 and last.item() in (2, 3, 4):
@@ -130,81 +135,76 @@ class Translator:
     def reduction(self, node: Node) -> Formula:
         x, axes, y, op = node.inputs[0], node.input(1), node.output, REDUCTIONS[node.op]
         if x.size == 0:
-            return formulas.constant(identity(op, x.dtype), x.dtype, y.static_shape)
+            return formulas.constant(identity(op, x.dtype), x.dtype, y.shape)
         given = None if axes is None or axes.size == 0 else axes.ints()
         chosen = shapes.reduced_axes(x.rank, given, node.attrs.get("noop_with_empty_axes", 0))
         result = self.work.reduce(op, self[x], chosen)
-        return self.work.move(result, lambda view: view.reshape(y.static_shape))
+        return self.work.move(result, lambda view: view.reshape(y.shape))
 
     def reshape(self, node: Node) -> Formula:
-        return self.work.move(
-            self[node.inputs[0]], lambda view: view.reshape(node.output.static_shape)
-        )
+        return self.work.move(self[node.inputs[0]], lambda view: view.reshape(node.output.shape))
 
     def transpose(self, node: Node) -> Formula:
         return self[node.inputs[0]].moved(lambda view: view.transpose(permutation(node)))
 
     def expand(self, node: Node) -> Formula:
-        return self.broadcast(node.inputs[0], node.output.static_shape)
+        return self.broadcast(node.inputs[0], node.output.shape)
 
     def cut(self, node: Node) -> Formula:
-        x, starts, ends = node.inputs[:3]
-        axes, steps = node.input(3), node.input(4)
-        bounds = zip(
-            range(starts.size) if axes is None else axes.ints(),
-            starts.ints(), ends.ints(), [1] * starts.size if steps is None else steps.ints(),
-        )  # fmt: skip
-        taken = {
-            axis % x.rank: shapes.slice_range(x.static_shape[axis], *rest) for axis, *rest in bounds
-        }
-
         def narrowed(view: View) -> View:
-            for axis, part in taken.items():
-                view = view.narrow(axis, part.start, len(part), part.step)
+            for axis, (start, step) in slice_starts(node).items():
+                view = view.narrow(axis, start, node.output.shape[axis], step)
             return view
 
-        return self.work.move(self[x], narrowed)
+        return self.work.move(self[node.inputs[0]], narrowed)
+
+    def listed(self, node: Node) -> Formula:
+        y = node.output
+        return formulas.load(View.listing(Words(y.dims()), y.shape)).astype(y.dtype)
 
     def arange(self, node: Node) -> Formula:
-        limits.require_memory(
-            3 * dtypes.INT64.itemsize * int(node.output.size)
-        )  # NumPy's three steps
-        (steps,) = inference.compute(node, *(x.numpy() for x in node.inputs))
-        return formulas.load(View.of(steps))
+        (start, _, delta), y = node.inputs, node.output
+        dtype = dtypes.accumulator(y.dtype)
+        result = formulas.load(View.counting(y.shape)).astype(dtype)
+        for op, x, neutral in (("Mul", delta, 1), ("Add", start, 0)):
+            if x.value is None or x.item() != neutral:
+                operand = formulas.load(self.stored(x).reshape(()).expand(y.shape))
+                result = formulas.apply(op, result, operand.astype(dtype))
+        return result.astype(y.dtype)
 
     def pad(self, node: Node) -> Formula:
         x, pads, value = node.inputs[0], node.inputs[1].ints(), node.input(2)
         fill = formulas.constant(0, x.dtype, ())
-        if value is not None and value.size:
+        if value is not None and value.size != 0:
             fill = formulas.load(self.stored(value).reshape(()))
         if x.size == 0:
-            return fill.expand(node.output.static_shape)
+            return fill.expand(node.output.shape)
         return formulas.load(self.work.pad(self[x], pads[: x.rank], pads[x.rank :], fill))
 
     def concat(self, node: Node) -> Formula:
         axis, y = node.attrs["axis"] % node.output.rank, node.output
-        largest = max(node.inputs, key=lambda x: x.size)
-        target, start = View.new(y.dtype, y.static_shape, axis_order(self[largest])), 0
+        largest = max(node.inputs, key=lambda x: typical(x.size))
+        target, start = View.new(y.dtype, y.shape, axis_order(self[largest])), 0
         for x in node.inputs:
-            if count := x.shape[axis]:
+            if (count := x.shape[axis]) != 0:
                 self.work.write(self[x], target.narrow(axis, start, count))
             start += count
         return formulas.load(target)
 
     def _index_error(self, x: Tensor, axis: int) -> int:
-        return self.work.error(f"an index is out of range for an axis of size {x.shape[axis]}")
+        return self.work.error("an index is out of range for an axis of size {}", x.shape[axis])
 
     def gather(self, node: Node) -> Formula:
-        (x, indices), shape = node.inputs, node.output.static_shape
+        (x, indices), shape = node.inputs, node.output.shape
         axis = node.attrs.get("axis", 0) % x.rank
         size = x.shape[axis]
         if indices.is_constant and not indices.rank and -size <= indices.item() < size:
-            at = indices.item() % size
+            at = indices.item() + size if indices.item() < 0 else indices.item()
             return self.work.move(self[x], lambda view: view.narrow(axis, at, 1).reshape(shape))
         source = self.work.plain(formulas.load(self.stored(x)), [axis])
         still = (*source.axes[:axis], *[()] * indices.rank, *source.axes[axis + 1 :])
-        spread = (*[1] * axis, *indices.static_shape, *[1] * (x.rank - axis - 1))
-        if indices.size < math.prod(shape):
+        spread = (*[1] * axis, *indices.shape, *[1] * (x.rank - axis - 1))
+        if indices.size != math.prod(shape):
             self.stored(indices)
         index = self.work.move(self[indices], lambda view: view.reshape(spread)).expand(shape)
         view = View(source.buffer, source.offset, still).expand(shape)
@@ -216,7 +216,7 @@ class Translator:
         axis = node.attrs.get("axis", 0) % x.rank
         source = self.work.plain(formulas.load(self.stored(x)), range(x.rank))
         parameters = picking(source, axis, self._index_error(x, axis))
-        view = across(source, axis, indices.static_shape)
+        view = across(source, axis, indices.shape)
         return Formula("Pick", x.dtype, (self[indices],), view, parameters=parameters)
 
     def scatter_elements(self, node: Node) -> Formula:
@@ -235,7 +235,7 @@ class Translator:
     def matmul(self, node: Node) -> Formula:
         a, b = node.inputs
         if a.size == 0:
-            return formulas.constant(0, a.dtype, node.output.static_shape)
+            return formulas.constant(0, a.dtype, node.output.shape)
         readers, backward = self.users[node.output], self.attention.get(node)
         if backward:
             product = self.attention_product(node, backward)
@@ -243,7 +243,7 @@ class Translator:
             product = products.transposed_matmul(self.work, self.factor(a), self.factor(b))
         else:
             product = products.matmul(self.work, self.factor(a), self.factor(b))
-        return product.astype(a.dtype).moved(lambda view: view.reshape(node.output.static_shape))
+        return product.astype(a.dtype).moved(lambda view: view.reshape(node.output.shape))
 
     def attention_product(self, node: Node, backward: Backward) -> Formula:
         for product in backward.products:  # nothing may have to be computed between them
@@ -261,9 +261,7 @@ class Translator:
             dtypes.accumulator(x.dtype) if x.is_float else np.dtype(f"i{max(x.dtype.itemsize, 4)}")
         )
         if x.is_constant and dtype != x.dtype:
-            array = x.numpy()
-            wide = self.work.shared(("cast", id(array)), lambda: (array.astype(dtype), array))[0]
-            return formulas.load(View.of(wide))
+            return formulas.load(View.of(self.work.shared(_cast, x.numpy(), dtype)))
         return self[x].astype(dtype)
 
     def factor(self, x: Tensor) -> View:
@@ -272,7 +270,7 @@ class Translator:
 
     def convolution(self, node: Node) -> Formula:
         (x, w), bias, y = node.inputs[:2], node.input(2), node.output
-        dtype, shape = dtypes.accumulator(y.dtype), y.static_shape
+        dtype, shape = dtypes.accumulator(y.dtype), y.shape
         if x.size == 0 or w.size == 0:
             result = formulas.constant(0, dtype, shape)
         else:
@@ -288,27 +286,15 @@ class Translator:
     def max_pool(self, node: Node) -> Sequence[Formula]:
         return pooling.max_pool(self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1)
 
-    def on_host(self, node: Node) -> Sequence[Formula]:
-        is_random = node.op == "RandomUniformLike"
-        function = functools.partial(self.random.draw if is_random else inference.compute, node)
-        inputs = [self.stored(x) for x in node.inputs if not is_random]
-        limits.require_memory(sum(math.prod(x.shape) * x.buffer.dtype.itemsize for x in inputs))
-        outputs = [View.new(y.dtype, y.static_shape) for y in node.outputs]
-        task = HostTask(
-            kind=node.op, origin=node.origin, reads=[Access(view.buffer) for view in inputs],
-            write=Access(outputs[0].buffer), bands=1, work=0, calls=lambda _: [], sharing=ALONE,
-            function=function, inputs=inputs, outputs=outputs,
-        )  # fmt: skip
-        self.work.add(task)
-        return [formulas.load(view) for view in outputs]
 
-
-_TRANSLATIONS: dict[str, Callable[[Translator, Node], Formula | Sequence[Formula]]] = {
+Translation = Callable[[Translator, Node], Formula | Sequence[Formula]]
+_TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys((*RESHAPES, "Identity"), Translator.reshape),
     "Transpose": Translator.transpose,
     "Expand": Translator.expand,
     "Slice": Translator.cut,
     "Range": Translator.arange,
+    LISTED: Translator.listed,
     "Pad": Translator.pad,
     "Concat": Translator.concat,
     "Gather": Translator.gather,
@@ -319,6 +305,24 @@ _TRANSLATIONS: dict[str, Callable[[Translator, Node], Formula | Sequence[Formula
     "ConvTranspose": Translator.convolution,
     "MaxPool": Translator.max_pool,
 }
+
+
+def translation(*ops: str) -> Callable[[Translation], Translation]:
+    """Register the function that adds an op's tasks, and returns its results as formulas."""
+
+    def register(function: Translation) -> Translation:
+        _TRANSLATIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _repeats(shape: Sequence[Size], broadcast: Sequence[Size]) -> bool:
+    return sum(n != 1 for n in shape) < sum(n != 1 for n in broadcast)
+
+
+def _cast(array: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
+    return array.astype(dtype)
 
 
 def _require_ordinary(x: Tensor) -> None:

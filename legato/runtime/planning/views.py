@@ -7,6 +7,7 @@ last tensor can be flattened, or attention's heads merged, without a copy.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -16,10 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from legato.errors import ModelError
+from legato.ir import dims
 from legato.ir.dtypes import DType
-from legato.ir.limits import require_memory
+from legato.runtime.codegen import Nest, Words
+from legato.runtime.sizes import Size, divides, is_fixed, quotient, typical
 
-Factor = tuple[int, int]
+Factor = tuple[Size, Size]
 Axis = tuple[Factor, ...]
 
 _serials = itertools.count()
@@ -34,29 +37,30 @@ class Buffer:
     """Memory for `size` elements. Unless it is a constant or has a slot, the arena holds it."""
 
     dtype: DType
-    size: int
+    size: Size
     array: np.ndarray | None = None  # a constant
+    listing: Nest | Words | None = None  # integers that follow from the run's sizes
     slot: int | None = None  # an input or output, whose address is given at each run
     fill: float | None = None  # what it must hold before the first write
     is_input: bool = False
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
 
     @property
     def is_computed(self) -> bool:
-        return self.array is None and not self.is_input
+        return self.array is None and self.listing is None and not self.is_input
 
 
 class Place(NamedTuple):
     """A pointer, before its buffer has an address."""
 
     buffer: Buffer
-    offset: int = 0
-    per_band: int = 0  # where it moves along with the tile's first band
-    per_part: int = 0  # where each part of a step has a partial result of its own
+    offset: Size = 0
+    per_band: Size = 0  # where it moves along with the tile's first band
+    per_part: Size = 0  # where each part of a step has a partial result of its own
 
 
 def coalesced(factors: Iterable[Factor]) -> Axis:
@@ -69,23 +73,21 @@ def coalesced(factors: Iterable[Factor]) -> Axis:
     return tuple(merged)
 
 
-def length(axis: Iterable[Factor]) -> int:
+def length(axis: Iterable[Factor]) -> Size:
     return math.prod(size for size, _ in axis)
 
 
-def offsets(axis: Iterable[Factor]) -> np.ndarray:
+def offsets(axis: Iterable[Factor]) -> Nest:
     """The offset of each position."""
-    table, axis = np.zeros(1, np.int64), tuple(axis)
-    require_memory(2 * table.itemsize * length(axis))
-    for size, stride in axis:
-        table = np.add.outer(table, np.arange(size, dtype=np.int64) * stride).ravel()
-    return table
+    return Nest(coalesced(axis))
 
 
-def _span(factors: Iterable[Factor]) -> tuple[int, int]:
+def _span(factors: Iterable[Factor]) -> tuple[Size, Size]:
     """The least offset and the greatest."""
     low = high = 0
     for size, stride in factors:
+        if size < 0:
+            raise ModelError("its result would have a negative size")
         if stride > 0:
             high += (size - 1) * stride
         else:
@@ -94,7 +96,10 @@ def _span(factors: Iterable[Factor]) -> tuple[int, int]:
 
 
 def require_within(place: Place, factors: Iterable[Factor], dtype: DType) -> None:
-    """Kernels check no bounds but those of indices, so every nest is checked as it is planned."""
+    """Kernels check no bounds but those of indices, so every nest is checked as it is planned.
+
+    Where sizes are symbolic, these comparisons become guards, and so are made again for each run.
+    """
     buffer, (low, high) = place.buffer, _span(factors)
     first, last = 0, buffer.size - 1
     if buffer.array is not None and buffer.size and not buffer.array.flags.c_contiguous:
@@ -104,30 +109,41 @@ def require_within(place: Place, factors: Iterable[Factor], dtype: DType) -> Non
         raise ModelError("the shapes or types of its operands do not fit each other")
 
 
-def _take(factors: list[Factor], count: int) -> Axis:
+def _take(factors: list[Factor], count: Size) -> Axis:
     """Remove the innermost factors that span `count` positions."""
     taken: list[Factor] = []
-    while count > 1:
+    while count not in (0, 1):
+        if not factors:
+            raise NoView
         size, stride = factors.pop()
-        if size > count and size % count == 0:
-            factors.append((size // count, stride * count))
+        if size != count and (outer := quotient(size, count)) is not None:
+            factors.append((outer, stride * count))
             size = count
-        if count % size:
+        if (count := quotient(count, size)) is None:
             raise NoView
         taken.append((size, stride))
-        count //= size
     return tuple(taken[::-1])
+
+
+def _respelled(axis: Axis, size: Size) -> Axis:
+    """An axis with its length written as `size`, though only a guard says that they are equal."""
+    if length(axis) == size:
+        return axis
+    dims.same(length(axis), size, "the sizes of its operands")
+    if len(axis) > 1:
+        raise NoView
+    return coalesced([(size, axis[0][1] if axis else 0)])
 
 
 @dataclass(frozen=True)
 class View:
     buffer: Buffer
-    offset: int
+    offset: Size
     axes: tuple[Axis, ...]
 
     @classmethod
     def dense(
-        cls, buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None
+        cls, buffer: Buffer, shape: Sequence[Size], order: Sequence[int] | None = None
     ) -> View:
         """All of a buffer, with its axes laid out in `order`, outermost first."""
         axes: list[Axis] = [()] * len(shape)
@@ -138,7 +154,7 @@ class View:
         return cls(buffer, 0, tuple(axes))
 
     @classmethod
-    def new(cls, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+    def new(cls, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
         return cls.dense(Buffer(dtype, math.prod(shape)), shape, order)
 
     @classmethod
@@ -147,8 +163,17 @@ class View:
         axes = tuple(coalesced([factor]) for factor in zip(array.shape, strides))
         return cls(Buffer(array.dtype, array.size, array), 0, axes)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
+    @classmethod
+    def listing(cls, integers: Nest | Words, shape: Sequence[Size]) -> View:
+        return cls.dense(Buffer(np.dtype(np.int64), math.prod(shape), listing=integers), shape)
+
+    @classmethod
+    def counting(cls, shape: Sequence[Size]) -> View:
+        """0, 1, 2 and so on, in row-major order."""
+        return cls.listing(Nest(((math.prod(shape), 1),)), shape)
+
+    @functools.cached_property
+    def shape(self) -> tuple[Size, ...]:
         return tuple(map(length, self.axes))
 
     @property
@@ -156,9 +181,15 @@ class View:
         return Place(self.buffer, self.offset)
 
     @property
-    def footprint(self) -> int:
+    def footprint(self) -> Size:
         """How many elements it spans, leaving out what is only broadcast."""
-        return math.prod(size for axis in self.axes for size, stride in axis if stride)
+        return math.prod(size for axis in self.axes for size, stride in axis if stride != 0)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is the same elements of a constant in every run, broadcasting aside."""
+        read = (n for factor in itertools.chain(*self.axes) if factor[1] != 0 for n in factor)
+        return self.buffer.array is not None and is_fixed(self.offset, *read)
 
     @property
     def is_whole(self) -> bool:
@@ -166,9 +197,10 @@ class View:
         flat = coalesced(itertools.chain(*self.axes))
         return self.offset == 0 and flat == coalesced([(self.buffer.size, 1)])
 
-    def numpy(self, address: int) -> np.ndarray:
-        """The elements, given the buffer's address. Only an axis of two strides makes a copy."""
-        itemsize = self.buffer.dtype.itemsize
+    def numpy(self) -> np.ndarray:
+        """A constant's elements. Only an axis of two strides makes a copy."""
+        assert self.buffer.array is not None
+        itemsize, address = self.buffer.dtype.itemsize, self.buffer.array.ctypes.data
         first: Any = (ctypes.c_char * itemsize).from_address(address + self.offset * itemsize)
         factors = list(itertools.chain(*self.axes))
         sizes, strides = [n for n, _ in factors], [stride * itemsize for _, stride in factors]
@@ -177,7 +209,7 @@ class View:
         )
         return words.view(self.buffer.dtype).reshape(self.shape)
 
-    def stride(self, axis: int) -> int:
+    def stride(self, axis: int) -> Size:
         if len(self.axes[axis]) > 1:
             raise NoView
         return self.axes[axis][0][1] if self.axes[axis] else 0
@@ -185,29 +217,32 @@ class View:
     def transpose(self, perm: Sequence[int]) -> View:
         return replace(self, axes=tuple(self.axes[axis] for axis in perm))
 
-    def reshape(self, shape: Sequence[int]) -> View:
-        factors = list(coalesced(itertools.chain(*self.axes)))
-        return replace(self, axes=tuple([_take(factors, size) for size in shape[::-1]][::-1]))
+    def reshape(self, shape: Sequence[Size]) -> View:
+        factors = list(_respelled(coalesced(itertools.chain(*self.axes)), math.prod(shape)))
+        axes = [_take(factors, size) for size in shape[::-1]]
+        return View(self.buffer, self.offset, tuple(axes[::-1]))
 
-    def expand(self, shape: Sequence[int]) -> View:
-        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
-        return replace(self, axes=tuple(a or coalesced([(n, 0)]) for a, n in zip(axes, shape)))
+    def expand(self, shape: Sequence[Size]) -> View:
+        own = ((),) * (len(shape) - len(self.axes)) + self.axes
+        axes = (_respelled(x, n) if x else coalesced([(n, 0)]) for x, n in zip(own, shape))
+        return View(self.buffer, self.offset, tuple(axes))
 
-    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
+    def narrow(self, axis: int, start: Size, count: Size, step: int = 1) -> View:
         if (start, count, step) == (0, length(self.axes[axis]), 1):
             return self
         (_, stride), *inner = self.axes[axis] or [(1, 0)]
         block, factors = length(inner), []
-        if count > 1:
-            if inner and (step != 1 or start % block or count % block):
+        if count != 1:
+            if inner and not (step == 1 and divides(block, start) and divides(block, count)):
                 raise NoView
             factors = [(count // block, stride * step), *inner]
-        sizes, strides = zip(*self.axes[axis] or [(1, 0)])
-        shift = int(np.dot(np.unravel_index(start, sizes), strides))
+        offset = self.offset
+        for size, inner_stride in reversed(inner):
+            start, offset = start // size, offset + start % size * inner_stride
         axes = (*self.axes[:axis], coalesced(factors), *self.axes[axis + 1 :])
-        return View(self.buffer, self.offset + shift, axes)
+        return View(self.buffer, offset + start * stride, axes)
 
-    def crop(self, starts: Sequence[int], counts: Sequence[int]) -> View:
+    def crop(self, starts: Sequence[Size], counts: Sequence[Size]) -> View:
         """Narrow the last `len(starts)` axes."""
         view = self
         for axis, (start, count) in enumerate(zip(starts, counts), len(self.axes) - len(starts)):
@@ -218,10 +253,10 @@ class View:
 class Level(NamedTuple):
     """One loop of a nest over several views."""
 
-    size: int
-    strides: tuple[int, ...]
+    size: Size
+    strides: tuple[Size, ...]
     axis: int = 0
-    within: int = 1  # how many positions of that axis one step skips
+    within: int = 0  # how many loops of that axis lie inside it
 
 
 def levels(axes: Sequence[Axis], axis: int = 0) -> list[Level]:
@@ -229,9 +264,12 @@ def levels(axes: Sequence[Axis], axis: int = 0) -> list[Level]:
     rests = [list(each) for each in axes]
     found: list[Level] = []
     while rests[0]:
-        size = min(rest[-1][0] for rest in rests)
+        sizes = [rest[-1][0] for rest in rests if rest]
+        size = next((x for x in sizes if all(divides(x, other) for other in sizes)), None)
+        if size is None:
+            raise NoView
         strides = tuple(_take(rest, size)[0][1] for rest in rests)
-        found.append(Level(size, strides, axis, math.prod(level.size for level in found)))
+        found.append(Level(size, strides, axis, len(found)))
     return found[::-1]
 
 
@@ -245,29 +283,29 @@ def in_memory_order(loops: Sequence[Level], operand: int) -> list[Level]:
     """Sorted by one operand's strides. A loop that it ignores stays behind its predecessor."""
     keys, key = [], math.inf
     for level in loops:
-        key = abs(level.strides[operand]) or key
+        key = abs(typical(level.strides[operand])) or key
         keys.append(-key)
     return [loops[index] for index in sorted(range(len(loops)), key=keys.__getitem__)]
 
 
-def dense_bands(buffer: Buffer, factors: Iterable[Factor]) -> int:
+def dense_bands(buffer: Buffer, factors: Iterable[Factor]) -> Size:
     """Into how many equal bands a nest can be cut, each within its own band of the buffer."""
     bands = 1
     for size, stride in factors:
-        if size > 1 and stride * size * bands != buffer.size:
+        if size != 1 and stride * size * bands != buffer.size:
             break
         bands *= size
     return bands
 
 
-def laid_out(dtype: DType, rank: int, loops: Sequence[Level]) -> tuple[View, list[int]]:
+def laid_out(dtype: DType, rank: int, loops: Sequence[Level]) -> tuple[View, list[Size]]:
     """A new buffer that the loops fill from start to end, and its stride for each of them."""
     sizes = [level.size for level in loops]
     strides = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
     return through(Buffer(dtype, math.prod(sizes)), rank, loops, strides), strides
 
 
-def through(buffer: Buffer, rank: int, loops: Sequence[Level], strides: Sequence[int]) -> View:
+def through(buffer: Buffer, rank: int, loops: Sequence[Level], strides: Sequence[Size]) -> View:
     """The view that has the given stride for each loop."""
     ordered = sorted(zip(loops, strides), key=lambda pair: -pair[0].within)
     axes = (coalesced((x.size, s) for x, s in ordered if x.axis == axis) for axis in range(rank))

@@ -1,13 +1,13 @@
 """The tasks of a plan, and the ways to add a loop to them: write, reduce and scatter."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from legato.ir import dtypes
+from legato.runtime.codegen import Nest
 from legato.runtime.kernels import transpose
 from legato.runtime.kernels.loop import identity
 from legato.runtime.planning import formulas, views
@@ -16,6 +16,8 @@ from legato.runtime.planning.loops import Loop, Recipe, merged, transposition
 from legato.runtime.planning.short_loops import SHORT_LOOP, widened
 from legato.runtime.planning.tasks import Task
 from legato.runtime.planning.views import Buffer, Level, NoView, Place, View
+from legato.runtime.sizes import Size, typical
+from legato.runtime.weights import Share
 
 PARTS_PER_THREAD = 4  # so that a thread that was held up is not waited for
 _LONGEST_SUM = 2048  # terms that are added one by one, as far as partial sums can limit that
@@ -23,20 +25,26 @@ _SHORTEST_SUM = 8  # terms that are worth a partial sum
 _MOST_PARTS = 1024
 
 
+class Fault(NamedTuple):
+    message: str
+    origin: str = ""
+    sizes: tuple[Size, ...] = ()
+
+
 class Worklist:
-    def __init__(self, threads: int, shared: Callable[..., Any], exact: bool) -> None:
+    def __init__(self, threads: int, shared: Share, exact: bool) -> None:
         self.threads = threads
-        self.shared = shared  # `shared(key, make)`: what is made from weights serves all plans
+        self.shared = shared
         self.exact = exact  # whether to avoid algorithms that spread infinity and NaN
         self.tasks: list[Task] = []
         self.padded: dict[object, View] = {}  # convolutions' inputs, with their borders
-        self.errors = [""]  # by code
+        self.errors = [Fault("")]  # by code
         self.origin = ""
 
     def add(self, task: Task) -> None:
         self.tasks.append(task)
 
-    def add_loop(self, loop: Loop, bands: int | None = None) -> None:
+    def add_loop(self, loop: Loop, bands: Size | None = None) -> None:
         self.add(loop.task(self.origin, bands))
 
     def compile_ahead(self, add_tasks: Callable[[], None]) -> None:
@@ -47,12 +55,20 @@ class Worklist:
             task.calls(task.bands)
         del self.tasks[count:]
 
+    @contextlib.contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """For tasks that may not run, so that no later one counts on their results."""
+        padded = dict(self.padded)
+        yield
+        self.padded = padded
+
     def fill(self, buffer: Buffer) -> None:
         value = formulas.constant(buffer.fill, buffer.dtype, (buffer.size,))
         self.write(value, View.dense(buffer, [buffer.size]))
 
-    def error(self, message: str) -> int:
-        self.errors.append(f"node '{self.origin}': {message}")
+    def error(self, message: str, *sizes: Size) -> int:
+        """The code that a kernel fails with. The sizes go into the message's braces."""
+        self.errors.append(Fault(message, self.origin, sizes))
         return len(self.errors) - 1
 
     def store(self, formula: Formula) -> View:
@@ -91,13 +107,14 @@ class Worklist:
     def write(self, formula: Formula, target: View) -> None:
         if 0 in target.shape:
             return
+        formula = self.expand(formula, target.shape)
         recipe = Recipe(widened(formula, self.add_loop))
         loops = views.in_memory_order(views.nest([target, *recipe.views]), 0)
         source = 1 + recipe.dominant()
         crosses = (
             loops
             and loops[-1].strides[0] == 1
-            and abs(loops[-1].strides[source]) > 1
+            and loops[-1].strides[source] not in (-1, 0, 1)
             and any(level.strides[source] == 1 for level in loops)
         )
         if crosses and formula.dtype.itemsize in transpose.ITEMSIZES:
@@ -106,29 +123,29 @@ class Worklist:
             self.add_loop(Loop(recipe, target.place, merged(loops)))
 
     def pad(
-        self, formula: Formula, before: Sequence[int], after: Sequence[int], value: Formula,
+        self, formula: Formula, before: Sequence[Size], after: Sequence[Size], value: Formula,
         order: Sequence[int] | None = None,
     ) -> View:  # fmt: skip
         """The formula's values with a border along its last axes. A negative width crops."""
         first = len(formula.shape) - len(before)
         sizes = formula.shape[first:]
         shape = (*formula.shape[:first], *(n + a + b for n, a, b in zip(sizes, before, after)))
-        kept = [n + min(a, 0) + min(b, 0) for n, a, b in zip(sizes, before, after)]
+        kept = [n + _cropped(a) + _cropped(b) for n, a, b in zip(sizes, before, after)]
         target = View.new(
             formula.dtype, shape, order or (None if 0 in sizes else axis_order(formula))
         )
-        if min(kept) <= 0:
+        if any(n <= 0 for n in kept):
             self.write(value.expand(shape), target)
             return target
         if kept != list(sizes):
-            starts = [max(-a, 0) for a in before]
+            starts = [-_cropped(a) for a in before]
             formula = self.move(formula, lambda view: view.crop(starts, kept))
         inside = target
         borders = []
         for axis, (a, n) in enumerate(zip(before, kept), first):
-            start = max(a, 0)
+            start = a - _cropped(a)
             spans = [(0, start), (start + n, shape[axis] - start - n)]
-            borders += [inside.narrow(axis, *span) for span in spans if span[1]]
+            borders += [inside.narrow(axis, *span) for span in spans if span[1] != 0]
             inside = inside.narrow(axis, start, n)
         self.write(formula, inside)
         for border in borders:
@@ -142,6 +159,9 @@ class Worklist:
         except NoView:
             return formulas.load(move(self.copy(formula)))
 
+    def expand(self, formula: Formula, shape: tuple[Size, ...]) -> Formula:
+        return formula if shape == formula.shape else self.move(formula, lambda x: x.expand(shape))
+
     def reduce(self, op: str, formula: Formula, axes: Sequence[int]) -> Formula:
         """The result keeps the reduced axes, with size 1."""
         dtype = dtypes.accumulator(formula.dtype)
@@ -151,14 +171,14 @@ class Worklist:
         if len(kept) == len(loops):
             return formula
         # An inner loop that is too short for vectors waits for a second, small reduction.
-        is_short = len(loops) > 2 and loops[-1].size < SHORT_LOOP and loops[-2] in kept
+        is_short = len(loops) > 2 and typical(loops[-1].size) < SHORT_LOOP and loops[-2] in kept
         in_two_steps = is_short and loops[-1] not in kept and len(kept) < len(loops) - 1
         if in_two_steps:
             kept.append(loops[-1])
         view, strides = views.laid_out(dtype, len(formula.shape), kept)
         steps = iter(strides)
         loops = merged(_with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
-        if loops[0].strides[0]:
+        if loops[0].strides[0] != 0:
             self._reduce_in_bands(op, recipe, view.buffer, loops)
         else:
             self._reduce_in_parts(op, recipe, view.buffer, loops)
@@ -167,14 +187,14 @@ class Worklist:
 
     def _reduce_in_bands(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
         bands = _free_bands(loops)
-        overwrites = bands == target.size and all(level.strides[0] for level in loops[:-1])
+        overwrites = bands == target.size and all(level.strides[0] != 0 for level in loops[:-1])
         target.fill = None if overwrites else identity(op, target.dtype)
         self.add_loop(Loop(recipe, Place(target), loops, op, overwrites), bands)
 
     def _reduce_in_parts(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
         """Where the outermost loop is reduced, each part of the step gets a result of its own."""
-        count = math.prod(level.size for level in loops) // target.size
-        one_by_one = count if loops[-1].strides[0] else count // loops[-1].size
+        count = typical(math.prod(level.size for level in loops) // target.size)
+        one_by_one = count if loops[-1].strides[0] != 0 else count // typical(loops[-1].size)
         parts = max(PARTS_PER_THREAD * self.threads, min(one_by_one // _LONGEST_SUM, _MOST_PARTS))
         partial = self.partial_results(op, target, max(min(parts, count // _SHORTEST_SUM), 2))
         self.add_loop(Loop(recipe, Place(partial, per_part=target.size), loops, op))
@@ -186,14 +206,15 @@ class Worklist:
         return Buffer(target.dtype, parts * target.size, fill=fill)
 
     def combine_parts(self, op: str, partial: Buffer, target: Buffer) -> None:
-        starts = np.arange(0, partial.size, target.size)
+        starts = Nest(((partial.size // target.size, target.size),))
         each = formulas.tap(View.dense(partial, [target.size]), starts)
-        self.write(formulas.fold(op, len(starts), each), View.dense(target, [target.size]))
+        self.write(formulas.fold(op, starts.size, each), View.dense(target, [target.size]))
 
     def scatter(
         self, op: str | None, target: View, axis: int, index: Formula, updates: Formula, code: int
     ) -> None:
         """Update `target`, which has a single stride along every axis, in place."""
+        index = self.expand(index, updates.shape)
         place = Formula("Place", dtypes.INT64, (index,), parameters=picking(target, axis, code))
         recipe = Recipe(updates, place)
         reached = across(target, axis, updates.shape)
@@ -202,12 +223,12 @@ class Worklist:
         self.add_loop(Loop(recipe, reached.place, loops, op), _free_bands(loops))
 
 
-def picking(view: View, axis: int, code: int) -> tuple[int, int, int]:
+def picking(view: View, axis: int, code: int) -> tuple[int, Size, Size]:
     """The parameters of an instruction that moves along an axis by an index."""
     return code, view.stride(axis), view.shape[axis]
 
 
-def across(view: View, axis: int, shape: Sequence[int]) -> View:
+def across(view: View, axis: int, shape: Sequence[Size]) -> View:
     """The corner of `view` that has `shape`, standing still along one axis."""
     counts = [1 if index == axis else n for index, n in enumerate(shape)]
     return view.crop([0] * len(shape), counts).expand(shape)
@@ -222,11 +243,16 @@ def axis_order(formula: Formula) -> list[int]:
     return order
 
 
-def _with_target(loops: Sequence[Level], strides: Sequence[int]) -> list[Level]:
+def _cropped(width: Size) -> Size:
+    """Unlike `min`, it has the same guard for a width of 0 as for a larger one."""
+    return 0 if width >= 0 else width
+
+
+def _with_target(loops: Sequence[Level], strides: Sequence[Size]) -> list[Level]:
     return [level._replace(strides=(s, *level.strides)) for level, s in zip(loops, strides)]
 
 
-def _free_bands(loops: Sequence[Level]) -> int:
+def _free_bands(loops: Sequence[Level]) -> Size:
     """How many rounds of the outer loops write to elements of their own."""
-    moving = itertools.takewhile(lambda level: level.strides and level.strides[0], loops)
+    moving = itertools.takewhile(lambda level: level.strides[:1] not in ((), (0,)), loops)
     return math.prod(level.size for level in moving)

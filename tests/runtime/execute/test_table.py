@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from legato.runtime.codegen import kernel
-from legato.runtime.execute.table import Address, Call, Step, Table, grid
+from legato.runtime.codegen import Address, Call, kernel
+from legato.runtime.execute.layout import Grid, Step
+from legato.runtime.execute.table import Table
 
 SIZE = 1000
 
@@ -39,13 +40,13 @@ def chain():
     steps = []
     for i, rows in enumerate([7, SIZE, SIZE, SIZE, 100, 1, SIZE, 333] * 5):
         args = [Address(1 + i % 2), Address(2 - i % 2), SIZE]
-        steps.append(Step([Call(kernel(reverse_and_count), args)], grid(SIZE, 1, rows, 1)))
+        steps.append(Step([Call(kernel(reverse_and_count), args)], Grid(SIZE, 1, rows, 1)))
     return Table(steps)
 
 
-def check_chain(threads, table=None, timed=False):
+def check_chain(threads, timed=False):
     a, b = np.arange(SIZE), np.zeros(SIZE, np.int64)
-    outcome = (table or chain()).run([0, a.ctypes.data, b.ctypes.data], threads, timed=timed)
+    outcome = chain().run([0, a.ctypes.data, b.ctypes.data], threads, timed=timed)
     np.testing.assert_array_equal(a, np.arange(SIZE) + 40)
     return outcome
 
@@ -76,28 +77,29 @@ def test_a_timed_run_has_a_time_for_each_step():
 
 def test_empty_tables_and_steps():
     assert Table([]).run(threads=2).error == 0
-    assert Table([Step([Call(kernel(report), [1])], grid(0, 1, 1, 1))]).run(threads=2).error == 0
+    assert Table([Step([Call(kernel(report), [1])], Grid(0, 1, 1, 1))]).run(threads=2).error == 0
 
 
 def test_a_part_has_its_own_address():
     totals = np.zeros(3, np.int64)
     call = Call(kernel(sum_rows), [Address(0, totals.ctypes.data, per_part=8)])
-    Table([Step([call], grid(10, 1, 2, 1), [0, 1, 4, 5])]).run(threads=2)
-    assert totals.tolist() == [1, 27, 17]
+    Table([Step([call], Grid(10, 1, 2, 1, parts=3))]).run(threads=2)
+    assert totals.tolist() == [1, 14, 30]
 
 
 @pytest.mark.parametrize("code", [0, 5])
 def test_only_a_failure_skips_later_steps(code):
-    total, tiles = np.zeros(1, np.int64), grid(4, 1, 1, 1)
+    total, tiles = np.zeros(1, np.int64), Grid(4, 1, 1, 1)
     first = Step([Call(kernel(report), [code])], tiles)
-    outcome = Table([first, Step([Call(kernel(sum_rows), [total])], tiles, [0, 4])]).run(threads=2)
+    outcome = Table([first, Step([Call(kernel(sum_rows), [total])], tiles._replace(parts=1))]).run(
+        threads=2
+    )
     assert (outcome.error, outcome.not_finite, total[0]) == (code, True, 0 if code else 6)
 
 
 def check_concurrent_callers():
-    table = chain()
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: check_chain(2, table), range(40)))
+        list(pool.map(lambda _: check_chain(2), range(40)))
 
 
 def test_concurrent_callers():
@@ -135,8 +137,8 @@ def test_the_cache_is_reused_and_survives_damage(tmp_path):
     code = (
         "from legato.runtime.codegen import compiler as c; check_chain(1); print(c.compilations())"
     )
-    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "2"
+    assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "4"
     damaged = next((tmp_path / "kernels").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "1"
-    assert in_new_process(code, LEGATO_CACHE_DIR=damaged / "not a folder") == "2"
+    assert in_new_process(code, LEGATO_CACHE_DIR=damaged / "not a folder") == "4"

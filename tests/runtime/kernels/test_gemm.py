@@ -8,8 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from legato.runtime.codegen import cpu, kernel
-from legato.runtime.execute.table import Address, Step, Table, grid
+from legato.runtime.codegen import Address, cpu, kernel
+from legato.runtime.execute.layout import Grid, Step
+from legato.runtime.execute.table import Table
 from legato.runtime.kernels import gemm
 
 THREADS = 2
@@ -61,8 +62,8 @@ def check(m, k, n, layouts, dtype="float32", along_depth=False, tile_rows=None, 
         along_depth=along_depth,
     )
     rows, columns = gemm.blocking(batches, m, n, k, layouts[1] == "packed", THREADS, dtype)
-    tiles = grid(batches * (k if along_depth else m), n + 9, tile_rows or rows, columns)
-    step = Step([call], tiles, [0, len(tiles)] if along_depth else None)
+    tiles = Grid(batches * (k if along_depth else m), n + 9, tile_rows or rows, columns)
+    step = Step([call], tiles._replace(parts=1) if along_depth else tiles)
     Table([step]).run([0, scratch.ctypes.data], THREADS)
 
     expected = np.einsum("...ik,...kj", a.astype(np.float64), b) + UNTOUCHED * along_depth
@@ -112,9 +113,9 @@ def test_packing_is_aligned_and_wastes_little():
 @pytest.mark.parametrize("threads", [2, 4])
 @pytest.mark.parametrize(("m", "n"), [(1, 3072), (49, 512), (197, 768), (3136, 64)])
 def test_threads_get_even_shares(m, n, threads):
-    tiles = grid(m, n, *gemm.blocking(1, m, n, 768, True, threads))
-    sizes = (tiles[:, 1] - tiles[:, 0]) * (tiles[:, 3] - tiles[:, 2])
-    assert sizes.max() * -(-len(tiles) // threads) <= 1.1 * m * n / threads
+    grid = Grid(m, n, *gemm.blocking(1, m, n, 768, True, threads))
+    largest = min(grid.height, m) * min(grid.width, n)
+    assert largest * -(-grid.part_count // threads) <= 1.1 * m * n / threads
 
 
 @pytest.mark.skipif(not cpu.IS_X86 or cpu.vector_bytes() < 32, reason="reads x86's FMAs")

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from legato.runtime.execute.table import Address, Step, Table, grid
+from legato.runtime.codegen import Address
+from legato.runtime.execute.layout import Grid, Step
+from legato.runtime.execute.table import Table
 from legato.runtime.kernels import gemm, winograd
 
 THREADS = 2
@@ -36,7 +38,7 @@ def convolve(side, x, w, pads):
         Address(0, each.ctypes.data, per_worker=each.strides[0], per_band=-4 * size)
         for each, size in zip(local, sizes)
     )
-    weights = grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))
+    weights = Grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))
     calls = [
         plan.input_call(x, x.shape[1:3], strides(x)[:3], pads[:2], v),
         plan.product_call(v, u, m),
@@ -44,7 +46,7 @@ def convolve(side, x, w, pads):
     ]
     steps = [
         Step([plan.weight_call(w, strides(w), u)], weights),
-        Step(calls, grid(plan.squares, plan.outputs, squares, columns)),
+        Step(calls, Grid(plan.squares, plan.outputs, squares, columns)),
     ]
     outcome = Table(steps).run(threads=THREADS)
     assert not (y[:, -1].any() or y[:, :, -1].any() or y[..., -1].any())

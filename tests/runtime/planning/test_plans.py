@@ -63,9 +63,11 @@ def test_a_convolution_keeps_what_is_not_finite_within_its_window(value):
 )
 def test_attention_needs_memory_in_proportion_to_its_length(backward, wanted):
     model = legato.load(parsed(ATTENTION, scale=np.float32(0.25)))
-    session, plans = watched(model.grad(wrt=["q", "k", "v"], of=["y"]) if backward else model)
+    session = legato.Session(model.grad(wrt=["q", "k", "v"], of=["y"]) if backward else model, 2)
+    arenas = []
     for length in (1024, 2048):
         session.run(wanted, {x.name: noise(2, 2, length, 16) for x in session.get_inputs()})
-    short, long = (plan.layout.size for plan in plans)
+        arenas.append(session.program.resources.memory._arena.size)
+    short, long = arenas
     assert long <= 2.1 * short
     assert long < 2048 * 2048 * 4  # the scores of a single head

@@ -1,0 +1,71 @@
+"""The memory that all plans of one program share: an arena, and the pages of dropped results."""
+
+import ctypes
+import math
+import sys
+
+import numpy as np
+
+from legato.ir import limits
+from legato.ir.dtypes import DType
+from legato.runtime.alignment import aligned_empty
+from legato.runtime.codegen.cpu import CACHE_LINE
+
+_LARGE_ARENA = 2**27
+_MOST_LENT = 256  # outputs of one size: a long Loop must not keep them all
+_RECYCLED = 2**16  # bytes from which an output's pages are worth using again
+_SIZE_BITS = 4  # that a size is rounded to, so that one which has grown a little finds them too
+
+
+def address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, which is several times slower. NumPy's ABI puts it after the header."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._arena, self._start = np.empty(0, np.uint8), 0
+        self._lent: dict[int, list[np.ndarray]] = {}  # outputs of this run, by size
+        self._earlier: dict[int, list[np.ndarray]] = {}  # of the last run, and the one before
+
+    def arena(self, size: int) -> int:
+        """The address of at least that much memory. One plan runs at a time, so they share it."""
+        if self._arena.size < size:
+            self._arena = np.empty(0, np.uint8)  # frees the old one first
+            if size >= _LARGE_ARENA:
+                limits.release_unused_memory()
+            self._arena = aligned_empty((_rounded(size),), np.uint8)
+            self._start = address(self._arena)
+        return self._start
+
+    def end_run(self) -> None:
+        """A result that is fed back is dropped a run later, so two runs' pages are kept."""
+        if self._lent or self._earlier:
+            earlier, lent = self._earlier, self._lent
+            self._earlier = {size: earlier.get(size, [])[-len(x) :] + x for size, x in lent.items()}
+            self._lent = {}
+
+    def output(self, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+        """A new array. Fresh pages are slow, so it reuses those of a result that was dropped."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _RECYCLED:
+            return np.empty(shape, dtype)
+        size = _rounded(size)
+        earlier, lent = self._earlier.get(size, []), self._lent.setdefault(size, [])
+        index = next((i for i in range(len(earlier)) if _references(earlier, i) == _UNUSED), None)
+        memory = np.empty(size + CACHE_LINE, np.uint8) if index is None else earlier.pop(index)
+        lent.append(memory)
+        del lent[:-_MOST_LENT]
+        return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
+
+
+def _rounded(size: int) -> int:
+    return size + -size % (1 << max(size.bit_length() - _SIZE_BITS, 0))
+
+
+def _references(arrays: list[np.ndarray], index: int) -> int:
+    return sys.getrefcount(arrays[index])
+
+
+# Every view of an array refers to it, so it is unused when only the list does.
+_UNUSED = _references([np.empty(0)], 0)

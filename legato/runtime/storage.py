@@ -1,0 +1,100 @@
+"""Stages on disk, beside the kernels, so that a model is planned once and not in each process.
+
+An entry is a stage's guards and its pickle. It names the model's weights, and says how to make what
+is made from them. Its key holds the graph, every weight, and all of Legato's source.
+"""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from legato.ir import Graph, Module
+from legato.legalize import registry
+from legato.runtime.codegen import cache
+from legato.runtime.execute.binding import SizeProgram
+from legato.runtime.fingerprint import Names
+from legato.runtime.stage import Stage
+from legato.runtime.weights import Share
+
+FEWEST_NODES = 64  # fewer are planned about as quickly as they are read
+_MOST_ENTRIES = 32  # for one routine and one kind of inputs
+_LARGEST_ENTRY = 2**24  # bytes
+
+
+def is_worth_storing(module: Module, graph: Graph) -> bool:
+    """A key says nothing of users' rules, or of functions' bodies."""
+    return (
+        len(graph.nodes) >= FEWEST_NODES and not module.functions and not registry.has_user_rules()
+    )
+
+
+class Shelf:
+    """The stages of one routine for one kind of inputs."""
+
+    def __init__(self, names: Names, description: str) -> None:
+        self._names, self._description = names, description
+        self._free = 0
+
+    def _key(self, index: int) -> str:
+        return cache.PLANS.key(f"{self._description}{onnx.__version__}{np.__version__}{index}")
+
+    def find(
+        self, numbers: np.ndarray, shared: Share, routine: Callable[..., Any]
+    ) -> tuple[SizeProgram, Stage] | None:
+        """`routine` makes one that a stage continues with, from what `add` was told of it."""
+        weight = self._names.arrays.__getitem__
+        makers: dict[str, Any] = {"weight": weight, "made": shared, "routine": routine}
+        for self._free in range(_MOST_ENTRIES):
+            if (entry := cache.PLANS.read(self._key(self._free))) is None:
+                break
+            serves, stage = pickle.loads(entry)
+            if serves(numbers):
+                return serves, _Reader(stage, makers).load()
+        return None
+
+    def add(self, serves: SizeProgram, stage: Stage, routines: Mapping[Any, Any]) -> None:
+        """In the first place that `find` found empty, or else the last."""
+        file = io.BytesIO()
+        with contextlib.suppress(pickle.PicklingError):
+            _Writer(file, self._names, routines).dump(stage)
+            cache.PLANS.write(self._key(self._free), pickle.dumps((serves, file.getvalue())))
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, names: Names, routines: Mapping[Any, Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._names, self._recipes = names, names.recipes()
+        self._routines = {id(routine): place for routine, place in routines.items()}
+        self._copied: dict[int, int] = {}
+        self._room = _LARGEST_ENTRY
+
+    def persistent_id(self, thing: Any) -> Any:
+        if id(thing) in self._routines:
+            return "routine", thing.name, thing.decisive, *self._routines[id(thing)]
+        if not isinstance(thing, np.ndarray):
+            return None
+        if name := self._names.known(thing):
+            return "weight", name
+        if recipe := self._recipes.get(id(thing)):
+            return "made", recipe.function, *recipe.args
+        if id(thing) not in self._copied:
+            self._copied[id(thing)] = thing.nbytes
+            self._room -= thing.nbytes
+        if self._room < 0 or not thing.flags.c_contiguous:  # the plan counts on its strides
+            raise pickle.PicklingError
+        return None
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, content: bytes, makers: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._makers = makers
+
+    def persistent_load(self, reference: Any) -> Any:
+        kind, *args = reference
+        return self._makers[kind](*args)
