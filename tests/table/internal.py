@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tests.table.row import Row, bools, floats, ints
+from tests.table.row import Row, bools, floats, given, ints
 
 own = functools.partial(Row, domain="legato")
 X = floats("n", "m", "k")
@@ -26,6 +26,7 @@ ROWS = [
     own("Standardize", floats("n", 6), axes=[1], epsilon=0.125, center=1, outputs=3,
         tag="last-axis", reference=lambda x: standardized(x, 1)[:3]),
     own("Surprisal", X, ints("n", "k"), bools("n", "k"), reference=surprisal),
+    own("Require", X, given(0, np.int32), cause="", reference=lambda x, _: x),
     own("Watch", X, reference=lambda x: x),
     own("StopGradient", X, smooth=False, reference=lambda x: x),
     own("StraightThrough", X, X, smooth=False, reference=lambda y, _: y),

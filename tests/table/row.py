@@ -46,7 +46,7 @@ def given(values, dtype=np.float32):
 
 
 class Row:
-    """One node. Other keywords are its attributes.
+    """One node. Other keywords are its attributes; a trailing `_` avoids a name that is taken.
 
     An input is a `Fed`, None, or a constant (an array, or ints for int64). The truth is
     `reference(*inputs)` if given, else onnxruntime, else ONNX's reference. `smooth=False` is for
@@ -57,9 +57,10 @@ class Row:
 
     def __init__(
         self, op, *inputs, tag="", domain="", opset=None, outputs=1, reference=None, smooth=True,
-        float64=True, lowest_opset=11, sizes=SIZES, **attributes,
+        float64=True, lowest_opset=11, sizes=SIZES, domain_opset=1, **attributes,
     ):  # fmt: skip
-        self.op, self.inputs, self.domain, self.attributes = op, inputs, domain, attributes
+        self.op, self.inputs, self.domain, self.domain_opset = op, inputs, domain, domain_opset
+        self.attributes = {name.removesuffix("_"): value for name, value in attributes.items()}
         self.outputs, self.reference, self.sizes = outputs, reference, sizes
         self.float64, self.lowest_opset = float64, lowest_opset
         self.opset = opset or (18 if domain else max(18, onnx.defs.get_schema(op).since_version))
@@ -88,7 +89,7 @@ class Row:
         outputs = [onnx.ValueInfoProto(name=name) for name in results]
         graph = helper.make_graph([node], self.id, inputs, outputs, constants)
         opsets = [helper.make_opsetid("", self.opset)]
-        opsets += [helper.make_opsetid(self.domain, 1)] if self.domain else []
+        opsets += [helper.make_opsetid(self.domain, self.domain_opset)] if self.domain else []
         return helper.make_model_gen_version(graph, opset_imports=opsets, ir_version=10)
 
     def feeds(self, sizes, double=False, seed=0):

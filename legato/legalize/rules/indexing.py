@@ -5,6 +5,7 @@ from typing import Any
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Shape, Tensor, dims, dtypes
 from legato.legalize.registry import in_float32, lowering
+from legato.legalize.rules.guards import required
 
 
 def checked(g: Builder, indices: Tensor, size: Dim) -> Tensor:
@@ -48,7 +49,9 @@ def scatter_nd(
         dims.same(n, m, "the sizes of the updates and of what they replace")
     count, row = dims.product(indices.shape[:-1]), x.shape[depth:]
     offsets = _offsets(g, indices, x.shape[:depth]).reshape(count, *[1] * len(row))
-    dtype = x.dtype if reduction in (None, "none") else dtypes.accumulator(x.dtype)
+    dtype = x.dtype
+    if reduction not in (None, "none"):
+        dtype = dtypes.INT32 if dtype == dtypes.BOOL else dtypes.accumulator(dtype)
     y = g.op(
         "ScatterElements",
         x.astype(dtype).reshape(dims.product(x.shape[:depth]), *row),
@@ -126,12 +129,20 @@ def compress(g: Builder, x: Tensor, condition: Tensor, *, axis: int | None = Non
     return g.gather(x.reshape(-1) if axis is None else x, true_positions(g, condition), axis or 0)
 
 
+def within_steps(g: Builder, lengths: Tensor, steps: Dim) -> Tensor:
+    """The lengths of sequences, in int64, which must not pass the end of their axis."""
+    lengths = lengths.astype(dtypes.INT64)
+    holds = (lengths > -1) & (lengths < steps + 1)
+    return required(g, lengths, holds, "sequence_lens must lie between 0 and the number of steps")
+
+
 @lowering("ReverseSequence")
 def reverse_sequence(
     g: Builder, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("of batch_axis and time_axis, one must be 0 and the other 1")
+    lengths = within_steps(g, lengths, x.shape[time_axis])
     grid, ends = x.shape[:2], g.unsqueeze(lengths, time_axis)
     time = g.iota(grid, time_axis)
     source = {

@@ -5,6 +5,7 @@ import numpy as np
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Shape, Tensor, dims, dtypes
 from legato.legalize.registry import lowering
+from legato.legalize.rules.guards import is_fed, required
 
 
 def counts(g: Builder, x: Tensor) -> Shape:
@@ -14,6 +15,10 @@ def counts(g: Builder, x: Tensor) -> Shape:
     flat = x.astype(dtypes.INT64).reshape(-1)
     ranges = (g.op("Range", g.size(0), g.gather(flat, i), g.size(1)) for i in range(x.size))
     return tuple(steps.shape[0] for steps in ranges)
+
+
+def _not_negative(g: Builder, x: Tensor, name: str) -> Tensor:
+    return x if x.content is not None else required(g, x, x > -1, f"{name} cannot be negative")
 
 
 def from_the_front(g: Builder, indices: Tensor, size: Dim) -> Tensor:
@@ -57,6 +62,9 @@ def split_lengths(g: Builder, total: Dim, sizes: Tensor | None, parts: int) -> S
         part = dims.ceil_div(total, parts)
         lengths = (*[part] * (parts - 1), total - part * (parts - 1))
     else:
+        if is_fed(sizes):
+            holds = (sizes > -1) & g.equal(g.sum(sizes.astype(dtypes.INT64)), total)
+            sizes = required(g, sizes, holds, "the sizes of the parts must add up to the axis")
         lengths = counts(g, sizes)
     if len(lengths) != parts or any(isinstance(n, int) and n < 0 for n in lengths):
         raise ModelError(f"cannot split {total} elements into {parts} parts of {list(lengths)}")
@@ -80,7 +88,7 @@ def split(
 
 @lowering("Tile")
 def tile(g: Builder, x: Tensor, repeats: Tensor) -> Tensor:
-    times = counts(g, repeats)
+    times = counts(g, _not_negative(g, repeats, "repeats"))
     if len(times) != x.rank:
         raise ModelError(f"{len(times)} repeats do not fit rank {x.rank}")
     tiled = [axis for axis, count in enumerate(times) if count != 1]
@@ -143,7 +151,7 @@ def eye_like(g: Builder, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
 def one_hot(
     g: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    (classes,) = counts(g, depth.reshape())
+    (classes,) = counts(g, _not_negative(g, depth.reshape(), "the depth"))
     hot = g.unsqueeze(from_the_front(g, indices, classes), axis)
     is_on = g.equal(hot, g.iota(dims.replaced(hot.shape, axis, classes), axis))
     return g.where(is_on, g.gather(values, 1), g.gather(values, 0))

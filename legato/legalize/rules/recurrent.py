@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from legato.errors import ModelError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.errors import ModelError, UnsupportedError
+from legato.ir import Builder, Tensor, dims
 from legato.legalize.registry import in_float32, lowering
+from legato.legalize.rules.indexing import within_steps
 
 Activation = Callable[[Tensor], Tensor]
 # From one step's projected input and the state to the new state, which begins with the output.
 Cell = Callable[..., list[Tensor]]
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # X, W, R, B and the lengths
 
 # The defaults of the parameters that each activation takes from the node's two lists.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
@@ -35,11 +37,14 @@ def _activation(g: Builder, name: str, given: dict[str, Iterator[float]]) -> Act
     if op is None:
         raise ModelError(f"there is no activation '{name}'")
     attrs = {key: next(given[key], default) for key, default in _ACTIVATIONS[op].items()}
-    if op == "Affine":
-        return lambda x: x * attrs["alpha"] + attrs["beta"]
-    if op == "ScaledTanh":
-        return lambda x: g.tanh(x * attrs["beta"]) * attrs["alpha"]
     return partial(g.op, op, **attrs)
+
+
+class Products(NamedTuple):
+    """How rows are multiplied by the weights of a direction, where that is no plain MatMul."""
+
+    of_input: Callable[[Tensor, int], Tensor]
+    of_state: Callable[[Tensor, int], Tensor]
 
 
 @dataclass
@@ -69,7 +74,7 @@ def _layer(
     g: Builder,
     make_cell: Callable[[_Direction], tuple[Tensor, Cell]],
     default_activations: Sequence[str],
-    operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    operands: Operands,
     initial: Sequence[Tensor | None],
     *,
     activations: Sequence[str] = (),
@@ -79,8 +84,12 @@ def _layer(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
+    products: Products | None = None,
+    **unknown: object,
 ) -> list[Tensor]:
     """`make_cell` gives the bias of the input's projection, and the cell."""
+    if unknown:
+        raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
     x, w, r, b, lengths = operands
     if direction not in _IS_REVERSED:
         raise ModelError(f"there is no direction '{direction}'")
@@ -107,7 +116,8 @@ def _layer(
         )
         starts = (0 if s is None else g.gather(s, d, layout) for s in initial)
         state = [g.full((x.shape[1], hidden), start, x.dtype) for start in starts]
-        runs.append(_run(g, cell, x @ g.gather(w, d).mT + bias, state, lengths, is_reversed))
+        projected = x @ g.gather(w, d).mT if products is None else products.of_input(x, d)
+        runs.append(_run(g, cell, projected + bias, state, lengths, is_reversed))
     y, *final = zip(*runs)
     return [g.moveaxis(g.stack(y, 1), 2, 0 if layout else 2), *(g.stack(s, layout) for s in final)]
 
@@ -124,7 +134,7 @@ def _run(
     time = [0] if is_reversed else []
     rows, steps = g.flip(projected, time), projected.shape[0]
     if lengths is not None:
-        lengths = g.expand(g.unsqueeze(lengths.astype(dtypes.INT64), 1), (projected.shape[1], 1))
+        lengths = g.expand(g.unsqueeze(within_steps(g, lengths, steps), 1), (projected.shape[1], 1))
 
     def step(i: Tensor, *state: Tensor) -> list[Tensor]:
         new = cell(g.gather(rows, i), *state)
@@ -201,7 +211,18 @@ def lstm(
     initial_h: Tensor | None = None,
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
+    **attrs: Any,
+) -> list[Tensor]:
+    return lstm_layer(g, (x, w, r, b, lengths), [initial_h, initial_c], peepholes, **attrs)
+
+
+def lstm_layer(
+    g: Builder,
+    operands: Operands,
+    initial: Sequence[Tensor | None],
+    peepholes: Tensor | None,
     *,
+    products: Products | None = None,
     input_forget: int = 0,
     **attrs: Any,
 ) -> list[Tensor]:
@@ -209,7 +230,8 @@ def lstm(
         p = None if peepholes is None else d.gates(g.gather(peepholes, d.index), 1, 1, 1)
 
         def cell(row: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-            sums = d.gates(row + h @ d.r, 1, 1, 1, 1)  # input, output, forget, candidate
+            recalled = h @ d.r if products is None else products.of_state(h, d.index)
+            sums = d.gates(row + recalled, 1, 1, 1, 1)  # input, output, forget, candidate
 
             def gate(k: int, seen: Tensor) -> Tensor:
                 return d.activate(0, sums[k] if p is None else sums[k] + p[k] * seen)
@@ -221,5 +243,5 @@ def lstm(
 
         return d.input_bias + d.state_bias, cell
 
-    defaults, initial = ["Sigmoid", "Tanh", "Tanh"], [initial_h, initial_c]
-    return _layer(g, make_cell, defaults, (x, w, r, b, lengths), initial, **attrs)
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    return _layer(g, make_cell, defaults, operands, initial, products=products, **attrs)

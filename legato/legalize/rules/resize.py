@@ -17,6 +17,7 @@ from legato.ir.dtypes import FLOAT32, INT64, DType
 from legato.ir.tensor import UnknownValue
 from legato.legalize.registry import lowering
 from legato.legalize.rules import interpolation, taps
+from legato.legalize.rules.guards import required
 
 # The settings under which enlarging by a whole factor repeats each pixel.
 _REPEATING = {
@@ -63,6 +64,7 @@ def _from_scales(g: Builder, scales: Tensor, lengths: Sequence[Dim]) -> list[_Sc
     if scales.value is not None:
         ratios = (_simplest_ratio(s).as_integer_ratio() for s in scales.value.astype(FLOAT32))
         return [_Scale(g.size(p), g.size(q), n * p // q) for (p, q), n in zip(ratios, lengths)]
+    scales = required(g, scales, scales > 0, "scales must be positive")
     ups = (g.gather(g.stop_gradient(scales), i) for i in range(len(lengths)))
     return [
         _Scale(up, g.const(1.0), _as_dim(g, (up * n).astype(INT64))) for up, n in zip(ups, lengths)
