@@ -52,6 +52,8 @@ ROWS = [
     fused("MatMulNBits", floats("n", 32), BYTES[:32].reshape(4, 2, 4), floats(4, 2), tag="2-bit",
           K=32, N=4, block_size=16, bits=2),
     fused("RotaryEmbedding", X, given([2], np.int64), floats(9, 2), floats(9, 2), tag="offset"),
+    fused("RotaryEmbedding", X, ints("n", "m"), floats(9, 4), floats(9, 4), tag="wide-cache",
+          num_heads=1, rotary_embedding_dim=4),
     fused("Attention", X, floats(8, 14), floats(14), counts([3, 2, 1, 0]), None,
           floats(1, 2, "m", "m"), tag="projected", num_heads=2, qkv_hidden_sizes=[4, 4, 6],
           sizes=TWO),

@@ -34,6 +34,11 @@ def fast_gelu(g: Builder, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return g.op("Gelu", plus(x, bias), approximate="tanh")
 
 
+@lowering("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(g: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(g, x @ weights, bias)
+
+
 @lowering("QuickGelu", domain=MICROSOFT)
 @in_float32
 def quick_gelu(g: Builder, x: Tensor, *, alpha: float = 1.702) -> Tensor:
@@ -86,16 +91,18 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    batch, length = ids.shape_of_rank(2)
-    places = g.arange(length) if position_ids is None else position_ids
+    places = g.arange(ids.shape_of_rank(2)[1]) if position_ids is None else position_ids
     total = plus(g.gather(words, ids), g.gather(positions, places))
     if segments is not None and segment_ids is not None:
         total = plus(total, g.gather(segments, segment_ids))
+    y = g.op("LayerNormalization", total, gamma, beta, epsilon=epsilon)
+    return [y, mask_lengths(g, mask, ids), total]
+
+
+def mask_lengths(g: Builder, mask: Tensor | None, ids: Tensor) -> Tensor:
     if mask is None:
-        lengths = g.full([batch], 0, dtypes.INT32)
-    else:
-        lengths = g.sum(g.equal(mask, 1).astype(dtypes.INT32), 1)
-    return [g.op("LayerNormalization", total, gamma, beta, epsilon=epsilon), lengths, total]
+        return g.full(ids.shape[:1], 0, dtypes.INT32)
+    return g.sum(g.equal(mask, 1).astype(dtypes.INT32), 1)
 
 
 def _activated(g: Builder, x: Tensor, name: str, given: dict[str, float]) -> Tensor:
@@ -108,9 +115,6 @@ def _activated(g: Builder, x: Tensor, name: str, given: dict[str, float]) -> Ten
         raise ModelError(f"the fused activation '{name}' takes two parameters")
     if name == "Clip":
         return g.op(name, x, *(g.const(attrs[bound], x.dtype) for bound in ("min", "max")))
-    if name in ("ScaledTanh", "ParametricSoftplus"):
-        inner = "Tanh" if name == "ScaledTanh" else "Softplus"
-        return g.op(inner, x * attrs["beta"]) * attrs["alpha"]
     return g.op(name, x, **attrs)
 
 
@@ -138,7 +142,7 @@ def fused_gemm(g: Builder, *inputs: Tensor | None, activation: str = "", **attrs
     return _activated(g, g.op("Gemm", *inputs, **attrs), activation, given)
 
 
-@lowering("FusedMatMul", domain=MICROSOFT)
+@lowering("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
     g: Builder,
     a: Tensor,

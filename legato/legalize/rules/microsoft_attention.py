@@ -92,16 +92,33 @@ def projected_attention(
     past_sequence_length: Tensor | None = None,
     *,
     num_heads: int,
+    outputs: int,
+    **attrs: Any,
+) -> list[Tensor]:
+    weights.shape_of_rank(2)
+    qkv = plus(x @ weights, bias)
+    return attention_of_packed(g, qkv, mask, past, attention_bias, num_heads, outputs, **attrs)
+
+
+def attention_of_packed(
+    g: Builder,
+    qkv: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    num_heads: int,
+    outputs: int,
+    *,
     qkv_hidden_sizes: Sequence[Dim] = (),
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
-    outputs: int,
     **attrs: Any,
 ) -> list[Tensor]:
+    """Queries, keys and values lie side by side along the last axis."""
     _refuse_given(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    sizes = qkv_hidden_sizes or [weights.shape_of_rank(2)[1] // 3] * 3
-    q, k, v = (split_heads(part, num_heads) for part in parts(g, plus(x @ weights, bias), sizes))
+    sizes = qkv_hidden_sizes or [qkv.shape[-1] // 3] * 3
+    q, k, v = (split_heads(part, num_heads) for part in parts(g, qkv, sizes))
     if past is not None:
         k, v = appended(g, g.gather(past, 0), k), appended(g, g.gather(past, 1), v)
     cached = 0 if past is None else past.shape_of_rank(5)[3]

@@ -155,8 +155,23 @@ def _convolution(
     return conv(g, x.astype(dtype) - _along(g, x_zero, dtype, x.rank - 2), filters, **attrs)
 
 
-def _requantized(g: Builder, total: Tensor, factor: Tensor, zero_point: Tensor) -> Tensor:
+def _is_one_integer(zero_point: Tensor) -> bool:
+    return zero_point.size == 1 and is_integer(zero_point.dtype)
+
+
+def _merged(g: Builder, zero_point: Tensor) -> Tensor:
+    """One number in place of stored ones that are all equal, as for symmetric weights."""
+    values = zero_point.value
+    if values is None or values.size < 2 or (values != values.flat[0]).any():
+        return zero_point
+    return g.const(values.flat[0], values.dtype)
+
+
+def requantized(g: Builder, total: Tensor, factor: Tensor, zero_point: Tensor) -> Tensor:
+    """An integer product in the steps of its result, of which one of its own is `factor`."""
     count, dtype = total.astype(FLOAT32) * factor, zero_point.dtype
+    if _is_one_integer(zero_point):
+        return g.op("QuantizeLinear", count, g.const(1.0), zero_point.reshape())
     return _stored(g, levels(g, count, _along(g, zero_point, FLOAT32, 1), dtype), dtype)
 
 
@@ -183,14 +198,21 @@ def conv_integer(
 def qlinear_matmul(g: Builder, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     factor = _along(g, a_scale, FLOAT32, 1) * _along(g, b_scale, FLOAT32, 0)
-    total = _product(g, a, b, a_zero, b_zero)
-    return _requantized(g, total, factor / _along(g, y_scale, FLOAT32, 1), y_zero)
+    if _is_one_integer(a_zero) and is_integer(b.dtype):  # all that runtimes' MatMulInteger takes
+        total = g.op("MatMulInteger", a, b, a_zero, b_zero)
+    else:
+        total = _product(g, a, b, a_zero, b_zero)
+    return requantized(g, total, factor / _along(g, y_scale, FLOAT32, 1), y_zero)
 
 
 @lowering("QLinearConv")
 def qlinear_conv(g: Builder, *inputs: Tensor, **attrs: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    total = _convolution(g, x, w, x_zero, w_zero, **attrs).astype(INT32)
+    w_zero = _merged(g, w_zero)
+    if _is_one_integer(w_zero):  # all that runtimes' ConvInteger takes
+        total = g.op("ConvInteger", x, w, x_zero, w_zero, **attrs)
+    else:
+        total = conv_integer(g, x, w, x_zero, w_zero, **attrs)
     total += _along(g, bias[0] if bias else None, INT32, x.rank - 2)
     factor = x_scale.reshape() * _along(g, w_scale, FLOAT32, x.rank - 2) / y_scale.reshape()
-    return _requantized(g, total, factor, y_zero)
+    return requantized(g, total, factor, y_zero)

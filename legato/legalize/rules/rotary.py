@@ -63,6 +63,10 @@ def onnxruntime_rotary_embedding(
         positions = g.expand(steps, (x.shape[0], x.shape[-2]))
     if x.rank == 3 and not num_heads:
         num_heads = operator.index(x.shape[2] // (2 * cos.shape[1]))
+    rows, half = cos.shape_of_rank(2)[0], rotary_embedding_dim // 2
+    if half and dims.at_least(cos.shape[1], half + 1):  # it is read as if it were not too wide
+        flat = (g.narrow(cache.reshape(-1), 0, 0, rows * half) for cache in (cos, sin))
+        cos, sin = (cache.reshape(rows, half) for cache in flat)
     return g.op(
         "RotaryEmbedding", x, cos, sin, positions, interleaved=interleaved,
         num_heads=num_heads or None, rotary_embedding_dim=rotary_embedding_dim,
