@@ -83,6 +83,8 @@ def det(g: Builder, x: Tensor) -> Tensor:
         raise ModelError(f"Det takes matrices, not the shape {dims.show(x.shape)}")
     batch, n = x.shape[:-2], dims.same(x.shape[-2], x.shape[-1], "the sides of the matrix")
     count = dims.product(batch)
+    if n == 0:
+        return g.full(batch, 1, x.dtype)
 
     def choose(left: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         """A mask for the line at `index`, and the sign of moving it before the others left."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from legato.ir import Builder, Tensor, dims, dtypes, shapes
+from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
 from legato.legalize.registry import in_float32, lowering
 
 
@@ -37,7 +37,20 @@ def reduce_mean(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     chosen = reduced_axes(x, axes, noop_with_empty_axes)
-    return g.sum(x, chosen, keepdims) / dims.product(x.shape[axis] for axis in chosen)
+    count = dims.product(x.shape[axis] for axis in chosen)
+    if x.is_float:
+        return g.sum(x, chosen, keepdims) / count
+    return _integer_mean(g, x, chosen, keepdims, dims.maximum(count, 1))
+
+
+def _integer_mean(g: Builder, x: Tensor, axes: list[int], keepdims: int, count: Dim) -> Tensor:
+    """Rounds toward zero. Quotients and remainders are summed apart, so that nothing overflows."""
+    wide = x if x.dtype.itemsize == 8 else x.astype(dtypes.INT64)
+    quotients = wide / count
+    rest = g.sum((wide - quotients * count).astype(dtypes.INT64), axes, keepdims)
+    fraction = rest % count
+    floor = g.sum(quotients, axes, keepdims) + ((rest - fraction) / count).astype(wide.dtype)
+    return (floor + ((floor < 0) & (fraction > 0)).astype(wide.dtype)).astype(x.dtype)
 
 
 @lowering("ReduceMin")

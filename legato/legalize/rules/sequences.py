@@ -50,7 +50,7 @@ def _pieces(
     if step < 1:
         raise ModelError(f"cannot split into parts of {step}")
     parts = [g.narrow(x, axis, i, min(step, total - i)) for i in range(0, total, step)]
-    return parts if keepdims or sizes is not None else [g.squeeze(part, axis) for part in parts]
+    return parts if keepdims or step != 1 else [g.squeeze(part, axis) for part in parts]
 
 
 def _index(items: list[Tensor], position: Tensor, past_end: bool = False) -> int:
