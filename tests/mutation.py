@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 import legato
-from tests.table import ROWS
+from legato.table import ROWS
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 INTEGERS = [-(2**63), -(2**31), -100, -3, -2, -1, 0, 1, 2, 3, 5, 9, 64, 2**31, 2**40, 2**63 - 1]

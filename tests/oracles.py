@@ -1,33 +1,16 @@
 """Independent ways to run a model, and the comparison of results."""
 
-import copy
-
 import numpy as np
-import onnx
-import onnx.reference
 import onnxruntime
+
+from legato.table.truth import on_onnxruntime, on_reference, onnxruntime_session
+
+__all__ = ["assert_close", "on_onnxruntime", "on_reference", "onnxruntime_session"]
 
 onnxruntime.set_default_logger_severity(4)
 
 NEWEST_STOCK_OPSET = 28
 TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 1e-2, "bfloat16": 3e-2}
-
-
-def onnxruntime_session(model):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
-
-
-def on_onnxruntime(model, feeds):
-    copies = {name: copy.copy(x) for name, x in feeds.items()}  # a batch norm writes to its inputs
-    return onnxruntime_session(model).run(None, copies)
-
-
-def on_reference(model, feeds):
-    with np.errstate(all="ignore"):
-        return onnx.reference.ReferenceEvaluator(model).run(None, feeds)
 
 
 def assert_close(got, expected, tolerance=None):

@@ -8,9 +8,9 @@ import legato
 from legato.frontends.reader import qualified
 from legato.ir import dtypes, primitives
 from legato.legalize import registry
+from legato.table import ROWS
 from tests import oracles
 from tests.interpreter import Interpreter
-from tests.table import ROWS
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.id)
 smooth_rows = pytest.mark.parametrize("row", [r for r in ROWS if r.wrt], ids=lambda row: row.id)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from legato.table import ROWS
+from legato.table.row import Within
 from tests.random_graphs.draft import Rejected
-from tests.table import ROWS
-from tests.table.row import Within
 
 RANKED, MATRICES, IMAGES = range(1, 6), range(2, 6), (3, 4, 4, 4, 5)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, given
 from tests import oracles
-from tests.table.row import Row, given
 
 
 def gradient(op, values, *constants, seed=1, dtype=np.float32, **attributes):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, given
 from tests import oracles
 from tests.interpreter import Interpreter
-from tests.table.row import Row, given
 
 MAGNITUDES = [0, 1e-30, 1e-9, 1e-4, 0.3, 0.9999, 1, 1.0001, 3, 25, 80, 1e4, 1e30, np.inf]
 POINTS = np.array([*MAGNITUDES, *np.negative(MAGNITUDES), np.nan])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, floats, given
 from tests import oracles
-from tests.table.row import Row, floats, given
 
 X = np.random.default_rng(0).standard_normal((50, 200, 4)).astype(np.float32)
 ATEN = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, floats
 from tests.interpreter import Interpreter
-from tests.table.row import Row, floats
 
 X = floats(2, 3, 4)
 

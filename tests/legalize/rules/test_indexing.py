@@ -6,8 +6,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import legato
 from legato.errors import LegatoWarning
+from legato.table.row import Row, floats, given, ints
 from tests import oracles
-from tests.table.row import Row, floats, given, ints
 
 
 def lowered(row, **options):

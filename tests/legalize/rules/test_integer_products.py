@@ -3,8 +3,8 @@
 import numpy as np
 
 import legato
+from legato.table.row import Row, given
 from tests import oracles
-from tests.table.row import Row, given
 
 
 def test_products_of_uint8_and_int8_do_not_saturate():

@@ -7,9 +7,9 @@ import pytest
 
 import legato
 from legato.legalize.rules.gguf import FORMATS
+from legato.table.row import Row, given, ints
 from tests import oracles
 from tests.interpreter import Interpreter
-from tests.table.row import Row, given, ints
 
 
 def lowered(row):

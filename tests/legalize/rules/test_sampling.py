@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import legato
+from legato.table.row import Row, given
 from tests import oracles
-from tests.table.row import Row, given
 
 COUNT = 40_000
 NOISE = 5 / COUNT**0.5  # five standard errors of a mean, at a deviation of 1

@@ -4,8 +4,8 @@ import pytest
 from onnx import helper
 
 import legato
+from legato.table import ROWS
 from tests import oracles
-from tests.table import ROWS
 
 LIMITS = {
     "dilations": [1],

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, floats, given
 from tests import oracles
-from tests.table.row import Row, floats, given
 
 
 def lowered(row, target="primitives"):

@@ -13,9 +13,9 @@ import legato
 from legato.ir import dtypes
 from legato.legalize.signatures import formal_at, signature
 from legato.legalize.targets import onnxruntime_kernels
+from legato.table import ROWS
 from scripts import onnxruntime_table
 from tests import oracles
-from tests.table import ROWS
 from tests.textual import assert_alike, noise, op_types, parsed
 
 FIRST_ROWS = {row.op: row for row in reversed(ROWS) if not row.domain}

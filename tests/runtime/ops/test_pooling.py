@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import legato
+from legato.table.row import Row, floats
 from tests import oracles
-from tests.table.row import Row, floats
 
 
 @pytest.mark.parametrize(("op", "truth"), [("AveragePool", np.mean), ("MaxPool", np.max)])

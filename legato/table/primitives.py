@@ -1,6 +1,6 @@
 """Rows for the primitives."""
 
-from tests.table.row import Row, bools, floats, ints
+from legato.table.row import Row, bools, floats, ints
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from tests.table.row import SIZES, Row, floats, given, ints
+from legato.table.row import SIZES, Row, floats, given, ints
 
 fused = functools.partial(Row, domain="com.microsoft")
 X, VECTOR = floats("n", "m", 8), floats(8)

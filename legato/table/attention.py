@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import SIZES, Row, bools, floats, given, ints
+from legato.table.row import SIZES, Row, bools, floats, given, ints
 
 TWO_SAMPLES = [sizes | {"n": 2} for sizes in SIZES]
 Q, K, V = floats("n", 4, "m", 3), floats("n", 2, "k", 3), floats("n", 2, "k", 5)

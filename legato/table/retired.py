@@ -2,7 +2,7 @@
 
 import functools
 
-from tests.table.row import Row, Within, floats, given, ints
+from legato.table.row import Row, Within, floats, given, ints
 
 retired = functools.partial(Row, opset=9)
 training = functools.partial(Row, domain="ai.onnx.preview.training")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, given, ints
+from legato.table.row import Row, floats, given, ints
 
 
 def unsigned(*shape, high=256):

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from onnx import numpy_helper
 
-from tests.table.row import Fed, Row, floats, ints
+from legato.table.row import Fed, Row, floats, ints
 
 ml = functools.partial(Row, domain="ai.onnx.ml", domain_opset=3, float64=False)
 X = floats("h", 3)

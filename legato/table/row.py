@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests import oracles
+from legato.table import truth
 
 # Each row is run at every one of these settings of the symbolic dimensions.
 SIZES = [
@@ -107,8 +107,8 @@ class Row:
             results = self.reference(*(None if x is None else np.asarray(x) for x in arrays))
             return list(results) if isinstance(results, list | tuple) else [results]
         with contextlib.suppress(Exception):
-            return oracles.on_onnxruntime(self.model(), feeds)
-        return oracles.on_reference(self.model(), feeds)
+            return truth.on_onnxruntime(self.model(), feeds)
+        return truth.on_reference(self.model(), feeds)
 
 
 def _widened(dtype, double):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, bools, floats, given, ints
+from legato.table.row import Row, bools, floats, given, ints
 
 X = floats("n", "k", low=-4, high=4)
 UNIT = floats("n", "k", low=-0.9, high=0.9)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tests.table.microsoft import VECTOR, X, fused
-from tests.table.row import floats
+from legato.table.microsoft import VECTOR, X, fused
+from legato.table.row import floats
 
 IMAGE = floats("n", "h", "w", 8)
 

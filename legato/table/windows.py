@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.table.row import SIZES, Row, floats, given, ints
+from legato.table.row import SIZES, Row, floats, given, ints
 
 ATEN = "org.pytorch.aten"
 IMAGE = floats("n", 2, "h", "w")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, given
+from legato.table.row import Row, floats, given
 
 BOXES = floats("n", "w", 4, low=0.1, high=1, differentiable=False)
 SCORES = floats("n", "m", "w", differentiable=False)

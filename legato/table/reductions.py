@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, ints
+from legato.table.row import Row, floats, ints
 
 X = floats("n", "m", "k")
 

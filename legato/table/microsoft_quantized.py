@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from tests.table.microsoft import BYTES, TWO, VECTOR, X, counts, fused, ids
-from tests.table.quantization import SEVEN_BITS, scales, signed, unsigned
-from tests.table.row import bools, floats, given, ints
+from legato.table.microsoft import BYTES, TWO, VECTOR, X, counts, fused, ids
+from legato.table.quantization import SEVEN_BITS, scales, signed, unsigned
+from legato.table.row import bools, floats, given, ints
 
 IMAGE = ("n", 3, "h", "w")
 LAST = ("n", "h", "w", 3)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, given
+from legato.table.row import Row, floats, given
 
 
 def by_numpy(function, **options):

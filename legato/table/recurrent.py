@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, ints
+from legato.table.row import Row, floats, ints
 
 
 def layer(op, directions=1, lengths=False, states=0, peepholes=False, layout=0, **attributes):

@@ -1,6 +1,6 @@
 """Rows for sequences, optionals and Scan."""
 
-from tests.table.row import Within, floats, ints
+from legato.table.row import Within, floats, ints
 
 X = floats("n", "k")
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tests.table.row import Row, floats, ints
+from legato.table.row import Row, floats, ints
 
 
 def einsum(tag, equation, *shapes):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, floats, given, ints
+from legato.table.row import Row, floats, given, ints
 
 IMAGE = floats("n", 2, "h", "w")
 GRID = floats("n", "m", "k", 2, low=-1.7, high=1.7)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tests.table.row import Row, floats, ints
+from legato.table.row import Row, floats, ints
 
 aten = functools.partial(Row, domain="org.pytorch.aten")
 X, POSITIVE = floats("n", "k"), floats("n", "k", low=0.2)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tests.table.row import Row, bools, floats, given, ints
+from legato.table.row import Row, bools, floats, given, ints
 
 own = functools.partial(Row, domain="legato")
 X = floats("n", "m", "k")

@@ -1,4 +1,4 @@
-"""The sample table: every file here has `ROWS`, and `test_table.py` checks each in every way."""
+"""The sample table: each family has `ROWS`, which the tests check and `probe` tries on engines."""
 
 import importlib
 import pkgutil

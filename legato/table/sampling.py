@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.table.row import Row, Within, floats, given
+from legato.table.row import Row, Within, floats, given
 
 LIKE = floats("n", "k", differentiable=False)
 

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import numpy_helper
 
-from tests.table.row import Row, bools, floats, given, ints
+from legato.table.row import Row, bools, floats, given, ints
 
 END = np.iinfo(np.int64).max
 WITH_EMPTY = [{"n": 2, "m": 3, "h": 7}, {"n": 0, "m": 1, "h": 1}, {"n": 1, "m": 0, "h": 0}]
