@@ -173,7 +173,7 @@ class Translator:
         return result.astype(y.dtype)
 
     def pad(self, node: Node) -> Formula:
-        x, pads, value = node.inputs[0], node.inputs[1].ints(), node.input(2)
+        x, pads, value = node.inputs[0], node.inputs[1].dims(), node.input(2)
         fill = formulas.constant(0, x.dtype, ())
         if value is not None and value.size != 0:
             fill = formulas.load(self.stored(value).reshape(()))
