@@ -29,3 +29,8 @@ def require_choice(flag: str, value: str | None, choices: Sequence[str]) -> None
 def require_number(flag: str, value: float | None, least: int) -> None:
     if value is not None and not least <= value < math.inf:
         raise LegatoError(f"{flag} must be a finite number of at least {least}, not {value}")
+
+
+def printable(text: object) -> str:
+    """On one line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

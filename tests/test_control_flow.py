@@ -164,7 +164,7 @@ def test_a_loop_that_cannot_be_walked_back_is_refused(step, cause):
         legato.load(parse(body)).grad(wrt=["x"])
 
 
-def test_a_sequence_of_unknown_length_is_refused_by_name():
-    model = parse("s = SplitToSequence(x) y = ConcatFromSequence<axis = 0>(s)")
-    with pytest.raises(UnsupportedError, match=r"SplitToSequence.*needs a fixed size"):
+def test_an_edit_within_a_sequence_of_unknown_length_is_refused_by_name():
+    model = parse("s = SplitToSequence(x) t = SequenceErase(s) y = ConcatFromSequence<axis = 0>(t)")
+    with pytest.raises(UnsupportedError, match=r"SequenceErase.*needs a fixed size"):
         legato.load(model).legalize()

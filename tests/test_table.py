@@ -6,7 +6,7 @@ import pytest
 
 import legato
 from legato.frontends.reader import qualified
-from legato.ir import dtypes, primitives
+from legato.ir import dtypes, primitives, traits
 from legato.legalize import registry
 from legato.table import ROWS
 from tests import oracles
@@ -22,6 +22,8 @@ def test_every_lowering_has_a_row():
         for op in registry.lowered_ops()
         if any(registry.is_built_in(rule.function) for rule in registry.rules_for(op))
     }
+    # These are about the graph around them, and have tests of their own.
+    ours -= {"If", "Loop", "legato::RowSequence", traits.GRADIENT}
     assert ours - {qualified(row.domain, row.op) for row in ROWS} == set()
 
 

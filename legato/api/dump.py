@@ -8,6 +8,7 @@ from typing import Any
 from legato.frontends.atomic import atomic_write
 from legato.inspection.listing import graph_lines, listing
 from legato.ir import Graph, Module, Node
+from legato.messages import printable
 from legato.runtime.codegen import Compiled
 from legato.runtime.planning.loops import LoopTask
 from legato.runtime.planning.plan import Draft
@@ -32,10 +33,10 @@ def dump(module: Module, feeds: Mapping[str, Any], threads: int | None, folder: 
             file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
 
     (folder / "kernels").mkdir(parents=True, exist_ok=True)
-    write("0-source.txt", listing(module))
+    write("0-source.txt", map(printable, listing(module)))
     for number, (nodes, steps) in enumerate(plans, 1):
-        write(f"{number}a-specialized.txt", nodes)
-        write(f"{number}b-steps.txt", steps)
+        write(f"{number}a-specialized.txt", map(printable, nodes))
+        write(f"{number}b-steps.txt", map(printable, steps))
     for kernel, name in kernels.items():
         write(f"kernels/{name}.ll", [kernel.ir()])
         write(f"kernels/{name}.s", [kernel.assembly()])

@@ -14,8 +14,10 @@ from legato.autodiff.step import Step
 from legato.convert.driver import Conversion, convert
 from legato.errors import about
 from legato.frontends import files, writer
+from legato.frontends.soundness import require_sound
 from legato.ir import Module
 from legato.legalize.driver import Report, carry_out, plan
+from legato.legalize.ranks import with_ranks_if_needed
 from legato.legalize.spelling import find_dtype
 from legato.legalize.targets.target_file import find_target
 
@@ -48,7 +50,7 @@ class Model:
             None if dtype is None else find_dtype(dtype), io_dtype, simplify,
         )  # fmt: skip
         with about(self.source):
-            return Model(convert(self.module, how), self.source)
+            return self._rewritten(convert(self.module, how))
 
     def legalize(
         self,
@@ -70,8 +72,8 @@ class Model:
         """As `legalize`, and also what was rewritten, by op."""
         job = plan(self.module, find_target(target), opset, _listed(only), _listed(keep) or ())
         with about(self.source):
-            module, report = carry_out(self.module, job)
-        return Model(module, self.source), report
+            module, report = with_ranks_if_needed(self.module, lambda each: carry_out(each, job))
+            return self._rewritten(module), report
 
     def grad(
         self,
@@ -102,10 +104,14 @@ class Model:
         self, options: StepOptions, target: str, opset: int | None
     ) -> tuple[Model, Step]:
         """As `grad`, and also what was differentiated by what."""
+        job = plan(self.module, find_target(target), opset)
         with about(self.source):
-            step = Step(self.module, options)
-            whole = Model(step.whole(), self.source)
-        return whole.legalize(target, opset=opset), step
+            step = with_ranks_if_needed(self.module, lambda each: Step(each, options))
+            return self._rewritten(carry_out(step.whole(), job)[0]), step
+
+    def _rewritten(self, module: Module) -> Model:
+        require_sound(module, self.module)
+        return Model(module, self.source)
 
     def to_onnx(self) -> onnx.ModelProto:
         return writer.write_model(self.module)

@@ -41,6 +41,9 @@ class Differentiator(Lowerer):
             return f"{node.op} has no gradient rule"
         return super().refuses(node)
 
+    def keeps_lists(self) -> bool:
+        return False
+
     def trace(self, body: Body, inputs: Sequence[Tensor]) -> Graph:
         with self.recording(False):  # a body is emitted again when it is differentiated
             return super().trace(body, inputs)

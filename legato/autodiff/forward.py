@@ -23,17 +23,36 @@ class Forward(Lowerer):
         super().__init__(module)
         self.named: dict[str, Tensor] = {}
         self.next: dict[Tensor, Tensor] = {}  # the state inputs, and their values after this step
+        self._hoisted: set[Tensor] = set()
+
+    def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
+        if old.op != "Constant" or old.output not in self._hoisted:
+            super().replay_node(old, mapping)
+
+    def keeps_lists(self) -> bool:
+        return False
 
     def refuses(self, node: Node) -> str | None:
         is_call = self.module.function(node) is not None and not has_user_lowering(node.op)
+        if node.op == "SequenceMap":
+            return "its results have types only once it is unrolled"
         return "it calls a function" if is_call or node.op_type == "ATen" else None
 
     def build(self) -> Graph:
         source = self.module.graph
         mapping = self.adopt_inputs(source)
+        inner = source.inner_weights()
+        for name, x in inner.items():  # the main graph takes them over
+            if x.node is None:
+                mapping[x] = self.initializer(name, x.numpy())
+            else:
+                self.replay_node(x.node, mapping)
+                mapping[x].name = name
+        self._hoisted = set(inner.values())
         self.replay(source, mapping)
         state = {x.name for x in self.next}
-        self.named = {name: mapping[x] for name, x in source.by_name().items() if name not in state}
+        named = source.by_name() | inner
+        self.named = {name: mapping[x] for name, x in named.items() if name not in state}
         kept = self.finish(
             [Output(None, x) for x in (*mapping.values(), *self.next.values())], source
         )

@@ -1,8 +1,9 @@
 """Gradient graphs: the model, with new inputs for the seeds and new outputs for the gradients."""
 
+import copy
 from dataclasses import replace
 
-from legato.autodiff import losses, optimizers
+from legato.autodiff import losses, optimizers, preview  # noqa: F401 (it registers a lowering)
 from legato.autodiff.cuts import warn_of_cuts
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward, TrainingMode
@@ -10,7 +11,7 @@ from legato.autodiff.options import WITH_CLASSES, StepOptions, listed
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.errors import LegatoError
-from legato.ir import Graph, Module, Output, Tensor, limits
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims, limits
 from legato.ir.graph import needed
 
 Mapping = dict[Tensor, Tensor]
@@ -44,6 +45,7 @@ class Step:
         wrt = choose_variables(graph, forward.named, of, options)
 
         self.of = list(of)
+        self._namesakes: dict[dims.Symbol, Dim] = {}
         g = self.g = Differentiator(module)
         mapping, originals = self._record(graph, of, wrt)
         self.variables = {name: originals[x] for name, x in wrt.items()}
@@ -63,7 +65,9 @@ class Step:
         """Emit the forward pass. Each of `wrt` maps to a watched twin, and then to itself."""
         originals: Mapping = {}
         g, watched = self.g, {x: name for name, x in wrt.items()}
-        mapping = g.adopt_inputs(graph)
+        mapping = g.adopt_inputs(self._with_axes_apart(graph, wrt))
+        mapping = dict(zip(graph.inputs, mapping.values()))
+        g.trusts_shapes = not self._namesakes
         if self.options.optimizer:
             mapping |= {x: self._as_input(name, x, mapping) for x, name in watched.items()}
         g.replay(replace(graph, nodes=[], outputs=[]), mapping)
@@ -80,6 +84,23 @@ class Step:
                     g.replay_node(node, mapping)
             watch(node.results())
         return mapping, originals
+
+    def _with_axes_apart(self, graph: Graph, wrt: Named) -> Graph:
+        """The inputs, with a symbol for each axis that shares its name with one of `wrt`.
+
+        Exporters give one name to axes that broadcast, so one of them may be 1. Its gradient must
+        then be summed.
+        """
+        fed = (x for x in wrt.values() if x in graph.inputs and x.default is None)
+        shared = {n for x in fed for n in x.known_shape or () if not isinstance(n, int)}
+        seen, inputs = set(), list(map(copy.copy, graph.inputs))
+        for x in inputs:
+            for axis, n in enumerate(x.known_shape or ()):
+                if n in shared and n in seen and (own := dims.unknown()).symbol:
+                    x.known_shape = dims.replaced(x.shape, axis, own)
+                    self._namesakes[own.symbol] = n
+                seen.add(n)
+        return Graph(inputs, [], [])
 
     def _as_input(self, name: str, x: Tensor, inputs: Mapping) -> Tensor:
         if x in inputs:
@@ -128,6 +149,9 @@ class Step:
                 with g.on_behalf_of(f"{name}/grad"):
                     dx = gradients[name] if name in gradients else g.zeros_like(x)
                 outputs.append(Output(self.names.claim(name + options.suffix), dx))
+        for x in (*g.inputs, *(y.tensor for y in outputs)) if self._namesakes else ():
+            if x.known_shape:
+                x.known_shape = tuple(dims.substituted(n, self._namesakes) for n in x.shape)
         return self.finish(outputs)
 
     def finish(self, outputs: list[Output]) -> Module:

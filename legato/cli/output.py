@@ -9,6 +9,8 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
+from legato.messages import printable
+
 
 @dataclass(frozen=True)
 class Result:
@@ -17,11 +19,6 @@ class Result:
     data: Any
     text: str
     status: int = 0
-
-
-def printable(text: object) -> str:
-    """On one line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -22,6 +22,8 @@ class Folder(Lowerer):
     trusts_shapes = False
 
     def refuses(self, node: Node) -> str | None:
+        if node.op == "SequenceMap":
+            return "its body has types only once it is unrolled"
         return "it is spelled for an old opset" if node.is_legacy else None
 
     def resized(self, shapes: Mapping[Tensor, Shape]) -> Module:

@@ -2,15 +2,17 @@
 
 import contextlib
 import io
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from legato.errors import InputError
+from legato.errors import InputError, LegatoError, warn
 from legato.frontends.atomic import atomic_write
 from legato.frontends.weights import Weights
 
@@ -23,7 +25,7 @@ def is_collection(path: Path) -> bool:
         if path.is_dir():
             return True
         with path.open("rb") as file:
-            return zipfile.is_zipfile(file)
+            return file.read(2) == b"PK" and zipfile.is_zipfile(file)
 
 
 def read_arrays(path: Path) -> Arrays:
@@ -75,10 +77,21 @@ def _read_tensor(content: bytes, path: Path) -> Arrays:
     return {proto.name: Weights(path).array(proto)}
 
 
+def stored_name(name: str) -> str:
+    """What an array is called in an .npz, whose names other tools use as paths, and print."""
+    spelled = "".join(c if c.isprintable() else quote(c, errors="surrogatepass") for c in name)
+    return re.sub(r"(?<![^/\\])\.\.(?![^/\\])", "%2E%2E", spelled)
+
+
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """As an .npz. `np.savez` would take the name "file" for its own argument."""
+    for name in arrays:
+        if (safe := stored_name(name)) != name:
+            if safe in arrays:
+                raise LegatoError(f"cannot write {path}: two arrays would be called '{safe}'")
+            warn(f"in {path}, {name!r} is called '{safe}'")
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+            with archive.open(f"{stored_name(name)}.npy", "w", force_zip64=True) as entry:
                 stored = array.astype(str) if array.dtype == object else array
                 np.lib.format.write_array(entry, stored, allow_pickle=False)

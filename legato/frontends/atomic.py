@@ -1,9 +1,11 @@
 """Writing a file so that a kill or a full disk leaves the old one as it was."""
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -38,6 +40,8 @@ def require_unread(path: Path, inputs: Iterable[Path | None]) -> None:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole. A link keeps pointing at it."""
     try:
+        if not is_special(path):
+            _remove_dead_drafts(path)
         with path.open("wb") if is_special(path) else _replacing(real_path(path)) as file:
             yield file
     except OSError as error:
@@ -50,15 +54,52 @@ def real_path(path: Path) -> Path:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("xb") as file:
+    with _draft(path) as draft:
+        with draft.open("r+b") as file:
             yield file
             if path.exists():  # only then could a power cut lose something
                 shutil.copymode(path, draft)
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
-    finally:
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A new empty file, which is locked for as long as its writer lives."""
+    while True:
+        draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
+        draft.touch(exist_ok=False)
+        try:
+            with _locked(draft, wait=True):
+                if draft.exists():  # another writer may have taken it for a dead one's
+                    yield draft
+                    return
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """Windows needs no lock, since it deletes no file that is open."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(*[OSError] if wait else []):  # some file systems have no locks
+            file = stack.enter_context(path.open("rb"))
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _remove_dead_drafts(path: Path) -> None:
+    """Those that a killed writer left of a file, or of the data file beside it."""
+    real = real_path(path)
+    for draft in real.parent.glob(f".{glob.escape(real.name[:50])}*.{'[0-9a-f]' * 8}.tmp"):
         with contextlib.suppress(OSError):
-            draft.unlink()
+            if draft.is_file():
+                with _locked(draft, wait=False):
+                    draft.unlink()

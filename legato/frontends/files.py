@@ -15,7 +15,7 @@ from legato.errors import LegatoError, ModelError, warn
 from legato.frontends import formats
 from legato.frontends.atomic import atomic_write, is_special, real_path, require_unread
 from legato.frontends.reader import read_model
-from legato.frontends.weights import Weights
+from legato.frontends.weights import Weights, clear_values, tensors_within
 from legato.frontends.writer import store_inline, write_model
 from legato.ir import Graph, Module, dtypes
 
@@ -50,6 +50,11 @@ def weight_bytes(graph: Graph) -> int:
     return inner + sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
 
+def _size(module: Module) -> int:
+    messages = (module.header, *module.functions.values())
+    return weight_bytes(module.graph) + sum(message.ByteSize() for message in messages)
+
+
 def save_module(module: Module, path: Path, external_data: bool | None = None) -> None:
     """Weights go to `<name>.data` if asked, if they came from such a file, or if they must."""
     file_format = formats.format_of(path)
@@ -57,7 +62,7 @@ def save_module(module: Module, path: Path, external_data: bool | None = None) -
     if external_data is None:
         is_usual = file_format == formats.BINARY and not is_special(path)
         external_data = is_usual and bool(module.weight_files)
-        external_data = external_data or weight_bytes(module.graph) > INLINE_LIMIT
+        external_data = external_data or _size(module) > INLINE_LIMIT
     if external_data and is_special(path):
         raise LegatoError(f"cannot write {path}: a model with external data needs a regular file")
     real = real_path(path)
@@ -102,6 +107,11 @@ def _save_with_data(module: Module, path: Path, foreign: set[Path]) -> Path | No
 
     with atomic_write(data) as file:
         proto = write_model(module, lambda *entry: _store_outside(file, external, *entry))
+        for message in (*proto.functions, *proto.training_info):
+            for tensor in tensors_within(message, sparse=False):
+                array = Weights().array(tensor)
+                clear_values(tensor)
+                _store_outside(file, external, array, tensor)
         if real.exists():
             file.flush()
             os.fsync(file.fileno())

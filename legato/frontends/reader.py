@@ -3,6 +3,7 @@
 import heapq
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from onnx import AttributeProto, helper
 from legato.errors import ModelError, UnsupportedError
 from legato.frontends.nesting import require_within_limits
 from legato.frontends.weights import Weights
-from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, limits, schemas
+from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, limits, schemas, traits
 
 Names = ChainMap[str, Tensor]
 
-_BULKY = (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH)
+_BULKY = (AttributeProto.TENSOR, AttributeProto.GRAPH)
+_HOLDING_TENSORS = (
+    AttributeProto.TENSORS, AttributeProto.GRAPHS, AttributeProto.SPARSE_TENSOR,
+    AttributeProto.SPARSE_TENSORS,
+)  # fmt: skip
 _NO_NAME = ("", "?", "None", "-1")  # what exporters write for a size of which they know nothing
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -45,6 +50,8 @@ def read_model(proto: onnx.ModelProto, weights: Weights) -> Module:
         for tensor in graph.inputs:
             tensor.value = tensor.default
     header = _copy(proto, "graph", "opset_import", "functions")
+    for message in (header, *functions.values()):
+        weights.embed(message)
     return Module(graph, opsets, functions, header, weights.files)
 
 
@@ -118,6 +125,31 @@ def _copy(message: Any, *without: str) -> Any:
         raise ModelError("it is damaged: some of its text is not UTF-8") from None
 
 
+def _has_notes(tensor: onnx.TensorProto) -> bool:
+    return bool(tensor.doc_string or tensor.metadata_props)
+
+
+def _notes(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    notes = onnx.TensorProto(name=tensor.name, metadata_props=tensor.metadata_props)
+    if tensor.doc_string:
+        notes.doc_string = tensor.doc_string
+    return notes
+
+
+def _differentiated(node: Node, earlier: list[Node], names: Names) -> Graph:
+    """The part of the graph that a Gradient node speaks of by name."""
+    listed = (*node.attrs.get("xs", ()), *node.attrs.get("zs", ()))
+    inputs = [_find(names, name, node.label) for name in listed]
+    y = _find(names, node.attrs.get("y", ""), node.label)
+    used, nodes = {y}, []
+    for other in reversed(earlier):
+        if used.intersection(other.outputs).difference(inputs):
+            used.update(other.reads())
+            outputs = tuple(Tensor() if x in inputs else x for x in other.outputs)
+            nodes.append(replace(other, name=None, outputs=outputs))
+    return Graph(inputs, [Output(None, y)], nodes[::-1])
+
+
 def _find(names: Mapping[str, Tensor], name: str, user: str) -> Tensor:
     if name not in names:
         raise ModelError(f"{user} reads '{name}', which nothing produces")
@@ -142,7 +174,10 @@ def _names_read(node: onnx.NodeProto) -> set[str]:
         if attribute.HasField("g"):
             graph = attribute.g
             used = set().union(*map(_names_read, graph.node), (y.name for y in graph.output))
-            names |= used.difference((x.name for x in graph.input), *(n.output for n in graph.node))
+            own = (*graph.input, *graph.initializer, *(t.values for t in graph.sparse_initializer))
+            names |= used.difference((x.name for x in own), *(n.output for n in graph.node))
+        elif attribute.name == "y" and qualified(node.domain, node.op_type) == traits.GRADIENT:
+            names.add(attribute.s.decode(errors="replace"))
     return names - {""}
 
 
@@ -198,7 +233,10 @@ class _Reader:
             Output(y.name, _find(names, y.name, "an output"), _copy(y)) for y in proto.output
         ]
         contents = ("node", "initializer", "input", "output", "value_info")
-        return Graph(inputs, outputs, nodes, initializers, _copy(proto, *contents))
+        header = _copy(proto, *contents)
+        self.weights.embed(header)
+        header.initializer.extend(_notes(t) for t in proto.initializer if _has_notes(t))
+        return Graph(inputs, outputs, nodes, initializers, header)
 
     def nodes(
         self, protos: Sequence[onnx.NodeProto], names: Names, infos: dict[str, onnx.ValueInfoProto]
@@ -207,6 +245,8 @@ class _Reader:
         for index in _in_order(protos):
             proto = protos[index]
             node = self.node(proto, self.origin or proto.name or f"{proto.op_type}#{index}", names)
+            if node.op == traits.GRADIENT:
+                node.attrs["body"] = _differentiated(node, nodes, names)
             for tensor in node.results():
                 if tensor.name in names.maps[0]:
                     raise ModelError(f"{node.label} writes '{tensor.name}', which exists already")
@@ -231,12 +271,20 @@ class _Reader:
             self.attribute(node, attribute, lambda graph: self.graph(graph, names))
         if op == "Constant":
             self.plain_constant(node)
+            if any(attribute.HasField("sparse_tensor") for attribute in proto.attribute):
+                node.proto = node.proto_without_attributes()  # which few runtimes read
         elif not proto.domain and not node.subgraphs() and not self.origin:
             try:
-                onnx.checker.check_node(proto, self.context)
+                onnx.checker.check_node(self.self_contained(proto), self.context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
                 node.defect = str(error).splitlines()[0]
         return node
+
+    def self_contained(self, proto: onnx.NodeProto) -> onnx.NodeProto:
+        """The checker would look for external data in the working folder."""
+        if any(attribute.t.external_data for attribute in proto.attribute):
+            self.weights.embed(proto := _copy(proto))
+        return proto
 
     def attribute(
         self, node: Node, attribute: AttributeProto, read: Callable[[onnx.GraphProto], Graph]
@@ -250,8 +298,16 @@ class _Reader:
             raise ModelError(f"attribute '{attribute.name}' has no type").at(node.origin)
         else:
             node.attrs[attribute.name] = _attribute_value(attribute, self.weights)
-            if attribute.type not in _BULKY and node.proto is not None:
-                node.proto.attribute.append(attribute)
+        if node.proto is None or attribute.ref_attr_name:
+            return
+        if attribute.type not in _BULKY:
+            node.proto.attribute.append(attribute)
+            if attribute.type in _HOLDING_TENSORS:
+                self.weights.embed(node.proto.attribute[-1])
+        elif attribute.doc_string or _has_notes(attribute.t):  # the writer fills in the rest
+            shell = node.proto.attribute.add(name=attribute.name, doc_string=attribute.doc_string)
+            if _has_notes(attribute.t):
+                shell.t.CopyFrom(_notes(attribute.t))
 
     @staticmethod
     def plain_constant(node: Node) -> None:

@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import numpy_helper
 
 from legato.errors import ModelError
@@ -13,6 +15,24 @@ from legato.frontends import formats
 from legato.ir import dtypes
 
 _LARGEST_DENSIFIED = 2**33  # elements
+
+
+def tensors_within(message: Message, sparse: bool = True) -> Iterator[onnx.TensorProto]:
+    """Wherever they sit. With `sparse`, the values and indices of sparse tensors too."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif sparse or not isinstance(message, onnx.SparseTensorProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for part in [value] if isinstance(value, Message) else value:
+                    yield from tensors_within(part, sparse)
+
+
+def clear_values(proto: onnx.TensorProto) -> None:
+    """Leave only its name and notes."""
+    for field, _ in proto.ListFields():
+        if field.name not in ("name", "doc_string", "metadata_props"):
+            proto.ClearField(field.name)  # type: ignore[arg-type]
 
 
 class Weights:
@@ -35,6 +55,14 @@ class Weights:
             return numpy_helper.to_array(proto)
         except (LookupError, OverflowError, TypeError, ValueError) as error:
             raise ModelError(f"tensor '{name}' is damaged: {error}") from error
+
+    def embed(self, message: Message) -> None:
+        """Read in the external data of a part of the model that is kept as a message."""
+        for proto in tensors_within(message):
+            if proto.data_location == proto.EXTERNAL:
+                array = self.array(proto)
+                clear_values(proto)
+                proto.MergeFrom(numpy_helper.from_array(array))
 
     def _densified(self, proto: onnx.SparseTensorProto) -> np.ndarray:
         values, indices = self.array(proto.values), self.array(proto.indices)

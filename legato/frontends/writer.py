@@ -1,6 +1,6 @@
 """From a graph to ONNX's protocol buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from legato.errors import ModelError
 from legato.frontends.weights import Weights
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, limits, schemas
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, limits, schemas, traits
 from legato.ir.dims import Dim, Expr
 
 # Fills in a TensorProto from an array, in the file or outside it.
@@ -39,14 +39,52 @@ def write_model(module: Module, store: Store = store_inline) -> onnx.ModelProto:
     writer = _Writer(module.graph, store)
     writer.graph(module.graph, proto.graph, is_main=True)
     if not proto.ir_version:
+        _drop_stale_annotations(proto.graph)
         versions = [
+            _ir_version_for_notes(proto.graph),
             writer.lowest_ir_version,
             helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True),
         ]
         versions += [_TYPE_IR_VERSIONS.get(dtypes.to_onnx(dtype), 0) for dtype in writer.dtypes]
-        versions += [10 if function.overload else 9 for function in proto.functions]
+        versions += [_ir_version_for_function(function) for function in proto.functions]
         proto.ir_version = max(*versions, 11 if proto.configuration else 0)
     return proto
+
+
+def _drop_stale_annotations(graph: onnx.GraphProto) -> None:
+    """Those that name a tensor which a rewrite has removed."""
+    if graph.quantization_annotation:
+        names = {x.name for x in (*graph.input, *graph.initializer)}
+        names.update(*(node.output for node in graph.node))
+        for entry in list(graph.quantization_annotation):
+            parameters = (each.value for each in entry.quant_parameter_tensor_names)
+            if not names.issuperset([entry.tensor_name, *parameters]):
+                graph.quantization_annotation.remove(entry)
+
+
+def _ir_version_for_notes(graph: onnx.GraphProto) -> int:
+    owners: Any = (graph, *graph.input, *graph.output, *graph.value_info, *graph.initializer)
+    if any(owner.metadata_props for owner in owners):
+        return 10
+    return max(5 if graph.quantization_annotation else 0, _ir_version_for_nodes(graph.node))
+
+
+def _ir_version_for_nodes(nodes: Iterable[onnx.NodeProto]) -> int:
+    version = 0
+    for node in nodes:
+        if node.metadata_props:
+            return 10
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                version = max(version, _ir_version_for_notes(attribute.g))
+            elif attribute.type == AttributeProto.TENSOR and attribute.t.metadata_props:
+                return 10
+    return version
+
+
+def _ir_version_for_function(function: onnx.FunctionProto) -> int:
+    is_recent = function.overload or function.metadata_props or function.value_info
+    return max(10 if is_recent else 9, _ir_version_for_nodes(function.node))
 
 
 def value_info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
@@ -55,6 +93,22 @@ def value_info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
         return onnx.ValueInfoProto(name=name)
     shape = None if tensor.known_shape is None else list(map(_dimension, tensor.known_shape))
     return helper.make_tensor_value_info(name, dtypes.to_onnx(tensor.known_dtype), shape)
+
+
+def _inferred_type(tensor: Tensor, declared: onnx.ValueInfoProto) -> onnx.TypeProto:
+    """Runtimes share a buffer between tensors whose sizes have the same names.
+
+    They fill in a missing name by ONNX's inference, which is wrong after an inverse DFT. So a size
+    that had a name gets its formula as one, and a size that had none gets no name.
+    """
+    kind = value_info("", tensor).type
+    old, new = declared.type.tensor_type.shape.dim, kind.tensor_type.shape.dim
+    for before, after, size in zip(old, new, tensor.known_shape or ()):
+        if isinstance(size, Expr) and not before.WhichOneof("value"):
+            after.Clear()
+        elif isinstance(size, Expr) and all(atom.kind == "name" for atom in size.atoms):
+            after.dim_param = str(size)
+    return kind
 
 
 def _dimension(dim: Dim) -> int | str | None:
@@ -104,6 +158,10 @@ class _Writer:
             if tensor.name is not None and tensor not in self.names:
                 self.names[tensor] = self.tensor_names.claim(tensor.name)
         self.labels = {node: self.node_names.claim(node.name) for node in main.walk() if node.name}
+        # A rewrite moves the weights of a subgraph to the main graph, so their notes are pooled.
+        graphs = [*(body for node in main.walk() for body in node.subgraphs()), main]
+        headers = (graph.header for graph in graphs if graph.header is not None)
+        self.notes = {tensor.name: tensor for header in headers for tensor in header.initializer}
 
     def name(self, tensor: Tensor | None, hint: str = "value") -> str:
         if tensor is None:
@@ -120,6 +178,7 @@ class _Writer:
         proto.name = proto.name or "graph"
         sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
         proto.ClearField("sparse_initializer")
+        proto.ClearField("initializer")
         for tensor in graph.inputs:
             proto.input.append(
                 self.declaration(self.name(tensor, "input"), tensor, tensor.declared)
@@ -137,12 +196,12 @@ class _Writer:
         for output in graph.outputs:
             self.output(output, proto, is_main, made)
         for tensor in [*graph.initializers, *made]:
-            if tensor.declared is not None and tensor.declared.type.WhichOneof("value"):
-                stale = tensor.known_dtype is not None  # what was inferred is the better witness
-                info = self.declaration(
-                    self.name(tensor), tensor, None if stale else tensor.declared
-                )
-                proto.value_info.append(info)
+            if (declared := tensor.declared) is None:
+                continue
+            if declared.HasField("type") or declared.doc_string or declared.metadata_props:
+                proto.value_info.append(self.declaration(self.name(tensor), tensor, declared))
+                if tensor.known_dtype is not None:  # what was inferred is the better witness
+                    proto.value_info[-1].type.CopyFrom(_inferred_type(tensor, declared))
 
     def initializer(
         self,
@@ -156,7 +215,10 @@ class _Writer:
             self.lowest_ir_version = 6
             proto.sparse_initializer.append(sparse[name])
         else:
-            self.store(array, proto.initializer.add(name=name))
+            stored = proto.initializer.add(name=name)
+            if name in self.notes:
+                stored.MergeFrom(self.notes[name])
+            self.store(array, stored)
 
     def output(
         self, output: Output, proto: onnx.GraphProto, is_main: bool, made: dict[Tensor, None]
@@ -200,7 +262,7 @@ class _Writer:
             proto.CopyFrom(node.proto)
         if node in self.labels:
             proto.name = self.labels[node]
-        elif node.proto is None:
+        elif node.proto is None or proto.name:  # which was its name within a function
             name = f"{node.origin}/{node.op_type}" if node.origin else node.op_type
             proto.name = self.node_names.claim(name)
         proto.op_type = node.op_type
@@ -209,12 +271,14 @@ class _Writer:
         proto.input.extend(self.name(x) for x in node.inputs)
         hint = f"{proto.name or node.op_type}_output"
         proto.output.extend(self.name(y, hint) for y in node.outputs)
-        if node.op == "Constant" and proto.attribute:
-            return  # it was read in one of the short spellings, and stays so
-        written = {attribute.name for attribute in proto.attribute}
+        read = {attribute.name: attribute for attribute in proto.attribute}
+        if node.op == traits.GRADIENT or (node.op == "Constant" and "value" not in read and read):
+            return  # its attributes stay as they were read
         for name, value in node.attrs.items():
-            if name not in written:
+            if name not in read:
                 self.attribute(node, value, proto.attribute.add(name=name))
+            elif not read[name].type:  # only its notes were kept
+                self.attribute(node, value, read[name])
 
     def attribute(self, node: Node, value: Any, proto: AttributeProto) -> None:
         if isinstance(value, Graph):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from legato.errors import InputError, about
-from legato.frontends.arrays import Arrays, read_arrays
+from legato.frontends.arrays import Arrays, read_arrays, stored_name
 from legato.ir import Graph, Tensor
 from legato.ir.feeds import cast_to_input
 
@@ -16,11 +16,12 @@ def required_inputs(graph: Graph) -> dict[str, Tensor]:
 def read_inputs(graph: Graph, sources: Sequence[str]) -> Arrays:
     """Each source is FILE or NAME=FILE. An array without a name feeds the next input."""
     inputs = {str(x.name): x for x in graph.inputs}
+    originals = {stored_name(name): name for name in inputs} | {name: name for name in inputs}
     arrays: Arrays = {}
     for source in sources:
         wanted, path = name_and_file(source)
         with about(str(path)):
-            found = read_arrays(path)
+            found = {originals.get(key, key): array for key, array in read_arrays(path).items()}
             if wanted and wanted not in found and len(found) != 1:
                 raise InputError(f"it has no array '{wanted}', but {', '.join(found) or 'none'}")
             if wanted:

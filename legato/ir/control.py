@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from legato.errors import ModelError
-from legato.ir import dims, dtypes
+from legato.ir import dims, dtypes, traits
 from legato.ir.graph import Graph, Node, Output
 from legato.ir.tensor import Tensor
 
@@ -26,17 +26,55 @@ class Subgraph:
     g: Emitter
     graph: Graph
     outer: dict[Tensor, Tensor]
+    is_loop_body: bool = False
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if len(inputs) != len(self.graph.inputs):
             raise ModelError(f"its body takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
-        return self.g.replay(self.graph, self.outer | dict(zip(self.graph.inputs, inputs)))
+        g, given = self.g, dict(zip(self.graph.inputs, inputs))
+        if not self.is_loop_body:
+            return g.replay(self.graph, self.outer | given)
+        # A Loop's counter and condition are scalars here, though a file may declare them as [1].
+        for formal in self.graph.inputs[:2]:
+            if formal.known_shape and given[formal].known_shape == ():
+                given[formal] = g.op("Unsqueeze", given[formal], g.const(range(formal.rank)))
+        results = g.replay(self.graph, self.outer | given)
+        return [_scalar(g, going) for going in results[:1]] + results[1:]
+
+
+def _scalar(g: Emitter, x: Tensor) -> Tensor:
+    return g.op("Squeeze", x, g.const(range(x.rank))) if x.known_shape else x
 
 
 def reads(node: Node) -> list[Tensor]:
     """`Node.reads` for a node whose bodies may still be functions."""
     bodies = [body for body in node.attrs.values() if isinstance(body, Subgraph)]
     return node.reads() + [body.outer.get(x, x) for body in bodies for x in body.graph.captures()]
+
+
+def maker(value: Tensor) -> Node | None:
+    """The node that made a value, behind any that only pass it on."""
+    node = value.node
+    while node and node.inputs and node.op in ("Identity", "Optional", "OptionalGetElement"):
+        node = node.inputs[0].node
+    return node
+
+
+def is_list(x: Tensor) -> bool:
+    if x.known_dtype is not None:
+        return False
+    is_declared = x.declared is not None and x.declared.type.HasField("sequence_type")
+    return is_declared or ((node := maker(x)) is not None and node.op in traits.LIST_MAKERS)
+
+
+def passes_lists(node: Node) -> bool:
+    """Whether it is a Loop that carries a sequence, or an If that gives one."""
+    if node.op == "Loop":
+        return any(x is not None and is_list(x) for x in node.inputs[2:])
+    bodies = (body for body in node.attrs.values() if isinstance(body, Subgraph))
+    return node.op == "If" and any(
+        is_list(body.outer.get(y.tensor, y.tensor)) for body in bodies for y in body.graph.outputs
+    )
 
 
 def trace_subgraphs(g: Emitter, node: Node) -> bool:
@@ -93,6 +131,7 @@ def _trace_loop(g: Emitter, node: Node) -> list[Tensor]:
     given up before, or the work would double with each level.
     """
     outer, initial = g.loop_changes, node.inputs[2:]
+    node.inputs = (*(x if x is None else _scalar(g, x) for x in node.inputs[:2]), *initial)
     g.loop_changes = known = {} if outer is None else outer
     key = (node.origin, *(x.known_shape and x.rank for x in initial))
     changes = known.get(key) or [frozenset()] * len(initial)

@@ -291,7 +291,9 @@ class Emitter:
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
         """A tensor that `mapping` lacks is this builder's own, as when a body is emitted twice."""
         bodies = {
-            k: Subgraph(self, v, mapping) for k, v in old.attrs.items() if isinstance(v, Graph)
+            name: Subgraph(self, value, mapping, old.op == "Loop")
+            for name, value in old.attrs.items()
+            if isinstance(value, Graph)
         }
         node = Node(
             old.op,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
-from legato.ir import schemas
+from legato.ir import dtypes, schemas
 from legato.ir.tensor import Tensor
 
 
@@ -134,8 +135,50 @@ class Graph:
     def pruned(self) -> Graph:
         """Without the nodes and initializers that no output needs."""
         nodes, used = needed(self.nodes, (output.tensor for output in self.outputs))
-        initializers = [tensor for tensor in self.initializers if tensor in used]
+        noted = self._annotating(used)
+        initializers = [x for x in self.initializers if x in used or x.name in noted]
         return Graph(self.inputs, self.outputs, nodes, initializers, self.header)
+
+    def _annotating(self, tensors: set[Tensor]) -> set[str]:
+        """The names of the scales and zero points that quantization annotations give to tensors."""
+        if self.header is None or not self.header.quantization_annotation:
+            return set()
+        names = {x.name for x in tensors} | {output.name for output in self.outputs}
+        live = (note for note in self.header.quantization_annotation if note.tensor_name in names)
+        parameters = {entry.value for note in live for entry in note.quant_parameter_tensor_names}
+        return parameters - {x.name for x in tensors}
+
+    def substituted(self, twins: dict[Tensor, Tensor]) -> Graph:
+        """With other tensors in the place of some, wherever they are read or listed."""
+
+        def with_twins(node: Node) -> Node:
+            bodies = {
+                k: v.substituted(twins) for k, v in node.attrs.items() if isinstance(v, Graph)
+            }
+            inputs = tuple(twins.get(x, x) for x in node.inputs)
+            return replace(node, inputs=inputs, attrs=node.attrs | bodies)
+
+        return Graph(
+            [twins.get(x, x) for x in self.inputs],
+            [y._replace(tensor=twins.get(y.tensor, y.tensor)) for y in self.outputs],
+            list(map(with_twins, self.nodes)),
+            [twins.get(x, x) for x in self.initializers],
+            self.header,
+        )
+
+    def inner_weights(self) -> dict[str, Tensor]:
+        """The floating-point arrays that subgraphs store. A name that is taken gets a number."""
+        taken, found = set(self.by_name()), {}
+        for body in (body for node in self.walk() for body in node.subgraphs()):
+            stored = {x: x.numpy() for x in body.initializers}
+            stored |= {n.output: n.attrs["value"] for n in body.nodes if n.op == "Constant"}
+            for x, value in stored.items():
+                if x.name and value.ndim and value.dtype in dtypes.FLOATS:
+                    numbered = (f"{x.name}_{number}" for number in itertools.count(1))
+                    name = next(n for n in itertools.chain([x.name], numbered) if n not in taken)
+                    taken.add(name)
+                    found[name] = x
+        return found
 
 
 def needed(nodes: Sequence[Node], results: Iterable[Tensor]) -> tuple[list[Node], set[Tensor]]:

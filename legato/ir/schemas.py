@@ -12,7 +12,7 @@ WORKING = 18  # written for a model that imports no default opset
 
 # The last opset at which an op's inputs, attributes or meaning changed other than by addition.
 _RESPELLED = {
-    9: ["Scan", "Upsample"],
+    9: ["MeanVarianceNormalization", "Scan", "Upsample"],
     10: ["Slice", "TopK"],
     11: ["Clip", "OneHot", "Pad", "Resize"],
     12: ["Dropout"],

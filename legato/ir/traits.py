@@ -10,6 +10,10 @@ MOVES = VIEWS | {
     "GatherND", "Pad", "ReverseSequence", "SpaceToDepth", "Split", "Tile", "Trilu",
 }  # fmt: skip
 CASTS = frozenset({"Cast", "CastLike"})
+LIST_MAKERS = frozenset({
+    "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap",
+    "SplitToSequence", "legato::PackedSequence", "legato::RowSequence",
+})  # fmt: skip
 
 # In each, the ratio is the second input and the switch for training the third.
 DROPOUTS = frozenset({
@@ -21,3 +25,6 @@ RANDOM = DROPOUTS | {
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike",
 }  # fmt: skip
+
+# It names a part of the graph around it, which no rewrite keeps as it is.
+GRADIENT = "ai.onnx.preview.training::Gradient"

@@ -9,8 +9,8 @@ import onnx
 
 from legato.errors import UnsupportedError
 from legato.frontends import reader, writer
-from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas
-from legato.ir.control import Subgraph
+from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas, traits
+from legato.ir.control import Subgraph, passes_lists
 from legato.legalize import registry, validity
 from legato.legalize.opsets.upgrade import upgrade
 
@@ -41,6 +41,24 @@ class Lowerer(Builder):
         if self._emitted > limits.MOST_RULE_NODES:
             raise UnsupportedError(f"it would take over {limits.MOST_RULE_NODES:,} nodes")
         return super().ops(op, outputs, *inputs, **attrs)
+
+    def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
+        if node.domain and (node.op == traits.GRADIENT or self._passes_a_graph(node)):
+            return self._lower_within_limit(node)
+        is_open = node.op == "Loop" or (node.op == "If" and not node.inputs[0].is_constant)
+        if is_open and passes_lists(node) and not self.keeps_lists():
+            with contextlib.suppress(UnsupportedError):
+                return Lowerer.lower(self, node)
+        return super().add(node, verbatim)
+
+    def _passes_a_graph(self, node: Node) -> bool:
+        """To a function, within which it could not see the constants that a builder shares."""
+        has_graph = any(isinstance(value, Subgraph) for value in node.attrs.values())
+        return has_graph and self.module.function(node) is not None
+
+    def keeps_lists(self) -> bool:
+        """Whether lists may pass through a Loop or an If."""
+        return all(self.accepts(op, Tensor(), Tensor()) for op in ("SequenceInsert", "SequenceAt"))
 
     def refuses(self, node: Node) -> str | None:
         return node.defect or ("it is spelled for an old opset" if node.is_legacy else None)
@@ -116,7 +134,7 @@ class _Scratch(Lowerer):
         for name, body in node.attrs.items():
             if isinstance(body, Subgraph):
                 outer = {x: self._stand_in(body.outer.get(x, x)) for x in body.graph.captures()}
-                attrs[name] = Subgraph(self, body.graph, outer)
+                attrs[name] = replace(body, g=self, outer=outer)
             elif callable(body):
                 raise UnsupportedError("its body emits into another builder")
         return replace(node, inputs=tuple(map(self._stand_in, node.inputs)), attrs=attrs)

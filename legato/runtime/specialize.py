@@ -19,6 +19,7 @@ from legato.ir.window import Window
 from legato.legalize import registry
 from legato.legalize.driver import refusal
 from legato.legalize.lowerer import Lowerer
+from legato.legalize.rules.lists import PACKED, ROWS
 from legato.legalize.rules.transposed_convolution import check_operands
 from legato.legalize.signatures import operand_dtypes
 from legato.runtime.parameters import (
@@ -36,7 +37,13 @@ from legato.runtime.weights import Share
 
 # Beside the primitives, the runtime has these.
 NATIVE = {"Abs", "ConvTranspose", "LessOrEqual", "MaxPool", "Or", "ReduceMin", "Relu"}
-_LOOKED_THROUGH = ("Optional", "SequenceConstruct", "SequenceEmpty")  # by their readers
+_LOOKED_THROUGH = (
+    "Optional",
+    "SequenceConstruct",
+    "SequenceEmpty",
+    ROWS,
+    PACKED,
+)  # by their readers
 _EXACT_IN_FLOAT32 = 2**24
 
 

@@ -30,23 +30,22 @@ def with_weights(module: Module, weights: Arrays) -> Module:
                 node = replace(node, inputs=(added[-1],))
         nodes.append(node)
     changed = replace(graph, nodes=nodes, initializers=graph.initializers + added)
-    return replace(module, graph=_substituted(changed, twins))
+    inner = {x: weights[name] for name, x in graph.inner_weights().items() if name in weights}
+    return replace(module, graph=_with_inner_weights(changed, inner).substituted(twins))
 
 
-def _substituted(graph: Graph, twins: dict[Tensor, Tensor]) -> Graph:
-    def node_with_twins(node: Node) -> Node:
-        attrs = {
-            k: _substituted(v, twins) if isinstance(v, Graph) else v for k, v in node.attrs.items()
-        }
-        return replace(node, inputs=tuple(twins.get(x, x) for x in node.inputs), attrs=attrs)
+def _with_inner_weights(graph: Graph, values: dict[Tensor, np.ndarray]) -> Graph:
+    def changed(node: Node) -> Node:
+        if node.op == "Constant" and node.output in values:
+            attrs = {"value": values[node.output]}
+            return replace(node, attrs=attrs, proto=node.proto_without_attributes())
+        bodies = {k: v for k, v in node.attrs.items() if isinstance(v, Graph)}
+        bodies = {name: _with_inner_weights(body, values) for name, body in bodies.items()}
+        return replace(node, attrs=node.attrs | bodies)
 
-    return Graph(
-        [twins.get(x, x) for x in graph.inputs],
-        [y._replace(tensor=twins.get(y.tensor, y.tensor)) for y in graph.outputs],
-        list(map(node_with_twins, graph.nodes)),
-        [twins.get(x, x) for x in graph.initializers],
-        graph.header,
-    )
+    twins = {x: Tensor.holding(values[x], x.name) for x in graph.initializers if x in values}
+    graph = replace(graph, nodes=list(map(changed, graph.nodes)))
+    return graph.substituted(twins) if twins else graph
 
 
 def fingerprint(module: Module) -> str:
@@ -54,6 +53,8 @@ def fingerprint(module: Module) -> str:
     digest = hashlib.sha256()
 
     def store(array: np.ndarray, proto: onnx.TensorProto) -> None:
+        proto.ClearField("doc_string")
+        proto.ClearField("metadata_props")
         proto.dims.extend(array.shape)
         digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
 

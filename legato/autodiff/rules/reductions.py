@@ -17,7 +17,10 @@ def _kept(g: Builder, node: Node, y: Tensor) -> Tensor:
 
 @gradient("ReduceSum")
 def reduce_sum(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return _kept(g, node, dy)
+    x, axes = node.inputs[0], node.input(1)
+    if axes is None or axes.value is not None or axes.size == 0:
+        return _kept(g, node, dy)
+    return g.expand(dy if node.attrs.get("keepdims", 1) else g.op("Unsqueeze", dy, axes), x.shape)
 
 
 @gradient("ReduceMean")

@@ -45,6 +45,8 @@ def _move_inputs_to_attributes(node: Node, schema: onnx.defs.OpSchema) -> None:
             what = "no input" if formal is None else "only a constant"
             raise Unsayable(f"{node.op} takes {what} '{name}' at opset {node.opset}")
         is_list = formal.type in (formal.type.INTS, formal.type.FLOATS)
+        if formal.required and not tensor.value.size:
+            raise Unsayable(f"{node.op} takes no empty '{name}' at opset {node.opset}")
         if tensor.value.size or not is_list:
             node.attrs[formal.name] = (
                 tuple(tensor.value.ravel().tolist()) if is_list else tensor.item()

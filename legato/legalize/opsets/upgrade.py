@@ -116,6 +116,15 @@ def _resize(g: Builder, node: Node) -> Sequence[Tensor | None]:
     return g.ops("Upsample", 1, *node.inputs, **node.attrs)
 
 
+@_upgrades("MeanVarianceNormalization")
+def _mean_variance_normalization(g: Builder, node: Node) -> Sequence[Tensor | None]:
+    """It was an experimental op, with two switches in place of `axes`."""
+    (x,), attrs = node.inputs, dict(node.attrs)
+    across, scales = attrs.pop("across_channels", 0), attrs.pop("normalize_variance", 1)
+    axes = attrs.setdefault("axes", [axis for axis in range(x.rank) if across or axis != 1])
+    return [g.op(node.op, x, **attrs) if scales else x - g.mean(x, axes, keepdims=True)]
+
+
 @_upgrades("Dropout")
 def _dropout(g: Builder, node: Node) -> Sequence[Tensor | None]:
     y, *mask = _respell(g, node)
@@ -135,7 +144,8 @@ def _group_normalization(g: Builder, node: Node) -> Sequence[Tensor | None]:
 def _batch_normalization(g: Builder, node: Node) -> Sequence[Tensor | None]:
     """More than one output used to mean training mode."""
     attrs, (x, *parameters) = dict(node.attrs), node.inputs
-    if not attrs.pop("spatial", 1):  # statistics for each element of a sample
+    # Statistics for each element of a sample, though MXNet wrote it beside those for each channel.
+    if not attrs.pop("spatial", 1) and parameters[0].size != x.shape[1]:
         x = x.reshape(x.shape[0], dims.product(x.shape[1:]))
         parameters = [p.reshape(x.shape[1]) for p in parameters]
     training = len(node.results()) > 1

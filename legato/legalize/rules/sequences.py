@@ -1,38 +1,69 @@
-"""Sequences of a known length, and optionals that are known to be full or empty.
+"""Sequences, and optionals that are known to be full or empty.
 
 An op that reads a sequence finds its tensors by looking at the nodes that made it. An op that
 makes one becomes a SequenceConstruct, which has no rule and is dropped once nothing reads it.
+Those whose length only the run tells are in `lists.py`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from legato.errors import ModelError, UnsupportedError
-from legato.ir import Builder, Node, Tensor, dims
-from legato.ir.control import Body
+from legato.ir import Builder, Node, Tensor, dims, dtypes
+from legato.ir.control import Body, maker
 from legato.ir.dims import axis_index
 from legato.legalize.registry import lowering
+from legato.legalize.rules import lists
 from legato.legalize.rules.movement import split
 
 
-def _maker(value: Tensor) -> Node | None:
-    """The node that made a value, behind any that only pass it on."""
-    node = value.node
-    while node and node.inputs and node.op in ("Identity", "Optional", "OptionalGetElement"):
-        node = node.inputs[0].node
-    return node
+def _history(sequence: Tensor) -> tuple[Node | None, list[Node]]:
+    """The node that began a sequence, and those that edited it, in order."""
+    edits, node = [], maker(sequence)
+    while node and node.op in _EDITS:
+        edits.append(node)
+        node = maker(node.inputs[0])
+    return node, edits[::-1]
+
+
+def _dynamic(g: Builder, sequence: Tensor) -> lists.Dynamic | None:
+    first, edits = _history(sequence)
+    if first is None or (items := lists.held_by(g, first)) is None:
+        return None
+    for edit in edits:
+        if edit.op != "SequenceInsert" or edit.input(2) is not None:
+            raise UnsupportedError("a list whose length only the run tells can only be appended to")
+        items = _appended(g, items, edit.inputs[1])
+    return items
+
+
+def _appended(g: Builder, items: lists.Dynamic, x: Tensor) -> lists.Rows | lists.Packed:
+    if isinstance(items, lists.Rows) and items.stack.shape[1:] == x.known_shape:
+        return lists.Rows(g, g.concat([items.stack, g.unsqueeze(x, 0)], 0))
+    return items.packed().appended(x)
+
+
+def known_length(g: Builder, sequence: Tensor) -> int | None:
+    return None if _dynamic(g, sequence) else len(elements(g, sequence))
+
+
+def packed(g: Builder, sequence: Tensor) -> lists.Packed:
+    if dynamic := _dynamic(g, sequence):
+        return dynamic.packed()
+    items, first = elements(g, sequence), _history(sequence)[0]
+    named = dtypes.from_onnx(first.attrs.get("dtype", 1) if first else 1)
+    empty = lists.Packed.empty(g, items[0].dtype if items else named)
+    return functools.reduce(lists.Packed.appended, items, empty)
 
 
 def elements(g: Builder, sequence: Tensor) -> list[Tensor]:
-    edits, node = [], _maker(sequence)
-    while node and node.op in _EDITS:
-        edits.append(node)
-        node = _maker(node.inputs[0])
+    node, edits = _history(sequence)
     if node is None or node.op not in ("SequenceConstruct", "SequenceEmpty", "SplitToSequence"):
         name = sequence.name or "an operand"
         raise UnsupportedError(f"the length of the sequence '{name}' is only known at run time")
     is_split = node.op == "SplitToSequence"
     items = _pieces(g, *node.inputs, **node.attrs) if is_split else list(node.inputs)
-    for edit in reversed(edits):
+    for edit in edits:
         items = _EDITS[edit.op](items, *edit.inputs[1:])
     return items
 
@@ -85,6 +116,8 @@ def split_to_sequence(g: Builder, x: Tensor, sizes: Tensor | None = None, **attr
 
 @lowering("SequenceInsert")
 def insert(g: Builder, sequence: Tensor, x: Tensor, position: Tensor | None = None) -> Tensor:
+    if position is None and (dynamic := _dynamic(g, sequence)):
+        return _appended(g, dynamic, x).marked()
     return construct(g, _inserted(elements(g, sequence), x, position))
 
 
@@ -95,19 +128,27 @@ def erase(g: Builder, sequence: Tensor, position: Tensor | None = None) -> Tenso
 
 @lowering("SequenceAt")
 def at(g: Builder, sequence: Tensor, position: Tensor) -> Tensor:
+    if dynamic := _dynamic(g, sequence):
+        return dynamic.at(position)
     items = elements(g, sequence)
     if position.value is None and len({x.shape for x in items}) == 1:
         return g.gather(g.stack(items, 0), position.reshape())
+    if position.value is None and len({x.rank for x in items}) == 1:
+        return packed(g, sequence).at(position)
     return items[_index(items, position)]
 
 
 @lowering("SequenceLength")
 def length(g: Builder, sequence: Tensor) -> Tensor:
+    if dynamic := _dynamic(g, sequence):
+        return dynamic.length()
     return g.size(len(elements(g, sequence)))
 
 
 @lowering("ConcatFromSequence")
 def concatenate(g: Builder, sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
+    if dynamic := _dynamic(g, sequence):
+        return dynamic.joined(axis, new_axis)
     if not (items := elements(g, sequence)):
         raise ModelError("an empty sequence cannot be joined")
     return (g.stack if new_axis else g.concat)(items, axis)
@@ -121,6 +162,13 @@ def map_(g: Builder, first: Tensor, *others: Tensor, body: Body, outputs: int) -
         dims.same(len(items), len(column), "the lengths of the sequences")
     rows = [body(*row) for row in zip(*columns)]
     return [construct(g, [row[i] for row in rows]) for i in range(outputs)]
+
+
+@lowering(lists.ROWS)
+def rows(g: Builder, stack: Tensor) -> Tensor | None:
+    """For a list that is an output."""
+    is_sayable = not g.refuses(g.draft("SplitToSequence", 1, stack, keepdims=0))
+    return g.op("SplitToSequence", stack, keepdims=0) if is_sayable else None
 
 
 def _content(optional: Tensor | None) -> Tensor | None:
