@@ -8,6 +8,7 @@ from typing import Any
 from legato.api.model import Model, load
 from legato.autodiff.step import Step
 from legato.conformance import zoo
+from legato.conformance.changes import check_changes, outputs_only
 from legato.conformance.compare import Comparison, Named
 from legato.conformance.difference import Tolerance
 from legato.conformance.gradients import check_gradients, check_step
@@ -53,17 +54,43 @@ def conform(
     return report
 
 
-def check_written(path: Path, source: Model | Step) -> Report:
-    """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
+def check_written(
+    path: Path,
+    source: Model | Step,
+    inputs: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+) -> Report:
+    """A rewrite is held to its source, and a step to onnxruntime and to finite differences.
+
+    `rtol` is for a rewrite that changes the results on purpose. Only outputs are compared then.
+    """
     try:
         written = load(path)
         if isinstance(source, Model):
-            return conform(written, against=source)
+            return _check_rewrite(written, source, inputs, rtol)
         report = conform(written)
         check_step(report, source, generate_inputs(written.module))
         return report
     except LegatoError as error:
         raise LegatoError(f"{path} was written, but could not be checked: {error}") from error
+
+
+def _check_rewrite(
+    written: Model, source: Model, inputs: Mapping[str, Any] | None, rtol: float | None
+) -> Report:
+    named = Named(source.module, source.source or "the other model")
+    report = Report(written.source or "the model", named.name)
+    comparison = Comparison(written.module, report, named, Tolerance(rtol))
+    with about(written.source):
+        if rtol is None:
+            comparison.run(inputs, {})
+        else:
+            title, feeds = next(comparison.trials(inputs, {}))
+            report.trials.append(outputs_only(case := comparison.case(feeds), title))
+            report.oracle = case.oracle.name
+        if report:
+            check_changes(comparison, inputs)
+    return report
 
 
 def load_with_data(model: files.Source | Model) -> tuple[Model, Path | None]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
 from numpy.typing import DTypeLike
 
+from legato.api.running import OwnRunner
 from legato.autodiff.options import Patterns, StepOptions
 from legato.autodiff.step import Step
-from legato.convert.driver import Conversion, convert
+from legato.convert.driver import Conversion, Kept, convert
 from legato.errors import about
 from legato.frontends import files, writer
 from legato.frontends.soundness import require_sound
@@ -30,6 +32,7 @@ class Model:
     def __init__(self, module: Module, source: str | None = None) -> None:
         self.module = module
         self.source = source  # the file that it came from, for messages
+        self.kept: Kept = {}  # by reason, the nodes that `convert` left in float32
 
     def convert(
         self,
@@ -40,17 +43,32 @@ class Model:
         dtype: DTypeLike | None = None,
         simplify: bool = False,
         io_dtype: bool = False,
+        inputs: Mapping[str, Any] | None = None,
+        keep: Names = None,
+        start: Names = None,
+        rename: Mapping[str, str] | None = None,
+        retype: Mapping[str, DTypeLike] | None = None,
+        fuse: bool = False,
+        dequantize: bool = False,
     ) -> Model:
-        """Change the opset, the dimensions, the outputs or the precision.
+        """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
-        `free` holds "INPUT:AXIS". With `io_dtype`, the inputs and outputs take `dtype` too.
+        `free` holds "INPUT:AXIS". With `io_dtype`, the inputs and outputs take `dtype` too. What
+        `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
+        result's `kept`.
         """
         how = Conversion(
             opset, dims or None, _listed(free) or None, _listed(outputs) or None,
             None if dtype is None else find_dtype(dtype), io_dtype, simplify,
+            None if inputs is None else dict(inputs), _listed(keep) or None, _listed(start) or None,
+            rename or None, {k: find_dtype(v) for k, v in (retype or {}).items()} or None, fuse,
+            dequantize,
         )  # fmt: skip
         with about(self.source):
-            return self._rewritten(convert(self.module, how))
+            module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how, OwnRunner()))
+            result = self._rewritten(module)
+        result.kept = kept
+        return result
 
     def legalize(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,9 +18,9 @@ check_flag = click.option(
 )
 
 
-def checked(result: Result, out: Path, source: Model | Step) -> Result:
+def checked(result: Result, out: Path, source: Model | Step, **options: Any) -> Result:
     from legato.api.conformance import check_written
 
-    report = check_written(out, source)
+    report = check_written(out, source, **options)
     data = result.data | {"check": report.as_dict()}
     return Result(data, f"{result.text}\n{report}", int(not report))

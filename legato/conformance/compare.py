@@ -45,7 +45,7 @@ class Comparison:
     def generated(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, Arrays]]:
         """Titles and inputs, at several sizes of each dimension that is left free."""
         module = self.model
-        sizes = {**self._fixed_by_other(), **sizes}
+        sizes = {**self.fixed_by_other(), **sizes}
         is_free = symbols(axes_of(module.graph)).keys() - sizes.keys()
         seen = set()
         for variant in range(VARIANTS if is_free else 1):
@@ -59,7 +59,7 @@ class Comparison:
                 seen.add(shapes)
                 yield f"generated {shapes}" if feeds else "no inputs", feeds
 
-    def _fixed_by_other(self) -> dict[str, int]:
+    def fixed_by_other(self) -> dict[str, int]:
         others = required_inputs(self.against.module.graph) if self.against else {}
         return {
             dim: size

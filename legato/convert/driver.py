@@ -2,18 +2,28 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from legato.convert import precision
-from legato.convert.batch import with_free_axes
+from legato.convert import border, precision
+from legato.convert.delicate import needing_float32
+from legato.convert.dequantizing import dequantized
 from legato.convert.folding import simplified, with_sizes, with_weights_apart
-from legato.errors import LegatoError, ModelError, UnsupportedError
-from legato.ir import Graph, Module, Output, dtypes, schemas
+from legato.convert.freeing import with_free_axes
+from legato.convert.fusing import fused
+from legato.convert.measuring import measured
+from legato.convert.running import Runner
+from legato.errors import LegatoError, UnsupportedError
+from legato.frontends.arrays import Arrays
+from legato.ir import Graph, Module, dtypes, schemas
+from legato.ir.dtypes import DType
+from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize import registry
 from legato.legalize.driver import carry_out, plan
+from legato.legalize.legalizer import Job
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.targets.target import BUILT_IN
-from legato.messages import suggestion
+
+Kept = dict[str, list[str]]  # by reason, the nodes that stay in float32
 
 
 @dataclass(frozen=True)
@@ -22,41 +32,111 @@ class Conversion:
     dims: Mapping[str, int] | None = None
     free: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
-    dtype: dtypes.DType | None = None
+    dtype: DType | None = None
     io_dtype: bool = False  # whether floating-point inputs and outputs take `dtype` too
     simplify: bool = False
+    inputs: Arrays | None = field(default=None, compare=False)  # to measure on, for `dtype`
+    keep: Sequence[str] | None = None
+    start: Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None
+    retype: Mapping[str, DType] | None = None
+    fuse: bool = False
+    dequantize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and self.dtype not in dtypes.FLOATS:
+            choices = "float16, bfloat16, float32 or float64"
+            raise LegatoError(f"cannot convert to {self.dtype}; choose {choices}")
+        if self.io_dtype and self.dtype is None:
+            raise LegatoError("--io-dtype needs --dtype")
+        if self.keep and self.dtype is None:
+            raise LegatoError("--keep needs --dtype")
+        for name, dtype in (self.retype or {}).items():
+            if dtype not in dtypes.ORDINARY:
+                raise LegatoError(f"cannot give '{name}' the type {dtype}")
 
 
-def convert(module: Module, how: Conversion) -> Module:
-    if how.dtype is not None and how.dtype not in dtypes.FLOATS:
-        raise LegatoError(
-            f"cannot convert to {how.dtype}; choose float16, bfloat16, float32 or float64"
-        )
-    if how.io_dtype and how.dtype is None:
-        raise LegatoError("--io-dtype needs --dtype")
+def convert(module: Module, how: Conversion, runner: Runner) -> tuple[Module, Kept]:
+    source = module.graph
+    if how.start:
+        module = replace(module, graph=border.starting_at(module, how.start))
     if how.outputs:
-        module = replace(module, graph=_cut(module.graph, how.outputs))
+        module = replace(module, graph=border.ending_at(module.graph, how.outputs))
+    if how.start:
+        module = replace(module, graph=border.without_unused(module.graph, source))
     _refuse_unknown_ops(module.graph)
     if how.dtype is None and how == Conversion():  # NumPy takes None to equal float64
-        return module
+        return module, {}
     job = plan(module, BUILT_IN["onnx"], how.opset, only=())
-    if module.functions and (how.free or how.dtype is not None):
+    changes_weights = how.fuse or how.dequantize or how.dtype is not None
+    if module.functions and (how.free or changes_weights):
         module = carry_out(module, replace(job, inlines=True))[0]
-    if how.simplify or how.dtype is not None:
+    if how.simplify or how.free or changes_weights:
         module = replace(module, graph=with_weights_apart(module.graph))
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:
-        module = with_free_axes(module, how.free)
+        module = with_free_axes(module, how.free, runner)
+    if how.dequantize:
+        module = dequantized(
+            replace(module, graph=border.unlisted(module.graph, dtypes.ORDINARY)), runner
+        )
+        if any(
+            node.op == "QuantizeLinear" for node in module.graph.walk()
+        ):  # for an integer output
+            module = carry_out(module, replace(job, only=frozenset({"QuantizeLinear"})))[0]
     if how.simplify:
         module = simplified(module)
+    if how.fuse:
+        module = fused(
+            replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS)), job.opset
+        )
+    kept: Kept = {}
     if how.dtype is None:
-        return carry_out(module, job)[0]
+        module = carry_out(module, job)[0]
+    else:
+        module, kept = _in_dtype(module, job, how, _samples(source, how), runner)
+    if how.retype:
+        job = replace(job, opset=module.opset)
+        module = carry_out(module, job, functools.partial(border.Retyping, wanted=how.retype))[0]
+    if how.rename:
+        module = replace(module, graph=border.renamed(module.graph, how.rename))
+    return module, kept
+
+
+def _samples(source: Graph, how: Conversion) -> Arrays:
+    """By the names that they have before `--rename`."""
+    known = dict.fromkeys([*(str(x.name) for x in source.inputs), *(how.start or ())])
+    before = {new: old for old, new in (how.rename or {}).items() if new not in known}
+    samples = {before.get(name, name): array for name, array in (how.inputs or {}).items()}
+    require_known("input", samples, known)
+    return samples
+
+
+def _in_dtype(
+    module: Module, job: Job, how: Conversion, samples: Arrays, runner: Runner
+) -> tuple[Module, Kept]:
+    assert how.dtype is not None
+    if not how.io_dtype:
+        module = replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS, samples))
     module = carry_out(module, job)[0]  # which gives it types
+    graph, is_half = module.graph, how.dtype in dtypes.HALVES
+    wide = needing_float32(graph) | precision.unmovable(graph, how.dtype) if is_half else {}
+    wide |= precision.named(graph, how.keep or ())
+    if is_half and how.inputs is not None:
+        inputs = {str(x.name): x for x in graph.inputs}
+        feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
+        wide = measured(module, how.dtype, wide, feeds, runner)
     if how.opset is None and how.dtype == dtypes.BFLOAT16:  # which old opsets lack
-        job = replace(job, opset=precision.lowest_opset(module, how.dtype))
-    builder = functools.partial(precision.Converter, dtype=how.dtype, io_dtype=how.io_dtype)
-    return carry_out(module, job, builder)[0]
+        job = replace(job, opset=precision.lowest_opset(module, how.dtype, wide))
+    kept: dict[str, dict[str, None]] = {}
+    for node in filter(precision.computes_floats, graph.walk()):
+        if node in wide:
+            kept.setdefault(wide[node], {})[node.origin] = None
+    builder = functools.partial(
+        precision.Converter, dtype=how.dtype, io_dtype=how.io_dtype, wide=wide
+    )
+    return carry_out(module, job, builder)[0], {why: list(names) for why, names in kept.items()}
 
 
 def _refuse_unknown_ops(graph: Graph) -> None:
@@ -67,15 +147,3 @@ def _refuse_unknown_ops(graph: Graph) -> None:
     ]
     if unknown:
         raise UnsupportedError("\n  ".join(unknown))
-
-
-def _cut(graph: Graph, names: Sequence[str]) -> Graph:
-    """With the named tensors as its outputs, and without what they do not need."""
-    tensors, outputs = graph.by_name(), {output.name: output for output in graph.outputs}
-    for name in names:
-        if name not in tensors:
-            raise ModelError(f"it has no tensor '{name}'{suggestion(name, tensors)}")
-    chosen = [outputs.get(name) or Output(name, tensors[name]) for name in dict.fromkeys(names)]
-    cut = replace(graph, outputs=chosen).pruned()
-    used = {x for node in cut.nodes for x in node.reads()} | {output.tensor for output in chosen}
-    return replace(cut, inputs=[x for x in graph.inputs if x in used])

@@ -7,15 +7,17 @@ import numpy as np
 
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays
+from legato.inputs.decoders import find_cache, in_step
 from legato.inputs.feeding import required_inputs
 from legato.inputs.roles import Role, find_roles
-from legato.inputs.sizes import choose_sizes
+from legato.inputs.sizes import axes_of, choose_sizes
 from legato.ir import Module, dims, dtypes
 from legato.ir.limits import memory_limit
 
 Shape = tuple[int, ...]
 
 _MOST_SETTINGS = 4  # a shorter vector of floats holds scales, rates or temperatures
+_TIMESTEPS, _LATE = ("timestep", "timesteps"), (500, 1000)  # of a diffusion model
 
 
 def generate_inputs(
@@ -33,7 +35,14 @@ def generate_inputs(
             raise InputError(f"input '{name}' of shape {dims.show(shape)} would not fit in memory")
         draw = _floats if x.is_float else _integers
         arrays[name] = np.asarray(draw(random, name, x.dtype, shape, roles[name])).astype(x.dtype)
-    return arrays
+        if choices := roles[name].choices:
+            arrays[name] = np.full(shape, choices[variant % len(choices)], x.dtype)
+    stepped = in_step(arrays, find_cache(axes_of(module.graph)))
+    # Positions past the end of their table stay as they were drawn.
+    return arrays | {
+        name: x for name, x in stepped.items()
+        if all(x.max(initial=0) < size for size in roles[name].tables)
+    }  # fmt: skip
 
 
 def describe(arrays: Mapping[str, np.ndarray]) -> str:
@@ -45,6 +54,8 @@ def _floats(
 ) -> np.ndarray:
     if role.is_mask or role.tables:
         return _integers(random, name, dtypes.INT64, shape, role)
+    if name.lower() in _TIMESTEPS:
+        return random.uniform(*_LATE, shape)
     if name.lower() in ("lr", "learning_rate"):
         return np.full(shape, 1e-3)
     if role.is_positive or role.is_above_one or (len(shape) < 2 and sum(shape) <= _MOST_SETTINGS):
@@ -64,6 +75,8 @@ def _integers(
         return _lengths(random, shape, min(*role.axes, most))
     if role.is_mask:
         return _mask(random, shape)
+    if name.lower() in _TIMESTEPS and most > _LATE[1]:
+        return random.integers(*_LATE, shape)
     if dtype.itemsize == 1 and not role.is_positive:  # pixels or quantized values
         return random.integers(int(dtypes.lowest(dtype)), most, shape, endpoint=True)
     return random.integers(1, 5, shape)

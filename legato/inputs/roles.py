@@ -27,6 +27,7 @@ _POSITIVE |= {("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLine
 class Role:
     tables: list[int] = field(default_factory=list)  # the sizes of what it indexes
     axes: list[int] = field(default_factory=list)  # the sizes of what it is a length of
+    choices: list[int] = field(default_factory=list)  # what it is compared with to pick a branch
     is_mask: bool = False
     is_positive: bool = False
     is_above_one: bool = False
@@ -49,6 +50,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
             for node, position in _uses(x, readers[x]):
                 with contextlib.suppress(LegatoError, IndexError):  # a type is not known
                     _learn(role, node, position, offsets[x])
+                    role.choices += _choices(node, position, offsets[x], readers)
                     onward += _carried(node, position, source.is_float)
             for y, offset in onward:
                 if y not in offsets:
@@ -78,6 +80,20 @@ def _carried(node: Node, position: int, is_float: bool) -> list[tuple[Tensor, in
         return [(node.output, 0)] if node.op == "Add" or (other or 0) > 0 else []
     is_shift = node.op == "Add" and other is not None and node.output.dtype in dtypes.INTEGERS
     return [(node.output, int(other or 0))] if is_shift else []
+
+
+def _choices(
+    node: Node, position: int, offset: int, readers: dict[Tensor, list[Node]]
+) -> list[int]:
+    """The number with which an integer is compared for an If, such as a sample rate."""
+    number = _number(node.inputs[1 - position]) if node.op == "Equal" else None
+    if number is None or number in (0, 1) or node.inputs[position].is_float:
+        return []
+    waiting = [node]
+    while waiting and waiting[-1].op != "If":
+        after = readers[waiting.pop().output]
+        waiting += (n for n in after if n.op == "If" or n.output.known_dtype == dtypes.BOOL)
+    return [int(number) - offset] if waiting else []
 
 
 def _learn(role: Role, node: Node, position: int, offset: int) -> None:

@@ -1,17 +1,18 @@
 """Sizes for a model's symbolic dimensions: small, all different, and ones that it accepts."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from legato.errors import InputError, LegatoError, ModelError
+from legato.inputs.decoders import Axes, find_cache
 from legato.inputs.feeding import required_inputs
 from legato.inputs.typed import typed
-from legato.ir import Dim, Graph, Module, Node
+from legato.ir import Dim, Graph, Module, Node, dims
 from legato.messages import suggestion
 
 Sizes = dict[str, int]
-Axes = dict[str, list[int | str]]  # for each input, the size or the name of each axis
 
 _MULTIPLES = (4, 8, 16, 32, 64, 128)  # what strides and skip connections may ask of a size
 _SQUARES = (8, 16, 32, 64, 224, 256, 384, 512, 1)
@@ -56,40 +57,88 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
     for name in fixed.keys() - positions.keys():
         hint = suggestion(name, positions) if positions else ", nor any other"
         raise InputError(f"its inputs have no symbolic dimension '{name}'{hint}")
-    fixed = {**_set_by_weights(module, axes), **fixed}
-    tried, outcomes = [], list[Sized | ModelError]()
-    for sizes in _candidates(positions, fixed, variant):
-        if sizes in tried:
-            continue
-        tried.append(sizes)
-        shapes = {
-            name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in shape)
-            for name, shape in axes.items()
-        }
-        try:
-            outcomes.append(sized := Sized(sizes, shapes, typed(module, shapes)))
-        except ModelError as error:
-            outcomes.append(error)
-        else:
-            if not any(map(_vanishes, sized.graph.nodes)):
+    fixed = {**_set_by_weights(module, axes), **_single_batch(module.graph, axes), **fixed}
+    tried, errors, flawed = [], list[ModelError](), list[tuple[int, Sized]]()
+    for layout in (axes, _with_lone_axes_as_batch(axes)):
+        for sizes in _candidates(symbols(layout), fixed, variant, _sums(layout)):
+            shapes = {
+                name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in shape)
+                for name, shape in layout.items()
+            }
+            if shapes in (earlier for earlier, _ in tried):
+                continue
+            tried.append((shapes, sizes))
+            try:
+                sized = Sized(sizes, shapes, typed(module, shapes))
+            except ModelError as error:
+                errors.append(error)
+                continue
+            if not (flaws := sum(map(_is_flawed, _reachable(sized.graph)))):
                 return sized
-    for outcome in outcomes:
-        if isinstance(outcome, Sized):
-            return outcome
-    remedy = f" (at {show_sizes(tried[0])}; choose sizes by --dim)" if positions else ""
-    raise ModelError(f"{outcomes[0]}{remedy}")
+            flawed.append((flaws, sized))
+    if flawed:
+        return min(flawed, key=lambda pair: pair[0])[1]
+    remedy = f" (at {show_sizes(tried[0][1])}; choose sizes by --dim)" if positions else ""
+    raise ModelError(f"{errors[0]}{remedy}")
+
+
+def length_axes(module: Module) -> list[str]:
+    """The axes of sequences: each is the only free one of some input, the batch aside."""
+    axes = axes_of(module.graph)
+    taken = {*_set_by_weights(module, axes), *_sums(axes)}
+    taken |= {name for name, positions in symbols(axes).items() if positions == {0}}
+    free = ({dim for dim in shape if isinstance(dim, str)} - taken for shape in axes.values())
+    found = {name for names in free if len(names) == 1 for name in names}
+    cache = find_cache(axes)
+    if cache and isinstance(cache.past, str):  # a long past is far cheaper than a long prompt
+        return [cache.past]
+    return sorted(found - {name for name in found if "batch" in name})
+
+
+def _with_lone_axes_as_batch(axes: Axes) -> Axes:
+    """An input's only symbolic axis may be the batch wherever it stands, as in a stored state."""
+
+    def renamed(shape: list[int | str]) -> list[int | str]:
+        name, *others = [dim for dim in shape if isinstance(dim, str)] or [""]
+        is_lone = name.startswith("?") and not others
+        return ["?0" if is_lone and dim == name else dim for dim in shape]
+
+    return {name: renamed(shape) for name, shape in axes.items()}
+
+
+def _single_batch(graph: Graph, axes: Axes) -> Sizes:
+    """onnxruntime's grouped attention takes a past and several new tokens for one sample only."""
+    cache = find_cache(axes)
+    if cache is None or not any(node.op_type == "GroupQueryAttention" for node in graph.walk()):
+        return {}
+    return {batch: 1 for batch in axes[cache.mask][:1] if isinstance(batch, str)}
+
+
+def _reachable(graph: Graph) -> Iterator[Node]:
+    """Without the branches that the shapes rule out."""
+    for node in graph.nodes:
+        yield node
+        bodies = node.subgraphs()
+        if node.op == "If" and node.inputs[0].value is not None:
+            bodies = [node.attrs["then_branch" if node.inputs[0].item() else "else_branch"]]
+        for body in bodies:
+            yield from _reachable(body)
 
 
 def show_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def _vanishes(node: Node) -> bool:
+def _is_flawed(node: Node) -> bool:
+    if isinstance(node.refusal, ModelError):
+        return True
     is_window = "Conv" in node.op or "Pool" in node.op or node.op == "Resize"
     return is_window and 0 in (node.output.known_shape or ())
 
 
-def _candidates(positions: dict[str, set[int]], fixed: Sizes, variant: int) -> Iterator[Sizes]:
+def _candidates(
+    positions: dict[str, set[int]], fixed: Sizes, variant: int, sums: Axes
+) -> Iterator[Sizes]:
     """Odd sizes first, as they show the most faults. Then ever rounder, and at last equal ones."""
     free = [name for name in positions if name not in fixed]
     batches = [name for name in free if positions[name] == {0}]
@@ -100,7 +149,12 @@ def _candidates(positions: dict[str, set[int]], fixed: Sizes, variant: int) -> I
         return dict(zip(names, (n for n in range(start, stop, step) if n not in taken.values())))
 
     def whole(sizes: Sizes) -> Sizes:
-        return _with_sums({name: sizes[name] for name in positions}, fixed)
+        totals = {
+            name: sum(sizes[term] if isinstance(term, str) else term for term in terms)
+            for name, terms in sums.items()
+            if name not in fixed
+        }
+        return {name: sizes[name] for name in positions} | totals
 
     start = fixed | numbered(batches, 2 + variant, 1, fixed)
     odd = start | numbered(others, 7 + 6 * variant, 2, start)
@@ -114,13 +168,17 @@ def _candidates(positions: dict[str, set[int]], fixed: Sizes, variant: int) -> I
         yield from (whole(start | dict.fromkeys(others, size)) for size in _SQUARES)
 
 
-def _with_sums(sizes: Sizes, fixed: Sizes) -> Sizes:
-    """Exporters name the length of a mask "past + sequence", or "past + 1"."""
-    for name in sizes.keys() - fixed.keys():
+def _sums(axes: Axes) -> Axes:
+    """The length of a decoder's mask, and those that exporters name "past + n" or "n + 1"."""
+    names, found = symbols(axes), Axes()
+    cache = find_cache(axes)
+    if cache and isinstance(cache.total, str) and cache.total not in (cache.past, cache.new):
+        found[cache.total] = [cache.past, cache.new]
+    for name in names:
         terms = [term.strip() for term in name.split("+")]
-        if len(terms) > 1 and all(term in sizes or term.isdecimal() for term in terms):
-            sizes[name] = sum(sizes[term] if term in sizes else int(term) for term in terms)
-    return sizes
+        if len(terms) > 1 and all(term in names or term.isdecimal() for term in terms):
+            found[name] = [term if term in names else int(term) for term in terms]
+    return found
 
 
 def _set_by_weights(module: Module, axes: Axes) -> Sizes:
@@ -144,6 +202,9 @@ def _set_by_weights(module: Module, axes: Axes) -> Sizes:
 
 def _contracted(node: Node) -> Iterator[tuple[Dim, Dim]]:
     """Pairs of sizes that a node needs to be equal."""
+    if node.op == "Concat":  # as of a cache and the new keys
+        for a, b in itertools.permutations(node.inputs[:2], 2):
+            yield from zip(*(dims.replaced(x.shape, node.attrs["axis"]) for x in (a, b)))
     if node.op in ("Conv", "ConvTranspose", "MatMul", "BatchNormalization", "LayerNormalization"):
         x, w = node.inputs[0].shape, node.inputs[1].shape
         if node.op == "MatMul":

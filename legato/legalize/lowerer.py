@@ -100,6 +100,22 @@ class Lowerer(Builder):
             _describe_without_rule(node)
 
 
+class _Unlister(Lowerer):
+    verbatim = True
+
+    def refuses(self, node: Node) -> str | None:
+        return (
+            "it is about a list" if "Sequence" in node.op and node.op != "ReverseSequence" else None
+        )
+
+
+def without_carried_lists(module: Module) -> Module:
+    """For the runtime, which leaves a node untyped until the shapes of its inputs are known."""
+    if not any(node.op == "Loop" and passes_lists(node) for node in module.graph.walk()):
+        return module
+    return replace(module, graph=_Unlister(module).rebuild(module.graph))
+
+
 class _Scratch(Lowerer):
     """Lowers one node of another builder to primitives, on stand-ins for that builder's tensors."""
 

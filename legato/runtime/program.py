@@ -15,7 +15,7 @@ from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Graph, Module, dtypes, primitives, schemas
 from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize import registry
-from legato.legalize.lowerer import Lowerer
+from legato.legalize.lowerer import Lowerer, without_carried_lists
 from legato.runtime.execute.threads import default_threads
 from legato.runtime.routine import Resources, Routine
 from legato.runtime.source import Source
@@ -30,6 +30,7 @@ class Program:
     def __init__(self, module: Module, threads: int | None = None) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise LegatoError(f"threads must be a positive whole number, not {threads!r}")
+        module = without_carried_lists(module)
         self.graph = module.graph
         self.inputs = {str(x.name): x for x in self.graph.inputs}
         self.outputs = {str(output.name): output for output in self.graph.outputs}

@@ -1,13 +1,35 @@
 """`legato convert`."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from legato.cli import options
+from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
 from legato.cli.output import Result
+from legato.messages import some
+
+_QUANTIZED = (
+    0.1  # how far a quantized model may be from its floats, as a share of the largest value
+)
+
+
+def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
+    def parse(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+        pairs: dict[str, str] = {}
+        for text in given:
+            name, _, value = text.rpartition("=")
+            if not name or not value:
+                raise click.BadParameter(f"'{text}' is not {metavar}.")
+            if pairs.setdefault(name, value) != value:
+                raise click.BadParameter(f"'{name}' is given twice.")
+        return pairs
+
+    return click.option(
+        flag, multiple=True, metavar=metavar, callback=parse, help=f"{help} May be repeated."
+    )
 
 
 @options.command(example="legato convert model.onnx -o out.onnx --opset 13 --dim batch=1")
@@ -17,7 +39,7 @@ from legato.cli.output import Result
 @options.dims
 @click.option(
     "--free", multiple=True, metavar="INPUT:AXIS[=NAME]",
-    help="Make a fixed batch axis symbolic. May be repeated.",
+    help="Make a fixed batch or sequence axis symbolic. May be repeated.",
 )  # fmt: skip
 @options.name_list("--outputs", "NAME,...", "Cut the graph at these tensors.")
 @click.option(
@@ -26,17 +48,47 @@ from legato.cli.output import Result
 )  # fmt: skip
 @click.option("--io-dtype", is_flag=True, help="Give that type to the inputs and outputs too.")
 @click.option("--simplify", is_flag=True, help="Fold constants, share nodes and remove dead ones.")
+@feeds.inputs
+@options.name_list("--keep", "GLOB,...", "With --dtype: ops or nodes that stay in float32.")
+@options.name_list("--start", "NAME,...", "Make these tensors inputs, and drop what made them.")
+@_pairs("--rename", "OLD=NEW", "Rename an input or an output.")
+@_pairs("--retype", "NAME=DTYPE", "Give an input or an output another type.")
+@click.option("--fuse", is_flag=True, help="Fold into Conv and Gemm, and raise norms and Gelu.")
+@click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
 @check_flag
-def convert(model: Path, out: Path, check: bool, **how: Any) -> Result:
-    """Change opset, file format, dimensions, outputs or precision."""
+def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
+    """Change opset, file format, dimensions, inputs, outputs or precision."""
     import legato
+    from legato.frontends.atomic import require_unread, require_writable
+    from legato.inputs.feeding import read_inputs
 
+    if inputs and not (check or how["dtype"]):
+        raise click.UsageError("--input is for --dtype and --check.", click.get_current_context())
     source = legato.load(model)
-    result = source.convert(**how)
+    require_writable(out)
+    require_unread(out, feeds.files(inputs))
+    cut = source.convert(start=how["start"], outputs=how["outputs"]) if how["start"] else source
+    samples = read_inputs(cut.module.graph, inputs) if inputs else None
+    result = source.convert(**how, inputs=samples)
     result.save(out)
     opsets = source.module.opset, result.module.opset
     nodes = source.module.graph.count_nodes(), result.module.graph.count_nodes()
-    keys = ("nodes_before", "nodes_after", "opset_before", "opset_after", "output")
-    text = "{} -> {} nodes, opset {} -> {}\nwrote {}".format(*nodes, *opsets, out)
-    done = Result(dict(zip(keys, (*nodes, *opsets, out))), text)
-    return checked(done, out, source) if check else done
+    keys = ("nodes_before", "nodes_after", "opset_before", "opset_after", "output", "kept")
+    lines = ["{} -> {} nodes, opset {} -> {}".format(*nodes, *opsets)]
+    lines += ["kept in float32:"] if result.kept else []
+    lines += [f"  {some(names)}: {reason}" for reason, names in result.kept.items()]
+    done = Result(
+        dict(zip(keys, (*nodes, *opsets, out, result.kept))), "\n".join([*lines, f"wrote {out}"])
+    )
+    if not check:
+        return done
+    if how["rename"] or how["retype"]:  # the source needs the same border to be compared
+        cut = cut.convert(outputs=how["outputs"], rename=how["rename"], retype=how["retype"])
+        samples = samples and _as_written(samples, how["rename"], result)
+    return checked(done, out, cut, inputs=samples, rtol=_QUANTIZED if how["dequantize"] else None)
+
+
+def _as_written(samples: dict[str, Any], names: dict[str, str], result: Any) -> dict[str, Any]:
+    types = {x.name: x.known_dtype for x in result.module.graph.inputs}
+    renamed = {names.get(name, name): array for name, array in samples.items()}
+    return {name: array.astype(types[name]) for name, array in renamed.items() if name in types}

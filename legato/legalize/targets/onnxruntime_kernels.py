@@ -13,7 +13,8 @@ from legato.legalize.signatures import operand_dtypes, signature
 Limits = dict[str, Callable[[Node], bool]]  # what a kernel cannot do, and how to tell
 
 NEWEST_OPSET = 28
-_BROKEN_FUNCTIONS = ("SwiGLU",)  # it has no kernel for them, and cannot run their bodies
+# It has no kernel for them. It cannot run SwiGLU's body, and Bernoulli's draws 1 with 1 - p.
+_BROKEN_FUNCTIONS = ("Bernoulli", "SwiGLU")
 
 
 @cache

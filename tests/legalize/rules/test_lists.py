@@ -78,7 +78,8 @@ def test_a_list_is_lowered_and_run(name):
         oracles.assert_close(session.run(None, feeds), expected)
 
 
-MAPPED = """s = SequenceConstruct(x, x) t = SequenceMap(s) <body = b (p) => (q) { q = Tanh(p) }>
+MAPPED = """s = SequenceConstruct(x, x) t = SequenceMap(s)
+    <body = b (float[] p) => (float[] q) { q = Tanh(p) }>
     y = SequenceAt(t, one)"""
 
 

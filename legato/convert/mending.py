@@ -1,8 +1,7 @@
-"""`--free`: making a fixed batch axis symbolic, and mending the constants that hold its size.
+"""Mending the constants that hold the old size of a batch axis that has become symbolic.
 
-Where a Reshape leaves room for doubt, as with a batch of 1, the likeliest reading is taken. The
-result is then checked: no node may lose the batch or work along it, and the shapes must still fit
-at other batch sizes.
+Where a Reshape leaves room for doubt, as with a batch of 1, the likeliest reading is taken. No node
+may lose the batch.
 """
 
 import itertools
@@ -12,62 +11,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.convert.folding import Folder, input_axis, with_sizes
-from legato.errors import LegatoError, ModelError, UnsupportedError
+from legato.convert.folding import Folder
+from legato.errors import UnsupportedError
 from legato.ir import Dim, Module, Node, Shape, Tensor, dims, primitives, shapes
 
 _COMPARISONS = ("Greater", "GreaterOrEqual", "LessOrEqual", "Or", "Xor")  # that are no primitives
-_TRIAL_SIZES = (7, 13)
 _MAY_END_THE_BATCH = ("Shape", "Size", "Reduce", "NegativeLogLikelihood", "SoftmaxCrossEntropy")
+_RECURRENT = ("GRU", "LSTM", "RNN", "com.microsoft::DynamicQuantizeLSTM")
 
 
-def with_free_axes(module: Module, axes: Sequence[str]) -> Module:
-    """Each is INPUT:AXIS or INPUT:AXIS=NAME. Those with one name get one size."""
-    groups: dict[str, list[str]] = {}
-    for text in axes:
-        input_name, colon, rest = text.rpartition(":")
-        axis, _, name = rest.partition("=")
-        groups.setdefault(name or "batch", []).append(input_name + colon + axis)
-    for name, places in groups.items():
-        module = _freed(module, name, places)
-    return module
-
-
-def _freed(module: Module, name: str, places: list[str]) -> Module:
-    batch, sizes = dims.named(name), set()
-    new_shapes: dict[Tensor, Shape] = {}
-    for place in places:
-        x, axis = input_axis(module.graph, place)
-        if not isinstance(size := x.shape[axis], int) or not size:
-            raise ModelError(f"{place} is {size}, which is no fixed size to set free")
-        new_shapes[x] = dims.replaced(new_shapes.get(x, x.shape), axis, batch)
-        sizes.add(size)
-    if len(sizes) > 1:
-        raise LegatoError(f"{' and '.join(places)} differ in size; name them as INPUT:AXIS=NAME")
-    if any(batch in (x.known_shape or ()) for x in module.graph.inputs):
-        raise ModelError(f"it has a dimension '{name}' already; choose a name by {places[0]}=NAME")
-    try:
-        freed = _Mender(module, batch, sizes.pop()).resized(new_shapes)
-        for size in _TRIAL_SIZES:
-            with_sizes(freed, {name: size})
-    except LegatoError as error:
-        others = [
-            str(x.name) for x in module.graph.inputs if x not in new_shapes and x.default is None
-        ]
-        hint = f"; if {' or '.join(others)} has the batch too, free it as well" if others else ""
-        raise UnsupportedError(
-            f"cannot be sure how to free {', '.join(places)}: {error}{hint}"
-        ) from error
-    return freed
-
-
-class _Mender(Folder):
+class Mender(Folder):
     def __init__(self, module: Module, batch: dims.Expr, size: int) -> None:
         super().__init__(module)
         self.batch, self.fixed_size = batch, size
         # For a size that holds the batch: how many of its other elements vary more slowly.
         self._outer: dict[Dim, Dim] = {}
         self._is_mending = False
+        self.mixes_samples = False  # whether a node works along the axis
 
     def _holds(self, dim: Dim) -> bool:
         return isinstance(dim, dims.Expr) and self.batch.atoms <= dim.atoms
@@ -81,7 +41,7 @@ class _Mender(Folder):
         )
 
     def _as_before(self, dim: Dim) -> Dim:
-        return dim // self.batch * self.fixed_size if self._holds(dim) else dim
+        return dims.substituted(dim, dict.fromkeys(self.batch.atoms, self.fixed_size))
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         is_batched = any(map(self._axes, node.inputs))
@@ -95,10 +55,47 @@ class _Mender(Folder):
         if isinstance(mended, Tensor):
             return [mended]
         results = super().add(mended)
+        self.mixes_samples |= self._works_along(node, results)
         self._check(node, results)
         return results
 
+    def _works_along(self, node: Node, results: Sequence[Tensor | None]) -> bool:
+        if node.op in ("Shape", "Size"):
+            return False
+        x, axis = node.inputs[0], node.attrs.get("axis")
+        if node.op == "CumSum" and node.inputs[1].value is not None:
+            axis = node.inputs[1].item()
+        is_along = bool(self._axes(x)) and axis is not None and axis % x.rank in self._axes(x)
+        is_batch_norm = node.op == "BatchNormalization" and node.attrs.get("training_mode")
+        counts = {len(self._axes(y)) for y in results if y is not None}
+        return (is_along and node.op != "Flatten") or bool(is_batch_norm) or counts != {1}
+
+    def _with_states(self, node: Node) -> Node:
+        """A recurrent layer's stored lengths and first states, which have a row for each sample."""
+        inputs, batch_axis = list(node.inputs), 1 - node.attrs.get("layout", 0)
+        shape = inputs[0].shape
+        for index, x in enumerate(inputs[4:7], 4):
+            if x is None or x.known_shape is None or self._axes(x):
+                continue
+            steps = self._as_before(shape[1 - batch_axis])
+            if index == 4 and x.value is not None and all(n == steps for n in x.ints()):
+                inputs[index] = None  # type: ignore[call-overload]
+            elif self._holds(shape[batch_axis]):
+                axis = 0 if index == 4 else batch_axis
+                if x in self.inputs or not _is_uniform(x, axis - x.rank):
+                    raise UnsupportedError(f"'{x.name}' holds a row for each sample")
+                wanted = dims.replaced(x.shape, axis, shape[batch_axis])
+                inputs[index] = self.expand(self.narrow(x, axis, 0, 1), wanted)
+        return replace(node, inputs=self.draft(node.op, 0, *inputs).inputs)
+
+    def _is_mendable(self, x: Tensor) -> bool:
+        return x.value is not None or self.fixed_size == 1
+
     def _mended(self, node: Node) -> Node | Tensor:
+        if node.op in _RECURRENT:
+            return self._with_states(node)
+        if node.op == "If":
+            raise UnsupportedError("each sample would have a condition of its own")
         if node.op == "Concat" or _is_elementwise(node):
             return replace(node, inputs=tuple(self._spread(node, x) for x in node.inputs))
         if node.op == "Attention" and (mask := node.input(3)) is not None:
@@ -147,7 +144,7 @@ class _Mender(Folder):
                 x = self.narrow(x, axis, 0, 1)
                 if node.op == "Concat":
                     x = self.expand(x, dims.replaced(x.shape, axis, batched.shape[axis]))
-            elif x.value is not None or self.fixed_size == 1:
+            elif self._is_mendable(x):
                 x = self._repeated(x, axis % x.rank, batched.shape[axis])
         return x
 
@@ -239,6 +236,8 @@ def _is_uniform(x: Tensor, axis: int) -> bool:
         return True
     if x.value is not None:
         return bool((x.value == x.value.take([0], axis)).all())
+    if (part := x.made_by("Slice")) and _is_uniform(part.inputs[0], axis):  # one layer's state
+        return True
     if x.node is None or not (x.node.op == "Expand" or _is_elementwise(x.node)):
         return False
     sources = x.node.inputs[:1] if x.node.op == "Expand" else x.node.inputs

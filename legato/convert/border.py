@@ -1,0 +1,154 @@
+"""`--start`, `--outputs`, `--retype` and `--rename`: a model's inputs and outputs."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from legato.errors import LegatoError, ModelError, UnsupportedError, warn
+from legato.frontends import reader, writer
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
+from legato.ir.dtypes import DType
+from legato.legalize.legalizer import Job, Legalizer
+from legato.legalize.lowerer import Lowerer
+from legato.legalize.retyping import saturated
+from legato.messages import some, suggestion
+
+
+def _require(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            raise ModelError(f"it has no {kind} '{name}'{suggestion(name, known)}")
+
+
+def _ends(graph: Graph) -> list[str]:
+    return [str(x.name) for x in (*graph.inputs, *graph.outputs)]
+
+
+def _read(graph: Graph) -> set[Tensor]:
+    return {x for node in graph.nodes for x in node.reads()} | {y.tensor for y in graph.outputs}
+
+
+def ending_at(graph: Graph, names: Sequence[str]) -> Graph:
+    """With the named tensors as its outputs, and without what they do not need."""
+    tensors, outputs = graph.by_name(), {output.name: output for output in graph.outputs}
+    _require(names, tensors, "tensor")
+    chosen = [outputs.get(name) or Output(name, tensors[name]) for name in dict.fromkeys(names)]
+    cut = replace(graph, outputs=chosen).pruned()
+    used = _read(cut)
+    return replace(cut, inputs=[x for x in graph.inputs if x in used])
+
+
+class _Typer(Lowerer):
+    verbatim = True
+
+    def refuses(self, node: Node) -> str | None:
+        return None
+
+
+def starting_at(module: Module, names: Sequence[str]) -> Graph:
+    """With the named tensors as inputs. What only they needed is left for `without_unused`."""
+    graph, g = module.graph, _Typer(module)
+    tensors, types = graph.by_name(), g.adopt_inputs(graph)
+    _require(names, tensors, "tensor")
+    with contextlib.suppress(LegatoError):  # the fault may lie in what is to be cut off
+        g.replay(graph, types)
+    twins = {tensors[name]: _as_input(name, tensors[name], types) for name in names}
+    cut = graph.substituted(twins)
+    for node in cut.nodes:  # one that has other outputs may stay
+        node.outputs = tuple(Tensor() if y in twins else y for y in node.outputs)
+    inputs = list(dict.fromkeys([*cut.inputs, *twins.values()]))
+    return replace(
+        cut, inputs=inputs, initializers=[x for x in graph.initializers if x not in twins]
+    )
+
+
+def _as_input(name: str, x: Tensor, types: Mapping[Tensor, Tensor]) -> Tensor:
+    info = writer.value_info(name, types.get(x, x))
+    if x.declared is not None and not info.type.tensor_type.HasField("shape"):
+        info = x.declared
+    if not info.HasField("type"):
+        raise UnsupportedError(f"the type of '{name}' is not known, so it cannot be an input")
+    return reader.declared_type(info)
+
+
+def without_unused(cut: Graph, whole: Graph) -> Graph:
+    """Without what the cut has made needless. An input that was never read stays."""
+    cut = cut.pruned()
+    gone = _read(whole) - _read(cut)
+    return replace(cut, inputs=[x for x in cut.inputs if x not in gone])
+
+
+def unlisted(graph: Graph, kinds: Collection[DType], spared: Collection[str] = ()) -> Graph:
+    """With weights in place of those inputs that have a stored value of one of these types."""
+    twins = {
+        x: Tensor.holding(x.default, x.name)
+        for x in graph.inputs
+        if x.default is not None and x.default.dtype in kinds and x.name not in spared
+    }
+    if not twins:
+        return graph
+    names = some([f"'{x.name}'" for x in twins])
+    warn(f"what was both stored and listed as an input is now only stored: {names}")
+    inputs = [x for x in graph.inputs if x not in twins]
+    initializers = [*graph.initializers, *twins.values()]
+    return replace(graph.substituted(twins), inputs=inputs, initializers=initializers)
+
+
+def redeclared(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.ValueInfoProto | None:
+    if (info := copy.deepcopy(declared)) is not None:
+        info.type.tensor_type.elem_type = dtypes.to_onnx(dtype)
+    return info
+
+
+class Retyping(Legalizer):
+    """Gives other dtypes to inputs and outputs, by casts at the border."""
+
+    def __init__(self, module: Module, job: Job, wanted: Mapping[str, DType]) -> None:
+        super().__init__(module, job)
+        _require(wanted, _ends(module.graph), "input or output")
+        self.wanted = wanted
+
+    def rebuild(self, graph: Graph, mapping: dict[Tensor, Tensor] | None = None) -> Graph:
+        mapping = self.adopt_inputs(graph)
+        for old, new in mapping.items():
+            if (dtype := self.wanted.get(str(old.name))) is not None and dtype != old.dtype:
+                new.known_dtype, new.declared = dtype, redeclared(old.declared, dtype)
+                new.default = None if old.default is None else saturated(old.default, dtype)
+                new.value, mapping[old] = None, self.retyper.back(new, old.dtype)
+        outputs = []
+        for (name, _, declared), y in zip(graph.outputs, self.replay(graph, mapping)):
+            if (dtype := self.wanted.get(str(name))) is not None:
+                y, declared = self.retyper.forth(y, dtype), redeclared(declared, dtype)
+            outputs.append(Output(name, y, declared))
+        return self.finish(outputs, graph)
+
+
+def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """It edits the tensors, so the graph must be fresh from a pass."""
+    ends = list(dict.fromkeys(_ends(graph)))
+    _require(names, ends, "input or output")
+    new = [names.get(name, name) for name in ends]
+    for name in new:
+        if not name or new.count(name) > 1:
+            raise LegatoError(
+                f"two inputs or outputs would be named '{name}'"
+                if name
+                else "a name cannot be empty"
+            )
+    taken, changes = {*graph.by_name(), *new}, dict(names)
+    for name in graph.by_name().keys() & set(new) - set(ends):  # an inner tensor gives way
+        changes[name] = name
+        while changes[name] in taken:
+            changes[name] += "_inner"
+    for x in graph.tensors():
+        x.name = changes.get(str(x.name), x.name)
+    header = copy.deepcopy(graph.header)
+    for note in header.quantization_annotation if header else ():
+        note.tensor_name = changes.get(note.tensor_name, note.tensor_name)
+        for entry in note.quant_parameter_tensor_names:
+            entry.value = changes.get(entry.value, entry.value)
+    outputs = [y._replace(name=changes.get(str(y.name), y.name)) for y in graph.outputs]
+    return replace(graph, outputs=outputs, header=header)
