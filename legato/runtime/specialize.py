@@ -22,6 +22,8 @@ from legato.legalize.lowerer import Lowerer
 from legato.legalize.rules.lists import PACKED, ROWS
 from legato.legalize.rules.transposed_convolution import check_operands
 from legato.legalize.signatures import operand_dtypes
+from legato.runtime import quantized
+from legato.runtime.encodings import WEIGHT, Weight
 from legato.runtime.parameters import (
     LARGEST_PARAMETER,
     NUMBERS,
@@ -67,12 +69,15 @@ class Specializer(Lowerer):
         super().__init__(module)
         self.shared, self.guards, self.meanings = shared, guards, meanings
         self.waiting: set[Tensor] = set()
+        self.dequantized: dict[Tensor, Sequence[Tensor]] = {}  # the inputs of the node of each
 
     # Which nodes stay
 
     def refuses(self, node: Node) -> str | None:
         if registry.has_user_lowering(node.op):
             return "it has a user's rule"
+        if node.op in quantized.OPS and node.proto is None:
+            return None
         if node.op in NATIVE and _reads_only_weights(node):
             return "its formula is folded once for all plans"
         if node.op in NATIVE or (primitives.is_primitive(node) and node.op not in SHORTCUTS):
@@ -88,6 +93,9 @@ class Specializer(Lowerer):
                 return super().lower(node)
             except UnknownValue as error:
                 x = error.tensor
+                if x in node.inputs and x.made_by(WEIGHT):
+                    node.inputs = tuple(self._decoded(x) if y is x else y for y in node.inputs)
+                    continue
                 if x.content is None or not self._knows(x.dims()):
                     raise
                 x.learn(self._as_numbers(x))
@@ -102,7 +110,28 @@ class Specializer(Lowerer):
                 if node.op in ("Reshape", "Expand", "TopK"):
                     inputs[where] = map(self._as_shape, inputs[where])
                 node.inputs = tuple(inputs)
-        return super().add(node)
+        if node.is_legacy or node.defect or registry.has_user_lowering(node.op):
+            return super().add(node)
+        if (narrower := quantized.rewritten(self, node)) is not None:
+            return [narrower]
+        if node.op != "Shape" and (node.op in NATIVE or primitives.is_primitive(node)):
+            node.inputs = tuple(
+                x if quantized.is_read_encoded(node, index) else self._decoded(x)
+                for index, x in enumerate(node.inputs)
+            )
+        results = super().add(node)
+        if node.op == "DequantizeLinear" and results[0] is not None and None not in node.inputs:
+            self.dequantized[results[0]] = node.inputs
+        return results
+
+    def _decoded(self, x: Tensor) -> Tensor:
+        if (weight := Weight.of(x)) is None:
+            return x
+        y: Any = super().add(self.draft(weight.op, 1, *weight.inputs, **dict(weight.attrs)))[0]
+        return y.mT if weight.is_transposed else y
+
+    def replay(self, graph: Graph, mapping: dict[Tensor, Tensor]) -> list[Tensor]:
+        return list(map(self._decoded, super().replay(graph, mapping)))
 
     def _as_sizes(self, x: Tensor) -> Tensor:
         return self.const(x.value) if x.pinned and x.value is not None else x
@@ -210,6 +239,8 @@ class Specializer(Lowerer):
 
     def describe(self, node: Node) -> None:
         """The formulas of ops with windows would ask more of the sizes than their kernels do."""
+        if node.op in quantized.OPS and node.proto is None:
+            return quantized.describe(self, node)
         is_window = node.op in ("MaxPool", "ConvTranspose") and node.refusal is None
         if not is_window or node.inputs[0].is_static or not all(map(self.is_sized, node.reads())):
             return super().describe(node)

@@ -8,6 +8,7 @@ import numpy as np
 from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes
 from legato.ir.graph import needed
 from legato.legalize.registry import import_all
+from legato.runtime.encodings import WEIGHT
 from legato.runtime.planning import control  # noqa: F401
 from legato.runtime.planning.arena import FIRST_SLOT
 from legato.runtime.planning.plan import Draft, Plan
@@ -65,11 +66,12 @@ class Staging:
 
     def _child(self, graph: Graph) -> tuple[Source, list[Tensor]]:
         """It keeps this stage's symbols, whose values it is given as further inputs."""
+        free = [x.node for x in graph.captures() if x.node and x.node.op in (LISTED, WEIGHT)]
+        graph = Graph(list(graph.inputs), graph.outputs, free + graph.nodes)
         outer = graph.captures()
         constants = {x: x.numpy() for x in outer if x.is_constant}
-        listed = [x.node for x in outer if x.node and x.node.op == LISTED]
-        given = [x for x in outer if x not in constants and not (x.node and x.node.op == LISTED)]
-        graph = Graph(graph.inputs + given, graph.outputs, listed + graph.nodes)
+        given = [x for x in outer if x not in constants]
+        graph.inputs += given
         sizes = [n for node in graph.walk() if node.op == LISTED for n in node.output.dims()]
         sizes += (n for x in graph.inputs for n in x.known_shape or ())
         used = set().union(*(n.atoms for n in sizes if isinstance(n, dims.Expr)))

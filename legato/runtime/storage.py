@@ -24,6 +24,7 @@ from legato.runtime.weights import Share
 FEWEST_NODES = 64  # fewer are planned about as quickly as they are read
 _MOST_ENTRIES = 32  # for one routine and one kind of inputs
 _LARGEST_ENTRY = 2**24  # bytes
+_SMALL_ARRAY = 2**13  # bytes
 
 
 def is_worth_storing(module: Module, graph: Graph) -> bool:
@@ -80,7 +81,8 @@ class _Writer(pickle.Pickler):
             return None
         if name := self._names.known(thing):
             return "weight", name
-        if recipe := self._recipes.get(id(thing)):
+        is_quick_to_copy = thing.nbytes <= _SMALL_ARRAY and thing.flags.c_contiguous
+        if not is_quick_to_copy and (recipe := self._recipes.get(id(thing))):
             return "made", recipe.function, *recipe.args
         if id(thing) not in self._copied:
             self._copied[id(thing)] = thing.nbytes

@@ -6,6 +6,7 @@ row for each block.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -68,6 +69,14 @@ class Fields:
         return g.where(g.equal(exponent, top) & (fraction > 0), np.nan, value)
 
 
+class Codes(NamedTuple):
+    """What a block holds. The codes are whole numbers that fit a signed byte."""
+
+    scales: Tensor
+    codes: Tensor
+    offsets: Tensor | None = None
+
+
 def _scaled(scales: Tensor, codes: Tensor, offsets: Tensor | None = None) -> Tensor:
     """Each scale and offset serves an equal share of the codes."""
     g, (blocks, shares) = codes.g, scales.shape
@@ -76,88 +85,89 @@ def _scaled(scales: Tensor, codes: Tensor, offsets: Tensor | None = None) -> Ten
     return (y if offsets is None else y + g.unsqueeze(offsets, 2)).reshape(*codes.shape)
 
 
-def _q4_or_q5(f: Fields, bits: int, has_offset: bool) -> Tensor:
+def _q4_or_q5(f: Fields, bits: int, has_offset: bool) -> Codes:
     scale, offset = f.real(), f.real() if has_offset else None
     codes = f.codes(32, 1, 1) * 16 + f.codes(32, 4, 16) if bits == 5 else f.codes(32, 4, 16)
-    return _scaled(scale, codes if has_offset else codes - 2 ** (bits - 1), offset)
+    return Codes(scale, codes if has_offset else codes - 2 ** (bits - 1), offset)
 
 
-def _q8_1(f: Fields) -> Tensor:
+def _q8_1(f: Fields) -> Codes:
     scale, _sum = f.real(), f.unsigned(2)
-    return _scaled(scale, f.signed(32))
+    return Codes(scale, f.signed(32))
 
 
-def _q2_k(f: Fields) -> Tensor:
+def _q2_k(f: Fields) -> Codes:
     pairs, codes, scale, depth = f.unsigned(16), f.codes(256, 2, 32), f.real(), f.real()
-    return _scaled(_scaled(scale, pairs % 16), codes, -_scaled(depth, pairs / 16))
+    return Codes(_scaled(scale, pairs % 16), codes, -_scaled(depth, pairs / 16))
 
 
-def _q3_k(f: Fields) -> Tensor:
+def _q3_k(f: Fields) -> Codes:
     codes = f.codes(256, 1, 32) * 4 + f.codes(256, 2, 32) - 4
     scales = f.codes(16, 4, 8) + f.codes(16, 2, 4) * 16 - 32
-    return _scaled(_scaled(f.real(), scales), codes)
+    return Codes(_scaled(f.real(), scales), codes)
 
 
-def _q4_or_q5_k(f: Fields, bits: int) -> Tensor:
+def _q4_or_q5_k(f: Fields, bits: int) -> Codes:
     """Of eight 6-bit scales, four have a byte each, whose spare bits top up the other four."""
     scale, depth, scales, depths, rest = f.real(), f.real(), *map(f.unsigned, (4, 4, 4))
     scales = f.g.concat([scales % 64, scales / 64 * 16 + rest % 16], 1)
     depths = f.g.concat([depths % 64, depths / 64 * 16 + rest / 16], 1)
     codes = f.codes(256, 1, 32) * 16 + f.codes(256, 4, 32) if bits == 5 else f.codes(256, 4, 32)
-    return _scaled(_scaled(scale, scales), codes, -_scaled(depth, depths))
+    return Codes(_scaled(scale, scales), codes, -_scaled(depth, depths))
 
 
-def _q6_k(f: Fields) -> Tensor:
+def _q6_k(f: Fields) -> Codes:
     codes, scales = f.codes(256, 4, 64) + f.codes(256, 2, 32) * 16 - 32, f.signed(16)
-    return _scaled(_scaled(f.real(), scales), codes)
+    return Codes(_scaled(f.real(), scales), codes)
 
 
-def _iq4_xs(f: Fields) -> Tensor:
+def _iq4_xs(f: Fields) -> Codes:
     scales = _scaled(f.real(), f.codes(8, 2, 1) * 16 + f.codes(8, 4, 1) - 32)
-    return _scaled(scales, _look_up(_NONLINEAR, f.codes(256, 4, 16)))
+    return Codes(scales, _look_up(_NONLINEAR, f.codes(256, 4, 16)))
 
 
-def _tq1_0(f: Fields) -> Tensor:
+def _tq1_0(f: Fields) -> Codes:
     codes = f.g.concat([f.trits(32, 5), f.trits(16, 5), f.trits(4, 4)], 1)
-    return _scaled(f.real(), codes - 1)
+    return Codes(f.real(), codes - 1)
 
 
-def _tq2_0(f: Fields) -> Tensor:
+def _tq2_0(f: Fields) -> Codes:
     codes = f.codes(256, 2, 32)
-    return _scaled(f.real(), codes - 1)
+    return Codes(f.real(), codes - 1)
 
 
-def _mxfp4(f: Fields) -> Tensor:
+def _mxfp4(f: Fields) -> Codes:
     """Half the scale times twice the code, as float32 cannot hold the largest scale."""
     halves = _look_up(2.0 ** (np.arange(256) - 128), f.unsigned(1))
-    return _scaled(halves, _look_up(np.multiply(_E2M1, 2), f.codes(32, 4, 16)))
+    return Codes(halves, _look_up(np.multiply(_E2M1, 2), f.codes(32, 4, 16)))
 
 
-def _nvfp4(f: Fields) -> Tensor:
+def _nvfp4(f: Fields) -> Codes:
     """A scale is E4M3 without its sign bit, and the code for NaN means 0."""
     exponent, fraction = np.divmod(np.arange(256) % 128, 8)
     table = (fraction + 8 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 10)
     table[127] = 0
-    return _scaled(_look_up(table, f.unsigned(4)), _look_up(_E2M1, f.codes(64, 4, 8)))
+    halves = _look_up(table / 2, f.unsigned(4))
+    return Codes(halves, _look_up(np.multiply(_E2M1, 2), f.codes(64, 4, 8)))
 
 
 # The elements and the bytes of a block, and its decoder.
-FORMATS: dict[str, tuple[int, int, Callable[[Fields], Tensor]]] = {
-    "gguf:q1_0": (128, 18, lambda f: _scaled(f.real(), f.codes(128, 1, 1) * 2 - 1)),
-    "gguf:q2_0": (64, 18, lambda f: _scaled(f.real(), f.codes(64, 2, 1) - 1)),
+FORMATS: dict[str, tuple[int, int, Callable[[Fields], Codes]]] = {
+    "gguf:q1_0": (128, 18, lambda f: Codes(f.real(), f.codes(128, 1, 1) * 2 - 1)),
+    "gguf:q2_0": (64, 18, lambda f: Codes(f.real(), f.codes(64, 2, 1) - 1)),
     "gguf:q4_0": (32, 18, partial(_q4_or_q5, bits=4, has_offset=False)),
     "gguf:q4_1": (32, 20, partial(_q4_or_q5, bits=4, has_offset=True)),
     "gguf:q5_0": (32, 22, partial(_q4_or_q5, bits=5, has_offset=False)),
     "gguf:q5_1": (32, 24, partial(_q4_or_q5, bits=5, has_offset=True)),
-    "gguf:q8_0": (32, 34, lambda f: _scaled(f.real(), f.signed(32))),
+    "gguf:q8_0": (32, 34, lambda f: Codes(f.real(), f.signed(32))),
     "gguf:q8_1": (32, 36, _q8_1),
     "gguf:q2_k": (256, 84, _q2_k),
     "gguf:q3_k": (256, 110, _q3_k),
     "gguf:q4_k": (256, 144, partial(_q4_or_q5_k, bits=4)),
     "gguf:q5_k": (256, 176, partial(_q4_or_q5_k, bits=5)),
     "gguf:q6_k": (256, 210, _q6_k),
-    "gguf:q8_k": (256, 292, lambda f: _scaled(f.real(FLOAT32), f.signed(256))),
-    "gguf:iq4_nl": (32, 18, lambda f: _scaled(f.real(), _look_up(_NONLINEAR, f.codes(32, 4, 16)))),
+    "gguf:q8_k": (256, 292, lambda f: Codes(f.real(FLOAT32), f.signed(256))),
+    "gguf:iq4_nl": (32, 18, lambda f: Codes(f.real(), _look_up(_NONLINEAR, f.codes(32, 4, 16)))),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
     "gguf:tq1_0": (256, 54, _tq1_0),
     "gguf:tq2_0": (256, 66, _tq2_0),
@@ -182,5 +192,5 @@ def dequantize_packed(
         raise ModelError(f"the shape {dims.show(shape)} does not end in whole blocks of {elements}")
     blocks = dims.product(shape) // elements
     dims.same(x.size, blocks * size, "the numbers of bytes given and needed")
-    y = decode(Fields(g, x.reshape(blocks, size)))
+    y = _scaled(*decode(Fields(g, x.reshape(blocks, size))))
     return y.reshape(*shape).astype(dtypes.from_onnx(output_dtype))

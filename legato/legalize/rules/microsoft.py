@@ -9,6 +9,7 @@ from legato.legalize.registry import in_float32, lowering
 from legato.legalize.rules.arithmetic import widened
 
 MICROSOFT = "com.microsoft"
+DEQUANTIZE_BLOCKS = "legato::DequantizeBlocks"
 
 # The activations that may be fused, with the names of their parameters.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -198,17 +199,39 @@ def matmul_n_bits(
         raise ModelError(f"block_size must be positive, not {block_size}")
     if packed.size == 0:  # a projection that was left out
         return plus(g.full((*x.shape[:-1], N), 0, x.dtype), bias)
+    layout = {"K": K, "N": N, "block_size": block_size, "bits": bits}
+    if block_ids is None:
+        weights = g.op(DEQUANTIZE_BLOCKS, packed, scales, zeros, **layout)
+    else:
+        weights = dequantize_blocks(g, packed, scales, zeros, block_ids, **layout)
+    return plus(x @ weights.astype(x.dtype).mT, bias)
+
+
+@lowering(DEQUANTIZE_BLOCKS)
+def dequantize_blocks(
+    g: Builder,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    block_ids: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int,
+) -> Tensor:
+    """The (N, K) weights of a MatMulNBits. As an op, they reach the runtime still packed."""
     blocks = dims.ceil_div(K, block_size)
 
     def by_column(per_block: Tensor) -> Tensor:
         ids = g.arange(K) / block_size if block_ids is None else g.narrow(block_ids, 0, 0, K)
         return g.gather(per_block, ids, 1)
 
-    levels = g.narrow(unpacked(g, packed.reshape(N, -1), bits, x.dtype), 1, 0, K)
+    levels = g.narrow(unpacked(g, packed.reshape(N, -1), bits, scales.dtype), 1, 0, K)
     if zeros is None:
         levels -= 1 << (bits - 1)
     elif zeros.is_float:
         levels -= by_column(zeros.reshape(N, blocks))
     else:
-        levels -= by_column(unpacked(g, zeros.reshape(N, -1), bits, x.dtype))
-    return plus(x @ (levels * by_column(scales.reshape(N, blocks))).mT, bias)
+        levels -= by_column(unpacked(g, zeros.reshape(N, -1), bits, scales.dtype))
+    return levels * by_column(scales.reshape(N, blocks))

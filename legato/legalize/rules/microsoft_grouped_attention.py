@@ -9,7 +9,6 @@ from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
 from legato.legalize.registry import lowering
 from legato.legalize.rules.attention import (
-    appended,
     attend,
     merge_heads,
     per_sample,
@@ -33,13 +32,11 @@ class _Cache:
 
     def rows(self, kept: Tensor, slots: Tensor) -> Tensor:
         """Some slots of a sequence of each sample's `kept` past rows, the new ones, then zeros."""
-        g = self.g
-        rows = g.pad(appended(g, self.past, self._encoded()), [0, 0], [1, 0])
-        batch, heads, count, width = rows.shape
-        moved = slots - kept + (count - 1 - self.new.shape[2])
-        source = g.where(slots < kept, slots, g.where(moved < count, moved, count - 1))
-        source = g.arange(batch * heads).reshape(batch, heads, 1) * count + g.squeeze(source, 1)
-        return g.gather(rows.reshape(batch * heads * count, width), source)
+        g, new = self.g, self._encoded()
+        rows = g.where(g.unsqueeze(_within(g, slots - kept, new), 3), _at(g, new, slots - kept), 0)
+        if self.past is None:
+            return rows
+        return g.where(g.unsqueeze(g.squeeze(slots < kept, 1), 3), _at(g, self.past, slots), rows)
 
     def _steps(self, scale: Tensor) -> Tensor:
         _, heads, _, width = self.new.shape
@@ -65,6 +62,21 @@ class _Cache:
         dtype = self.scale.dtype
         levels = rows.astype(dtype) if self.bits == 8 else unpacked(self.g, rows, 4, dtype) - 8
         return levels * self._steps(self.scale)
+
+
+def _within(g: Builder, places: Tensor, rows: Tensor) -> Tensor:
+    return g.squeeze((places > -1) & (places < rows.shape[2]), 1)
+
+
+def _at(g: Builder, rows: Tensor, places: Tensor) -> Tensor:
+    """Each sample's rows at its places. A place that is outside gives any row."""
+    if not dims.at_least(rows.shape[2], 1):
+        rows = g.pad(rows, [0, 0], [1, 0])
+    batch, heads, count, width = rows.shape
+    places = g.reshape(places, (dims.product(places.shape[:-1]), 1, places.shape[-1]))
+    places = g.where((places > -1) & (places < count), places, 0)
+    starts = g.arange(batch * heads).reshape(batch, heads, 1) * count
+    return g.gather(rows.reshape(batch * heads * count, width), starts + places)
 
 
 def _evicted(g: Builder, count: Tensor, capacity: Dim, window: int) -> Tensor:

@@ -38,7 +38,7 @@ def spread(
     if not block_size:
         if values.rank != 1:
             raise ModelError(f"a scale of shape {dims.show(values.shape)} needs a block_size")
-        return _along(g, values, FLOAT32, x.rank - axis - 1)
+        return along(g, values, FLOAT32, x.rank - axis - 1)
     shape, blocks = values.shape, values.shape_of_rank(x.rank)[axis]
     dims.same(blocks, dims.ceil_div(x.shape[axis], block_size), "the numbers of scales and blocks")
     copies = g.expand(g.unsqueeze(values, axis + 1), dims.replaced(shape, axis, blocks, block_size))
@@ -127,7 +127,7 @@ def _exact_type(depth: Dim, *operands: tuple[Tensor, Tensor | None]) -> DType:
     return FLOAT32 if dims.at_least(2**24, largest) else FLOAT64
 
 
-def _along(g: Builder, parameter: Tensor | None, dtype: DType, trailing: int) -> Tensor:
+def along(g: Builder, parameter: Tensor | None, dtype: DType, trailing: int) -> Tensor:
     """A scale or a zero point. A vector of them goes before that many `trailing` axes."""
     if parameter is None:
         return g.const(0, dtype)
@@ -142,8 +142,8 @@ def _product(
 ) -> Tensor:
     depth = dims.same(a.shape[-1], b.shape[-2:][0], "the inner sizes")
     dtype = _exact_type(depth, (a, a_zero), (b, b_zero))
-    left = a.astype(dtype) - _along(g, a_zero, dtype, 1)
-    return left @ (b.astype(dtype) - _along(g, b_zero, dtype, 0))
+    left = a.astype(dtype) - along(g, a_zero, dtype, 1)
+    return left @ (b.astype(dtype) - along(g, b_zero, dtype, 0))
 
 
 def _convolution(
@@ -151,8 +151,8 @@ def _convolution(
 ) -> Tensor:
     """As a MatMul, since a runtime's Conv may lack float64 or round in Winograd's transform."""
     dtype = _exact_type(dims.product(w.shape[1:]), (x, x_zero), (w, w_zero))
-    filters = w.astype(dtype) - _along(g, w_zero, dtype, w.rank - 1)
-    return conv(g, x.astype(dtype) - _along(g, x_zero, dtype, x.rank - 2), filters, **attrs)
+    filters = w.astype(dtype) - along(g, w_zero, dtype, w.rank - 1)
+    return conv(g, x.astype(dtype) - along(g, x_zero, dtype, x.rank - 2), filters, **attrs)
 
 
 def _is_one_integer(zero_point: Tensor) -> bool:
@@ -172,7 +172,7 @@ def requantized(g: Builder, total: Tensor, factor: Tensor, zero_point: Tensor) -
     count, dtype = total.astype(FLOAT32) * factor, zero_point.dtype
     if _is_one_integer(zero_point):
         return g.op("QuantizeLinear", count, g.const(1.0), zero_point.reshape())
-    return _stored(g, levels(g, count, _along(g, zero_point, FLOAT32, 1), dtype), dtype)
+    return _stored(g, levels(g, count, along(g, zero_point, FLOAT32, 1), dtype), dtype)
 
 
 @lowering("MatMulInteger")
@@ -197,12 +197,12 @@ def conv_integer(
 @lowering("QLinearMatMul")
 def qlinear_matmul(g: Builder, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-    factor = _along(g, a_scale, FLOAT32, 1) * _along(g, b_scale, FLOAT32, 0)
+    factor = along(g, a_scale, FLOAT32, 1) * along(g, b_scale, FLOAT32, 0)
     if _is_one_integer(a_zero) and is_integer(b.dtype):  # all that runtimes' MatMulInteger takes
         total = g.op("MatMulInteger", a, b, a_zero, b_zero)
     else:
         total = _product(g, a, b, a_zero, b_zero)
-    return requantized(g, total, factor / _along(g, y_scale, FLOAT32, 1), y_zero)
+    return requantized(g, total, factor / along(g, y_scale, FLOAT32, 1), y_zero)
 
 
 @lowering("QLinearConv")
@@ -213,6 +213,6 @@ def qlinear_conv(g: Builder, *inputs: Tensor, **attrs: Any) -> Tensor:
         total = g.op("ConvInteger", x, w, x_zero, w_zero, **attrs)
     else:
         total = conv_integer(g, x, w, x_zero, w_zero, **attrs)
-    total += _along(g, bias[0] if bias else None, INT32, x.rank - 2)
-    factor = x_scale.reshape() * _along(g, w_scale, FLOAT32, x.rank - 2) / y_scale.reshape()
+    total += along(g, bias[0] if bias else None, INT32, x.rank - 2)
+    factor = x_scale.reshape() * along(g, w_scale, FLOAT32, x.rank - 2) / y_scale.reshape()
     return requantized(g, total, factor, y_zero)

@@ -31,6 +31,11 @@ def _name_and_features() -> tuple[str, str]:
 NAME, FEATURES = _name_and_features()
 
 
+def has(feature: str) -> bool:
+    """By LLVM's name. One that a CPU's name only implies does not count."""
+    return f"+{feature}" in FEATURES.split(",")
+
+
 def target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -44,7 +49,7 @@ def vector_bytes() -> int:
     """The width of a vector register."""
     if not IS_X86:
         return 16
-    if "+avx512f" in FEATURES.split(",") and "-avx" not in FEATURES.split(","):
+    if has("avx512f") and "-avx" not in FEATURES.split(","):
         return 64
     # A CPU's name implies features that only LLVM knows, so see which registers it picks.
     probe = f"""define <16 x float> @probe(<16 x float> %x) {FUNCTION_ATTRIBUTES} {{

@@ -5,6 +5,7 @@ The conversions are integer arithmetic, so they need nothing of the CPU. They ro
 
 import numpy as np
 
+from legato.runtime.codegen import cpu
 from legato.runtime.codegen.vector import Value, where
 
 _INFINITY = 0x7F800000
@@ -20,6 +21,23 @@ def from_bits(bits: Value, dtype: str) -> Value:
     denormal = (magnitude.astype(np.int32).astype(np.float32) * 2.0**-24).bitcast(np.uint32)
     result = where(magnitude < 0x400, denormal, where(magnitude < 0x7C00, normal, normal + _REBIAS))
     return (result | (wide & 0x8000) << 16).bitcast(np.float32)
+
+
+def widened(bits: Value) -> Value:
+    """float16 as float32, by the CPU's own instruction if it has one, which may alter a NaN."""
+    if not (cpu.IS_ARM or cpu.has("f16c")):
+        return from_bits(bits, "float16")
+    code, halves = bits.code, f"<{bits.lanes} x half>"
+    narrow = code.let(f"bitcast {bits} to {halves}")
+    wide = code.let(f"fpext {halves} {narrow} to <{bits.lanes} x float>")
+    return Value(code, wide, np.dtype(np.float32), bits.lanes)
+
+
+def exact_bits(x: Value, dtype: str) -> Value:
+    """For values that need no rounding."""
+    return (
+        (x.bitcast(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else to_bits(x, dtype)
+    )
 
 
 def to_bits(x: Value, dtype: str) -> Value:

@@ -3,7 +3,7 @@
     C[b, p, i, j] = sum over k of A[b, p, i, k] * B[b, p, k, j]
 
 Operands are addressed through offset tables, so any layout costs the same, and so does im2col over
-a buffer with a border of zeros.
+a buffer with a border of zeros. Narrow operands are addressed as the words of `dots.py`.
 
 A packed B is its panels one after another, each of them row by row; only the last may be narrower.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from legato.runtime.alignment import aligned_empty
+from legato.runtime.alignment import lasting_empty
 from legato.runtime.codegen import (
     Call,
     Data,
@@ -29,6 +29,7 @@ from legato.runtime.codegen import (
     kernel,
 )
 from legato.runtime.codegen.vector import maximum, minimum, where
+from legato.runtime.kernels import dots
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
     Left,
@@ -139,7 +140,7 @@ def call(
     over the flattened `(b, k)` instead, and the tile's share of the sum is added to C. Its columns
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
     """
-    dtype = np.dtype(dtype)
+    element, dtype = np.dtype(dtype), dots.word(dtype)
     a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), offsets(c.batches).size
     packed, a_stride = isinstance(b, Packed), _depth_stride(a_rows, a_depth) * dtype.itemsize
 
@@ -156,7 +157,7 @@ def call(
         b_columns=offsets(Nest() if isinstance(b, Packed) else b.columns),
         scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
-    return Call(kernel(gemm, dtype.name), [arguments])
+    return Call(kernel(gemm, element.name), [arguments])
 
 
 def _depth_stride(rows: NDArray[np.int64] | Nest, depth: NDArray[np.int64] | Nest) -> int:
@@ -194,7 +195,7 @@ def pack(b: NDArray[Any]) -> NDArray[Any]:
     """Pack matrices `(..., k, n)` of any strides into an array `(..., packed_size)`."""
     *stack, depth, n = b.shape
     width = panel_width(b.dtype)
-    packed = aligned_empty((*stack, packed_size(depth, n, b.dtype)), b.dtype)
+    packed = lasting_empty((*stack, packed_size(depth, n, b.dtype)), b.dtype)
     for j in range(0, n, width):
         panel = b[..., j : j + width]
         if abs(b.strides[-1]) > abs(b.strides[-2]):
@@ -266,7 +267,8 @@ def _even_step(size: Value, limit: int | Value) -> Value:
     return (size + pieces - 1) // pieces
 
 
-def gemm(k: Kernel, dtype: str) -> None:
+def gemm(k: Kernel, element: str) -> None:
+    dtype = dots.word(element)
     args = k.record(_Arguments, dtype)
     planes, m, n, depth, scratch = args.planes, args.m, args.n, args.depth, args.scratch
     along_depth, packed, copies_a = args.along_depth != 0, args.packed != 0, args.copies_a != 0
@@ -308,7 +310,7 @@ def gemm(k: Kernel, dtype: str) -> None:
             data = _either(packed, b + (j * depth + d * stride), scratch.data)
             target = Target(c + j, args.c_rows + i, adds=along_depth | (d > 0))
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
-            multiply(k, left, Panel(data, stride, columns, deep), target, rows, *ahead)
+            multiply(k, element, left, Panel(data, stride, columns, deep), target, rows, *ahead)
 
     extent = where(along_depth, depth, m)
     start, stop = (

@@ -91,7 +91,11 @@ def _from_memory(value: Value, dtype: str) -> Value:
 
 
 def _to_memory(value: Value, dtype: str) -> Value:
-    return half.to_bits(value, dtype) if dtype in _HALVES else value
+    return half.exact_bits(value, dtype) if dtype in _HALVES else value
+
+
+def _rounded(value: Value, dtype: str) -> Value:
+    return half.from_bits(half.to_bits(value, dtype), dtype) if dtype in _HALVES else value
 
 
 class _Operand(NamedTuple):
@@ -145,7 +149,7 @@ class _Point:
             result = values[0].astype(_held(dtype))
         else:
             result = (self.loop.power if op == "Pow" else pointwise.OPS[op])(*values)
-        return _from_memory(_to_memory(result, dtype), dtype)
+        return _rounded(result, dtype)
 
     def _require(self, holds: Value, code: Value) -> None:
         broken = ~holds if self.mask is None or holds.lanes == 1 else ~holds & self.mask

@@ -9,14 +9,16 @@
     +--------+     +------------------+
     A: in place     C
 
-Offsets and strides count elements. Nothing needs to be aligned, and C must not overlap A or B.
+Offsets, strides and the depth count words, which `dots.py` describes.
+Nothing needs to be aligned, and C must not overlap A or B.
 """
 
 from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen import Kernel, Pointer, Value, cpu, fma, minimum
+from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum
+from legato.runtime.kernels import dots
 
 HEIGHT = 6  # rows in a block of registers
 _HEIGHTS = (HEIGHT, 2, 1)  # the lower ones take the remainder
@@ -47,14 +49,23 @@ class Target(NamedTuple):
     adds: Value  # whether the product is added to what C holds
 
 
+class Block(NamedTuple):
+    """What is compiled in: the type of A's elements, and the registers that hold C."""
+
+    element: str
+    height: int
+    vectors: int
+
+
 def panel_width(dtype: DTypeLike) -> int:
     """As many columns as leave registers for a row of B and an element of A."""
     return (cpu.registers() - 2) // (HEIGHT + 1) * cpu.lanes(dtype)
 
 
 def multiply_panel(
-    k: Kernel, a: Left, b: Panel, c: Target, rows: Value, ahead: Pointer, length: Value
-) -> None:
+    k: Kernel, element: str, a: Left, b: Panel, c: Target, rows: Value, ahead: Pointer,
+    length: Value,
+) -> None:  # fmt: skip
     """Multiply `rows` of A by one panel, and prefetch `length` elements from `ahead` meanwhile."""
     dtype = a.data.dtype
     lanes, steps = cpu.lanes(dtype), (rows + HEIGHT - 1) // HEIGHT * b.depth
@@ -66,20 +77,21 @@ def multiply_panel(
             for height in _HEIGHTS:
                 for i in k.range(row.value, rows - height + 1, height):
                     left, target = a._replace(rows=a.rows + i), c._replace(rows=c.rows + i)
-                    multiply(k, height, vectors, left, b, target, ahead + fetched.value, pace)
+                    block = Block(element, height, vectors)
+                    multiply(k, block, left, b, target, ahead + fetched.value, pace)
                     fetched.value += pace * b.depth
                     row.value = i + height
 
 
 def _multiply_block(
-    k: Kernel, height: int, vectors: int, a: Left, b: Panel, c: Target, ahead: Pointer, pace: Value
+    k: Kernel, shape: Block, a: Left, b: Panel, c: Target, ahead: Pointer, pace: Value
 ) -> None:
     """The first `height` rows of C, of which each is `vectors` registers wide.
 
     The panel's columns must end within the last of those, which is stored under a mask. Each sum
     is taken in the order of the depth. Step `d` prefetches `ahead[d * pace]`, which need not exist.
     """
-    lanes = cpu.lanes(a.data.dtype)
+    (element, height, vectors), lanes = shape, cpu.lanes(a.data.dtype)
     block = [(i, v) for i in range(height) for v in range(vectors)]
     sums = {cell: k.variable(0, a.data.dtype, lanes) for cell in block}
     sources = [a.data + a.rows[i] for i in range(height)]
@@ -90,11 +102,13 @@ def _multiply_block(
     for d in k.range(b.depth):
         (ahead + d * pace).prefetch(level=2)
         offset = a.depth[d]
-        right = [(b.data + d * b.stride + v * lanes).load(lanes) for v in range(vectors)]
-        for i, source in enumerate(sources):
-            left = source[offset].splat(lanes)
-            for v in range(vectors):
-                sums[i, v].value = fma(left, right[v], sums[i, v].value)
+        row = b.data + d * b.stride
+        for each in dots.passes(element):
+            right = [each.right((row + v * lanes).load(lanes)) for v in range(vectors)]
+            for i, source in enumerate(sources):
+                left = each.left(source[offset].splat(lanes))
+                for v in range(vectors):
+                    sums[i, v].value = each.add(left, right[v], sums[i, v].value)
 
     for edge in k.masks(b.columns - (vectors - 1) * lanes, lanes):
         masks = {vectors - 1: edge}

@@ -9,6 +9,7 @@ import numpy as np
 
 from legato.ir.window import Window
 from legato.runtime.alignment import aligned
+from legato.runtime.kernels import dots
 from legato.runtime.ops import winograd
 from legato.runtime.ops.products import joined, multiply
 from legato.runtime.planning import formulas, views
@@ -61,12 +62,12 @@ def with_border(
             work, x.moved(lambda view: view.transpose(swap)), before, after
         ).transpose(swap)
     key = (x.view if x.op == "Load" else x, *before, *after)  # a gradient finds the forward pass's
-    if key not in work.padded:
+    if key not in work.copies:
         zero = formulas.constant(0, x.dtype, ())
         is_image = typical(x.shape[1] * x.shape[2]) < _FEW_CHANNELS  # not worth turning
         order = None if is_image else (0, *spatial, 1, 2)
-        work.padded[key] = work.pad(x, before, after, zero, order)
-    return work.padded[key]
+        work.copies[key] = work.pad(x, before, after, zero, order)
+    return work.copies[key]
 
 
 def conv(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]) -> Formula:
@@ -89,6 +90,11 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     return formulas.load(work.copy(y)) if 1 < typical(y.shape[1]) < _FEW_CHANNELS else y
 
 
+def is_folded(groups: Size, filters: Size) -> bool:
+    """Whether vectors run across the groups, as each has too few filters for a product."""
+    return groups != 1 and typical(filters) < _FEW_FILTERS
+
+
 def correlate(
     work: Worklist,
     x: View,
@@ -102,7 +108,7 @@ def correlate(
     starts, taps = positions_and_taps(x, window, counts)
     batch, group, channel = x.axes[:3]
     groups, filters = w.shape[:2]
-    if groups != 1 and typical(filters) < _FEW_FILTERS:
+    if is_folded(groups, filters):
         reads = replace(x, axes=(batch, group, (), *starts, channel, *taps))
         if is_gradient and (w.axes[0] != ((groups, filters),) or max(map(len, w.axes)) > 1):
             w = work.copy(formulas.load(w), (2, *range(3, len(w.axes)), 0, 1))
@@ -118,7 +124,9 @@ def correlate(
     else:  # laid out as the input is, with the channels last
         loops = views.in_memory_order(views.nest([replace(x, axes=(batch, (), *starts))]), 0)
         channels = Level(groups * filters, (1,), 1)
-        target, strides = views.laid_out(x.buffer.dtype, 2 + len(counts), [*loops, channels])
+        target, strides = views.laid_out(
+            dots.word(x.buffer.dtype), 2 + len(counts), [*loops, channels]
+        )
         rows = coalesced((level.size, level.strides[0]) for level in loops)
         result_rows = coalesced((level.size, stride) for level, stride in zip(loops, strides))
     planes, columns = coalesced([(groups, filters)]), coalesced([(filters, 1)])
@@ -145,8 +153,15 @@ def _folded(work: Worklist, reads: View, w: View) -> Formula:
     left = replace(reads, axes=reads.axes[:-depth]).expand(shape)
     right = replace(w, axes=(*w.axes[:2], *[()] * (depth - 1))).expand(shape)
     taps = offsets(joined(*reads.axes[-depth:])), offsets(joined(*w.axes[2:]))
-    products = formulas.apply("Mul", *map(formulas.tap, (left, right), taps))
-    return formulas.fold("Add", taps[0].size, products)
+    return _sum_of_products(*map(formulas.tap, (left, right), taps))
+
+
+def _sum_of_products(x: Formula, w: Formula) -> Formula:
+    assert x.taps
+    dtype = dots.word(x.dtype)
+    return formulas.fold(
+        "Add", x.taps.size, formulas.apply("Mul", x.astype(dtype), w.astype(dtype))
+    )
 
 
 def _copied(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
@@ -162,5 +177,5 @@ def _summed(work: Worklist, reads: View, w: View) -> Formula:
         formulas.tap(replace(view, axes=view.axes[:-1]).expand(shape), offsets(view.axes[-1]))
         for view in (reads, right)
     ]
-    folded = formulas.fold("Add", w.shape[-1], formulas.apply("Mul", *rows))
+    folded = _sum_of_products(*rows)
     return work.reduce("Add", folded, range(len(shape) - depth + 1, len(shape)))

@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from legato.ir import dims
-from legato.ir.dtypes import DType
+from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from legato.ir.limits import require_memory
 from legato.runtime.codegen import Call
-from legato.runtime.kernels import gemm
+from legato.runtime.kernels import dots, gemm
+from legato.runtime.ops import words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
@@ -38,7 +40,8 @@ from legato.runtime.sizes import (
     typical,
 )
 
-_FLOPS_PER_OPERATION = 4  # a product does that many in the time of one elementwise operation
+_PRODUCTS_PER_OPERATION = 2  # multiply-adds in the time of one elementwise operation
+_ROWS_PER_READ = 3  # that could be multiplied in the time that it takes to read B
 _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out along its depth
 _PART_DEPTH = 512
 _SMALL_RESULT = 2**17
@@ -69,7 +72,7 @@ def matmul(
     b = b.reshape((*b.shape, 1)) if len(b.axes) == 1 else b
     stack = dims.broadcast(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand((*stack, *x.shape[-2:])) for x in (a, b))
-    c = View.new(a.buffer.dtype, (*stack, a.shape[-2], b.shape[-1]))
+    c = View.new(dots.word(a.buffer.dtype), (*stack, a.shape[-2], b.shape[-1]))
     # The last axes of the stack that B ignores are just more rows.
     split = max(
         (i + 1 for i, axis in enumerate(b.axes[:-2]) if any(s != 0 for _, s in axis)), default=0
@@ -80,12 +83,11 @@ def matmul(
     )
     b = replace(b, axes=(joined(*b.axes[:split]), (), *b.axes[-2:]))
     batches, _, _, depth = a.shape
-    by_depth = _dense(a, 3).bands, _dense(b, 2).bands
+    by_depth = dense(a, 3).bands, dense(b, 2).bands
     if follow is not None and sharing and by_depth[follow] == batches * depth != batches:
         c.buffer.fill = 0
-        _add_along_depth(
-            work, a, b, _result(c_rows, c.place), depth, sharing._replace(chains=batches)
-        )
+        chained = sharing._replace(chains=batches)
+        _add_along_depth(work, a, b, result(c_rows, c.place), depth, chained)
     else:
         multiply(work, a, b, c_rows, sharing)
     return formulas.load(c)
@@ -93,17 +95,19 @@ def matmul(
 
 def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None = None) -> None:
     """Each operand has the axes (batch, plane, row, column). C's columns must be adjacent."""
-    for x in (a, b, c):
-        views.require_within(x.place, itertools.chain(*x.axes), c.buffer.dtype)
+    for x, dtype in ((a, a.buffer.dtype), (b, a.buffer.dtype), (c, dots.word(a.buffer.dtype))):
+        views.require_within(x.place, itertools.chain(*x.axes), dtype)
     with contextlib.suppress(NoView):  # go through the depth in the order of A's memory
         steps = views.in_memory_order(views.levels([a.axes[3], b.axes[2]]), 0)
         along = [coalesced((level.size, level.strides[i]) for level in steps) for i in (0, 1)]
         a = replace(a, axes=(*a.axes[:3], along[0]))
         b = replace(b, axes=(*b.axes[:2], along[1], b.axes[3]))
-    if not _is_packable(b) and not any(axis[-1][1] == 1 for axis in b.axes[2:] if axis):
-        b = work.copy(formulas.load(b))
     if len(a.axes[1]) > 1 or len(b.axes[1]) > 1:
         a, b = (work.plain(formulas.load(x), [1]) for x in (a, b))
+    if not _is_packable(b) and not any(axis[-1][1] == 1 for axis in b.axes[2:] if axis):
+        b = work.copy(formulas.load(b))
+    if dots.per_word(a.buffer.dtype) > 1:
+        a, b = words.in_words(work, a, b, _is_packable(b))
 
     batches, planes, m, depth = a.shape
     n, whole = b.shape[3], c.buffer.size == batches * planes * m * b.shape[3]
@@ -113,7 +117,7 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
         parts = max(min(PARTS_PER_THREAD * work.threads, typical(depth) // _PART_DEPTH), 2)
         partial = work.partial_results("Add", c.buffer, parts)
         if is_deep and work.threads > 1:
-            each = _result(c, Place(partial, c.offset, per_part=c.buffer.size))
+            each = result(c, Place(partial, c.offset, per_part=c.buffer.size))
             apart = Sharing(follows=False, most_parts=parts)
             _add_along_depth(work, a, b, each, ceil_div(depth, parts), apart)
             return work.combine_parts("Add", partial, c.buffer)
@@ -122,12 +126,12 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
     _add_along_rows(work, a, b, c, sharing)
 
 
-def _matrix(view: View) -> gemm.Matrix:
+def matrix(view: View) -> gemm.Matrix:
     batch, _, rows, columns = view.axes
     return gemm.Matrix(view.place, offsets(rows), offsets(columns), offsets(batch), view.stride(1))
 
 
-def _result(view: View, place: Place) -> gemm.Result:
+def result(view: View, place: Place) -> gemm.Result:
     return gemm.Result(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
 
 
@@ -151,7 +155,18 @@ def _packed(work: Worklist, b: View) -> gemm.Packed:
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
     view = View(View.of(array).buffer, offset, axes)
     require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
-    return gemm.pack(view.numpy())
+    matrices = view.numpy()
+    if matrices.dtype == np.uint8:
+        matrices = matrices ^ np.uint8(0x80)
+    if matrices.itemsize < 4:
+        word = FLOAT32 if matrices.dtype == BFLOAT16 else INT32
+        matrices = np.ascontiguousarray(matrices.mT).view(word).mT
+    return gemm.pack(matrices)
+
+
+def work_of(m: Size, depth: Size, n: Size) -> Size:
+    """For a few rows, it is mostly that of reading B."""
+    return (m + _ROWS_PER_READ) * depth * n // _PRODUCTS_PER_OPERATION
 
 
 def _add(
@@ -159,31 +174,45 @@ def _add(
     along_depth: bool, **fields: Any,
 ) -> None:  # fmt: skip
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
-    extent, flops = batches * (depth if along_depth else m), 2 * batches * planes * m * depth * n
+    extent, element = batches * (depth if along_depth else m), a.buffer.element
     scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
 
     def calls(bands: Size) -> list[Call]:
         options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
-        return [gemm.call(dtype, _matrix(a), right, c, Place(scratch), **options)]
+        return [gemm.call(element, matrix(a), right, c, Place(scratch), **options)]
 
     task = Task(
-        kind="product", origin=work.origin, bands=extent, work=flops // _FLOPS_PER_OPERATION,
-        calls=calls, flops=flops, scratch=scratch, **fields,
+        kind="product" if element == dtype else f"product of {element}", origin=work.origin,
+        bands=extent, work=batches * planes * work_of(m, depth, n), calls=calls, scratch=scratch,
+        flops=2 * batches * planes * m * depth * n * dots.per_word(element), **fields,
     )  # fmt: skip
     work.add(task)
 
 
-def _dense(view: View, axis: int) -> Access:
-    return Access(view.buffer, dense_bands(view.buffer, view.axes[0] + view.axes[axis]))
+def dense(view: View, axis: int) -> Access:
+    return Access(view.buffer.owner, dense_bands(view.buffer, view.axes[0] + view.axes[axis]))
 
 
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
-    (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
+    (batches, planes, _, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     is_packed = _is_packable(b)
-    right = _packed(work, b) if is_packed else _matrix(b)
+    right = _packed(work, b) if is_packed else matrix(b)
+    is_attention = batches != 1 and not is_packed  # most likely
+    is_small = typical(planes * depth * n) <= _SMALL_FACTOR
+    _add(
+        work, a, b, right, result(c, c.place), along_depth=False,
+        reads=[dense(a, 2), Access(right.data.buffer.owner)], write=dense(c, 2),
+        tiles=tiles(work, a.shape, n, is_packed, dtype),
+        sharing=sharing or Sharing(follows=is_attention or is_small),
+    )  # fmt: skip
+
+
+def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
+    """For an A of that shape, and `n` columns."""
+    batches, planes, m, depth = a
     usual = (typical(size) for size in (batches, m, n, depth))
     height, width = gemm.blocking(*usual, is_packed, work.threads, dtype)
-    is_attention = batches != 1 and not is_packed  # most likely
+    is_attention = batches != 1 and not is_packed
     if is_attention or planes != 1 or width >= typical(n):
         width = n
     if not is_fixed(batches, m):
@@ -191,13 +220,7 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     if is_attention:  # leave the cache room for a softmax
         fitting = larger(floor_div(_BLOCK_BYTES, larger(n, depth) * dtype.itemsize), _FEWEST_ROWS)
         height = smaller(height, _even_rows(m, fitting))
-    is_small = typical(planes * depth * n) <= _SMALL_FACTOR
-    _add(
-        work, a, b, right, _result(c, c.place), along_depth=False,
-        reads=[_dense(a, 2), Access(right.data.buffer)], write=_dense(c, 2),
-        tiles=Tiles(height, width, n),
-        sharing=sharing or Sharing(follows=is_attention or is_small),
-    )  # fmt: skip
+    return Tiles(height, width, n)
 
 
 def _even_height(batches: Size, m: Size, width: Size, n: int, threads: int, dtype: DType) -> Size:
@@ -220,6 +243,6 @@ def _add_along_depth(
     """Its bands are steps in depth, and each tile adds its share to `total`."""
     n = b.shape[3]
     _add(
-        work, a, b, _matrix(b), total, along_depth=True, reads=[_dense(a, 3), _dense(b, 2)],
+        work, a, b, matrix(b), total, along_depth=True, reads=[dense(a, 3), dense(b, 2)],
         write=Access(total.data.buffer), tiles=Tiles(height, n, n), sharing=sharing,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from legato.ir import dims
 from legato.ir.phases import Phases
 from legato.ir.window import Window
+from legato.runtime.kernels import dots
 from legato.runtime.ops.convolution import convolve, correlate, grouped, with_border
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
@@ -60,7 +61,7 @@ def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]
     axes = [Phases(*fields) for fields in zip(*columns)]
     phases = [list(_phases(axis)) for axis in axes]
     if not all(phases):
-        return formulas.constant(0, x.dtype, shape)
+        return formulas.constant(0, dots.word(x.dtype), shape)
     before = tuple(max(-phase.first_input for phase in each) for each in phases)
     after = tuple(_beyond(each, n) for each, n in zip(phases, sizes))
 
@@ -76,7 +77,7 @@ def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]
 
     before, after = (tuple(max(n, 0) for n in side) for side in (before, after))
     padded = with_border(work, x, before, after)
-    result = View.new(x.dtype, shape, (0, *range(2, len(shape)), 1))
+    result = View.new(dots.word(x.dtype), shape, (0, *range(2, len(shape)), 1))
     if any(len(each) < min(s, n) for each, s, n in zip(phases, window.strides, shape[2:])):
         result.buffer.fill = 0
     for chosen in itertools.product(*phases):

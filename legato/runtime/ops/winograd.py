@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir.dtypes import FLOAT32
+from legato.ir.dtypes import BFLOAT16, FLOAT32
 from legato.ir.window import Window
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Call
@@ -29,7 +29,12 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     """`x` is (batch, 1, channel, y, x) and `w` is (1, filter, channel, 3, 3), if it applies."""
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
-    if work.exact or w.shape[0] != 1 or x.dtype != FLOAT32 or not is_fixed(*w.shape):
+    if (
+        work.exact
+        or w.shape[0] != 1
+        or x.dtype not in (FLOAT32, BFLOAT16)
+        or not is_fixed(*w.shape)
+    ):
         return None
     batch, _, channels, *sizes = x.shape
     counts: Any = window.output(sizes)
@@ -41,11 +46,11 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     if usual is None:
         return None
     chosen = usual._replace(batch=batch, height=counts[0], width=counts[1])
-    x = work.move(x, lambda view: view.reshape((batch, channels, *sizes)))
+    x = work.move(x.astype(FLOAT32), lambda view: view.reshape((batch, channels, *sizes)))
     source = work.plain(x, range(4))
     if source.stride(1) != 1 and channels != 1:
         source = work.copy(formulas.load(source), _CHANNELS_LAST)
-    filters = work.plain(formulas.load(w.reshape(w.shape[1:])), range(4))
+    filters = work.plain(formulas.load(w.reshape(w.shape[1:])).astype(FLOAT32), range(4))
     u = (_prepared if filters.is_weight else _transformed)(work, chosen, filters)
     y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
     work.add(_task(work, chosen, usual.blocking(work.threads), source, u, y, window.before))

@@ -176,7 +176,7 @@ class Layout:
         return self._heir.get(buffer, buffer)
 
     def address(self, place: Place) -> Address:
-        buffer, itemsize = self._root(place.buffer), place.buffer.dtype.itemsize
+        buffer, itemsize = self._root(place.buffer.owner), place.buffer.dtype.itemsize
         if buffer.array is not None:
             start = Address(buffer.array)
         elif buffer.listing is not None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from legato.ir import Graph, Node, Tensor, dtypes
 from legato.runtime.codegen import Call, kernel
+from legato.runtime.encodings import WEIGHT
 from legato.runtime.kernels import jumps
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
@@ -96,7 +97,8 @@ def _scalar(outer: Translator, x: Tensor | None, dtype: dtypes.DType, default: A
 
 def _within(outer: Translator, body: Graph, inputs: dict[Tensor, View]) -> Translator:
     """What a body takes from outside is computed before it, and once."""
-    captured = {x: outer.stored(x) for x in body.captures() if not x.is_constant}
+    computed = (x for x in body.captures() if not x.is_constant and not x.made_by(WEIGHT))
+    captured = {x: outer.stored(x) for x in computed}
     return Translator(outer.work, captured | inputs)
 
 

@@ -15,8 +15,10 @@ from legato.ir.graph import needed, users
 from legato.ir.simplify import permutation
 from legato.ir.traits import RESHAPES, VIEWS
 from legato.runtime.codegen import Words
+from legato.runtime.encodings import WEIGHT
+from legato.runtime.kernels import dots
 from legato.runtime.kernels.loop import identity
-from legato.runtime.ops import convolution, pooling, products, transposed
+from legato.runtime.ops import convolution, encoded, pooling, products, transposed
 from legato.runtime.parameters import slice_starts
 from legato.runtime.planning import formulas, fusion
 from legato.runtime.planning.formulas import Formula
@@ -52,6 +54,8 @@ class Translator:
         self.users = users(nodes)
         for position, node in enumerate(nodes):
             self.work.origin, self.position = node.origin, position
+            if node.op == WEIGHT:  # its readers go by its inputs
+                continue
             with about_node(node.origin):
                 for y, formula in zip(node.outputs, self.results(node)):
                     if y is None:
@@ -237,12 +241,16 @@ class Translator:
         if a.size == 0:
             return formulas.constant(0, a.dtype, node.output.shape)
         readers, backward = self.users[node.output], self.attention.get(node)
+        is_narrow = b.rank == 2 and b.made_by(WEIGHT) is None and _has_narrow_products(a, b)
+        is_float32 = dtypes.accumulator(a.dtype) == dtypes.accumulator(b.dtype) == dtypes.FLOAT32
         if backward:
             product = self.attention_product(node, backward)
-        elif node.output.rank == a.rank == b.rank == 2 and [x.op for x in readers] == ["Transpose"]:
-            product = products.transposed_matmul(self.work, self.factor(a), self.factor(b))
+        elif is_float32 and not is_narrow and (packed := encoded.packed(self.work, b)):
+            product = encoded.matmul(self.work, self.factor(a), *packed)
         else:
-            product = products.matmul(self.work, self.factor(a), self.factor(b))
+            is_flipped = a.rank == b.rank == 2 and [x.op for x in readers] == ["Transpose"]
+            multiply = products.transposed_matmul if is_flipped else products.matmul
+            product = multiply(self.work, *map(self.stored if is_narrow else self.factor, (a, b)))
         return product.astype(a.dtype).moved(lambda view: view.reshape(node.output.shape))
 
     def attention_product(self, node: Node, backward: Backward) -> Formula:
@@ -275,7 +283,8 @@ class Translator:
             result = formulas.constant(0, dtype, shape)
         else:
             convolve = convolution.conv if node.op == "Conv" else transposed.conv_transpose
-            result = convolve(self.work, self.operand(x), self.operand(w), node.attrs)
+            operand = self.__getitem__ if _has_narrow_products(x, w) else self.operand
+            result = convolve(self.work, operand(x), operand(w), node.attrs)
         if bias is not None:
             column = self.stored(bias).reshape((shape[1], *[1] * (y.rank - 2)))
             result = formulas.apply(
@@ -315,6 +324,10 @@ def translation(*ops: str) -> Callable[[Translation], Translation]:
         return function
 
     return register
+
+
+def _has_narrow_products(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype == dtypes.BFLOAT16 and dots.has_bfloat16()
 
 
 def _repeats(shape: Sequence[Size], broadcast: Sequence[Size]) -> bool:

@@ -43,11 +43,21 @@ class Buffer:
     slot: int | None = None  # an input or output, whose address is given at each run
     fill: float | None = None  # what it must hold before the first write
     is_input: bool = False
+    source: Buffer | None = None  # whose memory it reads as words
+    narrow: DType | None = None  # the type of the elements that share each of its words
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
     def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
+
+    @property
+    def element(self) -> DType:
+        return self.dtype if self.narrow is None else self.narrow
+
+    @property
+    def owner(self) -> Buffer:
+        return self.source or self
 
     @property
     def is_computed(self) -> bool:
@@ -82,7 +92,7 @@ def offsets(axis: Iterable[Factor]) -> Nest:
     return Nest(coalesced(axis))
 
 
-def _span(factors: Iterable[Factor]) -> tuple[Size, Size]:
+def span(factors: Iterable[Factor]) -> tuple[Size, Size]:
     """The least offset and the greatest."""
     low = high = 0
     for size, stride in factors:
@@ -100,10 +110,10 @@ def require_within(place: Place, factors: Iterable[Factor], dtype: DType) -> Non
 
     Where sizes are symbolic, these comparisons become guards, and so are made again for each run.
     """
-    buffer, (low, high) = place.buffer, _span(factors)
+    buffer, (low, high) = place.buffer, span(factors)
     first, last = 0, buffer.size - 1
     if buffer.array is not None and buffer.size and not buffer.array.flags.c_contiguous:
-        first, last = _span(itertools.chain(*View.of(buffer.array).axes))
+        first, last = span(itertools.chain(*View.of(buffer.array).axes))
     is_inside = first <= place.offset + low and place.offset + high <= last
     if not is_inside or dtype.itemsize != buffer.dtype.itemsize:
         raise ModelError("the shapes or types of its operands do not fit each other")

@@ -37,7 +37,7 @@ class Worklist:
         self.shared = shared
         self.exact = exact  # whether to avoid algorithms that spread infinity and NaN
         self.tasks: list[Task] = []
-        self.padded: dict[object, View] = {}  # convolutions' inputs, with their borders
+        self.copies: dict[object, View] = {}  # that products made of their operands, to use again
         self.errors = [Fault("")]  # by code
         self.origin = ""
 
@@ -58,9 +58,9 @@ class Worklist:
     @contextlib.contextmanager
     def conditionally(self) -> Iterator[None]:
         """For tasks that may not run, so that no later one counts on their results."""
-        padded = dict(self.padded)
+        copies = dict(self.copies)
         yield
-        self.padded = padded
+        self.copies = copies
 
     def fill(self, buffer: Buffer) -> None:
         value = formulas.constant(buffer.fill, buffer.dtype, (buffer.size,))

@@ -1,0 +1,96 @@
+"""What the microkernel does with one word of A and one of B.
+
+A word of a wide type is one element. Narrow elements that are adjacent in depth share a word of 32
+bits, whose products are summed at once: two bfloat16 into a float32, or four bytes into an int32.
+Those of A are `LEFT_BYTES`, those of B are signed, and no sum saturates.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from legato.runtime.codegen import Value, cpu, fma
+from legato.runtime.codegen.memory import Raw
+
+_HAS_ARM_DOT = cpu.IS_ARM and cpu.has("dotprod")
+LEFT_BYTES = np.dtype(np.int8 if _HAS_ARM_DOT else np.uint8)
+_WORDS = {BFLOAT16: FLOAT32, LEFT_BYTES: INT32}
+
+
+def has_bfloat16() -> bool:
+    """Without it, bfloat16 is multiplied as float32, which gives the same products."""
+    return cpu.vector_bytes() == 64 and cpu.has("avx512bf16")
+
+
+def word(dtype: DTypeLike) -> DType:
+    """The type of a product's sums, which also carries its operands' words."""
+    return _WORDS.get(np.dtype(dtype), np.dtype(dtype))
+
+
+def per_word(dtype: DTypeLike) -> int:
+    return word(dtype).itemsize // np.dtype(dtype).itemsize
+
+
+def _whole(words: Value) -> Value:
+    return words
+
+
+class Pass(NamedTuple):
+    """Adds the products of some of the words' elements, which `left` and `right` pick out."""
+
+    add: Callable[[Value, Value, Value], Value]
+    left: Callable[[Value], Value] = _whole
+    right: Callable[[Value], Value] = _whole
+
+
+def passes(dtype: DTypeLike) -> list[Pass]:
+    if dtype == BFLOAT16.name:
+        return [Pass(functools.partial(_dot, "x86.avx512bf16.dpbf16ps.512", "bfloat", 2))]
+    if dtype != LEFT_BYTES.name:
+        return [Pass(fma)]
+    bits = 8 * cpu.vector_bytes()
+    if _HAS_ARM_DOT:
+        return [Pass(functools.partial(_dot, "aarch64.neon.sdot.v4i32.v16i8", "i8", 4))]
+    if cpu.has("avx512vnni") or (bits == 256 and cpu.has("avxvnni")):
+        return [Pass(functools.partial(_dot, f"x86.avx512.vpdpbusd.{bits}", "i8", 4))]
+    if name := _pair_instruction(bits):  # the one for bytes saturates, so widen every other byte
+        add = functools.partial(_add_pairs, name)
+        return [Pass(add, *_fields(np.int16, index)) for index in range(2)]
+    return [Pass(fma, *_fields(np.int32, index)) for index in range(4)]
+
+
+def _pair_instruction(bits: int) -> str | None:
+    if bits == 512:
+        return "avx512.pmaddw.d.512" if cpu.has("avx512bw") else None
+    if bits == 256:
+        return "avx2.pmadd.wd" if cpu.has("avx2") else None
+    return "sse2.pmadd.wd" if cpu.IS_X86 else None
+
+
+def _dot(name: str, element: str, count: int, left: Value, right: Value, total: Value) -> Value:
+    code, type = total.code, f"<{count * total.lanes} x {element}>"
+    factors = [Raw(type, code.let(f"bitcast {x} to {type}")) for x in (left, right)]
+    result = code.call_external(total.type, f"llvm.{name}", total, *factors)
+    return Value(code, result, total.dtype, total.lanes)
+
+
+def _add_pairs(name: str, left: Value, right: Value, total: Value) -> Value:
+    sums = total.code.call_external(total.type, f"llvm.x86.{name}", left, right)
+    return total + Value(total.code, sums, total.dtype, total.lanes)
+
+
+def _fields(dtype: DTypeLike, index: int) -> tuple[Callable[[Value], Value], ...]:
+    """Readers of one byte of each `dtype`: as unsigned, and as signed."""
+    top = 8 * np.dtype(dtype).itemsize - 8
+
+    def unsigned(words: Value) -> Value:
+        return (words.bitcast(dtype) >> 8 * index) & 0xFF
+
+    def signed(words: Value) -> Value:
+        return (words.bitcast(dtype) << top - 8 * index) >> top
+
+    return unsigned, signed

@@ -1,0 +1,275 @@
+"""The float32 product with a B that stays in 4, 8 or 16 bits, and is decoded on the way.
+
+An encoded matrix is an array of 32-bit words. A word holds elements that are adjacent in depth,
+the first in its lowest bits. Panels are `panel_width` wide, the last one too:
+
+    header | words[panel, depth / per_word, column] | scales[panel, block, 1 or 2, column]
+
+An element is a half-precision float, or else a signed code. That is multiplied by the scale of its
+column and block, and then added to the offset that may follow the scale.
+
+A few rows of A meet the elements as they are decoded, in registers. For more, a panel is decoded
+to scratch for the microkernel. That also serves the transposed matrix, as an input gradient needs.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from legato.ir.dtypes import FLOAT32
+from legato.runtime.alignment import lasting_empty
+from legato.runtime.codegen import (
+    Call,
+    Data,
+    Integer,
+    Kernel,
+    Nest,
+    Offsets,
+    Pointer,
+    Value,
+    cpu,
+    fma,
+    half,
+    kernel,
+    minimum,
+    where,
+)
+from legato.runtime.kernels.gemm import Matrix, Result
+from legato.runtime.kernels.microkernel import Left, Panel, Target, multiply_panel, panel_width
+from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.sizes import Size
+
+BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16}
+BLOCK_MULTIPLE = 8  # so that no word straddles two blocks
+_HEADER = 16  # words: a cache line
+_FEW_ROWS = 4
+_DEPTH = 256  # of a decoded panel
+_AHEAD = 1024  # words: how far a few rows prefetch
+_WIDTH = panel_width(FLOAT32)
+SCRATCH_BYTES = (_DEPTH + _WIDTH) * _WIDTH * FLOAT32.itemsize
+
+
+class Format(NamedTuple):
+    element: str  # one of `BITS`
+    factors: int  # for each block: none, a scale, or a scale and an offset
+
+    @property
+    def per_word(self) -> int:
+        return 32 // BITS[self.element]
+
+
+class Header(NamedTuple):
+    element: int
+    factors: int
+    columns: int
+    depth: int
+    block: int  # in words
+
+    @classmethod
+    def of(cls, packed: np.ndarray) -> "Header":
+        return cls(*packed[: len(cls._fields)].tolist())
+
+    @property
+    def format(self) -> Format:
+        return Format(list(BITS)[self.element], self.factors)
+
+    @property
+    def words(self) -> int:
+        """In a column."""
+        return math.ceil(self.depth / self.format.per_word)
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.words / self.block)
+
+    @property
+    def panels(self) -> int:
+        return math.ceil(self.columns / _WIDTH)
+
+
+def pack(
+    element: str, words: np.ndarray, depth: int, factors: list[np.ndarray], block: int
+) -> np.ndarray:
+    """`words` and each of the `factors` have a row for each column. `block` counts elements."""
+    block = math.ceil(block / (32 // BITS[element]))
+    header = Header(list(BITS).index(element), len(factors), len(words), depth, block)
+    coded, scaled = header.words * _WIDTH, header.blocks * len(factors) * _WIDTH
+    packed = lasting_empty((_HEADER + header.panels * (coded + scaled),), np.uint32)
+    packed[: len(header)] = header
+    codes, scales = np.split(packed[_HEADER:], [header.panels * coded])
+    _into_panels(codes.reshape(header.panels, header.words, _WIDTH), words)
+    scales = scales.view(FLOAT32).reshape(header.panels, header.blocks, len(factors), _WIDTH)
+    for index, factor in enumerate(factors):
+        _into_panels(scales[:, :, index], factor)
+    return packed
+
+
+def _into_panels(panels: np.ndarray, columns: np.ndarray) -> None:
+    panels[-1] = 0
+    for panel, start in zip(panels, range(0, len(columns), _WIDTH)):
+        taken = columns[start : start + _WIDTH, : len(panel)]
+        panel[:, : len(taken)] = taken.T
+
+
+class _Encoded(NamedTuple):
+    data: Data
+    scales: Integer  # where they start
+    words: Integer
+    block: Integer
+    blocks: Integer
+
+
+class _Arguments(NamedTuple):
+    m: Integer
+    n: Integer
+    depth: Integer
+    scale: Integer
+    a: Data
+    a_rows: Offsets
+    a_depth: Offsets
+    b: _Encoded
+    c: Data
+    c_rows: Offsets
+    scratch: Data
+    by_rows: Offsets  # where the rows of a decoded panel are
+    by_columns: Offsets
+
+
+def call(
+    a: Matrix, b: Any, header: Header, is_transposed: bool, c: Result, scratch: Any, scale: Size
+) -> Call:
+    """`b` points to the packed array. Tiles are as for `gemm.call`, with one batch and plane."""
+    n, depth = (header.depth, header.columns) if is_transposed else (header.columns, header.depth)
+    scales = _HEADER + header.panels * header.words * _WIDTH
+    arguments = _Arguments(
+        m=offsets(a.rows).size, n=n, depth=depth, scale=scale,
+        a=a.data, a_rows=offsets(a.rows), a_depth=offsets(a.columns),
+        b=_Encoded(b, scales, header.words, header.block, header.blocks),
+        c=c.data, c_rows=offsets(c.rows), scratch=scratch,
+        by_rows=Nest(((_DEPTH, _WIDTH),)), by_columns=Nest(((_WIDTH, 1),)),
+    )  # fmt: skip
+    return Call(kernel(encoded_product, header.format, is_transposed), [arguments])
+
+
+def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
+    args = k.record(_Arguments, FLOAT32)
+    first, stop = k.band_start * args.scale, minimum(k.column_stop, args.n)
+    rows = minimum(k.band_stop * args.scale, args.m) - first
+    with k.when(rows <= 0):
+        k.leave()
+
+    def target(j: Value, adds: Value) -> Target:
+        return Target(args.c + j, args.c_rows + first, adds)
+
+    if not is_transposed:
+        left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)
+        for height in range(1, _FEW_ROWS + 1):
+            with k.when((rows == height) & (args.depth % format.per_word == 0)):
+                for j in k.range(k.column_start, stop, _WIDTH):
+                    c = target(j, k.constant(False, bool))
+                    multiply_few(k, format, height, left, args.b, j // _WIDTH, c, stop - j)
+                k.leave()
+
+    for d in k.range(0, args.depth, _DEPTH):
+        deep = minimum(args.depth - d, _DEPTH)
+        left = Left(args.a, args.a_rows + first, args.a_depth + d)
+        for j in k.range(k.column_start, stop, _WIDTH):
+            columns = minimum(stop - j, _WIDTH)
+            if is_transposed:
+                _decode_transposed(k, format, args, d, deep, j, columns)
+                ahead, length = args.b.data, k.constant(0)
+            else:
+                _decode(k, format, args.b, j // _WIDTH, d, deep, args.scratch)
+                is_last = j + _WIDTH >= stop
+                panel = where(is_last, k.column_start, j + _WIDTH) // _WIDTH
+                ahead = _row(args.b, panel, where(is_last, d + deep, d) // format.per_word)
+                length = deep // format.per_word * _WIDTH
+            right = Panel(args.scratch, k.constant(_WIDTH), columns, deep)
+            multiply_panel(k, "float32", left, right, target(j, d > 0), rows, ahead, length)
+
+
+def _row(b: _Encoded, panel: Value, word: Value) -> Pointer:
+    return b.data + (_HEADER + (panel * b.words + word) * _WIDTH)
+
+
+def _element(format: Format, words: Value, index: int, factors: list[Value]) -> Value:
+    bits = BITS[format.element]
+    if format.element == "bfloat16":
+        return (words & -(1 << bits) if index else words << bits).bitcast(FLOAT32)
+    if format.element == "float16":
+        return half.widened((words >> bits * index).astype(np.uint16))
+    code = ((words << 32 - bits * (index + 1)) >> 32 - bits).astype(FLOAT32)
+    return fma(code, *factors) if format.factors == 2 else code * factors[0]
+
+
+def _each_row(
+    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value,
+    use: Callable[[Value, list[Value]], None],
+) -> None:  # fmt: skip
+    """Give `use` the depth and the vectors of each row in a range of a panel's words."""
+    lanes = cpu.lanes(FLOAT32)
+    vectors = range(0, _WIDTH, lanes)
+    word = k.variable(start)
+    for block in k.range(start // b.block, (stop + b.block - 1) // b.block):
+        at = b.data + (b.scales + (panel * b.blocks + block) * format.factors * _WIDTH)
+        factors = [
+            [(at + (i * _WIDTH + v)).load(lanes) for i in range(format.factors)] for v in vectors
+        ]
+        end = minimum((block + 1) * b.block, stop)
+        for w in k.range(word.value, end):
+            row = _row(b, panel, w).view(np.int32)
+            for line in range(0, _WIDTH, cpu.CACHE_LINE // FLOAT32.itemsize):
+                (row + (_AHEAD + line)).prefetch()
+            words = [(row + v).load(lanes) for v in vectors]
+            for index in range(format.per_word):
+                decoded = [_element(format, x, index, own) for x, own in zip(words, factors)]
+                use(w * format.per_word + index, decoded)
+        word.value = end
+
+
+def _few_rows(
+    k: Kernel, format: Format, height: int, a: Left, b: _Encoded, panel: Value, c: Target,
+    columns: Value,
+) -> None:  # fmt: skip
+    lanes = cpu.lanes(FLOAT32)
+    sources = [a.data + a.rows[i] for i in range(height)]
+    sums = [[k.variable(0, FLOAT32, lanes) for _ in range(_WIDTH // lanes)] for _ in sources]
+
+    def add(d: Value, right: list[Value]) -> None:
+        offset = a.depth[d]
+        for source, row in zip(sources, sums):
+            left = source[offset].splat(lanes)
+            for total, vector in zip(row, right):
+                total.value = fma(left, vector, total.value)
+
+    _each_row(k, format, b, panel, k.constant(0), b.words, add)
+    for i, row in enumerate(sums):
+        for v, total in zip(range(0, _WIDTH, lanes), row):
+            (c.data + (c.rows[i] + v)).store(total.value, k.first(columns - v, lanes))
+
+
+def _decode(
+    k: Kernel, format: Format, b: _Encoded, panel: Value, d: Value, deep: Value, to: Pointer
+) -> None:
+    """`deep` rows from row `d`, which starts a word, and the rest of the last word."""
+
+    def store(depth: Value, row: list[Value]) -> None:
+        for v, vector in enumerate(row):
+            (to + ((depth - d) * _WIDTH + v * vector.lanes)).store(vector)
+
+    stop = (d + deep + format.per_word - 1) // format.per_word
+    _each_row(k, format, b, panel, d // format.per_word, stop, store)
+
+
+def _decode_transposed(
+    k: Kernel, format: Format, args: _Arguments, d: Value, deep: Value, j: Value, columns: Value
+) -> None:
+    """Square by square, each of which is turned on its way from the end of the scratch."""
+    square = args.scratch + _DEPTH * _WIDTH
+    for start in k.range(0, deep, _WIDTH):
+        _decode(k, format, args.b, (d + start) // _WIDTH, j, columns, square)
+        source = square, args.by_columns, args.by_rows
+        count = minimum(deep - start, _WIDTH)
+        copy_block(k, args.scratch, args.by_rows + start, *source, count, columns, True)

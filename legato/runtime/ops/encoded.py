@@ -1,0 +1,58 @@
+"""Products with weights that stay encoded: halves, and the codes of quantized matrices."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from legato.ir import Tensor
+from legato.ir.dtypes import FLOAT32
+from legato.runtime import encodings
+from legato.runtime.codegen import Call
+from legato.runtime.kernels import encoded
+from legato.runtime.ops import products
+from legato.runtime.planning import formulas, views
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.tasks import Access, Sharing, Task
+from legato.runtime.planning.views import Buffer, Place, View
+from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import Size
+
+_WORTH_HALVING = 2**18  # elements: fewer stay in the cache as they are
+
+
+def packed(work: Worklist, b: Tensor) -> tuple[np.ndarray, bool] | None:
+    """An encoded form of a right operand, if it has one, and whether that is transposed."""
+    if weight := encodings.Weight.of(b):
+        depth_axis = weight.depth_axis
+        array = work.shared(encodings.pack, weight.op, weight.attrs, depth_axis, *weight.arrays)
+        return array, depth_axis != int(weight.is_transposed)
+    if not b.is_constant or b.rank != 2 or b.size < _WORTH_HALVING:
+        return None
+    array = work.shared(encodings.pack_halves, b.numpy())
+    return None if array is None else (array, False)
+
+
+def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> Formula:
+    header, b = encoded.Header.of(array), View.of(array)
+    n = header.depth if is_transposed else header.columns
+    c = View.new(FLOAT32, (*a.shape[:-1], n))
+    a, rows = (replace(x, axes=((), (), products.joined(*x.axes[:-1]), x.axes[-1])) for x in (a, c))
+    views.require_within(a.place, (*a.axes[2], *a.axes[3]), FLOAT32)
+    m, depth = a.shape[2:]
+    scratch = Buffer(np.dtype(np.uint8), encoded.SCRATCH_BYTES)
+
+    def calls(bands: Size) -> list[Call]:
+        left, result = products.matrix(a), products.result(rows, rows.place)
+        return [
+            encoded.call(left, b.place, header, is_transposed, result, Place(scratch), m // bands)
+        ]
+
+    task = Task(
+        kind=f"product with {header.format.element}", origin=work.origin, calls=calls,
+        reads=[products.dense(a, 2), Access(b.buffer)], write=products.dense(rows, 2), bands=m,
+        work=products.work_of(m, depth, n), flops=2 * m * depth * n, scratch=scratch,
+        tiles=products.tiles(work, (1, 1, m, depth), n, False, FLOAT32),
+        sharing=Sharing(follows=False),
+    )  # fmt: skip
+    work.add(task)
+    return formulas.load(c)
