@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from legato.api.running import OwnRunner
 from legato.autodiff.options import Patterns, StepOptions
+from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
 from legato.convert.driver import Conversion, Kept, convert
 from legato.errors import about
@@ -110,11 +111,12 @@ class Model:
         seed: int = 0,
         target: str = "onnx",
         opset: int | None = None,
+        precision: str = "float32",
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
         options = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
-            training, seed, suffix,
+            training, seed, suffix, precision,
         )  # fmt: skip
         return self.grad_with_step(options, target, opset)[0]
 
@@ -122,7 +124,8 @@ class Model:
         self, options: StepOptions, target: str, opset: int | None
     ) -> tuple[Model, Step]:
         """As `grad`, and also what was differentiated by what."""
-        job = plan(self.module, find_target(target), opset)
+        found = find_target(target)
+        job = plan(self.module, found, opset or opset_for(self.module, options, found))
         with about(self.source):
             step = with_ranks_if_needed(self.module, lambda each: Step(each, options))
             return self._rewritten(carry_out(step.whole(), job)[0]), step

@@ -41,10 +41,13 @@ class Session:
     def __init__(self, model: Model | files.Source, threads: int | None = None) -> None:
         from legato.runtime.program import Program  # only running a model needs a compiler
 
+        is_shared = isinstance(model, Model)
         model = load(model)
         self.source = model.source
         with about(self.source):
             self.program = Program(model.module, threads)
+        if not is_shared:
+            self.program.map_weights()
 
     @property
     def output_names(self) -> list[str]:
@@ -71,5 +74,8 @@ class Session:
         run_options: object = None,
     ) -> list[np.ndarray]:
         """The named outputs, or all for None. The arrays are the caller's to keep."""
-        with about(self.source):
+        try:
             return self.program.run(input_feed, output_names)
+        except Exception:
+            with about(self.source):  # only now, as a small model would feel its cost
+                raise

@@ -46,6 +46,7 @@ def train(
     resume: bool = False,
     plot: str | os.PathLike[str] | None = None,
     observer: Observer | None = None,
+    precision: str = "float32",
 ) -> tuple[Model, History]:
     """Fine-tune a model on an .npz, a folder of .npy files or a mapping of arrays.
 
@@ -56,7 +57,7 @@ def train(
     with world.together():
         step = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer or "adamw", momentum, weight_decay,
-            clip_norm, training, seed,
+            clip_norm, training, seed, precision=precision,
         )  # fmt: skip
         options = RunOptions(
             lr, epochs, batch_size, accumulate, warmup, schedule, shuffle, threads,

@@ -14,6 +14,7 @@ BY_CLASS = ("cross-entropy", "nll")  # the losses whose labels are class numbers
 WITH_CLASSES = (*BY_CLASS, "soft-cross-entropy")
 LOSSES = (*REDUCTIONS, *WITH_CLASSES, "bce-logits", "mse", "l1")
 OPTIMIZERS = ("sgd", "adam", "adamw")
+PRECISIONS = ("float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class StepOptions:
     training: bool = False
     seed: int = 0
     suffix: str = SUFFIX
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         require_choice("--loss", self.loss, LOSSES)
         require_choice("--optimizer", self.optimizer, OPTIMIZERS)
+        require_choice("--precision", self.precision, PRECISIONS)
         require_number("--momentum", self.momentum, 0)
         require_number("--weight-decay", self.weight_decay, 0)
         require_number("--clip-norm", self.clip_norm, 0)

@@ -8,6 +8,7 @@ from legato.autodiff.cuts import warn_of_cuts
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward, TrainingMode
 from legato.autodiff.options import WITH_CLASSES, StepOptions, listed
+from legato.autodiff.precision import in_bfloat16
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.errors import LegatoError
@@ -157,4 +158,5 @@ class Step:
     def finish(self, outputs: list[Output]) -> Module:
         """The result mixes opsets and may hold Legato's own marks, so it must be legalized."""
         state = [Output(self.names.claim(f"{x.name}_next"), y) for x, y in self.next.items()]
-        return replace(self.module, graph=self.g.finish([*outputs, *state], self.module.graph))
+        module = replace(self.module, graph=self.g.finish([*outputs, *state], self.module.graph))
+        return in_bfloat16(module) if self.options.precision == "bfloat16" else module

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from legato.autodiff.options import LOSSES, OPTIMIZERS
+from legato.autodiff.options import LOSSES, OPTIMIZERS, PRECISIONS
 
 
 def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
@@ -34,6 +34,10 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
         ),
         click.option("--clip-norm", type=float, metavar="X", help="Limit the gradients' norm."),
         click.option("--seed", type=int, default=0, metavar="N", help="Seeds all that is random."),
+        click.option(
+            "--precision", type=click.Choice(PRECISIONS), default="float32", show_default=True,
+            help="Of the layers' products. Weights, sums and the optimizer stay as they are.",
+        ),
     ]  # fmt: skip
 
     def decorate(function: Any) -> Any:

@@ -21,14 +21,18 @@ def require_known(kind: str, names: Iterable[str], known: Mapping[str, Any]) -> 
 
 def checked_feeds(inputs: Mapping[str, Tensor], feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The feeds in the order of the inputs, or an `InputError` that says why they do not fit."""
-    require_known("input", feeds, inputs)
-    if missing := [n for n, x in inputs.items() if n not in feeds and x.default is None]:
-        raise InputError(f"input '{missing[0]}' is missing")
+    if feeds.keys() != inputs.keys():
+        require_known("input", feeds, inputs)
+        if missing := [n for n, x in inputs.items() if n not in feeds and x.default is None]:
+            raise InputError(f"input '{missing[0]}' is missing")
     return {name: _checked(x, feeds[name]) for name, x in inputs.items() if name in feeds}
 
 
 def _checked(x: Tensor, given: Any) -> np.ndarray:
     """An array that kernels may read: of the declared type, native byte order and row-major."""
+    is_ready = type(given) is np.ndarray and given.dtype is x.known_dtype
+    if is_ready and given.flags.c_contiguous and shape_fits(given.shape, x.known_shape):
+        return given
     is_numpy = isinstance(given, np.ndarray | np.generic)
     try:
         array = np.asarray(given, None if is_numpy else x.known_dtype)
@@ -39,17 +43,21 @@ def _checked(x: Tensor, given: Any) -> np.ndarray:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if x.known_dtype is not None and dtype != x.dtype:
         raise InputError(f"input '{x.name}' must be {x.dtype}, not {dtype}")
-    if x.known_shape is not None and not shape_fits(array.shape, x.shape):
+    if not shape_fits(array.shape, x.known_shape):
         wanted = "the shape" if array.ndim == x.rank else f"rank {x.rank}, as in"
         expected, got = dims.show(x.shape), dims.show(array.shape)
         raise InputError(f"input '{x.name}' must have {wanted} {expected}, not {got}")
     return array.astype(dtype, order="C", copy=False)
 
 
-def shape_fits(shape: Sequence[int], declared: Sequence[dims.Dim]) -> bool:
+def shape_fits(shape: Sequence[int], declared: Sequence[dims.Dim] | None) -> bool:
     """A symbolic dimension takes any size."""
-    fixed = ((n, size) for n, size in zip(declared, shape) if isinstance(n, int))
-    return shape == declared or (len(shape) == len(declared) and all(n == m for n, m in fixed))
+    if declared is None:
+        return True
+    for wanted, size in zip(declared, shape):
+        if isinstance(wanted, int) and wanted != size:
+            return False
+    return len(shape) == len(declared)
 
 
 def cast_to_input(x: Tensor, array: np.ndarray) -> np.ndarray:

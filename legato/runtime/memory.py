@@ -17,9 +17,12 @@ _RECYCLED = 2**16  # bytes from which an output's pages are worth using again
 _SIZE_BITS = 4  # that a size is rounded to, so that one which has grown a little finds them too
 
 
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
+
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, which is several times slower. NumPy's ABI puts it after the header."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 class Memory:

@@ -16,9 +16,12 @@ from legato.ir import Graph, Module, dtypes, primitives, schemas
 from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize import registry
 from legato.legalize.lowerer import Lowerer, without_carried_lists
-from legato.runtime.execute.threads import default_threads
+from legato.runtime.execute.threads import default_threads, use_numba_from_now
 from legato.runtime.routine import Resources, Routine
 from legato.runtime.source import Source
+from legato.runtime.weights import map_from_disk
+
+Updates = tuple[tuple[int, int], ...]  # an output, and the input that receives it
 
 _MOST_ROUTINES = 256  # one for each choice of inputs and outputs
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -34,6 +37,7 @@ class Program:
         self.graph = module.graph
         self.inputs = {str(x.name): x for x in self.graph.inputs}
         self.outputs = {str(output.name): output for output in self.graph.outputs}
+        self._all_outputs = tuple(str(output.name) for output in self.graph.outputs)
         self.resources = Resources(module, int(threads or default_threads()))
         self._routines: dict[Any, Routine] = {}
         self._lock = threading.Lock()
@@ -50,14 +54,12 @@ class Program:
 
         `into` gives arrays to receive outputs. One that is also fed is updated in place.
         """
-        names = tuple(outputs or (str(output.name) for output in self.graph.outputs))
-        require_known("output", [*names, *(into or ())], self.outputs)
+        names = tuple(outputs or self._all_outputs)
+        if outputs or into:
+            require_known("output", [*names, *(into or ())], self.outputs)
         fed = checked_feeds(self.inputs, feeds)
-        arrays, into = list(fed.values()), into or {}
-        positions = _overwritable(arrays) if into else {}
-        updates = {
-            i: positions[id(into[n])] for i, n in enumerate(names) if id(into.get(n)) in positions
-        }
+        arrays = list(fed.values())
+        updates = _updates(arrays, [into.get(name) for name in names]) if into else ()
         with self._lock:
             try:
                 results = self._routine(tuple(fed), names, updates)(arrays)
@@ -65,12 +67,17 @@ class Program:
                 raise UnsupportedError("there is not enough memory to run it") from None
             finally:
                 self.resources.memory.end_run()
-        return _handed_over(results, [into.get(name) for name in names], arrays)
+        use_numba_from_now()
+        if into:
+            return _handed_into(results, [into.get(name) for name in names], arrays)
+        return _handed_over(results, arrays)
 
-    def _routine(
-        self, fed: tuple[str, ...], names: tuple[Any, ...], updates: dict[int, int]
-    ) -> Routine:
-        key = (fed, names, tuple(updates.items()))
+    def map_weights(self) -> None:
+        """For a model that nothing else holds: let go of each weight once it has been packed."""
+        map_from_disk(self.graph)
+
+    def _routine(self, fed: tuple[str, ...], names: tuple[Any, ...], updates: Updates) -> Routine:
+        key = (fed, names, updates)
         if key not in self._routines:
             inputs, outputs = [self.inputs[n] for n in fed], [self.outputs[n] for n in names]
             graph = Graph(inputs, outputs, self.graph.nodes, self.graph.initializers).pruned()
@@ -78,8 +85,15 @@ class Program:
             defaults = {x: x.default for x in unfed if x.default is not None}
             if len(self._routines) > _MOST_ROUTINES:
                 self._routines.clear()
-            self._routines[key] = Routine.of(self.resources, Source(graph, defaults, (), updates))
+            self._routines[key] = Routine.of(
+                self.resources, Source(graph, defaults, (), dict(updates))
+            )
         return self._routines[key]
+
+
+def _updates(feeds: list[np.ndarray], targets: list[np.ndarray | None]) -> Updates:
+    positions = _overwritable(feeds)
+    return tuple((i, positions[id(x)]) for i, x in enumerate(targets) if id(x) in positions)
 
 
 def _overwritable(arrays: list[np.ndarray]) -> dict[int, int]:
@@ -94,15 +108,23 @@ def _overwritable(arrays: list[np.ndarray]) -> dict[int, int]:
     return {id(arrays[index]): index for index in alone if arrays[index].flags.writeable}
 
 
-def _handed_over(
-    results: list[np.ndarray], targets: list[np.ndarray | None], feeds: list[np.ndarray]
-) -> list[np.ndarray]:
+def _handed_over(results: list[np.ndarray], feeds: list[np.ndarray]) -> list[np.ndarray]:
     """Each result as an array of its own: never a feed, a weight or another result."""
-    taken = {id(array) for array in feeds}
-    for index, (result, target) in enumerate(zip(results, targets)):
-        if result is not target and (id(result) in taken or not result.flags.writeable):
+    taken = set(map(id, feeds))
+    for index, result in enumerate(results):
+        if id(result) in taken or not result.flags.writeable:
             results[index] = result.copy()
         taken.add(id(result))
+    return results
+
+
+def _handed_into(
+    results: list[np.ndarray], targets: list[np.ndarray | None], feeds: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Those that are not in their targets yet are set apart first, since a target may be a feed."""
+    apart = [index for index, result in enumerate(results) if result is not targets[index]]
+    for index, result in zip(apart, _handed_over([results[i] for i in apart], feeds)):
+        results[index] = result
     for index, (result, target) in enumerate(zip(results, targets)):
         if target is not None and result is not target:
             target[...] = result

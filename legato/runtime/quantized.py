@@ -7,7 +7,7 @@ lookups read it as it is stored. For any other reader it is decoded after all.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from legato.ir.window import Window
 from legato.legalize.rules import gguf
 from legato.legalize.rules.quantization import along, is_integer
 from legato.runtime.encodings import BLOCKS, WEIGHT, Weight
-from legato.runtime.kernels.dots import LEFT_BYTES
-from legato.runtime.ops.integers import CONV, MATMUL, bias_of
+from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
+from legato.runtime.ops.integers import CONV, MATMUL
 
 if TYPE_CHECKING:
     from legato.runtime.specialize import Specializer
@@ -28,6 +28,15 @@ OPS = {WEIGHT, MATMUL, CONV}
 _DECODERS = ("Cast", "DequantizeLinear", "DequantizePacked", BLOCKS)
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
+
+
+class _Sums(NamedTuple):
+    total: Tensor
+    factor: Tensor
+    bias: Tensor
+
+    def scaled(self) -> Tensor:
+        return self.total.astype(FLOAT32) * self.factor + self.bias
 
 
 def describe(g: Specializer, node: Node) -> None:
@@ -167,8 +176,24 @@ def _between_quantizers(g: Specializer, x: Tensor, w: Tensor, *bias: Tensor, nod
     if total is None:
         return None
     trailing = x.rank - 2 if is_conv else 0
-    y = total.astype(FLOAT32) * (parts[1] * along(g, scale, FLOAT32, trailing))
-    return y + along(g, bias[0], FLOAT32, trailing) if bias and bias[0] is not None else y
+    factor = parts[1] * along(g, scale, FLOAT32, trailing)
+    sums = _Sums(total, factor, along(g, bias[0] if bias else None, FLOAT32, trailing))
+    y = sums.scaled()
+    g.remember((_Sums, y), sums)
+    return y
+
+
+def _requantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
+    """A product's sums reach the next scale by one factor, and not by a division as well."""
+    is_rectified = x.made_by("Relu") is not None
+    sums = g.recall((_Sums, x.behind({"Relu"})))
+    if sums is None or not scale.is_constant or scale.size != 1 or scale.dtype != FLOAT32:
+        return None
+    if not 0 < scale.item() < math.inf or scale.item() == 1 or node.attrs.get("precision"):
+        return None
+    steps = _Sums(sums.total, sums.factor / scale.reshape(), sums.bias / scale.reshape()).scaled()
+    steps = g.op("Relu", steps) if is_rectified else steps
+    return g.op("QuantizeLinear", steps, g.const(1.0), *zero, **node.attrs)
 
 
 def _as_left(g: Specializer, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
@@ -242,6 +267,7 @@ _REWRITES: dict[str, Any] = {
     "Transpose": _transposed,
     "Gather": _looked_up,
     "MaxPool": _pooled,
+    "QuantizeLinear": _requantized,
     "MatMul": _between_quantizers,
     "Conv": _between_quantizers,
     "MatMulInteger": _matmul,

@@ -112,6 +112,7 @@ class Run:
         every = dataclasses.asdict(self.objective.options) | dataclasses.asdict(self.options)
         every |= {"batch_size": self.batch}
         free = {"suffix", "threads", "checkpoint_seconds"}
+        free |= {"precision"} if every["precision"] == "float32" else set()  # as older ones lack it
         free |= {"epochs"} if self.options.schedule == "constant" else set()
         return {"model": weights.fingerprint(self.module), "data": self.data.fingerprint()} | {
             key: listed(value) if key in ("wrt", "freeze", "of") else np.asarray(value).item()

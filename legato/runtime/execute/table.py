@@ -1,6 +1,7 @@
 """Runs a table of steps, on any number of threads, without coming back to Python in between."""
 
 import ctypes
+import struct
 import time
 from collections.abc import Sequence
 from enum import IntEnum
@@ -24,7 +25,7 @@ _YIELD = yield_address()
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
 _CLOCK = ctypes.cast(_clock, ctypes.c_void_p).value or 0
 _ERROR, _NOT_FINITE = Run.STATUS + Status.ERROR, Run.STATUS + Status.NOT_FINITE
-_FUEL = int(Run.FUEL)
+_FUEL, _TILE_BYTES = int(Run.FUEL), WORD * len(Tile)
 
 
 class Outcome(NamedTuple):
@@ -95,11 +96,10 @@ class Table:
             tile = state[tiles + number * len(Tile) :]
             tile[Tile.WORKER], tile[Tile.BASES] = number, start + WORD * first_base
             tile[Tile.STATUS] = start + WORD * Run.STATUS
-        self._run, self._fresh, self._bases = (
-            state[:tiles],
-            state[:tiles].copy(),
-            state[first_base:],
-        )
+        # For a small model, NumPy is too slow at writing a few words.
+        self._run, self._state = state[:tiles], state.data
+        self._run_bytes, self._fresh = self._run.data.cast("B"), self._run.tobytes()
+        self._bases, self._first_base = struct.Struct(f"{slots}q"), WORD * first_base
         self._tiles, self._prepared = start + WORD * tiles, (slots, threads)
 
     def run(self, bases: Sequence[int] = (0,), threads: int = 1, *, timed: bool = False) -> Outcome:
@@ -108,15 +108,16 @@ class Table:
         if self._prepared != (len(bases), threads):
             self._prepare(len(bases), threads)
         run, times = self._run, None
-        run[:], self._bases[:] = self._fresh, bases
+        self._run_bytes[:] = self._fresh
+        self._bases.pack_into(self._state, self._first_base, *bases)
         if timed:
             times = np.zeros(self.image.step_count, np.int64)
             clocking = _CLOCK, times.ctypes.data, time.perf_counter_ns()
             run[[Run.CLOCK, Run.TIMES, Run.LAST_TIME]] = clocking
-        launch(self._worker, self._start, self._tiles, WORD * len(Tile), threads)
+        launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         while run.item(_FUEL) < 0 and not run.item(_ERROR):  # a loop has paused
             run[Run.STARTED], run[Run.FUEL], run[Run.OFFERS :] = 0, FUEL, 0
-            launch(self._worker, self._start, self._tiles, WORD * len(Tile), threads)
+            launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         seconds = None if times is None else times / 1e9
         return Outcome(run.item(_ERROR), run.item(_NOT_FINITE) != 0, seconds)
 

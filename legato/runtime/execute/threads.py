@@ -11,6 +11,7 @@ from types import ModuleType
 from legato.ir import cgroups
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_callable = functools.cache(_KERNEL)
 
 # numba's workqueue layer aborts the process if two callers enter it at once.
 _region_in_use = threading.Lock()
@@ -24,6 +25,7 @@ def _may_be_forked() -> bool:
 
 # GNU OpenMP aborts or hangs in the child of a process that has used it.
 _forked = _may_be_forked()
+_has_result = False
 
 
 def _note_fork() -> None:
@@ -35,11 +37,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def use_numba_from_now() -> None:
+    """It takes a quarter of a second to load, which a process's first result does not wait for."""
+    global _has_result
+    _has_result = True
+
+
 def launch(function: int, args: int, tiles: int, tile_bytes: int, threads: int) -> None:
     """Call a kernel once on each thread, with consecutive tiles, and wait for all the calls."""
     if threads == 1:
-        return _KERNEL(function)(args, tiles)
-    if not _forked and _region_in_use.acquire(blocking=False):
+        return _callable(function)(args, tiles)
+    if _has_result and not _forked and _region_in_use.acquire(blocking=False):
         try:
             parallel = _numba_region()
             if parallel and threads <= parallel.pool_size():

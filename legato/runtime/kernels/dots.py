@@ -35,6 +35,15 @@ def per_word(dtype: DTypeLike) -> int:
     return word(dtype).itemsize // np.dtype(dtype).itemsize
 
 
+def bias_of(dtype: DType) -> int:
+    """An unsigned weight stands for itself less this."""
+    return 128 if dtype == np.uint8 else 0
+
+
+def as_signed(weights: np.ndarray) -> np.ndarray:
+    return (weights ^ np.uint8(128)).view(np.int8) if bias_of(weights.dtype) else weights
+
+
 def _whole(words: Value) -> Value:
     return words
 

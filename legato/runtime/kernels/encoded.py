@@ -161,7 +161,7 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
         k.leave()
 
     def target(j: Value, adds: Value) -> Target:
-        return Target(args.c + j, args.c_rows + first, adds)
+        return Target(args.c + j, args.c_rows + first, adds, Pointer.at(k.constant(0), FLOAT32), j)
 
     if not is_transposed:
         left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)

@@ -83,6 +83,7 @@ class Result(NamedTuple):
     rows: ArrayLike | Nest
     batches: ArrayLike | Nest = Nest()
     plane: Size = 0
+    finish: Any = 0  # the table of `finish.py`, if its sums are to go through one
 
 
 class _Stack(NamedTuple):
@@ -120,6 +121,7 @@ class _Arguments(NamedTuple):
     b_columns: Offsets
     c: _Stack
     c_rows: Offsets
+    finish: Data
     scratch: _Scratch
 
 
@@ -155,7 +157,7 @@ def call(
         a=stack(a), a_rows=a_rows, a_depth=a_depth, c=stack(c), c_rows=offsets(c.rows),
         b=stack(b), b_depth=offsets(Nest() if isinstance(b, Packed) else b.rows),
         b_columns=offsets(Nest() if isinstance(b, Packed) else b.columns),
-        scratch=_Scratch(scratch, *_scratch_tables(dtype)),
+        finish=c.finish, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
     return Call(kernel(gemm, element.name), [arguments])
 
@@ -308,7 +310,8 @@ def gemm(k: Kernel, element: str) -> None:
                 copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
             stride = where(packed, minimum(n - j, width), width)
             data = _either(packed, b + (j * depth + d * stride), scratch.data)
-            target = Target(c + j, args.c_rows + i, adds=along_depth | (d > 0))
+            finish = Pointer.at(where(d + deep >= depth, args.finish.address, 0), dtype)
+            target = Target(c + j, args.c_rows + i, along_depth | (d > 0), finish, j)
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
             multiply(k, element, left, Panel(data, stride, columns, deep), target, rows, *ahead)
 

@@ -268,12 +268,18 @@ class _Loop:
     def _sweep(self, row: _Point, start: Value, stop: Value, do: Callable[[_Point], None]) -> None:
         """Go along a row in wide steps, and then through the rest under a mask."""
         k = self.k
-        edge = start + maximum(stop - start, 0) // self.wide * self.wide
+        edge = start + (maximum(stop - start, 0) & -self.wide)
         for column in k.range(start, edge, self.wide):
             do(row.at(column, self.wide, None))
         if self.wide > 1:
             for column in k.range(edge, stop, self.lanes):
-                do(row.at(column, self.lanes, k.first(stop - column, self.lanes)))
+                do(
+                    row.at(
+                        column,
+                        self.lanes,
+                        k.iota(self.lanes, np.int32) < (stop - column).astype(np.int32),
+                    )
+                )
 
     def _widths(self) -> tuple[int, int]:
         """The lanes of a wide step and of a masked one. Several vectors at a time hide latency."""

@@ -15,10 +15,11 @@ Nothing needs to be aligned, and C must not overlap A or B.
 
 from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum
-from legato.runtime.kernels import dots
+from legato.runtime.kernels import dots, finish
 
 HEIGHT = 6  # rows in a block of registers
 _HEIGHTS = (HEIGHT, 2, 1)  # the lower ones take the remainder
@@ -47,6 +48,8 @@ class Target(NamedTuple):
     data: Pointer
     rows: Pointer
     adds: Value  # whether the product is added to what C holds
+    finish: Pointer  # the table of `finish.py`, or null
+    column: Value  # the panel's first, for that
 
 
 class Block(NamedTuple):
@@ -115,5 +118,10 @@ def _multiply_block(
         with k.when(c.adds):
             for i, v in block:
                 sums[i, v].value += (targets[i] + v * lanes).load(lanes, masks.get(v))
+        if a.data.dtype == np.float32:
+            with k.when(c.finish.address != 0):
+                for i, v in block:
+                    total, column = sums[i, v], c.column + v * lanes
+                    total.value = finish.finished(total.value, c.finish, column)
         for i, v in block:
             (targets[i] + v * lanes).store(sums[i, v].value, masks.get(v))

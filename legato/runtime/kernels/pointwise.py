@@ -69,6 +69,9 @@ OPS: dict[str, Callable[..., Value]] = {
     "Relu": lambda x: maximum(x, 0),
     "Max": maximum,
     "Min": minimum,
+    # With a second operand that is known not to be NaN.
+    "Max.number": lambda x, bound: where(bound > x, bound, x),
+    "Min.number": lambda x, bound: where(bound < x, bound, x),
     "Floor": Value.floor,
     "Round": Value.round,
     "Sqrt": Value.sqrt,

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from legato.ir.window import Window
-from legato.runtime.alignment import aligned
 from legato.runtime.kernels import dots
-from legato.runtime.ops import winograd
+from legato.runtime.ops import depthwise, winograd
 from legato.runtime.ops.products import joined, multiply
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.views import Axis, Level, View, coalesced, offsets
+from legato.runtime.planning.views import Axis, Level, View, coalesced
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, is_fixed, typical
 
@@ -112,7 +109,7 @@ def correlate(
         reads = replace(x, axes=(batch, group, (), *starts, channel, *taps))
         if is_gradient and (w.axes[0] != ((groups, filters),) or max(map(len, w.axes)) > 1):
             w = work.copy(formulas.load(w), (2, *range(3, len(w.axes)), 0, 1))
-        result = (_summed if is_gradient else _folded)(work, reads, w)
+        result = (depthwise.by_rows if is_gradient else depthwise.by_taps)(work, reads, w)
         result = work.move(
             result, lambda view: view.reshape((x.shape[0], groups * filters, *counts))
         )
@@ -137,45 +134,3 @@ def correlate(
         replace(target, axes=((), planes, result_rows, columns)),
     )
     return formulas.load(target)
-
-
-def _folded(work: Worklist, reads: View, w: View) -> Formula:
-    """`reads` is (batch, group, 1, positions..., channel, taps...)."""
-    depth, rank = len(w.axes) - 2, len(w.axes)
-    shape = (reads.shape[0], *w.shape[:2], *reads.shape[3:-depth])
-    if not (w.is_weight and is_fixed(*w.shape)):
-        w = work.copy(formulas.load(w), (*range(2, rank), 0, 1))
-    else:
-        w = w.transpose((*range(2, rank), 0, 1))
-        w = View.of(work.shared(_copied, w.buffer.array, w.offset, w.axes)).transpose(
-            (rank - 2, rank - 1, *range(depth))
-        )
-    left = replace(reads, axes=reads.axes[:-depth]).expand(shape)
-    right = replace(w, axes=(*w.axes[:2], *[()] * (depth - 1))).expand(shape)
-    taps = offsets(joined(*reads.axes[-depth:])), offsets(joined(*w.axes[2:]))
-    return _sum_of_products(*map(formulas.tap, (left, right), taps))
-
-
-def _sum_of_products(x: Formula, w: Formula) -> Formula:
-    assert x.taps
-    dtype = dots.word(x.dtype)
-    return formulas.fold(
-        "Add", x.taps.size, formulas.apply("Mul", x.astype(dtype), w.astype(dtype))
-    )
-
-
-def _copied(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
-    return aligned(View(View.of(array).buffer, offset, axes).numpy().copy())
-
-
-def _summed(work: Worklist, reads: View, w: View) -> Formula:
-    """The same for a large kernel: fold each of its rows, and sum those in a single pass."""
-    depth = len(w.axes) - 2
-    shape = (reads.shape[0], *w.shape[:2], *reads.shape[3:-1])
-    right = replace(w, axes=(*w.axes[:2], *[()] * (depth - 1), *w.axes[2:]))
-    rows = [
-        formulas.tap(replace(view, axes=view.axes[:-1]).expand(shape), offsets(view.axes[-1]))
-        for view in (reads, right)
-    ]
-    folded = _sum_of_products(*rows)
-    return work.reduce("Add", folded, range(len(shape) - depth + 1, len(shape)))

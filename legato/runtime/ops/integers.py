@@ -1,9 +1,8 @@
-"""Products of bytes with exact 32-bit sums. An unsigned weight stands for itself less 128."""
+"""Products of bytes with exact 32-bit sums."""
 
 import numpy as np
 
 from legato.ir import Node
-from legato.ir.dtypes import INT32
 from legato.ir.window import Window
 from legato.runtime.kernels import dots
 from legato.runtime.ops import convolution, products
@@ -16,11 +15,6 @@ from legato.runtime.sizes import Size, divides
 
 MATMUL, CONV = "legato::ByteMatMul", "legato::ByteConv"
 _PER_WORD = dots.per_word(dots.LEFT_BYTES)
-
-
-def bias_of(dtype: np.dtype) -> int:
-    """What a weight of this type is taken to be less."""
-    return 128 if dtype == np.uint8 else 0
 
 
 @translation(MATMUL)
@@ -51,10 +45,7 @@ def conv(translator: Translator, node: Node) -> Formula:
         fill = formulas.load(translator.stored(zero).reshape(()))
         source = convolution.grouped(work, translator[x], 1, groups)
         padded = work.pad(source, before, after, fill, (0, *spatial, 1, 2))
-    if is_folded:
-        filters = View.of(work.shared(_widened, w.numpy()))
-    else:
-        filters = _weights(work, w.numpy(), 1, extra)
+    filters = _weights(work, w.numpy(), 1, extra)
     filters = filters.reshape((groups, w.shape[0] // groups, *filters.shape[1:]))
     counts: tuple[Size, ...] = window.output(x.shape[2:])
     return convolution.correlate(work, padded, filters, window, counts, None)
@@ -74,8 +65,4 @@ def _weights(work: Worklist, array: np.ndarray, axis: int, extra: int) -> View:
 
 def _lengthened(array: np.ndarray, axis: int, extra: int) -> np.ndarray:
     widths = [(0, extra if index == axis else 0) for index in range(array.ndim)]
-    return np.pad(array, widths, constant_values=bias_of(array.dtype))
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(INT32) - bias_of(array.dtype)
+    return np.pad(array, widths, constant_values=dots.bias_of(array.dtype))

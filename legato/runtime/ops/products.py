@@ -17,7 +17,7 @@ from legato.runtime.kernels import dots, gemm
 from legato.runtime.ops import words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
+from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task, Tiles
 from legato.runtime.planning.views import (
     Axis,
     Buffer,
@@ -155,9 +155,7 @@ def _packed(work: Worklist, b: View) -> gemm.Packed:
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
     view = View(View.of(array).buffer, offset, axes)
     require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
-    matrices = view.numpy()
-    if matrices.dtype == np.uint8:
-        matrices = matrices ^ np.uint8(0x80)
+    matrices = dots.as_signed(view.numpy())
     if matrices.itemsize < 4:
         word = FLOAT32 if matrices.dtype == BFLOAT16 else INT32
         matrices = np.ascontiguousarray(matrices.mT).view(word).mT
@@ -169,10 +167,10 @@ def work_of(m: Size, depth: Size, n: Size) -> Size:
     return (m + _ROWS_PER_READ) * depth * n // _PRODUCTS_PER_OPERATION
 
 
-def _add(
-    work: Worklist, a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result,
+def _task(
+    a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result,
     along_depth: bool, **fields: Any,
-) -> None:  # fmt: skip
+) -> Task:  # fmt: skip
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     extent, element = batches * (depth if along_depth else m), a.buffer.element
     scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
@@ -181,12 +179,11 @@ def _add(
         options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
         return [gemm.call(element, matrix(a), right, c, Place(scratch), **options)]
 
-    task = Task(
-        kind="product" if element == dtype else f"product of {element}", origin=work.origin,
+    return Task(
+        kind="product" if element == dtype else f"product of {element}",
         bands=extent, work=batches * planes * work_of(m, depth, n), calls=calls, scratch=scratch,
         flops=2 * batches * planes * m * depth * n * dots.per_word(element), **fields,
     )  # fmt: skip
-    work.add(task)
 
 
 def dense(view: View, axis: int) -> Access:
@@ -199,12 +196,22 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     right = _packed(work, b) if is_packed else matrix(b)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
-    _add(
-        work, a, b, right, result(c, c.place), along_depth=False,
-        reads=[dense(a, 2), Access(right.data.buffer.owner)], write=dense(c, 2),
-        tiles=tiles(work, a.shape, n, is_packed, dtype),
-        sharing=sharing or Sharing(follows=is_attention or is_small),
-    )  # fmt: skip
+    fields: dict[str, Any] = {
+        "origin": work.origin,
+        "reads": [dense(a, 2), Access(right.data.buffer.owner)],
+        "tiles": tiles(work, a.shape, n, is_packed, dtype),
+        "sharing": sharing or Sharing(follows=is_attention or is_small),
+    }
+
+    def finished(matrix: View, table: View) -> Task:
+        target = replace(matrix, axes=((), (), *matrix.axes))
+        into = result(target, target.place)._replace(finish=table.place)
+        return _task(a, b, right, into, along_depth=False, write=dense(target, 2), **fields)
+
+    can_finish = dtype == FLOAT32 and batches == planes == 1 and c.is_whole and is_fixed(n)
+    finisher = Finisher(n, finished) if can_finish else None
+    into = result(c, c.place)
+    work.add(_task(a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields))
 
 
 def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
@@ -242,7 +249,9 @@ def _add_along_depth(
 ) -> None:
     """Its bands are steps in depth, and each tile adds its share to `total`."""
     n = b.shape[3]
-    _add(
-        work, a, b, matrix(b), total, along_depth=True, reads=[dense(a, 3), dense(b, 2)],
+    task = _task(
+        a, b, matrix(b), total, along_depth=True, reads=[dense(a, 3), dense(b, 2)],
         write=Access(total.data.buffer), tiles=Tiles(height, n, n), sharing=sharing,
+        origin=work.origin,
     )  # fmt: skip
+    work.add(task)

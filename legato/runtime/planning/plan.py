@@ -15,6 +15,7 @@ from legato.runtime.codegen.control import leaves
 from legato.runtime.execute.layout import Jump, Step, image
 from legato.runtime.execute.table import Table
 from legato.runtime.planning.arena import Layout
+from legato.runtime.planning.finishing import with_finishes
 from legato.runtime.planning.schedule import PlannedStep, schedule
 from legato.runtime.planning.tasks import Turn
 from legato.runtime.planning.views import Place
@@ -35,7 +36,7 @@ class Draft:
 
     def __init__(self, work: Worklist) -> None:
         self.work = work
-        self.steps = _with_fills(schedule(work.tasks, work.threads), work)
+        self.steps = _with_fills(schedule(with_finishes(work), work.threads), work)
         self.grids = [step.grid(work.threads) for step in self.steps]
         self.layout = Layout(self.steps, self.grids, work.threads)
         if is_fixed(self.layout.size):

@@ -188,7 +188,8 @@ def _schedule_between_turns(tasks: Iterable[Task], threads: int) -> list[Planned
         is_free = is_small or target.slot is not None  # to make it early costs no memory
         may_move = step and (is_free or position - opened[step] < _FARTHEST_MOVE)
         if not (step and may_move and step.admit(task, threads)):
-            behind = (step.order if step else (-1,)) if is_small else ()
+            anchor = step or last_write.get(target)  # a border should not open its buffer early
+            behind = (anchor.order if anchor else (-1,)) if is_small else ()
             step = PlannedStep(task, (*(behind if len(behind) < _DEEPEST else ()), len(steps)))
             steps.append(step)
             opened[step] = position

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from legato.runtime.codegen import Call
-from legato.runtime.planning.views import (
-    Buffer,
-)
+from legato.runtime.planning.views import Buffer, View
 from legato.runtime.sizes import Size, is_fixed
 
 
@@ -48,6 +46,13 @@ class Sharing(NamedTuple):
     chains: Size = 0  # if its bands form so many chains, each of which one worker must do in order
 
 
+class Finisher(NamedTuple):
+    """Of a task whose result is a whole matrix of float32, which its kernel could `finish`."""
+
+    columns: int
+    task: Callable[[View, View], Task]  # the same, into another matrix and with a table
+
+
 ALONE = Sharing(follows=False, leads=False)
 
 
@@ -67,6 +72,7 @@ class Task:
     tiles: Tiles | None = None
     sharing: Sharing = field(default=Sharing())
     scratch: Buffer | None = None  # that each worker needs for itself
+    finisher: Finisher | None = field(default=None, repr=False)
 
     @property
     def written(self) -> list[Buffer]:

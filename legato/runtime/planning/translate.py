@@ -130,6 +130,8 @@ class Translator:
             base = args[0].astype(dtypes.accumulator(args[0].dtype))
             multiply = functools.partial(formulas.apply, "Mul")
             return functools.reduce(multiply, [base] * int(last.item())).astype(args[0].dtype)
+        if op in ("Max", "Min") and last.is_constant and last.size == 1 and last.is_float:
+            op += "" if math.isnan(last.item()) else ".number"
         divides = op in ("Div", "Mod") and not node.output.is_float
         parameters = (self.work.error("integer division by zero"),) if divides else ()
         if variant := node.attrs.get("fmod") or node.attrs.get("direction"):

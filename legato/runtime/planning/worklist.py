@@ -23,6 +23,7 @@ PARTS_PER_THREAD = 4  # so that a thread that was held up is not waited for
 _LONGEST_SUM = 2048  # terms that are added one by one, as far as partial sums can limit that
 _SHORTEST_SUM = 8  # terms that are worth a partial sum
 _MOST_PARTS = 1024
+_FEW_LANES = 8
 
 
 class Fault(NamedTuple):
@@ -120,7 +121,7 @@ class Worklist:
         if crosses and formula.dtype.itemsize in transpose.ITEMSIZES:
             self.add(transposition(self.origin, self.store(formula), target))
         else:
-            self.add_loop(Loop(recipe, target.place, merged(loops)))
+            self.add_loop(Loop(recipe, target.place, _longer_inside(merged(loops), source)))
 
     def pad(
         self, formula: Formula, before: Sequence[Size], after: Sequence[Size], value: Formula,
@@ -241,6 +242,15 @@ def axis_order(formula: Formula) -> list[int]:
         if axis not in order:  # it has size 1
             order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
     return order
+
+
+def _longer_inside(loops: list[Level], source: int) -> list[Level]:
+    """A few channels that are gathered cost more than a row that is scattered."""
+    *outer, middle, inner = [Level(1, ()), *loops]
+    is_turned = outer and middle.strides[source] == 1 and inner.strides[source] not in (0, 1)
+    if is_turned and typical(inner.size) < _FEW_LANES < typical(middle.size):
+        return [*outer[1:], inner, middle]
+    return loops
 
 
 def _cropped(width: Size) -> Size:

@@ -1,0 +1,107 @@
+"""Drops each loop that the kernel before it can do in registers, as `kernels/finish.py` says."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from legato.ir.dtypes import FLOAT32
+from legato.runtime.kernels import finish
+from legato.runtime.planning.loops import Loop, LoopTask
+from legato.runtime.planning.tasks import Task, Turn
+from legato.runtime.planning.views import Level, View, coalesced
+from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import divides
+
+_FARTHEST = 16  # tasks between the two
+_AFFINE, _BOUNDS = ("Add", "Mul"), ("Relu", "Max.number", "Min.number")
+
+
+def with_finishes(work: Worklist) -> list[Task]:
+    uses = Counter(
+        buffer for task in work.tasks for buffer in (*(x.buffer for x in task.reads), *task.written)
+    )
+    tasks: list[Task] = []
+    for task in work.tasks:
+        if isinstance(task, LoopTask) and (index := _maker(tasks, task)) is not None:
+            is_only_reader = uses[tasks[index].write.buffer] == 2
+            if is_only_reader and (merged := _merged(work, tasks[index], task.loop)):
+                tasks[index] = merged
+                continue
+        tasks.append(task)
+    return tasks
+
+
+def _maker(tasks: Sequence[Task], loop: LoopTask) -> int | None:
+    """The task that makes the loop's operand, if that could as well write the loop's result."""
+    read = {x.buffer for x in loop.reads}
+    for index in range(len(tasks))[: -_FARTHEST - 1 : -1]:
+        task = tasks[index]
+        touched = (*(x.buffer for x in task.reads), *task.written)
+        if isinstance(task, Turn) or loop.write.buffer in touched:
+            return None
+        if task.write.buffer in read:
+            return index if task.finisher and task.write.buffer.slot is None else None
+    return None
+
+
+def _merged(work: Worklist, task: Task, loop: Loop) -> Task | None:
+    assert task.finisher
+    sums, columns, recipe = task.write.buffer, task.finisher.columns, loop.recipe
+    source = [view.buffer for view in recipe.views].index(sums) + 1
+    *outer, inner = loop.levels
+    is_in_order = coalesced((x.size, x.strides[source]) for x in loop.levels) == ((sums.size, 1),)
+    is_plain = not loop.combine and not loop.scatters and loop.places[source].offset == 0
+    if not (is_in_order and is_plain and inner.strides[0] == 1 and divides(columns, inner.size)):
+        return None
+    if (steps := _steps(loop, source, columns)) is None:
+        return None
+    outer.append(Level(inner.size // columns, (columns,)))
+    rows = coalesced((level.size, level.strides[0]) for level in outer)
+    target = View(loop.target.buffer, loop.target.offset, (rows, coalesced([(columns, 1)])))
+    ops, constants = tuple(op for op, _ in steps), [constant for _, constant in steps]
+    return task.finisher.task(target, View.of(work.shared(_table, ops, columns, *constants)))
+
+
+def _steps(loop: Loop, source: int, columns: int) -> list[tuple[str, Any]] | None:
+    """The formula as a chain of ops, each with a constant, in which no bound precedes a sum."""
+    instructions, steps = loop.recipe.instructions, []
+    at = instructions[loop.recipe.result]
+    while at.dtype == FLOAT32.name and at.op in (*_AFFINE, *_BOUNDS):
+        args = [instructions[arg] for arg in at.args]
+        if at.op in _AFFINE and args[0].op == "Load" and args[0].source != source:
+            args.reverse()
+        constant = np.zeros((), FLOAT32) if at.op == "Relu" else None
+        if at.op != "Relu" and args[1].op == "Load":
+            constant = _by_column(loop, args[1].source, columns)
+        if constant is None or (at.op in _BOUNDS and any(op in _AFFINE for op, _ in steps)):
+            return None
+        steps.insert(0, (at.op, constant))
+        at = args[0]
+    is_chain = (at.op, at.source, at.dtype) == ("Load", source, FLOAT32.name)
+    return steps if is_chain else None
+
+
+def _by_column(loop: Loop, source: int, columns: int) -> np.ndarray | None:
+    """An operand that is one moderate number, or one for each column."""
+    place, (*outer, inner) = loop.places[source], loop.levels
+    array = place.buffer.array
+    if array is None or place.offset != 0 or any(level.strides[source] != 0 for level in outer):
+        return None
+    is_vector = (inner.size, inner.strides[source], array.size) == (columns, 1, columns)
+    if not (array.size == 1 or (is_vector and array.flags.c_contiguous)):
+        return None
+    return array if (np.abs(array) < 2.0**32).all() else None
+
+
+def _table(ops: tuple[str, ...], columns: int, *constants: np.ndarray) -> np.ndarray:
+    scales, shifts, bounds = np.ones(columns), np.full(columns, -0.0), np.array([-np.inf, np.inf])
+    for op, constant in zip(ops, (each.ravel() for each in constants)):
+        if op == "Add":
+            shifts += constant
+        elif op == "Mul":
+            scales, shifts = scales * constant, shifts * constant
+        else:
+            bounds = (np.minimum if op == "Min.number" else np.maximum)(bounds, constant)
+    return finish.table(scales, shifts, *bounds)
