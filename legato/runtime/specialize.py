@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Graph, Module, Node, Tensor, dims, dtypes, inference, primitives
+from legato.ir import Graph, Module, Node, Tensor, dims, dtypes, inference, primitives, traits
 from legato.ir.dims import Dim, Symbol
 from legato.ir.graph import needed
 from legato.ir.tensor import UnknownValue
@@ -211,6 +211,14 @@ class Specializer(Lowerer):
         if x.rank != len(shape) or False in map(dims.equal, x.shape, shape):
             raise ModelError(f"expected the shape {dims.show(shape)}, not {dims.show(x.shape)}")
         return x
+
+    def _shortcut(self, node: Node) -> Sequence[Tensor | None] | None:
+        """A gradient sums over what might have been broadcast. Mostly it turns out not to be."""
+        x, y = node.input(0), node.output
+        is_sum = node.op == "ReduceSum" and x is not None and all(map(self.is_sized, (x, y)))
+        if is_sum and x is not None and x.size == y.size != 0:
+            return [self.reshape(x.behind(traits.RESHAPES), y.shape)]
+        return super()._shortcut(node)
 
     def _folded(self, node: Node) -> list[Tensor | None] | None:
         y = node.outputs[0] if len(node.outputs) == 1 else None
