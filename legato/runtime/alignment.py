@@ -34,7 +34,7 @@ def lasting_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if not _SMALL_CONSTANT // 2 <= size <= _CHUNK // 4:
         return aligned_empty(shape, dtype)
     with _cutting:
-        memory = _Chunk.memory and _Chunk.memory()
+        memory = None if _Chunk.memory is None else _Chunk.memory()
         if memory is None or _Chunk.used + size + CACHE_LINE > _CHUNK:
             memory = np.empty(_CHUNK, np.uint8)
             _Chunk.memory, _Chunk.used = weakref.ref(memory), 0

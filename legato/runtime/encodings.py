@@ -28,7 +28,7 @@ class Weight(NamedTuple):
     @classmethod
     def of(cls, x: Tensor | None) -> Weight | None:
         node = None if x is None else x.made_by(WEIGHT)
-        return node and cls(**node.attrs, inputs=node.inputs)
+        return None if node is None else cls(**node.attrs, inputs=node.inputs)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -189,7 +189,7 @@ def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np
         scales, codes, offsets = (None if part is None else part.value for part in parts)
         return [scales, np.asarray(codes, np.int8), offsets]
 
-    _, size, decode = gguf.FORMATS[format]
+    size, decode = gguf.FORMATS[format][1:]
     blocks = x.reshape(-1, size)
     pieces = [decoded(blocks[i : i + _GGUF_BLOCKS]) for i in range(0, len(blocks), _GGUF_BLOCKS)]
     scales, codes, offsets = (

@@ -213,7 +213,8 @@ def _sums(g: Specializer, w: Tensor, outputs: int) -> Tensor:
 
 
 def _summed(w: np.ndarray, outputs: int) -> np.ndarray:
-    return np.sum(w, tuple(axis for axis in range(w.ndim) if axis != outputs), INT32)
+    others = tuple(axis for axis in range(w.ndim) if axis != outputs)
+    return np.asarray(np.sum(w, others, INT32))
 
 
 def _takes_bytes(x: Tensor, w: Tensor) -> bool:

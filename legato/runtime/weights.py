@@ -61,7 +61,7 @@ def map_from_disk(graph: Graph) -> None:
             starts = []
             for x in moved:
                 starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
-                file.write(np.ravel(x.numpy()).view(np.uint8))
+                file.write(np.ravel(x.numpy()).view(np.uint8).data)
             file.flush()
             mapped = np.asarray(np.memmap(file, np.uint8, "r"))
         for x, start in zip(moved, starts):

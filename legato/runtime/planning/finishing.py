@@ -66,7 +66,8 @@ def _merged(work: Worklist, task: Task, loop: Loop) -> Task | None:
 
 def _steps(loop: Loop, source: int, columns: int) -> list[tuple[str, Any]] | None:
     """The formula as a chain of ops, each with a constant, in which no bound precedes a sum."""
-    instructions, steps = loop.recipe.instructions, []
+    instructions = loop.recipe.instructions
+    steps: list[tuple[str, Any]] = []
     at = instructions[loop.recipe.result]
     while at.dtype == FLOAT32.name and at.op in (*_AFFINE, *_BOUNDS):
         args = [instructions[arg] for arg in at.args]

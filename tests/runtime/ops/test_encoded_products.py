@@ -132,7 +132,7 @@ def test_any_other_reader_gets_the_decoded_weight():
         places = Squeeze(found, first)
         chosen = Gather(x, places)
         late = MatMul(chosen, w)
-        looped = Loop(two, "", late) <body = step (int64 i, bool go, float[a, 48] old) => (go, new) {
+        looped = Loop(two, "", late) <body = g (int64 i, bool go, float[a, 48] old) => (go, new) {
             more = MatMul(chosen, w)
             new = Add(old, more)
         }>
