@@ -10,10 +10,10 @@ from typing import Any
 import onnx
 from numpy.typing import DTypeLike
 
-from legato.api.running import OwnRunner
 from legato.autodiff.options import Patterns, StepOptions
 from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
+from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, Kept, convert
 from legato.errors import about
 from legato.frontends import files, writer

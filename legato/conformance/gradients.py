@@ -16,6 +16,7 @@ from legato.conformance.difference import Difference
 from legato.conformance.engines import Runtime
 from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Report, Trial
+from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, convert
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends.arrays import Arrays
@@ -121,7 +122,9 @@ class _Slopes:
         if not used:
             raise UnsupportedError(f"{some(list(seeds))} does not depend on {some(wrt)}")
         backward = _backward(exposed.module, used, list(seeds))[1]
-        self.program = Program(convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True)))
+        self.program = Program(
+            convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True), OwnRunner())[0]
+        )
         self.seeds, self.feeds = _widened(seeds), _widened(exposed.feeds | _cotangents(seeds))
         self.random = np.random.default_rng(1)
         results = dict(zip(self.program.outputs, self.program.run(self.feeds)))

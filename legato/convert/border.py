@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -24,7 +24,7 @@ def _require(names: Iterable[str], known: Collection[str], kind: str) -> None:
 
 
 def _ends(graph: Graph) -> list[str]:
-    return [str(x.name) for x in (*graph.inputs, *graph.outputs)]
+    return [str(x.name) for x in graph.inputs] + [str(y.name) for y in graph.outputs]
 
 
 def _read(graph: Graph) -> set[Tensor]:
@@ -81,7 +81,7 @@ def without_unused(cut: Graph, whole: Graph) -> Graph:
     return replace(cut, inputs=[x for x in cut.inputs if x not in gone])
 
 
-def unlisted(graph: Graph, kinds: Collection[DType], spared: Collection[str] = ()) -> Graph:
+def unlisted(graph: Graph, kinds: Container[object], spared: Collection[str] = ()) -> Graph:
     """With weights in place of those inputs that have a stored value of one of these types."""
     twins = {
         x: Tensor.holding(x.default, x.name)

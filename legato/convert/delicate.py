@@ -33,11 +33,12 @@ _SHALLOW = 4  # a product no deeper than this is geometry, or positions times fr
 _ANGLE = "it computes an angle for Sin, Cos or Tan"
 _BOXES = "it leads into NonMaxSuppression"
 _INDEX = "it computes an index, a size or a coordinate"
+_WHOLE = ("Ceil", "Floor", "Round")
 # By op, the inputs that must be exact, and why.
 _EXACT: dict[str, tuple[slice, str]] = {
     **dict.fromkeys(("Sin", "Cos", "Tan"), (slice(1), _ANGLE)),
     "NonMaxSuppression": (slice(None), _BOXES),
-    **dict.fromkeys(("Floor", "Ceil", "Round", "Mod", "Range"), (slice(None), _INDEX)),
+    **dict.fromkeys((*_WHOLE, "Mod", "Range"), (slice(None), _INDEX)),
     **dict.fromkeys(("Resize", "Upsample"), (slice(1, None), _INDEX)),
     **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool"), (slice(1, 2), _INDEX)),
     "OneHot": (slice(2), _INDEX),
@@ -101,6 +102,8 @@ def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
     for node in nodes:
         is_index = node.op in traits.CASTS and node.output.known_dtype in dtypes.INTEGERS
         where, reason = (slice(1), _INDEX) if is_index else _EXACT.get(node.op, (slice(0), ""))
+        if node.op == "Sub" and any(x.node and x.node.op in _WHOLE for x in node.inputs):
+            where, reason = slice(None), _INDEX  # the fraction between two indices
         if exact := [x for x in node.inputs[where] if x is not None and x.is_float]:
             starts[reason] += exact
             found |= {} if node.op in _TAKE_HALVES_OF_DATA else {node: reason}
@@ -133,7 +136,7 @@ def _spectra(nodes: list[Node]) -> Reasons:
 def _behind(nodes: list[Node], tensors: list[Tensor], passes: Callable[[Node], bool]) -> list[Node]:
     """The nodes that floats pass on their way to some tensors, into and out of subgraphs too."""
     links = _links(nodes)
-    seen, waiting, found = set(tensors), list(tensors), {}
+    seen, waiting, found = set(tensors), list(tensors), dict[Node, None]()
     while waiting:
         x = waiting.pop()
         sources = links.get(x, [])

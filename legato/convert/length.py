@@ -34,7 +34,7 @@ class LengthMender(Mender):
                 for p in node.inputs[1:3]
             ]
             others = (p if p is None else p.astype(np.int64) for p in node.inputs[3:])
-            return replace(node, inputs=(x, *bounds, *others))  # type: ignore[arg-type]
+            return replace(node, inputs=(x, *bounds, *others))
         return super()._mended(node)
 
     def _positions(self, indices: Tensor, size: Dim) -> Tensor:

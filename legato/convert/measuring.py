@@ -87,7 +87,7 @@ def _magnitude(array: np.ndarray) -> float:
 
 
 def _out_of_range(graph: Graph, values: Values, dtype: DType) -> Reasons:
-    info, readers, found = ml_dtypes.finfo(dtype), users(graph.walk()), {}
+    info, readers, found = ml_dtypes.finfo(dtype), users(graph.walk()), Reasons()
     for x, array in values.items():
         size = _magnitude(array) if x.is_float else 0
         if size > float(info.max) / _HEADROOM or 0 < size < float(info.smallest_normal):

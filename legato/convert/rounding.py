@@ -51,7 +51,7 @@ class _Widener(Lowerer):
     verbatim = True
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
-        halves = {x.known_dtype for x in node.inputs if x is not None} & dtypes.HALVES
+        halves = {x.dtype for x in node.inputs if x is not None and x.known_dtype in dtypes.HALVES}
         if not halves or node.op in (*traits.CASTS, "BitCast") or node.subgraphs():
             return super().add(node, verbatim)
         if node.domain or node.is_legacy or any(x.known_dtype is None for x in node.reads()):

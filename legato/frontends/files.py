@@ -51,8 +51,8 @@ def weight_bytes(graph: Graph) -> int:
 
 
 def _size(module: Module) -> int:
-    messages = (module.header, *module.functions.values())
-    return weight_bytes(module.graph) + sum(message.ByteSize() for message in messages)
+    functions = sum(function.ByteSize() for function in module.functions.values())
+    return weight_bytes(module.graph) + functions + module.header.ByteSize()
 
 
 def save_module(module: Module, path: Path, external_data: bool | None = None) -> None:

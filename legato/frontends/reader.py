@@ -129,11 +129,12 @@ def _has_notes(tensor: onnx.TensorProto) -> bool:
     return bool(tensor.doc_string or tensor.metadata_props)
 
 
+def _only(message: Any, *kept: str) -> Any:
+    return type(message)(**{f.name: value for f, value in message.ListFields() if f.name in kept})
+
+
 def _notes(tensor: onnx.TensorProto) -> onnx.TensorProto:
-    notes = onnx.TensorProto(name=tensor.name, metadata_props=tensor.metadata_props)
-    if tensor.doc_string:
-        notes.doc_string = tensor.doc_string
-    return notes
+    return _only(tensor, "name", "doc_string", "metadata_props")
 
 
 def _differentiated(node: Node, earlier: list[Node], names: Names) -> Graph:
@@ -241,7 +242,7 @@ class _Reader:
     def nodes(
         self, protos: Sequence[onnx.NodeProto], names: Names, infos: dict[str, onnx.ValueInfoProto]
     ) -> list[Node]:
-        protos, nodes = list(protos), []
+        protos, nodes = list(protos), list[Node]()
         for index in _in_order(protos):
             proto = protos[index]
             node = self.node(proto, self.origin or proto.name or f"{proto.op_type}#{index}", names)
@@ -305,9 +306,9 @@ class _Reader:
             if attribute.type in _HOLDING_TENSORS:
                 self.weights.embed(node.proto.attribute[-1])
         elif attribute.doc_string or _has_notes(attribute.t):  # the writer fills in the rest
-            shell = node.proto.attribute.add(name=attribute.name, doc_string=attribute.doc_string)
+            node.proto.attribute.append(_only(attribute, "name", "doc_string"))
             if _has_notes(attribute.t):
-                shell.t.CopyFrom(_notes(attribute.t))
+                node.proto.attribute[-1].t.CopyFrom(_notes(attribute.t))
 
     @staticmethod
     def plain_constant(node: Node) -> None:

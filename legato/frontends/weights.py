@@ -32,7 +32,7 @@ def clear_values(proto: onnx.TensorProto) -> None:
     """Leave only its name and notes."""
     for field, _ in proto.ListFields():
         if field.name not in ("name", "doc_string", "metadata_props"):
-            proto.ClearField(field.name)  # type: ignore[arg-type]
+            proto.ClearField(field.name)
 
 
 class Weights:

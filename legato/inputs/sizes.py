@@ -58,7 +58,8 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
         hint = suggestion(name, positions) if positions else ", nor any other"
         raise InputError(f"its inputs have no symbolic dimension '{name}'{hint}")
     fixed = {**_set_by_weights(module, axes), **_single_batch(module.graph, axes), **fixed}
-    tried, errors, flawed = [], list[ModelError](), list[tuple[int, Sized]]()
+    tried: list[tuple[dict[str, tuple[int, ...]], Sizes]] = []
+    errors, flawed = list[ModelError](), list[tuple[int, Sized]]()
     for layout in (axes, _with_lone_axes_as_batch(axes)):
         for sizes in _candidates(symbols(layout), fixed, variant, _sums(layout)):
             shapes = {

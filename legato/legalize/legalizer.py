@@ -67,7 +67,8 @@ class Legalizer(Lowerer):
         return self.job.only is not None and self.source_node.op not in self.job.only
 
     def _is_spared(self, node: Node) -> bool:
-        if node.domain and node.op != self.source_node.op:  # a rule's own doing
+        is_mark = node.domain == "legato" and node.proto is None
+        if is_mark or (node.domain and node.op != self.source_node.op):  # a rule's own doing
             return node.op in self.job.keep
         return node.op in self.job.keep or self._is_unnamed
 
