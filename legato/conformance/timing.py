@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from legato.conformance.engines import on_onnxruntime
@@ -20,7 +20,7 @@ class Times:
     """In seconds."""
 
     first: float  # from the loaded model to its first result
-    rounds: list[float] = field(default_factory=list)  # the median run of each
+    rounds: list[float] = field(default_factory=list)  # the usual run of each
 
     def summary(self) -> dict[str, float]:
         ends = {"fastest": min(self.rounds), "slowest": max(self.rounds)}
@@ -44,10 +44,10 @@ class Benchmark:
 
 
 def benchmark(
-    module: Module, feeds: Arrays, threads: int | None, rounds: int, seconds: float
+    module: Module, requests: Sequence[Arrays], threads: int | None, rounds: int, seconds: float
 ) -> Benchmark:
-    """`seconds` is how long each runs in all, beyond the one run that a round must have."""
-    start = time.perf_counter()
+    """`seconds` is how long each runs in all, beyond the one pass that a round must have."""
+    feeds, start = requests[0], time.perf_counter()
     program = Program(module, threads)
     program.run(feeds)
     threads = program.resources.threads
@@ -59,17 +59,21 @@ def benchmark(
         times["onnxruntime"] = Times(time.perf_counter() - start)
     except UnsupportedError as error:
         warn(f"only Legato is timed, since onnxruntime cannot run the model: {error}")
+    for run, request in itertools.product(runs, requests):
+        run(request)
     for _ in range(rounds):
         for run, record in zip(runs, times.values()):
-            record.rounds.append(_round(run, feeds, seconds / rounds))
+            record.rounds.append(_round(run, requests, seconds / rounds))
     return Benchmark(threads, times)
 
 
-def _round(run: Callable[[Arrays], object], feeds: Arrays, seconds: float) -> float:
+def _round(run: Callable[[Arrays], object], requests: Sequence[Arrays], seconds: float) -> float:
+    """The mean run of the median pass over the requests."""
     time.sleep(_SETTLING)
-    run(feeds)  # wakes its threads and warms the caches
+    run(requests[-1])  # wakes its threads and warms the caches
     marks = [time.perf_counter()]
     while len(marks) < 2 or marks[-1] - marks[0] < seconds:
-        run(feeds)
+        for request in requests:
+            run(request)
         marks.append(time.perf_counter())
-    return statistics.median(b - a for a, b in itertools.pairwise(marks))
+    return statistics.median(b - a for a, b in itertools.pairwise(marks)) / len(requests)

@@ -16,6 +16,7 @@ from legato.ir.limits import memory_limit
 
 Shape = tuple[int, ...]
 
+_LONGEST_SERIES = 16
 _MOST_SETTINGS = 4  # a shorter vector of floats holds scales, rates or temperatures
 _TIMESTEPS, _LATE = ("timestep", "timesteps"), (500, 1000)  # of a diffusion model
 
@@ -43,6 +44,17 @@ def generate_inputs(
         name: x for name, x in stepped.items()
         if all(x.max(initial=0) < size for size in roles[name].tables)
     }  # fmt: skip
+
+
+def generate_series(module: Module, ranges: Mapping[str, range]) -> list[Arrays]:
+    """Requests whose sizes are spread evenly over their ranges, ends included, and shuffled."""
+    count, random = min(max(map(len, ranges.values())), _LONGEST_SERIES), np.random.default_rng(0)
+    columns = {
+        name: random.permutation(np.linspace(sizes[0], sizes[-1], count).round()).tolist()
+        for name, sizes in ranges.items()
+    }
+    rows = ({name: int(column[i]) for name, column in columns.items()} for i in range(count))
+    return [generate_inputs(module, sizes) for sizes in rows]
 
 
 def describe(arrays: Mapping[str, np.ndarray]) -> str:

@@ -17,6 +17,7 @@ from legato.runtime.execute.binding import SizeProgram
 from legato.runtime.fingerprint import Names
 from legato.runtime.memory import Memory
 from legato.runtime.planning.plan import Timing
+from legato.runtime.planning.views import NoView
 from legato.runtime.sizes import Guards
 from legato.runtime.source import Signature, Source
 from legato.runtime.stage import Arrays, Stage
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from legato.runtime.staging import Staging, Watcher
 
 MOST_STAGES = 64
+_BEYOND_SYMBOLS = (LegatoError, NoView, OverflowError)
 
 
 class Resources:
@@ -127,7 +129,7 @@ class Routine:
                 yield _Choice(*found, kinds, shared)
         # What symbolic sizes cannot do is tried with plain ones, which also make better messages.
         for is_symbolic in (True, False):
-            with contextlib.suppress(*[LegatoError, OverflowError] if is_symbolic else []):
+            with contextlib.suppress(*_BEYOND_SYMBOLS if is_symbolic else ()):
                 with self._staging(signature, is_symbolic) as staging:
                     children = [self._child(source) for source, _ in staging.children]
                     stage = staging.stage(children, resources.threads, resources.on_plan)

@@ -104,6 +104,14 @@ def test_running_needs_no_oracle():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 
+def test_bench_times_a_range_of_sizes():
+    model = Path(__file__).parents[2] / "samples" / "attention.onnx"
+    quick = ("--rounds", 1, "--seconds", 0.01, "--json")
+    data = legato_command("bench", model, "--dim", "sequence=3:40", *quick).json
+    assert (data["ranges"], data["requests"]) == ({"sequence": [3, 40]}, 16)
+    assert data["ratio"] > 0
+
+
 def test_bench_times_both_engines():
     data = legato_command("bench", "m.onnx", "--rounds", 1, "--seconds", 0.01, "--json").json
     ours, theirs = (data["seconds"][name]["median"] for name in ("Legato", "onnxruntime"))

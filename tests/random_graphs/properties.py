@@ -7,6 +7,7 @@ from legato.ir import dtypes
 from tests import oracles
 from tests.interpreter import Interpreter
 from tests.random_graphs.draft import widened
+from tests.random_graphs.series import a_series_of_sizes_equals_the_oracle
 from tests.test_table import run_written
 
 TOLERANCE = 2e-4
@@ -137,6 +138,7 @@ LEAST_SHARES = {
     unfused_equals_the_oracle: 1,
     targets_keep_the_result: 1,
     other_sizes_equal_the_oracle: 0.15,
+    a_series_of_sizes_equals_the_oracle: 0.5,
     outputs_overwrite_inputs: 0.4,
     gradients_equal_differences: 0.6,
 }

@@ -1,18 +1,37 @@
 """`legato bench`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from legato.cli import feeds, options
-from legato.cli.output import Result, table
+from legato.cli.output import Result, note, table
 from legato.errors import about
 
 
-@options.command(example="legato bench model.onnx --dim batch=8 --threads 2")
+def _ranges(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, range]:
+    ranges: dict[str, range] = {}
+    for text in given:
+        found = re.fullmatch(r"(.+)=(\d{1,18})(?::(\d{1,18}))?", text)
+        if found is None:
+            raise click.BadParameter(f"'{text}' is not NAME=N or NAME=LOW:HIGH, as in batch=1:8.")
+        name, sizes = found[1], range(int(found[2]), int(found[3] or found[2]) + 1)
+        if not sizes:
+            raise click.BadParameter(f"in '{text}', the lower size must come first.")
+        if ranges.setdefault(name, sizes) != sizes:
+            raise click.BadParameter(f"'{name}' is given two sizes.")
+    return ranges
+
+
+@options.command(example="legato bench model.onnx --dim batch=8 --dim sequence=4:256")
 @options.model
-@feeds.input_flags
+@feeds.inputs
+@click.option(
+    "--dim", "dims", multiple=True, metavar="NAME=N|NAME=LOW:HIGH", callback=_ranges,
+    help="The size of a symbolic dimension, or a range for it to vary in. May be repeated.",
+)  # fmt: skip
 @feeds.threads
 @click.option(
     "--rounds", type=click.IntRange(min=1), default=7, show_default=True, metavar="N",
@@ -25,7 +44,7 @@ from legato.errors import about
 def bench(
     model: Path,
     inputs: Sequence[str],
-    dims: dict[str, int],
+    dims: dict[str, range],
     threads: int | None,
     rounds: int,
     seconds: float,
@@ -33,12 +52,19 @@ def bench(
     """Time a model beside onnxruntime."""
     import legato
     from legato.conformance.timing import benchmark
+    from legato.inputs.generate import generate_series
     from legato.inspection.arrays import signature
 
     source = legato.load(model)
-    given = feeds.find_feeds(source, inputs, dims)
+    varied = {name: [sizes[0], sizes[-1]] for name, sizes in dims.items() if len(sizes) > 1}
+    if varied and not inputs:
+        with about(source.source):
+            requests = generate_series(source.module, dims)
+        note(f"generated {len(requests)} requests of different sizes")
+    else:
+        requests = [feeds.find_feeds(source, inputs, {name: n[0] for name, n in dims.items()})]
     with about(source.source):
-        measured = benchmark(source.module, given, threads, rounds, seconds)
+        measured = benchmark(source.module, requests, threads, rounds, seconds)
 
     times = {name: each.summary() for name, each in measured.times.items()}
     header = ("ms", "median", "fastest round", "slowest round", "first result")
@@ -48,5 +74,6 @@ def bench(
         spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds"
         text += f"\nLegato takes {ratio:.2f} of onnxruntime's time ({spread}; "
         text += f"threads: {measured.threads})"
-    data = {"inputs": signature(given), "threads": measured.threads, "rounds": rounds}
+    data = {"inputs": signature(requests[0]), "threads": measured.threads, "rounds": rounds}
+    data |= {"ranges": varied, "requests": len(requests)} if varied else {}
     return Result(data | {"seconds": times, "ratio": ratio}, text)

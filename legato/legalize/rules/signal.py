@@ -89,8 +89,9 @@ def dft(
         if to_real
         else given
     )
+    n = dims.pinned(n)  # the runtime then has a plan, with constant roots, for each length
     half = n // 2 + 1
-    used = dims.minimum(given, half if to_real else n)
+    used = dims.pinned(dims.minimum(given, half if to_real else n))
     x = g.narrow(x, along, 0, used)
     z = [g.moveaxis(g.gather(x, part, -1), along, -1) for part in range(x.shape[-1])]
     if to_real:  # a term also stands for its mirror image, unless it is its own

@@ -12,6 +12,7 @@ import pytest
 from legato.runtime.codegen import Address, Call, kernel
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import Table
+from legato.runtime.execute.threads import use_numba_from_now
 
 SIZE = 1000
 
@@ -45,6 +46,7 @@ def chain():
 
 
 def check_chain(threads, timed=False):
+    use_numba_from_now()
     a, b = np.arange(SIZE), np.zeros(SIZE, np.int64)
     outcome = chain().run([0, a.ctypes.data, b.ctypes.data], threads, timed=timed)
     np.testing.assert_array_equal(a, np.arange(SIZE) + 40)
@@ -127,6 +129,16 @@ print(bool(sys.modules["legato.runtime.execute.parallel"]._region.stats.cache_hi
     for file in (tmp_path / "kernels").iterdir():
         file.write_bytes(file.read_bytes().replace(b"\x48", b"\xcc"))
     assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "False"
+
+
+def test_the_first_result_does_not_wait_for_numba():
+    code = """
+import legato
+session = legato.Session("samples/digits/model.onnx", 2)
+for _ in range(2):
+    session.run(None, {"image": np.zeros((999, 1, 8, 8), np.float32)})
+    print("numba" in sys.modules, end=" ")"""
+    assert in_new_process(code) == "False True"
 
 
 def test_one_thread_needs_no_numba():
