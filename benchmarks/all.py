@@ -2,7 +2,7 @@
 
     python benchmarks/all.py [PLOT.png]
 
-It takes about a quarter of an hour, and nothing else should run meanwhile.
+It takes about half an hour, and nothing else should run meanwhile.
 """
 
 import subprocess
@@ -14,6 +14,10 @@ import speed
 from speed import Comparison
 
 HERE = Path(__file__).parent
+SCRIPTS = (
+    "serving.py", "steps.py", "single_ops.py", "startup.py", "legalize.py", "gradients.py",
+    "finetune.py",
+)  # fmt: skip
 
 
 def script(name: str) -> None:
@@ -42,7 +46,8 @@ if __name__ == "__main__":
         "Forward and backward, against PyTorch": speed.report("train"),
     }
     plot(panels, sys.argv[1] if len(sys.argv) > 1 else "performance.png")
+    speed.report("mixed")
     speed.report("threads")
-    for name in ("single_ops.py", "startup.py", "legalize.py", "gradients.py", "finetune.py"):
+    for name in SCRIPTS:
         sys.stdout.flush()
         script(name)

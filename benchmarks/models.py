@@ -6,8 +6,12 @@ Each becomes a folder with model.onnx and inputs.npz, in $LEGATO_MODELS or ~/.ca
 """
 
 import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +20,12 @@ import torch.nn.functional as F
 import transformers
 from catalog import MODELS
 from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
 from torch import Tensor, nn
 
 transformers.logging.disable_progress_bar()
 
+Arrays = dict[str, np.ndarray]
 Example = tuple[nn.Module, dict[str, Tensor]]
 
 
@@ -140,11 +146,60 @@ EXPORTS: dict[str, dict[str, Any]] = {
     "vit": {"opset_version": 20, "dynamic_shapes": ({0: "batch"},)},
     "distilgpt2": {"opset_version": 23, "dynamic_shapes": ({0: "batch", 1: "tokens"},)},
 }
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", sentences),
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", sentences),
     "piper": ("rhasspy/piper-voices", VOICE, phonemes),
+}
+
+
+def write_lstm(path: Path) -> Arrays:
+    """Two layers of 256, with random weights."""
+    torch.manual_seed(0)
+    net, x = FirstOutput(nn.LSTM(40, 256, 2, batch_first=True)).eval(), torch.randn(2, 30, 40)
+    free = {"x": {0: "batch", 1: "steps"}}
+    torch.onnx.export(net, (x,), path, input_names=["x"], dynamic_axes=free, **TRACED)
+    return {"x": x.numpy()}
+
+
+def write_resnet50_int8(path: Path) -> Arrays:
+    """By onnxruntime's static quantizer, with a scale for each filter."""
+    build("resnet50")
+    arrays = dict(np.load(MODELS / "resnet50" / "inputs.npz"))
+
+    class Calibration(quantization.CalibrationDataReader):
+        left = (arrays,)
+
+        def get_next(self) -> Arrays | None:
+            (batch,), self.left = self.left, (None,)
+            return batch
+
+    source = MODELS / "resnet50" / "model.onnx"
+    quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
+    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(path, path, Calibration(), **options)
+    return arrays
+
+
+def write_smollm(precision: str, path: Path) -> Arrays:
+    """SmolLM2-135M with a cache, by onnxruntime-genai's builder."""
+    with tempfile.TemporaryDirectory() as downloads:
+        command = [
+            sys.executable, "-m", "onnxruntime_genai.models.builder", "--model_name", SMOLLM,
+            "--precision", precision, "--execution_provider", "cpu", "--output", path.parent,
+            "--cache_dir", downloads, "--extra_options", "hf_token=false",
+        ]  # fmt: skip
+        subprocess.run(command, check=True)
+    return {"input_ids": np.random.default_rng(0).integers(100, 20000, (1, 256))}
+
+
+WRITERS: dict[str, Callable[[Path], Arrays]] = {
+    "lstm": write_lstm,
+    "resnet50-int8": write_resnet50_int8,
+    "smollm": partial(write_smollm, "fp32"),
+    "smollm-int4": partial(write_smollm, "int4"),
 }
 
 
@@ -159,7 +214,9 @@ def build(name: str) -> None:
     if (folder / "inputs.npz").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
-    if name in PUBLISHED:
+    if name in WRITERS:
+        arrays = WRITERS[name](folder / "model.onnx")
+    elif name in PUBLISHED:
         repository, file, make_inputs = PUBLISHED[name]
         shutil.copyfile(hf_hub_download(repository, file), folder / "model.onnx")
         arrays = make_inputs()
@@ -174,5 +231,5 @@ def build(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for requested in sys.argv[1:] or PUBLISHED | EXPORTS:
+    for requested in sys.argv[1:] or PUBLISHED | EXPORTS | WRITERS:
         build(requested)

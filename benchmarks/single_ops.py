@@ -4,23 +4,28 @@
 
 Each is a one-node model run through `Session`, so the time includes the change to and from the
 row-major layout that a whole model pays only at its ends. A convolution counts the operations of
-the direct algorithm, so Winograd's can pass 100%.
+the direct algorithm, so Winograd's can pass 100%. A product of narrow types has their own peak.
 """
 
+import itertools
 import math
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from catalog import THREADS
-from onnx import TensorProto, helper, numpy_helper
+from numpy.typing import DTypeLike
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 import legato
-from legato.runtime.codegen import Call, Kernel, cpu, fma, kernel
+from legato.ir.dtypes import BFLOAT16
+from legato.runtime.codegen import Call, Kernel, cpu, kernel
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import Table
+from legato.runtime.kernels import dots
 
 Shape = tuple[int, ...]
 RNG = np.random.default_rng(0)
@@ -32,6 +37,7 @@ class Case(NamedTuple):
     run: Callable[[], Sequence[np.ndarray]]
     flops: float  # 0 for an op that memory bounds
     input_bytes: int
+    element: str = "float32"  # whose peak it is held to
 
 
 def best_seconds(run: Callable[[], object]) -> float:
@@ -43,20 +49,20 @@ def best_seconds(run: Callable[[], object]) -> float:
     return float(np.diff(marks).min())
 
 
-def multiply_adds(k: Kernel) -> None:
-    data, lanes = k.pointer("float32"), cpu.lanes("float32")
+def multiply_adds(k: Kernel, element: str) -> None:
+    data, lanes = k.pointer(dots.word(element)), cpu.lanes("float32")
     factor = data.load(lanes)
     sums = [k.variable((data + i * lanes).load(lanes)) for i in range(CHAINS)]
     for _ in k.range(k.band_start, k.band_stop):
-        for total in sums:
-            total.value = fma(total.value, factor, factor)
+        for each, total in itertools.product(dots.passes(element), sums):
+            total.value = each.add(each.left(total.value), each.right(factor), total.value)
     data.store(sum((total.value for total in sums), factor))
 
 
-def peak_flops(steps: int = 2**20) -> float:
-    call = Call(kernel(multiply_adds), [np.zeros(CHAINS * 16, np.float32)])
+def peak_flops(element: str, steps: int = 2**20) -> float:
+    call = Call(kernel(multiply_adds, element), [np.zeros(CHAINS * 16, np.float32)])
     table = Table([Step([call], Grid(steps, 1, steps // THREADS, 1))])
-    operations = 2 * steps * CHAINS * cpu.lanes("float32")
+    operations = 2 * steps * CHAINS * cpu.lanes("float32") * dots.per_word(element)
     return operations / best_seconds(lambda: table.run(threads=THREADS))
 
 
@@ -90,6 +96,52 @@ def convolutions(
     yield case(label, op, x, flops=flops, constants=[w], **attrs)
     yield case(f"{label}, input gradient", op, x, w, flops=flops, wrt=[0], **attrs)
     yield case(f"{label}, weight gradient", op, x, w, flops=flops, wrt=[1], **attrs)
+
+
+def narrow_case(
+    name: str, op: str, x: np.ndarray, *constants: np.ndarray, flops: float = 0,
+    element: str = "float32", **attributes: Any,
+) -> Case:  # fmt: skip
+    """Without `flops`, it is bound by reading its weights."""
+    weights = [numpy_helper.from_array(a, f"w{i}") for i, a in enumerate(constants)]
+    node = helper.make_node(op, ["x", *(w.name for w in weights)], ["y"], **attributes)
+    fed = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+    graph = helper.make_graph([node], name, [fed], [ValueInfoProto(name="y")], weights)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    session = legato.Session(helper.make_model(graph, opset_imports=opsets), THREADS)
+    size = sum(array.nbytes for array in (x, *constants))
+    return Case(name, lambda: session.run(None, {"x": x}), flops, size, element)
+
+
+def any_bytes(dtype: DTypeLike, *shape: int) -> np.ndarray:
+    return RNG.integers(0, 256, shape, np.uint8).view(dtype)
+
+
+def narrow_cases() -> Iterator[Case]:
+    left, (m, k, n) = dots.LEFT_BYTES, (512, 1536, 1536)
+    in_bytes, flops = {"element": left.name}, 2 * m * k * n
+    a, b = any_bytes(left, m, k), any_bytes(np.int8, k, n)
+    yield narrow_case(f"int8 MatMul {m}×{k}×{n}", "MatMulInteger", a, b, flops=flops, **in_bytes)
+    x, w = any_bytes(left, 8, 256, 28, 28), any_bytes(np.int8, 256, 256, 3, 3)
+    in_bytes |= {"flops": 2 * x.size * 256 * 9, "pads": [1] * 4}
+    yield narrow_case("int8 Conv 3×3", "ConvInteger", x, w, **in_bytes)
+    x, w = any_bytes(left, 8, 144, 56, 56), any_bytes(np.int8, 144, 1, 3, 3)
+    yield narrow_case("int8 depthwise 3×3", "ConvInteger", x, w, group=144, pads=[1] * 4)
+    a, b = (RNG.standard_normal(shape).astype(BFLOAT16) for shape in ((m, k), (k, n)))
+    element = "bfloat16" if dots.has_bfloat16() else "float32"
+    yield narrow_case(f"bfloat16 MatMul {m}×{k}×{n}", "MatMul", a, b, flops=flops, element=element)
+    k, n = 4096, 32768
+    row = RNG.standard_normal((1, k), np.float32)
+    for dtype in (np.dtype(np.float32), np.dtype(np.float16)):
+        b = np.resize(RNG.standard_normal(2**20 + 1).astype(dtype), (k, n))
+        yield narrow_case(f"One row by {dtype} weights", "MatMul", row.astype(dtype), b)
+    for bits, rows in ((8, 1), (4, 1), (4, 128)):
+        stored = any_bytes(np.uint8, n, k // 32, 4 * bits), np.ones((n, k // 32), np.float32)
+        yield narrow_case(
+            f"{'One row' if rows == 1 else f'{rows} rows'} by {bits}-bit weights", "MatMulNBits",
+            np.repeat(row, rows, 0), *stored, flops=0 if rows == 1 else 2 * rows * k * n,
+            domain="com.microsoft", K=k, N=n, bits=bits, block_size=32,
+        )  # fmt: skip
 
 
 def cases() -> Iterator[Case]:
@@ -132,15 +184,16 @@ def rate(each: Case) -> float:
 
 def report(wanted: Sequence[str] = ()) -> None:
     """A shared machine's speed drifts, so the peak is measured again beside each op."""
-    copy, peaks = case("copy", "Neg", (2**26,)), {"GFLOP/s": [0.0], "GB/s": [0.0]}
+    copy, peaks = case("copy", "Neg", (2**26,)), defaultdict(list)
     print("\n| Kernel | Rate | Of the peak |\n|---|---:|---:|")
-    for each in cases():
+    for each in itertools.chain(cases(), narrow_cases()):
         if not wanted or any(part in each.name for part in wanted):
             unit, found = "GFLOP/s" if each.flops else "GB/s", rate(each)
-            peaks[unit].append(peak_flops() if each.flops else rate(copy))
-            share = found / peaks[unit][-1]
+            kind = f"{unit} in {each.element}" if each.flops else unit
+            peaks[kind].append(peak_flops(each.element) if each.flops else rate(copy))
+            share = found / peaks[kind][-1]
             print(f"| {each.name} | {found / 1e9:.0f} {unit} | {share:.0%} |", flush=True)
-    print("\nPeak:", " and ".join(f"{max(x) / 1e9:.0f} {unit}" for unit, x in peaks.items()))
+    print("\nPeak:", ", ".join(f"{max(x) / 1e9:.0f} {unit}" for unit, x in peaks.items()))
 
 
 if __name__ == "__main__":

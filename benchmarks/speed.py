@@ -1,9 +1,10 @@
-"""Whole models beside onnxruntime and PyTorch: float32, two threads, a process for each engine.
+"""Whole models beside onnxruntime and PyTorch: two threads, a process for each engine.
 
-    python benchmarks/speed.py infer|train|threads [MODEL,BATCH[,LENGTH] ...]
+    python benchmarks/speed.py infer|train|mixed|threads [MODEL,BATCH[,LENGTH] ...]
 
 `infer` is against onnxruntime with all its optimizations. `train` is the forward and backward pass
-for every weight, against eager PyTorch. `threads` is two threads against one. Rounds alternate.
+for every weight, against eager PyTorch. `mixed` is that in bfloat16, against PyTorch's autocast.
+`threads` is two threads against one. Rounds alternate.
 """
 
 import multiprocessing
@@ -12,6 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -24,12 +26,13 @@ Feeds = dict[str, np.ndarray]
 WORK = {
     "infer": [
         "resnet50,1", "resnet50,8", "minilm,1,128", "minilm,16,128", "vit,1", "distilgpt2,1,128",
-        "piper", "mobilenet,1", "convnext,1", "minilm,3,77", "distilgpt2,1,1000",
+        "piper", "mobilenet,1", "mobilenet,8", "convnext,1", "minilm,3,77", "distilgpt2,1,1000",
     ],
     "train": [
         "resnet50,8", "minilm,16,128", "vit,4", "distilgpt2,4,128", "segmenter,32", "mobilenet,7",
         "convnext,3", "minilm,3,500",
     ],
+    "mixed": ["resnet50,8", "minilm,16,128", "vit,4", "distilgpt2,4,128"],
     "threads": ["resnet50,8"],
 }  # fmt: skip
 ROUNDS, ROUND_SECONDS = 5, 0.5
@@ -56,7 +59,7 @@ def legato_on_one_thread(name: str, feeds: Feeds) -> Step:
     return legato_inference(name, feeds, threads=1)
 
 
-def pytorch_training(name: str, feeds: Feeds) -> Step:
+def pytorch_training(name: str, feeds: Feeds, autocast: bool = False) -> Step:
     import models
     import torch
 
@@ -66,14 +69,15 @@ def pytorch_training(name: str, feeds: Feeds) -> Step:
 
     def step() -> list[np.ndarray]:
         module.zero_grad()
-        y = module(**tensors)
-        (y if isinstance(y, torch.Tensor) else y[0]).square().mean().backward()
+        with torch.autocast("cpu", enabled=autocast):
+            y = module(**tensors)
+        (y if isinstance(y, torch.Tensor) else y[0]).float().square().mean().backward()
         return [p.grad.numpy() for p in module.parameters() if p.grad is not None]
 
     return step
 
 
-def legato_training(name: str, feeds: Feeds) -> Step:
+def legato_training(name: str, feeds: Feeds, precision: str = "float32") -> Step:
     """The weights are fed, as in training, so that nothing is folded or packed ahead of a step."""
     import onnx
 
@@ -82,7 +86,7 @@ def legato_training(name: str, feeds: Feeds) -> Step:
     model = onnx.load(MODELS / name / "model.onnx")
     y = model.graph.output[0].name
     model.graph.node.append(onnx.helper.make_node("Mul", [y, y], ["squared"]))
-    model = legato.load(model).grad(of=["squared"], loss="mean").to_onnx()
+    model = legato.load(model).grad(of=["squared"], loss="mean", precision=precision).to_onnx()
     wanted = [output.name for output in model.graph.output if output.name.endswith("_grad")]
     for weight in [w for w in model.graph.initializer if f"{w.name}_grad" in wanted]:
         feeds[weight.name] = onnx.numpy_helper.to_array(weight)
@@ -96,6 +100,10 @@ def legato_training(name: str, feeds: Feeds) -> Step:
 ENGINES = {
     "infer": (legato_inference, onnxruntime_inference),
     "train": (legato_training, pytorch_training),
+    "mixed": (
+        partial(legato_training, precision="bfloat16"),
+        partial(pytorch_training, autocast=True),
+    ),
     "threads": (legato_inference, legato_on_one_thread),
 }
 
@@ -143,7 +151,7 @@ def compare(stage: str, work: str) -> Comparison:
         theirs.close()
         norms.append(ours.recv())
         pipes.append(ours)
-    if not np.isclose(*norms, rtol=1e-2, atol=0):
+    if not np.isclose(*norms, rtol=0.1 if stage == "mixed" else 0.01, atol=0):
         raise SystemExit(f"{work}: the engines disagree; their results' norms are {norms}")
 
     def ask(pipe: Connection, again: bool) -> float:

@@ -210,11 +210,12 @@ def test_memory_does_not_grow_with_a_folder_of_data(tmp_path):
     assert peaks[2] < 1.1 * peaks[1]
 
 
-def test_the_sample_learns_digits(tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_sample_learns_digits(tmp_path, precision):
     out, plot = tmp_path / "digits.onnx", tmp_path / "curves.png"
     outcome = legato_command(
         "train", DIGITS / "model.onnx", "--data", DIGITS / "train.npz", "-o", out, "--epochs", 8,
-        "--validate", DIGITS / "test.npz", "--plot", plot, "--json",
+        "--validate", DIGITS / "test.npz", "--plot", plot, "--precision", precision, "--json",
     )  # fmt: skip
     assert "loss: cross-entropy on the logits" in outcome.err
     test = np.load(DIGITS / "test.npz")

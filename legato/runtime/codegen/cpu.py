@@ -60,6 +60,18 @@ def vector_bytes() -> int:
     return 64 if "zmm" in assembly else 32 if "ymm" in assembly else 16
 
 
+def has_arm_dot() -> bool:
+    """LLVM does not list it among the host's features, so see whether it picks the instruction."""
+    probe = """define i32 @probe(<16 x i8> %x) {
+        %wide = sext <16 x i8> %x to <16 x i32>
+        %squares = mul <16 x i32> %wide, %wide
+        %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %squares)
+        ret i32 %sum
+    }
+    declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)"""
+    return IS_ARM and "sdot" in target_machine().emit_assembly(llvm.parse_assembly(probe))
+
+
 def registers() -> int:
     """The number of vector registers."""
     return 32 if IS_ARM or vector_bytes() == 64 else 16

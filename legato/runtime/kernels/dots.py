@@ -16,7 +16,7 @@ from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from legato.runtime.codegen import Value, cpu, fma
 from legato.runtime.codegen.memory import Raw
 
-_HAS_ARM_DOT = cpu.IS_ARM and cpu.has("dotprod")
+_HAS_ARM_DOT = cpu.has_arm_dot()
 LEFT_BYTES = np.dtype(np.int8 if _HAS_ARM_DOT else np.uint8)
 _WORDS = {BFLOAT16: FLOAT32, LEFT_BYTES: INT32}
 
