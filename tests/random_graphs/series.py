@@ -35,7 +35,13 @@ def a_series_of_sizes_equals_the_oracle(g, threads):
                 with contextlib.suppress(legato.LegatoError):
                     session.run(None, feeds)
             continue
-        _assert_close(session.run(None, feeds), [values[every.index(y)] for y in g.outputs])
+        try:
+            got = session.run(None, feeds)
+        except legato.errors.ModelError:
+            if change and g.rows:  # both oracles let some operands of the table's ops differ
+                continue
+            raise
+        _assert_close(got, [values[every.index(y)] for y in g.outputs])
         compared += bool(change)
     return compared > 0
 

@@ -6,6 +6,7 @@ import pytest
 import legato
 from legato.runtime import routine, storage
 from tests import oracles
+from tests.random_graphs import strain
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
 
@@ -114,3 +115,14 @@ def test_a_session_outlives_its_file(stagings, tmp_path):
     session = legato.Session(path)
     path.write_bytes(b"")
     oracles.assert_close(session.run(None, {"x": x}), [x @ w])
+
+
+def test_winograd_has_room_for_a_tile_that_its_followers_made_taller():
+    text = """(float[n, 17, h, w] x) => (y) {
+        sums = Conv<pads = [1, 1, 1, 1]>(x, filters)
+        means = ReduceMean(sums, rows)
+        y = Mul(sums, means)
+    }"""
+    source = parsed(text, filters=noise(18, 17, 3, 3), rows=[2])
+    with strain.poisoned_memory():
+        check(source, [{"x": noise(4, 17, h, w)} for h, w in ((8, 12), (15, 15), (14, 900))], 3)

@@ -94,15 +94,13 @@ def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
 def _task(
     work: Worklist, chosen: Winograd, tile: tuple[int, int], x: View, u: Buffer, y: View, pads: Any
 ) -> Task:
-    """Its bands are rows of squares. Each worker keeps one tile's V and M in its scratch."""
+    """Its bands are rows of squares. Each worker keeps one tile's V and M."""
     height, columns = larger(floor_div(tile[0], chosen.across), 1), tile[1]
-    squares = height * chosen.across
-    scratch = Buffer(FLOAT32, squares * (chosen.v_stride + chosen.m_stride))
+    private = [Buffer(FLOAT32, chosen.squares * n) for n in (chosen.v_stride, chosen.m_stride)]
+    v, m = map(Place, private)
 
     def calls(bands: Size) -> list[Call]:
         scale = chosen.squares // bands
-        v = Place(scratch, 0, -scale * chosen.v_stride)
-        m = Place(scratch, squares * chosen.v_stride, -scale * chosen.m_stride)
         return [
             chosen.input_call(x.place, x.shape[2:], _strides(x, 0, 2, 3), pads, v, scale),
             chosen.product_call(v, Place(u), m, scale),
@@ -114,7 +112,7 @@ def _task(
     return Task(
         kind="Winograd", origin=work.origin, reads=[Access(x.buffer), Access(u)],
         write=Access(y.buffer, bands if divides(chosen.side, chosen.height) else chosen.batch),
-        bands=bands, work=flops // _FLOPS_PER_OPERATION, calls=calls, flops=flops, scratch=scratch,
+        bands=bands, work=flops // _FLOPS_PER_OPERATION, calls=calls, flops=flops, private=private,
         tiles=Tiles(height, columns, chosen.outputs),
         sharing=Sharing(follows=False),
     )  # fmt: skip

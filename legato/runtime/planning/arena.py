@@ -138,6 +138,9 @@ class Layout:
                 local[step][buffer] = buffer.nbytes // step.bands * heights[step]
             else:
                 lasting.append(buffer)
+        for step in self._steps:
+            for buffer in itertools.chain(*(task.private for task in step.tasks)):
+                local[step][buffer] = buffer.nbytes // step.bands * heights[step]
         return local, lasting
 
     def _share(self, buffers: Sequence[Buffer]) -> Size:
@@ -184,5 +187,4 @@ class Layout:
         else:
             start = self._addresses[buffer] if buffer.slot is None else Address(buffer.slot)
         offset = start.offset + place.offset * itemsize
-        per_band = start.per_band + place.per_band * itemsize
-        return start._replace(offset=offset, per_band=per_band, per_part=place.per_part * itemsize)
+        return start._replace(offset=offset, per_part=place.per_part * itemsize)

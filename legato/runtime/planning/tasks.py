@@ -72,6 +72,7 @@ class Task:
     tiles: Tiles | None = None
     sharing: Sharing = field(default=Sharing())
     scratch: Buffer | None = None  # that each worker needs for itself
+    private: Sequence[Buffer] = ()  # in bands, of which each worker has those of its own tile
     finisher: Finisher | None = field(default=None, repr=False)
 
     @property

@@ -69,7 +69,6 @@ class Place(NamedTuple):
 
     buffer: Buffer
     offset: Size = 0
-    per_band: Size = 0  # where it moves along with the tile's first band
     per_part: Size = 0  # where each part of a step has a partial result of its own
 
 
