@@ -21,7 +21,7 @@ _MICROSOFT = "com.microsoft::"
 _OPENED = {"DequantizePacked", "DynamicQuantizeLinear"} | {
     _MICROSOFT + op
     for op in """DequantizeLinear DynamicQuantizeMatMul MatMulBnb4 MatMulIntegerToFloat MatMulNBits
-    QAttention QEmbedLayerNormalization QMoE QuantizeLinear""".split()  # noqa: SIM905
+    NhwcMaxPool QAttention QEmbedLayerNormalization QMoE QuantizeLinear""".split()  # noqa: SIM905
 }
 # These commute with a positive scale and a shift. Operands of the result's type are data.
 _CARRYING = traits.MOVES | {"Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Resize", "Where"}

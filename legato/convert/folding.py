@@ -11,7 +11,7 @@ import onnx
 
 from legato.errors import LegatoError, ModelError
 from legato.frontends import writer
-from legato.ir import Dim, Graph, Module, Node, Output, Shape, Tensor, dims, inference
+from legato.ir import Dim, Graph, Module, Node, Output, Shape, Tensor, dims, dtypes, inference
 from legato.legalize.lowerer import Lowerer
 from legato.messages import suggestion
 
@@ -49,6 +49,7 @@ def _redeclared(declared: onnx.ValueInfoProto | None, x: Tensor) -> onnx.ValueIn
     if declared is None or x.known_shape is None or x.known_dtype is None:
         return declared
     info = copy.deepcopy(declared)
+    info.type.tensor_type.elem_type = info.type.tensor_type.elem_type or dtypes.to_onnx(x.dtype)
     old, new = info.type.tensor_type.shape, writer.value_info("", x).type.tensor_type.shape
     if len(old.dim) != len(new.dim):
         old.CopyFrom(new)

@@ -262,7 +262,8 @@ class _Reader:
         inputs: list[Any] = [
             _find(names, name, f"node '{origin}'") if name else None for name in proto.input
         ]
-        while inputs and inputs[-1] is None:
+        fewest = 2 if proto.op_type == "Loop" else 0
+        while len(inputs) > fewest and inputs[-1] is None:
             inputs.pop()
         outputs = tuple(Tensor(name=name) if name else None for name in proto.output)
         op = qualified(proto.domain, proto.op_type)

@@ -72,6 +72,9 @@ def _in_graph(
         if fault := None if bodies else _against_schema(node, context):
             yield f"{node.domain} {node.op_type}", f"{label}: {fault}"
         yield from _defined(node, tensors)
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        if info.type.HasField("tensor_type") and not info.type.tensor_type.elem_type:
+            yield "declarations", f"'{info.name}' is declared without an element type"
     for y in graph.output:
         if y.name not in tensors:
             yield "order", f"nothing produces the output '{y.name}'"

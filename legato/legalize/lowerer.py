@@ -45,6 +45,8 @@ class Lowerer(Builder):
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         if node.domain and (node.op == traits.GRADIENT or self._passes_a_graph(node)):
             return self._lower_within_limit(node)
+        if node.op == "Loop":  # its count and condition may be blank, but must be there
+            node.inputs = (node.input(0), node.input(1), *node.inputs[2:])  # type: ignore[arg-type]
         is_open = node.op == "Loop" or (node.op == "If" and not node.inputs[0].is_constant)
         if is_open and passes_lists(node) and not self.keeps_lists():
             with contextlib.suppress(UnsupportedError):

@@ -120,3 +120,24 @@ def test_what_cannot_be_generated_asks_for_input():
     model = parsed("(string[2] x) => (string[2] y) { y = Identity(x) }")
     with pytest.raises(InputError, match="cannot generate strings for input 'x'; give it by"):
         generated(model)
+
+
+def test_a_branch_gets_its_selector_and_a_size_that_fits():
+    text = """(float[?,1,?] x, float[2,?,3] state, int64 rate) => (y, z) { c = Equal(rate, fast)
+        y = If(c) <then_branch = t () => (float[] p) { p = Conv(x, w) },
+            else_branch = e () => (float[] q) { q = Neg(x) }>
+        m = ReduceMean(x)  first = Gather<axis = 2>(x, zero)  z = Add(state, first) }"""
+    model = parsed(text, fast=16000, zero=0, w=np.ones((1, 1, 40), np.float32))
+    feeds = generate_inputs(legato.load(model).module)
+    assert feeds["rate"] == 16000 and feeds["x"].shape[2] >= 40
+    assert feeds["state"].shape[1] == len(feeds["x"])
+
+
+def test_a_decoder_with_a_cache_gets_a_mask_over_both_and_positions_that_go_on():
+    text = """(int64[b,n] input_ids, int64[b,total] attention_mask, int64[b,n] position_ids,
+        float[b,2,past,width] past_key) => (y) { e = Gather(table, input_ids)
+        k = Transpose<perm = [0, 2, 1, 3]>(e)  y = Concat<axis = 2>(past_key, k) }"""
+    feeds = generate_inputs(legato.load(parsed(text, table=np.ones((9, 2, 5), np.float32))).module)
+    (_, new), (_, _, past, width) = feeds["input_ids"].shape, feeds["past_key"].shape
+    assert width == 5 and feeds["attention_mask"].sum(1).tolist() == [past + new] * 2
+    assert feeds["position_ids"][1].tolist() == list(range(past, past + new))

@@ -43,6 +43,7 @@ class Draft:
         self.pool = []  # the float32 values that later nodes may read
         self.wrt = []
         self.rows = []  # those of the sample table that it uses
+        self.functions = {}
         self._count = 0
 
     def pick(self, options):
@@ -148,8 +149,13 @@ class Draft:
             [numpy_helper.from_array(x, name) for name, x in constants.items()],
         )
         opsets = {"": self.opset} | {row.domain: 1 for row in self.rows if row.domain}
+        opsets |= {"local": 1} if self.functions else {}
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
-        return helper.make_model(graph, opset_imports=imports, ir_version=10)
+        functions = list(self.functions.values())
+        model = helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)
+        for function in model.functions:
+            function.opset_import.append(imports[0])
+        return model
 
     @property
     def opset(self):

@@ -7,6 +7,7 @@ import numpy as np
 from legato.table import ROWS
 from legato.table.row import Within
 from tests.random_graphs.draft import Rejected
+from tests.random_graphs.structures import structure
 
 RANKED, MATRICES, IMAGES = range(1, 6), range(2, 6), (3, 4, 4, 4, 5)
 
@@ -324,13 +325,14 @@ MOVES = {
     for move in (
         unary, binary, where, transpose, reshape, regroup, expand, cut, split, concat, pad, gather,
         elements, reduce, normalize, running_sum, product, attention, convolution, pool, sample,
-        mixed_types, sized_by_data, sized_like, dense_layer, three_by_three,
+        mixed_types, sized_by_data, sized_like, dense_layer, three_by_three, structure,
     )
 }  # fmt: skip
 # A graph takes its moves from one of these. The narrow ones make the chains that get fused.
 _GLUE = ["unary", "binary", "reduce", "transpose"]
 THEMES = [
     [*MOVES],
+    [*_GLUE, "structure", "structure", "structure", "reshape", "dense_layer", "cut"],
     [*MOVES, *["sample"] * 20],
     [*_GLUE, "reshape", "reshape", "transpose", "cut", "concat", "pad", "gather", "expand"],
     [*_GLUE, "dense_layer", "dense_layer", "product", "normalize", "reshape", "concat"],

@@ -52,6 +52,45 @@ def targets_keep_the_result(g, threads):
     return True
 
 
+def _loadable(g):
+    """Whether onnxruntime takes the graph as it is. Rows may have forms that it lacks."""
+    try:
+        return bool(oracles.onnxruntime_session(g.model()))
+    except Exception:
+        return False
+
+
+def conversions_load_and_keep_the_result(g, threads):
+    if g.rows or not _loadable(g):
+        return False
+    model = legato.load(g.model())
+    for how in ({"simplify": True}, {"fuse": True, "opset": 23}, {"opset": g.pick([13, 16, 21])}):
+        assert_close(run_written(model.convert(**how).to_onnx(), g.feeds), _expected(g.outputs))
+    oracles.onnxruntime_session(model.convert(dtype="float16").to_onnx())
+    if g.chance(0.25):
+        measured = model.convert(dtype="float16", inputs=g.feeds).to_onnx()
+        oracles.assert_close(oracles.on_onnxruntime(measured, g.feeds), _expected(g.outputs), 1e-2)
+    return True
+
+
+def a_freed_axis_is_refused_or_keeps_the_result(g, threads):
+    fixed = [
+        f"{name}:{axis}=free"
+        for name in g.feeds
+        for axis, n in enumerate(g.dims[name])
+        if isinstance(n, int) and n
+    ]
+    if not fixed or g.rows or not _loadable(g):
+        return False
+    try:
+        freed = legato.load(g.model()).convert(free=g.pick(fixed[:4]))
+    except legato.LegatoError as error:
+        assert "cannot be sure how to free" in str(error)
+        return False
+    assert_close(run_written(freed.to_onnx(), g.feeds), _expected(g.outputs))
+    return True
+
+
 def other_sizes_equal_the_oracle(g, threads):
     """One symbol takes another value, if the graph is still valid then."""
     symbols = sorted({n for name in g.feeds for n in g.dims[name] if isinstance(n, str)})
@@ -137,6 +176,8 @@ LEAST_SHARES = {
     runtime_equals_the_oracle: 1,
     unfused_equals_the_oracle: 1,
     targets_keep_the_result: 1,
+    conversions_load_and_keep_the_result: 0.6,
+    a_freed_axis_is_refused_or_keeps_the_result: 0.1,
     other_sizes_equal_the_oracle: 0.15,
     a_series_of_sizes_equals_the_oracle: 0.5,
     outputs_overwrite_inputs: 0.4,

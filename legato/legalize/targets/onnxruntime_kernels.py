@@ -25,6 +25,8 @@ def _table() -> dict[str, Any]:
 @cache
 def _gaps(op: str, opset: int) -> dict[str, list[str]] | None:
     """The dtypes that each type variable lacks, or None if there is no kernel at all."""
+    if op == "Swish" and opset > 24:  # it has no kernel, and finds the function only at that opset
+        return None
     versions = [gaps for since, gaps in _table()["gaps"].get(op, {}).items() if int(since) <= opset]
     gaps = versions[-1] if versions else {}
     return None if gaps is False else {name: text.split() for name, text in gaps.items()}
@@ -56,6 +58,8 @@ def lacks_dtype(node: Node, opset: int) -> str | None:
 
 def refuses(node: Node, opset: int) -> str | None:
     """Why onnxruntime would not run a node that is spelled in `opset`."""
+    if node.domain == "com.microsoft.nchwc":  # its optimizer wrote them for the CPU that it ran on
+        return None
     if node.domain:
         is_listed = node.op_type in _table()["domains"].get(node.domain, "").split()
         given = {x.known_dtype for x in node.inputs if x is not None}

@@ -85,3 +85,11 @@ def test_a_half_product_behind_a_transpose_survives_its_optimizer(order, operand
     half = legato.load(model).convert(dtype="float16").to_onnx()
     assert "Transpose" in op_types(half)
     assert_alike(half, model, 1e-2, x=noise(3, 3, 3))
+
+
+@pytest.mark.parametrize(("op", "opset"), [("Swish", 25), ("Bernoulli", 15)])
+def test_an_op_whose_function_fails_there_is_lowered(op, opset):
+    model = parsed(f"(float[2] x) => (float[2] y) {{ y = {op}(x) }}", min(opset, 24))
+    written = legato.load(model).legalize("onnxruntime", opset=opset).to_onnx()
+    expected = np.float32([0, 1 / (1 + np.exp(-1)) if op == "Swish" else 1])
+    oracles.assert_close(oracles.on_onnxruntime(written, {"x": np.float32([0, 1])}), [expected])

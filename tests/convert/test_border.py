@@ -1,0 +1,74 @@
+"""`--start`, `--rename` and `--retype`."""
+
+import numpy as np
+import onnx
+import pytest
+
+import legato
+from tests import oracles
+from tests.commandline import legato_command
+from tests.textual import noise, op_types, parsed, shape_of
+
+W = noise(4, 6)
+TEXT = """(float[n,4] x, float[n,3] z) => (float[n,3] y) {
+    m = MatMul(x, w)  a, b = Split<axis = 1, num_outputs = 2>(m)  s = Add(a, z)  y = Mul(s, b) }"""
+
+
+def converted(**how):
+    result = legato.load(parsed(TEXT, w=W)).convert(**how).to_onnx()
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+def test_start_drops_what_only_the_new_inputs_needed():
+    result, m, z = converted(start="m"), noise(2, 6), noise(2, 3)
+    assert [(x.name, shape_of(x)) for x in result.graph.input] == [("z", ["n", 3]), ("m", ["n", 6])]
+    assert not result.graph.initializer and "MatMul" not in op_types(result)
+    got = oracles.on_onnxruntime(result, {"m": m, "z": z})
+    oracles.assert_close(got, [(m[:, :3] + z) * m[:, 3:]])
+
+
+def test_start_at_one_of_two_outputs_keeps_the_other():
+    feeds = {"x": noise(2, 4), "z": noise(2, 3), "a": noise(2, 3, seed=1)}
+    got = oracles.on_onnxruntime(converted(start="a"), feeds)
+    oracles.assert_close(got, [(feeds["a"] + feeds["z"]) * (feeds["x"] @ W)[:, 3:]])
+
+
+def test_names_can_be_swapped_and_taken_from_inner_tensors():
+    x, z = noise(2, 4), noise(2, 3)
+    result = converted(rename={"x": "z", "z": "x", "y": "w"})
+    assert [y.name for y in result.graph.output] == ["w"]
+    expected = oracles.on_onnxruntime(parsed(TEXT, w=W), {"x": x, "z": z})
+    oracles.assert_close(oracles.on_onnxruntime(result, {"z": x, "x": z}), expected)
+
+
+def test_retyping_casts_at_the_border():
+    x, z = np.uint8([[1, 2, 3, 4]]), noise(1, 3)
+    result = converted(retype={"x": "uint8", "y": np.float64})
+    (expected,) = oracles.on_onnxruntime(parsed(TEXT, w=W), {"x": np.float32(x), "z": z})
+    oracles.assert_close(oracles.on_onnxruntime(result, {"x": x, "z": z}), [np.float64(expected)])
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"start": "mm"}, "no tensor 'mm'; did you mean 'm'"),
+        ({"rename": {"m": "n"}}, "no input or output 'm'"),
+        ({"rename": {"x": "z"}}, "two inputs or outputs would be named 'z'"),
+        ({"retype": {"m": "int32"}}, "no input or output 'm'"),
+    ],
+)
+def test_a_bad_name_is_refused(how, message):
+    with pytest.raises(legato.LegatoError, match=message):
+        converted(**how)
+
+
+def test_check_follows_the_new_border(tmp_path):
+    onnx.save(parsed(TEXT, w=W), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", m=noise(2, 6), z=noise(2, 3))
+    done = legato_command(
+        "convert", tmp_path / "m.onnx", "-o", tmp_path / "o.onnx", "--start", "m", "--check",
+        "--rename", "m=hidden", "--rename", "y=out", "--retype", "z=float64",
+        "--input", tmp_path / "in.npz",
+    )  # fmt: skip
+    assert done.status == 0 and "hidden float32(2, 6)" in done.out
