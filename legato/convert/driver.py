@@ -84,7 +84,9 @@ def convert(module: Module, how: Conversion, runner: Runner) -> tuple[Module, Ke
         if any(
             node.op == "QuantizeLinear" for node in module.graph.walk()
         ):  # for an integer output
-            module = carry_out(module, plan(module, BUILT_IN["primitives"], only=["QuantizeLinear"]))[0]
+            module = carry_out(
+                module, plan(module, BUILT_IN["primitives"], only=["QuantizeLinear"])
+            )[0]
     if how.simplify:
         module = simplified(module)
     if how.fuse:

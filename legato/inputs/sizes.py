@@ -60,7 +60,7 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
     fixed = {**_set_by_weights(module, axes), **_single_batch(module.graph, axes), **fixed}
     tried: list[tuple[dict[str, tuple[int, ...]], Sizes]] = []
     errors, flawed = list[ModelError](), list[tuple[int, Sized]]()
-    for layout in (axes, _with_lone_axes_as_batch(axes)):
+    for layout in (_with_lone_axes_as_batch(axes, fixed), axes):
         for sizes in _candidates(symbols(layout), fixed, variant, _sums(layout)):
             shapes = {
                 name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in shape)
@@ -96,12 +96,14 @@ def length_axes(module: Module) -> list[str]:
     return sorted(found - {name for name in found if "batch" in name})
 
 
-def _with_lone_axes_as_batch(axes: Axes) -> Axes:
-    """An input's only symbolic axis may be the batch wherever it stands, as in a stored state."""
+def _with_lone_axes_as_batch(axes: Axes, fixed: Sizes) -> Axes:
+    """An input's only symbolic axis may be the batch wherever it stands, as in a state."""
+    batched = [shape for shape in axes.values() if shape[:1] == ["?0"]]
 
     def renamed(shape: list[int | str]) -> list[int | str]:
         name, *others = [dim for dim in shape if isinstance(dim, str)] or [""]
-        is_lone = name.startswith("?") and not others
+        is_free = any(name not in fixed or name in other for other in batched)
+        is_lone = name.startswith("?") and is_free and not others and name != shape[-1]
         return ["?0" if is_lone and dim == name else dim for dim in shape]
 
     return {name: renamed(shape) for name, shape in axes.items()}

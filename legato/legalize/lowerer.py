@@ -90,6 +90,9 @@ class Lowerer(Builder):
     def lacks_rule(node: Node) -> str:
         if not node.domain and schemas.schema(node.op) is None:
             return f"{node.op} is an unknown op"
+        if node.op == "ai.onnx.ml::ZipMap":
+            remedy = f"cut it off by `convert --outputs {node.inputs[0].name}`"
+            return f"ZipMap gives maps, not tensors; {remedy}"
         if node.domain and not registry.rules_for(node.op):
             return f"{node.op} is an unknown op; write a lowering for it and pass it with --rules"
         return f"no rule rewrites this {node.op_type}"

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes
 from legato.legalize.registry import in_float32
+from legato.legalize.rules.guards import REQUIRE, require_now
 
 
 def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
@@ -59,6 +60,7 @@ def non_zero(g: Builder, x: Tensor) -> Tensor:
 
 
 SHORTCUTS: dict[str, Callable[..., object]] = {
+    REQUIRE: require_now,
     "ArgMax": arg_max,
     "NonZero": non_zero,
     "Clip": clip,
