@@ -12,10 +12,10 @@ from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Trial
 from legato.conformance.trial import precision
 from legato.convert.rounding import in_real_halves
-from legato.errors import LegatoError
+from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
 from legato.inputs.generate import describe, generate_inputs
-from legato.inputs.sizes import axes_of, choose_sizes, length_axes, symbols
+from legato.inputs.sizes import Sizes, axes_of, choose_sizes, length_axes, show_sizes, symbols
 from legato.ir import dtypes
 
 _LENGTHS = (4096, 2048, 1024, 512)  # the first that the source takes is tried
@@ -35,19 +35,33 @@ def _trials(comparison: Comparison, given: Mapping[str, Any] | None) -> Iterator
     case = comparison.case(feeds)
     if random_nodes(case.theirs):
         return
-    is_half = (
-        precision(case) in dtypes.HALVES
-        and precision(replace(case, ours=case.theirs)) not in dtypes.HALVES
-    )
+    was_half = precision(replace(case, ours=case.theirs)) in dtypes.HALVES
+    is_half = precision(case) in dtypes.HALVES and not was_half
+    if is_half and not _runs(comparison, _in_halves(case), "real half arithmetic"):
+        is_half = False
     if is_half:
         yield outputs_only(_in_halves(case), f"{title}, in real half arithmetic")
-    yield from _freed(comparison)
+    try:
+        old = comparison.fixed_by_other()
+    except InputError:  # no inputs can be generated for it
+        return
+    yield from _freed(comparison, old)
     # Halves that were measured on a user's inputs are not held to noise.
-    if not (is_half and given) and (long := _long(comparison)):
+    if not (is_half and given) and (long := _long(comparison, old)):
         title, case = f"long {describe(long)}", comparison.case(long)
         if is_half:
             title, case = f"{title}, in real half arithmetic", _in_halves(case)
         yield outputs_only(case, title)
+
+
+def _runs(comparison: Comparison, case: Case, what: str) -> bool:
+    """Whether Legato's runtime takes it. If not, the report says what was left out."""
+    try:
+        case.got()
+    except LegatoError as error:
+        comparison.note(f"{what} was not tried: {error}")
+        return False
+    return True
 
 
 def outputs_only(case: Case, title: str) -> Trial:
@@ -68,32 +82,28 @@ def _in_halves(case: Case) -> Case:
     return replace(case, ours=ours, engine=Runtime())
 
 
-def _freed(comparison: Comparison) -> Iterator[Trial]:
-    """The source takes no other sizes, so onnxruntime is compared with Legato's runtime."""
-    if not (old := comparison.fixed_by_other()):
-        return
+def _freed(comparison: Comparison, old: Sizes) -> Iterator[Trial]:
+    """The source takes no other sizes, so onnxruntime is compared with Legato's runtime.
+
+    A size may be out of the model's reach, as one past the end of its table of positions is.
+    """
     alone = Comparison(comparison.model, comparison.report, tolerance=comparison.tolerance)
-    for variant, grown in enumerate((True, False)):
-        sizes = {name: 3 * size if grown else size // 2 or 2 for name, size in old.items()}
+    larger = {name: 3 * size for name, size in old.items()}
+    smaller = {name: size // 2 or 2 for name, size in old.items()}
+    for sizes in (larger, smaller) if old else ():
         try:
-            feeds = generate_inputs(comparison.model, sizes, variant)
+            feeds = generate_inputs(comparison.model, sizes)
         except LegatoError as error:
-            if not grown:
-                raise
-            comparison.note(f"a freed axis cannot grow: {error}")
-        else:
-            yield outputs_only(alone.case(feeds), f"freed {describe(feeds)}")
+            comparison.note(f"{show_sizes(sizes)} was not tried: {error}")
+            continue
+        if _runs(comparison, case := alone.case(feeds), show_sizes(sizes)):
+            yield outputs_only(case, f"freed {describe(feeds)}")
 
 
-def _long(comparison: Comparison) -> Arrays | None:
+def _long(comparison: Comparison, fixed: Sizes) -> Arrays | None:
     """Inputs with one long sequence, if the source has such an axis and takes it."""
-    assert comparison.against is not None
-    model, fixed = comparison.model, comparison.fixed_by_other()
-    try:
-        axes = axes_of(model.graph)
-        lengths = [name for name in length_axes(model) if name not in fixed]
-    except LegatoError:
-        return None
+    model = comparison.model
+    axes, lengths = axes_of(model.graph), [name for name in length_axes(model) if name not in fixed]
     batches = {name: 1 for name, positions in symbols(axes).items() if positions == {0}}
     for length in _LENGTHS if lengths else ():
         sizes = batches | fixed | dict.fromkeys(lengths, length)

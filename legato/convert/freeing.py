@@ -7,11 +7,11 @@ from dataclasses import replace
 from legato.convert.border import unlisted
 from legato.convert.folding import input_axis, with_sizes
 from legato.convert.length import LengthMender
-from legato.convert.mending import Mender
+from legato.convert.mending import RECURRENT, Mender
 from legato.convert.running import Runner
 from legato.convert.second_size import check_freed
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
-from legato.ir import Module, Shape, Tensor, dims, dtypes
+from legato.ir import Graph, Module, Shape, Tensor, dims, dtypes
 
 _TRIAL_SIZES = (7, 13)
 _LENGTH_NAMES = re.compile("seq|len|time|frame|token|step", re.IGNORECASE)
@@ -24,10 +24,17 @@ def with_free_axes(module: Module, axes: Sequence[str], runner: Runner) -> Modul
         input_name, colon, rest = text.rpartition(":")
         axis, _, name = rest.partition("=")
         groups.setdefault(name or "batch", []).append(input_name + colon + axis)
-    module = replace(module, graph=unlisted(module.graph, [dtypes.INT64]))  # the shapes
+    module = replace(module, graph=unlisted(module.graph, dtypes.ORDINARY, _sizeless(module.graph)))
     for name, places in groups.items():
         module = _freed(module, name, places, runner)
     return module
+
+
+def _sizeless(graph: Graph) -> set[str]:
+    """The inputs that hold neither a shape nor a recurrent layer's state, and so stay inputs."""
+    states = {x for node in graph.walk() if node.op in RECURRENT for x in node.inputs[4:7]}
+    others = (x for x in graph.inputs if x.known_dtype != dtypes.INT64 and x not in states)
+    return {str(x.name) for x in others}
 
 
 def _freed(module: Module, name: str, places: list[str], runner: Runner) -> Module:

@@ -17,7 +17,7 @@ from legato.ir import Dim, Module, Node, Shape, Tensor, dims, primitives, shapes
 
 _COMPARISONS = ("Greater", "GreaterOrEqual", "LessOrEqual", "Or", "Xor")  # that are no primitives
 _MAY_END_THE_BATCH = ("Shape", "Size", "Reduce", "NegativeLogLikelihood", "SoftmaxCrossEntropy")
-_RECURRENT = ("GRU", "LSTM", "RNN", "com.microsoft::DynamicQuantizeLSTM")
+RECURRENT = ("GRU", "LSTM", "RNN", "com.microsoft::DynamicQuantizeLSTM")
 
 
 class Mender(Folder):
@@ -92,7 +92,7 @@ class Mender(Folder):
         return x.value is not None or self.fixed_size == 1
 
     def _mended(self, node: Node) -> Node | Tensor:
-        if node.op in _RECURRENT:
+        if node.op in RECURRENT:
             return self._with_states(node)
         if node.op == "If":
             raise UnsupportedError("each sample would have a condition of its own")

@@ -72,3 +72,22 @@ def test_check_tries_the_freed_axis_at_other_sizes(tmp_path):
         "convert", tmp_path / "m.onnx", "-o", tmp_path / "f.onnx", "--free", "x:0", "--check"
     )
     assert done.status == 0 and "ok: freed x float32(6, 8, 2)" in done.out
+
+
+def test_a_state_that_is_listed_as_an_input_is_mended():
+    model, feeds = recurrent(1, 8), {"x": noise(3, 8, 2)}
+    for w in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims))
+    result = legato.load(model).convert(free="x:0").to_onnx()
+    assert [x.name for x in result.graph.input] == ["x", "w", "r"]
+    expected = oracles.on_onnxruntime(recurrent(3, 8), feeds)
+    oracles.assert_close(oracles.on_onnxruntime(result, feeds), expected)
+
+
+def test_check_notes_a_length_past_the_stored_positions(tmp_path):
+    onnx.save(transformer(1, 12), tmp_path / "m.onnx")
+    done = legato_command(
+        "convert", tmp_path / "m.onnx", "-o", tmp_path / "f.onnx", "--free", "x:1=n", "--check"
+    )
+    assert done.status == 0 and "n=36 was not tried" in done.out
+    assert "ok: freed x float32(1, 6, 6)" in done.out and "'table' has 32" in done.err
