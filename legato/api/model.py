@@ -51,6 +51,7 @@ class Model:
         retype: Mapping[str, DTypeLike] | None = None,
         fuse: bool = False,
         dequantize: bool = False,
+        vmap: Names = None,
     ) -> Model:
         """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
@@ -63,7 +64,7 @@ class Model:
             None if dtype is None else find_dtype(dtype), io_dtype, simplify,
             None if inputs is None else dict(inputs), _listed(keep) or None, _listed(start) or None,
             rename or None, {k: find_dtype(v) for k, v in (retype or {}).items()} or None, fuse,
-            dequantize,
+            dequantize, _listed(vmap) or None,
         )  # fmt: skip
         with about(self.source):
             module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how, OwnRunner()))

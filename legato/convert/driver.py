@@ -12,6 +12,7 @@ from legato.convert.freeing import with_free_axes
 from legato.convert.fusing import fused
 from legato.convert.measuring import measured
 from legato.convert.running import Runner
+from legato.convert.vmap.inputs import with_samples
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, dtypes, schemas
@@ -42,6 +43,7 @@ class Conversion:
     retype: Mapping[str, DType] | None = None
     fuse: bool = False
     dequantize: bool = False
+    vmap: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in dtypes.FLOATS:
@@ -93,6 +95,8 @@ def convert(module: Module, how: Conversion, runner: Runner) -> tuple[Module, Ke
         module = fused(
             replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS)), job.opset
         )
+    if how.vmap:
+        module = with_samples(module, how.vmap)
     kept: Kept = {}
     if how.dtype is None:
         module = carry_out(module, job)[0]

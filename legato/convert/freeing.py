@@ -65,6 +65,8 @@ def _freed(module: Module, name: str, places: list[str], runner: Runner) -> Modu
             str(x.name) for x in module.graph.inputs if x not in new_shapes and x.default is None
         ]
         hint = f"; if {' or '.join(others)} has the axis too, free it as well" if others else ""
+        names = ",".join(str(x.name) for x in new_shapes)
+        hint += f"; --vmap {names} would give it a new first axis instead"
         raise UnsupportedError(
             f"cannot be sure how to free {', '.join(places)}: {error}{hint}"
         ) from error

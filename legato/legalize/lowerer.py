@@ -24,6 +24,7 @@ class Lowerer(Builder):
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.module = module
+        self.unwanted: str | None = None  # an op that it refuses for the time being
         self._emitted = 0  # by rules, for the node that is being replayed
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
@@ -63,6 +64,8 @@ class Lowerer(Builder):
         return all(self.accepts(op, Tensor(), Tensor()) for op in ("SequenceInsert", "SequenceAt"))
 
     def refuses(self, node: Node) -> str | None:
+        if node.op == self.unwanted:
+            return "it is not wanted here"
         return node.defect or ("it is spelled for an old opset" if node.is_legacy else None)
 
     def accepts(self, op: str, /, *inputs: Tensor | None, **attrs: object) -> bool:
@@ -109,16 +112,19 @@ class _Unlister(Lowerer):
     verbatim = True
 
     def refuses(self, node: Node) -> str | None:
-        return (
-            "it is about a list" if "Sequence" in node.op and node.op != "ReverseSequence" else None
-        )
+        is_list = "Sequence" in node.op and node.op != "ReverseSequence"
+        return "it is about a list" if is_list or "Optional" in node.op else None
+
+
+def without_lists(module: Module) -> Module:
+    return replace(module, graph=_Unlister(module).rebuild(module.graph))
 
 
 def without_carried_lists(module: Module) -> Module:
     """For the runtime, which leaves a node untyped until the shapes of its inputs are known."""
     if not any(node.op == "Loop" and passes_lists(node) for node in module.graph.walk()):
         return module
-    return replace(module, graph=_Unlister(module).rebuild(module.graph))
+    return without_lists(module)
 
 
 class _Scratch(Lowerer):

@@ -55,6 +55,7 @@ def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
 @_pairs("--retype", "NAME=DTYPE", "Give an input or an output another type.")
 @click.option("--fuse", is_flag=True, help="Fold into Conv and Gemm, and raise norms and Gelu.")
 @click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
+@options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")
 @check_flag
 def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
     """Change opset, file format, dimensions, inputs, outputs or precision."""
