@@ -303,6 +303,8 @@ def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_least(a, b) or at_least(b, a):
         return a if at_least(a, b) else b
+    if b == 0 and (lowered := terms(a).get((), 0)) < 0 and 0 in _operands(a - lowered, "max"):
+        return maximum(sum(_operands(a - lowered, "max")) + lowered, 0)  # a slice of a slice
     if at_least(a, 0) or at_least(b, 0):
         return _symbol("max", *sorted((a, b), key=str))
     return b + maximum(a - b, 0)

@@ -8,7 +8,7 @@ from legato.autodiff.registry import gradient
 from legato.ir import Builder, Dim, Node, Tensor, dims, dtypes, shapes
 from legato.ir.builder import END
 from legato.ir.simplify import permutation
-from legato.legalize.rules.movement import split_lengths
+from legato.legalize.rules.movement import cut, split_lengths
 from legato.legalize.rules.padding import on_every_axis, with_borders
 
 
@@ -30,8 +30,7 @@ def expand(g: Builder, node: Node, dy: Tensor) -> Tensor:
 @gradient("Concat")
 def concat(g: Builder, node: Node, dy: Tensor) -> list[Tensor]:
     axis = node.attrs["axis"]
-    lengths = [x.shape[axis] for x in node.inputs]
-    parts = (g.narrow(dy, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths))
+    parts = cut(g, dy, axis, [x.shape[axis] for x in node.inputs])
     return [g.assume(part, x.shape) for part, x in zip(parts, node.inputs)]
 
 
@@ -56,8 +55,7 @@ def slice_(g: Builder, node: Node, dy: Tensor) -> Tensor:
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for i, (axis, stride) in enumerate(zip(chosen, strides)):
-        size, start = x.shape[axis], g.narrow(starts.astype(dtypes.INT64), 0, i, 1)
-        tail = g.op("Slice", g.arange(size), start, g.const([END])).size
+        size, tail = x.shape[axis], _tail(g, x.shape[axis], starts, i)
         before[axis] = size - tail if stride > 0 else dims.maximum(tail - 1, 0)
         taken = dy.shape[axis]
         spacing = 1 if taken == 1 or abs(stride) >= shapes.FAR else abs(stride)
@@ -65,6 +63,14 @@ def slice_(g: Builder, node: Node, dy: Tensor) -> Tensor:
         dy = _spaced(g, dy, axis, spacing)
     backwards = [axis for axis, stride in zip(chosen, strides) if stride < 0]
     return g.assume(g.flip(g.pad(dy, before, after), backwards), x.shape)
+
+
+def _tail(g: Builder, size: Dim, starts: Tensor, index: int) -> Dim:
+    """How much of an axis lies from one of a Slice's starts on."""
+    if starts.value is not None and 0 <= (start := starts.ints()[index]) < shapes.FAR:
+        return dims.maximum(size - start, 0)
+    first = g.narrow(starts.astype(dtypes.INT64), 0, index, 1)
+    return g.op("Slice", g.arange(size), first, g.const([END])).size
 
 
 def _spaced(g: Builder, x: Tensor, axis: int, spacing: int) -> Tensor:

@@ -18,6 +18,7 @@ from legato.legalize.rules.attention import (
     split_heads,
 )
 from legato.legalize.rules.microsoft import MICROSOFT, plus
+from legato.legalize.rules.movement import cut
 
 _FILTER = -10000.0
 
@@ -31,7 +32,7 @@ def _refuse_given(**features: object) -> None:
 def parts(g: Builder, x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
     """Consecutive pieces of the last axis."""
     dims.same(x.shape[-1], sum(sizes), "the packed width and the sum of its parts")
-    return [g.narrow(x, -1, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    return cut(g, x, -1, sizes)
 
 
 def _unpadded(g: Builder, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:

@@ -1,5 +1,8 @@
 """Ops that make, move or reshape elements without arithmetic."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from legato.errors import ModelError
@@ -72,6 +75,11 @@ def split_lengths(g: Builder, total: Dim, sizes: Tensor | None, parts: int) -> S
     return lengths
 
 
+def cut(g: Builder, x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
+    starts = itertools.accumulate(lengths, initial=0)
+    return [g.narrow(x, axis, start, length) for start, length in zip(starts, lengths)]
+
+
 @lowering("Split")
 def split(
     g: Builder,
@@ -83,7 +91,7 @@ def split(
     outputs: int,
 ) -> list[Tensor]:
     lengths = split_lengths(g, x.shape[dims.axis_index(axis, x.rank)], sizes, outputs)
-    return [g.narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    return cut(g, x, axis, lengths)
 
 
 @lowering("Tile")
