@@ -10,8 +10,8 @@ import onnx
 from legato.errors import UnsupportedError
 from legato.frontends import reader, writer
 from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas, traits
-from legato.ir.control import Subgraph, passes_lists
-from legato.legalize import registry, validity
+from legato.ir.control import Subgraph, is_list, passes_lists, reads
+from legato.legalize import functions, registry, validity
 from legato.legalize.opsets.upgrade import upgrade
 
 # What a formula raises on operands that it was not written for, and also when it has a bug.
@@ -48,6 +48,8 @@ class Lowerer(Builder):
             return self._lower_within_limit(node)
         if node.op == "Loop":  # its count and condition may be blank, but must be there
             node.inputs = (node.input(0), node.input(1), *node.inputs[2:])  # type: ignore[arg-type]
+        if node.op == "If" and node.inputs[0].is_constant and any(map(is_list, reads(node))):
+            verbatim = verbatim and self.keeps_lists()  # a dead branch may hold on to the list
         is_open = node.op == "Loop" or (node.op == "If" and not node.inputs[0].is_constant)
         if is_open and passes_lists(node) and not self.keeps_lists():
             with contextlib.suppress(UnsupportedError):
@@ -61,6 +63,8 @@ class Lowerer(Builder):
 
     def keeps_lists(self) -> bool:
         """Whether lists may pass through a Loop or an If."""
+        if getattr(self, "opset", schemas.NEWEST) < 13:
+            return False
         return all(self.accepts(op, Tensor(), Tensor()) for op in ("SequenceInsert", "SequenceAt"))
 
     def refuses(self, node: Node) -> str | None:
@@ -112,8 +116,10 @@ class _Unlister(Lowerer):
     verbatim = True
 
     def refuses(self, node: Node) -> str | None:
-        is_list = "Sequence" in node.op and node.op != "ReverseSequence"
-        return "it is about a list" if is_list or "Optional" in node.op else None
+        if self.module.function(node) is not None and not registry.has_user_lowering(node.op):
+            return "its body may hold a list"
+        is_about_list = "Sequence" in node.op and node.op != "ReverseSequence"
+        return "it is about a list" if is_about_list or "Optional" in node.op else None
 
 
 def without_lists(module: Module) -> Module:
@@ -121,8 +127,10 @@ def without_lists(module: Module) -> Module:
 
 
 def without_carried_lists(module: Module) -> Module:
-    """For the runtime, which leaves a node untyped until the shapes of its inputs are known."""
-    if not any(node.op == "Loop" and passes_lists(node) for node in module.graph.walk()):
+    """With every tensor typed. The runtime could not do this, as it types a node only late."""
+    within = set[str]().union(*map(functions.ops_within, module.functions.values()))
+    loops = (node for node in module.graph.walk() if node.op == "Loop")
+    if not {"Loop", "SequenceInsert"} <= within and not any(map(passes_lists, loops)):
         return module
     return without_lists(module)
 

@@ -14,7 +14,7 @@ from legato.frontends.reader import declared_type
 from legato.ir import Graph, Module, Node, Tensor, dtypes
 from legato.ir.control import Subgraph
 from legato.legalize import validity
-from legato.legalize.lowerer import Lowerer
+from legato.legalize.lowerer import Lowerer, without_carried_lists
 from legato.legalize.rules.guards import require
 
 Result = TypeVar("Result")
@@ -25,11 +25,15 @@ _LOOKAHEAD = 2  # how many later Ifs are tried both ways to settle one
 
 
 def with_ranks_if_needed(module: Module, work: Callable[[Module], Result]) -> Result:
-    """If the work fails, it is tried again with the ranks settled."""
+    """If the work fails, it is tried again with the ranks settled.
+
+    What is read from a list that a Loop carries has no rank either, until the list is lowered.
+    """
     try:
         return work(module)
     except LegatoError:
-        if (other := _settled(module)) is None:
+        unlisted = without_carried_lists(module)
+        if (other := _settled(unlisted) or unlisted) is module:
             raise
     return work(other)
 

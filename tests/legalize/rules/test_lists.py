@@ -53,6 +53,10 @@ OTHERS = {
     "appended in an If": "s = SequenceConstruct(x)"
     + branch("p = SequenceInsert(s, x)", "q = Identity(s)")
     + JOIN,
+    "read by a dead branch too": "s = SequenceConstruct(x, x)"
+    + branch(
+        "p = ConcatFromSequence<axis = 1>(s)", "q = ConcatFromSequence<axis = 2>(s)", "y", "float[]"
+    ).replace("If(c)", "If(yes)"),
     "counted": loop(GROWING) + "n = SequenceLength(list) y = Cast<to = 1>(n)",
 }
 
@@ -121,3 +125,11 @@ def test_the_rank_after_an_if_is_settled_by(output, after):
 def test_a_rank_that_nothing_settles_is_refused():
     with pytest.raises(legato.LegatoError, match="rank of 'a' is not known"):
         legato.load(squeezing("float[]", "y = Softmax<axis = 1>(a)")).legalize()
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_an_old_opset_gets_what_it_can_say_of_a_list(opset):
+    model = model_of(SMOOTH["stacked"].replace("y = Concat", "z = Concat") + " y = Mish(z)")
+    written, feeds = legato.load(model).convert(opset=opset).to_onnx(), next(settings())
+    expected = oracles.on_onnxruntime(model, feeds)
+    oracles.assert_close(oracles.on_onnxruntime(written, feeds), expected)
