@@ -11,7 +11,7 @@ from legato.errors import LegatoError, LegatoWarning
 if TYPE_CHECKING:
     from legato.api import Model, Session, load
     from legato.api.conformance import conform
-    from legato.api.training import train
+    from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
     from legato.frontends.pytorch import translation_table
     from legato.legalize.registry import lowering
@@ -21,6 +21,7 @@ _HOMES = {
     "Session": "api",
     "load": "api",
     "conform": "api.conformance",
+    "evaluate": "api.training",
     "train": "api.training",
     "gradient": "autodiff.registry",
     "lowering": "legalize.registry",
@@ -32,6 +33,7 @@ __all__ = [
     "Model",
     "Session",
     "conform",
+    "evaluate",
     "gradient",
     "load",
     "lowering",

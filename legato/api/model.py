@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from numpy.typing import DTypeLike
 
-from legato.autodiff.options import Patterns, StepOptions
+from legato.autodiff.options import Losses, Patterns, StepOptions
 from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
 from legato.conformance.running import OwnRunner
@@ -100,7 +100,7 @@ class Model:
         wrt: Patterns = None,
         of: Patterns = None,
         freeze: Patterns = None,
-        loss: str | None = None,
+        loss: Losses = None,
         optimizer: str | None = None,
         suffix: str = "_grad",
         *,
@@ -113,11 +113,14 @@ class Model:
         target: str = "onnx",
         opset: int | None = None,
         precision: str = "float32",
+        class_weights: Sequence[float] | None = None,
+        label_smoothing: float = 0,
+        freeze_statistics: bool = False,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
         options = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
-            training, seed, suffix, precision,
+            training, seed, suffix, precision, class_weights, label_smoothing, freeze_statistics,
         )  # fmt: skip
         return self.grad_with_step(options, target, opset)[0]
 

@@ -22,6 +22,7 @@ class Forward(Lowerer):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.named: dict[str, Tensor] = {}
+        self.twins: dict[Tensor, Tensor] = {}  # of all tensors of the module's main graph
         self.next: dict[Tensor, Tensor] = {}  # the state inputs, and their values after this step
         self._hoisted: set[Tensor] = set()
 
@@ -40,7 +41,7 @@ class Forward(Lowerer):
 
     def build(self) -> Graph:
         source = self.module.graph
-        mapping = self.adopt_inputs(source)
+        mapping = self.twins = self.adopt_inputs(source)
         inner = source.inner_weights()
         for name, x in inner.items():  # the main graph takes them over
             if x.node is None:
@@ -63,12 +64,15 @@ class TrainingMode(Forward):
     """Dropout drops, and batch normalization uses and tracks the statistics of the batch.
 
     With `in_parts`, the graph sees a part of a batch, and the input `first_sample` says which.
-    Each sample then gets the dropout masks that it would get in the whole batch.
+    Each sample then gets the dropout masks that it would get in the whole batch. Without
+    `tracks`, batch normalization stays in inference mode.
     """
 
-    def __init__(self, module: Module, names: Names, seed: int, in_parts: bool) -> None:
+    def __init__(
+        self, module: Module, names: Names, seed: int, in_parts: bool, tracks: bool
+    ) -> None:
         super().__init__(module)
-        self.names, self.seed, self.in_parts = names, seed, in_parts
+        self.names, self.seed, self.in_parts, self.tracks = names, seed, in_parts, tracks
         self._statistics: dict[Tensor, Tensor] = {}  # the state input of each running statistic
         self._iterations: list[Tensor] = []  # of the loops around the present node
         self._first_sample: Tensor | None = None
@@ -132,6 +136,9 @@ class TrainingMode(Forward):
         x, scale, bias, *running = node.inputs
         self._own_nodes = True
         try:
+            if not self.tracks:
+                attrs = node.attrs | {"training_mode": 0}
+                return [self.op(node.op, *node.inputs, **attrs), *running]
             if len(self._scopes) > 1 or not all(map(_is_variable, running)):
                 warn(f"{node.label} keeps its mode, as its running statistics cannot be fed back")
                 return self.add(node)

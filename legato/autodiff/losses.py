@@ -1,12 +1,65 @@
-"""The losses of `--loss`, as builder formulas."""
+"""The registry of losses: each is a builder formula, and says what its labels are."""
 
-from legato.autodiff.options import BY_CLASS, REDUCTIONS, StepOptions
-from legato.autodiff.selection import Named
-from legato.autodiff.signature import Names
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
 from legato.errors import LegatoError
 from legato.ir import Builder, Tensor, dims, dtypes
 
 IGNORED = -100
+SIMILARITY_SCALE = 20
+BLANK = 0  # the class that `ctc` reads as no symbol
+_IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN slopes
+
+
+class Labels(enum.Enum):
+    NONE = enum.auto()
+    CLASSES = enum.auto()  # integers, in the output's shape without the class axis
+    SEQUENCES = enum.auto()  # a row of classes for each sample, padded with IGNORED
+    PROBABILITIES = enum.auto()  # like the output
+    VALUES = enum.auto()  # like the output
+
+
+class Classes(NamedTuple):
+    """Where the scores have their classes, and how those count."""
+
+    axis: int
+    weights: tuple[float, ...] | None = None
+    smoothing: float = 0
+
+
+@dataclass(frozen=True)
+class Loss:
+    """`formula(g, y, labels)` is a scalar. With `has_classes`, it also takes `Classes`."""
+
+    formula: Callable[..., Tensor]
+    labels: Labels
+    has_classes: bool = False
+    flags: tuple[str, ...] = ()  # the others that it heeds
+    before: tuple[str, ...] = ()  # the activations that it applies itself
+
+
+LOSSES: dict[str, Loss] = {}
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_WEIGHTS, _SMOOTHING = "--class-weights", "--label-smoothing"
+
+
+def _loss(
+    name: str,
+    labels: Labels,
+    has_classes: bool = False,
+    flags: tuple[str, ...] = (),
+    before: tuple[str, ...] = (),
+) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        LOSSES[name] = Loss(formula, labels, has_classes, flags, before)
+        return formula
+
+    return register
 
 
 def class_axis(y: Tensor, given: int | None) -> int:
@@ -17,37 +70,162 @@ def class_axis(y: Tensor, given: int | None) -> int:
     return ((-1 if y.rank <= 3 else 1) if given is None else given) % y.rank
 
 
-def loss(g: Builder, results: Named, options: StepOptions, names: Names) -> Tensor:
-    """A scalar, in float32 for halves. The labels become an input of the graph."""
-    if options.loss in REDUCTIONS:
-        reduce = g.sum if options.loss == "sum" else g.mean
-        first, *others = (reduce(_widened(y)) for y in results.values())
-        return sum((other.astype(first.dtype) for other in others), first)
-    if len(results) > 1:
-        raise LegatoError(f"--loss {options.loss} takes one tensor, and --of names {len(results)}")
-    (y,) = results.values()
-    if options.loss in BY_CLASS:
-        axis = class_axis(y, options.class_axis)
-        labels = g.input(names.claim("labels"), dtypes.INT64, dims.replaced(y.shape, axis))
-        return _by_class(g, _widened(y), labels, axis, options.loss == "nll")
-    y, labels = _widened(y), _widened(g.input(names.claim("labels"), y.dtype, y.shape))
-    if options.loss == "soft-cross-entropy":
-        axis = class_axis(y, options.class_axis)
-        return -g.mean(g.sum(labels * g.op("LogSoftmax", y, axis=axis), axis))
-    if options.loss == "bce-logits":
-        return g.mean(g.op("org.pytorch.aten::binary_cross_entropy_with_logits", y, labels))
+@_loss("sum", Labels.NONE)
+def total(g: Builder, y: Tensor, labels: None) -> Tensor:
+    return g.sum(y)
+
+
+@_loss("mean", Labels.NONE)
+def mean(g: Builder, y: Tensor, labels: None) -> Tensor:
+    return g.mean(y)
+
+
+@_loss("mse", Labels.VALUES)
+def mse(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
     error = y - labels
-    return g.mean(abs(error) if options.loss == "l1" else error * error)
+    return g.mean(error * error)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(dtypes.accumulator(x.dtype))
+@_loss("l1", Labels.VALUES)
+def l1(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
+    return g.mean(abs(y - labels))
 
 
-def _by_class(g: Builder, y: Tensor, labels: Tensor, axis: int, is_log: bool) -> Tensor:
+@_loss("bce-logits", Labels.PROBABILITIES, before=("Sigmoid",))
+def bce_logits(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
+    return g.mean(g.op("org.pytorch.aten::binary_cross_entropy_with_logits", y, labels))
+
+
+@_loss("cross-entropy", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+def cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    return _by_class(g, "SoftmaxCrossEntropyLoss", y, labels, classes)
+
+
+@_loss("nll", Labels.CLASSES, True, (_WEIGHTS,))
+def nll(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    return _by_class(g, "NegativeLogLikelihoodLoss", y, labels, classes._replace(smoothing=0))
+
+
+@_loss("next-token", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+def next_token(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    """The labels move and not the scores, which are far larger."""
+    _require_rank("next-token", y, 3, "(samples, tokens, vocabulary)")
+    padded = g.pad(labels, [0], [1], IGNORED)
+    return cross_entropy(g, y, g.narrow(padded, 1, 1, labels.shape[1]), classes)
+
+
+def _by_class(g: Builder, op: str, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The mean over the labels that count, or 0 if none does."""
-    if axis != 1:
-        y, labels = g.moveaxis(y, axis, -1).reshape(-1, y.shape[axis]), labels.reshape(-1)
-    op = "NegativeLogLikelihoodLoss" if is_log else "SoftmaxCrossEntropyLoss"
-    total = g.op(op, y, labels, ignore_index=IGNORED, reduction="sum")
-    return total / g.maximum(g.sum((~g.equal(labels, IGNORED)).astype(y.dtype)), 1)
+    if classes.axis != 1:
+        y = g.moveaxis(y, classes.axis, -1).reshape(-1, y.shape[classes.axis])
+        labels = labels.reshape(-1)
+    weights = None if classes.weights is None else g.const(classes.weights, y.dtype)
+    summed = g.op(op, y, labels, weights, ignore_index=IGNORED, reduction="sum")
+    is_ignored = g.equal(labels, IGNORED)
+    if classes.smoothing:
+        every = g.sum(_weighted(g, g.op("LogSoftmax", y, axis=1), 1, classes), 1)
+        uniform = -g.sum(g.where(is_ignored, 0, every)) / y.shape[1]
+        summed = summed * (1 - classes.smoothing) + uniform * classes.smoothing
+    counted = (~is_ignored).astype(y.dtype)
+    if weights is not None:
+        counted *= g.gather(weights, g.where(is_ignored, 0, labels))
+    return _over(g, summed, g.sum(counted))
+
+
+def _weighted(g: Builder, x: Tensor, axis: int, classes: Classes) -> Tensor:
+    if classes.weights is None:
+        return x
+    return x * g.unsqueeze(g.const(classes.weights, x.dtype), range(1, x.rank - axis))
+
+
+def _over(g: Builder, summed: Tensor, count: Tensor) -> Tensor:
+    return summed / g.where(count > 0, count, 1)
+
+
+@_loss("soft-cross-entropy", Labels.PROBABILITIES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+def soft_cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    axis, smoothing = classes.axis, classes.smoothing
+    if smoothing:
+        labels = labels * (1 - smoothing) + smoothing / g.tensor(y.shape[axis], y.dtype)
+    log_prob = _weighted(g, g.op("LogSoftmax", y, axis=axis), axis, classes)
+    return -g.mean(g.sum(labels * log_prob, axis))
+
+
+@_loss("kl", Labels.PROBABILITIES, True, before=_SOFTMAXES)
+def kl(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    """Labels that are all zero, as for padding, do not count."""
+    is_possible = labels > 0
+    ratio = g.log(g.where(is_possible, labels, 1)) - g.op("LogSoftmax", y, axis=classes.axis)
+    count = g.sum((g.sum(labels, classes.axis) > 0).astype(y.dtype))
+    return _over(g, g.sum(g.where(is_possible, labels * ratio, 0)), count)
+
+
+@_loss("contrastive", Labels.NONE)
+def contrastive(g: Builder, y: Tensor, labels: None) -> Tensor:
+    """Each row of the batch's first half is to pick its partner from the second."""
+    _require_rank("contrastive", y, 2, "(samples, features), as from --head embed")
+    pairs = y.shape[0] // 2
+    halves = unit_length(g, y).reshape(2, pairs, y.shape[1])
+    scores = g.gather(halves, 0) @ g.gather(halves, 1).mT * SIMILARITY_SCALE
+    return g.op("SoftmaxCrossEntropyLoss", scores, g.arange(pairs))
+
+
+def unit_length(g: Builder, x: Tensor) -> Tensor:
+    return x / g.sqrt(g.maximum(g.sum(x * x, -1, keepdims=True), 1e-24))
+
+
+@_loss("dice", Labels.CLASSES, True, before=("Sigmoid", *_SOFTMAXES))
+def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    """The mean over samples and classes. Labels like the output are masks, each with a sigmoid."""
+    axis = classes.axis
+    if labels.rank == y.rank:
+        predicted, truth = g.sigmoid(y), labels.astype(y.dtype)
+    else:
+        labels = g.unsqueeze(labels, axis)
+        predicted = g.where(g.equal(labels, IGNORED), 0, g.op("Softmax", y, axis=axis))
+        truth = g.equal(labels, g.iota(y.shape, axis)).astype(y.dtype)
+    pixels = [other for other in range(1, y.rank) if other != axis]
+    overlap, both = g.sum(predicted * truth, pixels), g.sum(predicted + truth, pixels)
+    return 1 - g.mean((2 * overlap + 1) / (both + 1))
+
+
+@_loss("ctc", Labels.SEQUENCES, True, before=_SOFTMAXES)
+def ctc(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
+    """The forward algorithm of Graves et al., over the labels with a blank around each."""
+    _require_rank("ctc", y, 3, "(samples, frames, classes)")
+    log_prob = g.op("LogSoftmax", g.moveaxis(y, classes.axis, -1), axis=-1)
+    (samples, frames, _), states = log_prob.shape, 2 * labels.shape[1] + 1
+    is_label = ~g.equal(labels, IGNORED)
+    length = g.sum(is_label.astype(dtypes.INT64), 1, keepdims=True)
+    symbols = g.where(is_label, labels, BLANK)
+    spaced = g.stack([g.full(symbols.shape, BLANK, symbols.dtype), symbols], 2)
+    path = g.pad(spaced.reshape(samples, states - 1), [0], [1], BLANK)
+
+    def earlier(x: Tensor, by: int, fill: float) -> Tensor:
+        return g.narrow(g.pad(x, [by], [0], fill), 1, 0, states)
+
+    may_skip = ~g.equal(path, earlier(path, 2, BLANK))
+
+    def step(frame: Tensor, alpha: Tensor) -> list[Tensor]:
+        skipped = g.where(may_skip, earlier(alpha, 2, _IMPOSSIBLE), _IMPOSSIBLE)
+        ways = g.stack([alpha, earlier(alpha, 1, _IMPOSSIBLE), skipped], 2)
+        emitted = g.op("GatherElements", g.gather(log_prob, frame, 1), path, axis=1)
+        return [g.assume(_log_sum_exp(g, ways) + emitted, alpha.shape)]
+
+    place = g.expand(g.iota(path.shape, 1), path.shape)
+    start = g.where(g.equal(place, 0), g.const(0, y.dtype), _IMPOSSIBLE)
+    (alpha,) = g.loop(frames, [start], step)
+    is_end = g.equal(place, 2 * length) | g.equal(place, 2 * length - 1)
+    surprisal = -_log_sum_exp(g, g.where(is_end, alpha, _IMPOSSIBLE))
+    surprisal = g.where(surprisal > -_IMPOSSIBLE / 2, np.inf, surprisal)
+    return g.mean(surprisal / g.maximum(g.squeeze(length, 1).astype(y.dtype), 1))
+
+
+def _log_sum_exp(g: Builder, x: Tensor) -> Tensor:
+    peak = g.stop_gradient(g.max(x, -1, keepdims=True))
+    return g.log(g.sum(g.exp(x - peak), -1)) + g.squeeze(peak, -1)
+
+
+def _require_rank(name: str, y: Tensor, rank: int, wanted: str) -> None:
+    if y.rank != rank:
+        raise LegatoError(f"--loss {name} needs the shape {wanted}, not {dims.show(y.shape)}")

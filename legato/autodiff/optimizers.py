@@ -4,6 +4,7 @@ What is the same for every element is a scalar, which the builder shares between
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -30,27 +31,41 @@ def clipped(g: Builder, gradients: list[Tensor], limit: float | None) -> list[Te
 
 
 def updates(
-    g: Builder, gradients: dict[Tensor, Tensor], options: StepOptions, names: Names
+    g: Builder,
+    gradients: dict[Tensor, Tensor],
+    options: StepOptions,
+    names: Names,
+    rates: Mapping[str, str] | None = None,
 ) -> dict[Tensor, Tensor]:
-    """The next value of each weight, and of each state tensor that this adds to the inputs."""
+    """The next value of each weight, and of each state tensor that this adds to the inputs.
+
+    `rates` names, for some weights, another input than `lr` to take the learning rate from.
+    """
     optimizer = _Optimizer(g, options, names)
     for weight, gradient in zip(gradients, clipped(g, [*gradients.values()], options.clip_norm)):
         with g.on_behalf_of(f"{weight.name}/{options.optimizer}"):
-            optimizer.update(weight, gradient)
+            optimizer.update(weight, gradient, (rates or {}).get(str(weight.name), "lr"))
     return optimizer.next
 
 
 class _Optimizer:
     def __init__(self, g: Builder, options: StepOptions, names: Names) -> None:
         self.g, self.options, self.names = g, options, names
-        self.lr = variable(g, names.claim("lr"), np.array(LEARNING_RATE, np.float32))
         self.next: dict[Tensor, Tensor] = {}
+        self._rates: dict[str, Tensor] = {}
+        self.rate("lr")
 
-    def update(self, weight: Tensor, gradient: Tensor) -> None:
+    def rate(self, name: str) -> Tensor:
+        if name not in self._rates:
+            default = np.array(LEARNING_RATE, np.float32)
+            self._rates[name] = variable(self.g, self.names.claim(name), default)
+        return self._rates[name]
+
+    def update(self, weight: Tensor, gradient: Tensor, rate: str) -> None:
         """Halves are updated in float32, which is also the type of their state."""
         kind, decay = self.options.optimizer, self.options.weight_decay
         w, dw, lr = (
-            x.astype(dtypes.accumulator(weight.dtype)) for x in (weight, gradient, self.lr)
+            x.astype(dtypes.accumulator(weight.dtype)) for x in (weight, gradient, self.rate(rate))
         )
         if kind == "adamw":
             w = w * (1 - lr * (ADAMW_DECAY if decay is None else decay)) if decay != 0 else w

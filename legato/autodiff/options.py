@@ -1,18 +1,16 @@
 """What a gradient graph is asked to compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from legato.errors import LegatoError
 from legato.messages import require_choice, require_number
 
 Patterns = str | Sequence[str] | None
+Losses = str | Callable[..., Any] | Sequence[Any] | None  # `terms.py` reads them
 
 SUFFIX = "_grad"
-REDUCTIONS = ("sum", "mean")
-BY_CLASS = ("cross-entropy", "nll")  # the losses whose labels are class numbers
-WITH_CLASSES = (*BY_CLASS, "soft-cross-entropy")
-LOSSES = (*REDUCTIONS, *WITH_CLASSES, "bce-logits", "mse", "l1")
 OPTIMIZERS = ("sgd", "adam", "adamw")
 PRECISIONS = ("float32", "bfloat16")
 
@@ -24,7 +22,7 @@ class StepOptions:
     wrt: Patterns = None
     freeze: Patterns = None
     of: Patterns = None
-    loss: str | None = None
+    loss: Losses = None
     class_axis: int | None = None
     optimizer: str | None = None
     momentum: float | None = None
@@ -34,14 +32,20 @@ class StepOptions:
     seed: int = 0
     suffix: str = SUFFIX
     precision: str = "float32"
+    class_weights: Sequence[float] | None = None
+    label_smoothing: float = 0
+    freeze_statistics: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("--loss", self.loss, LOSSES)
         require_choice("--optimizer", self.optimizer, OPTIMIZERS)
         require_choice("--precision", self.precision, PRECISIONS)
         require_number("--momentum", self.momentum, 0)
         require_number("--weight-decay", self.weight_decay, 0)
         require_number("--clip-norm", self.clip_norm, 0)
+        for weight in () if self.class_weights is None else self.class_weights:
+            require_number("each of --class-weights", weight, 0)
+        if not 0 <= self.label_smoothing <= 1:
+            raise LegatoError(f"--label-smoothing must lie in 0 to 1, not {self.label_smoothing}")
         if self.clip_norm == 0:
             raise LegatoError("--clip-norm 0 would zero every gradient; leave it out for no limit")
         if self.momentum is not None and self.optimizer != "sgd":

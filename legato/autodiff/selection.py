@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import Patterns, StepOptions, listed
 from legato.errors import LegatoError
 from legato.ir import Graph, Node, Tensor, dtypes, traits
@@ -24,6 +25,16 @@ _FIXED: dict[str, Sequence[int]] = {
     "com.microsoft::RotaryEmbedding": (2, 3),
     "com.microsoft::GroupQueryAttention": (7, 8),
     "com.microsoft::MatMulNBits": (2, 3),
+    "com.microsoft::MatMulBnb4": (2,),
+    "com.microsoft::GatherBlockQuantized": (2, 3),
+    "com.microsoft::DynamicQuantizeMatMul": (2, 3),
+    "com.microsoft::DynamicQuantizeLSTM": (8, 9, 10, 11),
+    "com.microsoft::MatMulIntegerToFloat": (2, 3),
+    "com.microsoft::QAttention": (3, 4),
+    "com.microsoft::QGemm": (1, 4, 7),
+    "com.microsoft::QLinearConv": (1, 4, 6),
+    "com.microsoft::QMoE": (3, 6, 9),
+    **dict.fromkeys(("com.microsoft::QuantizeLinear", "com.microsoft::DequantizeLinear"), (1, 2)),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (1, 4, 6)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DequantizePacked"), _ALL[1:]),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Slice", "Resize", "Upsample"), _ALL[1:]),
@@ -48,23 +59,30 @@ _BUFFER = re.compile(r"(running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|
 
 def choose_results(graph: Graph, named: Named, patterns: Patterns) -> Named:
     if listed(patterns):
-        return _matching("--of", named, patterns)
+        return matching("--of", named, patterns, {})
     for name, tensor, _ in graph.outputs:
         if tensor.is_float:
             return {str(name): tensor}
+    for _, tensor, _ in graph.outputs:  # scikit-learn's exporter gives a list of dictionaries
+        zipped = tensor.behind({"Identity"}).made_by("ai.onnx.ml::ZipMap")
+        if zipped and zipped.inputs[0].name in named:
+            return {str(zipped.inputs[0].name): zipped.inputs[0]}
     if unknown := next((y for y in graph.outputs if y.tensor.known_dtype is None), None):
         raise LegatoError(f"the type of the output '{unknown.name}' is not known{_why(graph)}")
     raise LegatoError("no output is floating-point; name a tensor with --of")
 
 
-def choose_variables(graph: Graph, named: Named, of: Named, options: StepOptions) -> Named:
-    """What `--wrt` and `--freeze` leave."""
-    weights = _trainable(graph, named, of.values())
+def choose_variables(
+    graph: Graph, named: Named, of: Named, options: StepOptions, quantized: Named | None = None
+) -> Named:
+    """What `--wrt` and `--freeze` leave. Training counts its `quantized` weights in."""
+    weights = trainable(graph, named, of.values()) | (quantized or {})
+    aliases = find_aliases(graph, weights) if options.wrt or options.freeze else {}
     if listed(options.wrt):
-        chosen = _matching("--wrt", named, options.wrt, weights if options.optimizer else {})
+        chosen = matching("--wrt", named, options.wrt, aliases, bool(options.optimizer))
     elif not (chosen := weights):
         raise LegatoError("no trainable weight reaches the result; name a tensor with --wrt")
-    frozen = _matching("--freeze", named, options.freeze)
+    frozen = matching("--freeze", named, options.freeze, aliases)
     chosen = {name: x for name, x in chosen.items() if name not in frozen}
     if not chosen:
         raise LegatoError("--freeze leaves nothing to differentiate by")
@@ -76,18 +94,27 @@ def _why(graph: Graph) -> str:
     return f" from {failed.label} on; give {failed.op} a lowering with --rules" if failed else ""
 
 
-def _matching(flag: str, named: Named, patterns: Patterns, preferred: Named | None = None) -> Named:
-    """A glob that matches some `preferred` tensors matches no others."""
-    floats = [name for name, x in named.items() if x.is_float]
+def matching(
+    flag: str,
+    named: Named,
+    patterns: Patterns,
+    aliases: dict[str, set[str]],
+    prefers_weights: bool = False,
+) -> Named:
+    """`aliases` has the other names of each weight.
+
+    With `prefers_weights`, a glob that matches some weights matches no other tensor.
+    """
+    floats = [name for name, x in named.items() if x.is_float or name in aliases]
     chosen: Named = {}
     for pattern in listed(patterns):
-        if pattern in named and not named[pattern].is_float:
+        if pattern in named and pattern not in floats:
             kind = named[pattern].known_dtype or "of no known type"
             raise LegatoError(f"{flag} '{pattern}' is {kind}, and so has no gradient")
         names = [pattern]
         if pattern not in named:
-            names = [n for n in floats if fnmatch.fnmatchcase(n, pattern)]
-            names = [n for n in names if n in (preferred or ())] or names
+            names = [n for n in floats if answers_to(pattern, {n, *aliases.get(n, ())})]
+            names = [n for n in names if prefers_weights and n in aliases] or names
         if not names:
             hint = suggestion(pattern, floats)
             raise LegatoError(f"{flag} '{pattern}' matches no floating-point tensor{hint}")
@@ -95,7 +122,11 @@ def _matching(flag: str, named: Named, patterns: Patterns, preferred: Named | No
     return chosen
 
 
-def _trainable(graph: Graph, named: Named, results: Iterable[Tensor]) -> Named:
+def answers_to(pattern: str, names: set[str]) -> bool:
+    return pattern in names or any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+def trainable(graph: Graph, named: Named, results: Iterable[Tensor]) -> Named:
     reached = _sources(graph.nodes, results)
 
     def weights(stored: Iterable[tuple[Tensor, np.ndarray | None]]) -> Named:

@@ -3,14 +3,15 @@
 import copy
 from dataclasses import replace
 
-from legato.autodiff import losses, optimizers, preview  # noqa: F401 (it registers a lowering)
+from legato.autodiff import optimizers, preview  # noqa: F401 (it registers a lowering)
 from legato.autodiff.cuts import warn_of_cuts
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward, TrainingMode
-from legato.autodiff.options import WITH_CLASSES, StepOptions, listed
+from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.precision import in_bfloat16
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
+from legato.autodiff.terms import Terms, read_terms, require_heeded
 from legato.errors import LegatoError
 from legato.ir import Dim, Graph, Module, Output, Tensor, dims, limits
 from legato.ir.graph import needed
@@ -23,17 +24,18 @@ class Step:
 
     With an optimizer, the tensors in `variables` are inputs of the graph. `gradients` lacks those
     that cannot influence the result. `next` holds the state inputs and their values after the step.
-    For `in_parts`, see `TrainingMode`.
+    For `in_parts`, see `TrainingMode` and `Terms.total`.
     """
 
     @limits.collector_paused()
     def __init__(self, module: Module, options: StepOptions, in_parts: bool = False) -> None:
-        if options.class_axis is not None and options.loss not in WITH_CLASSES:
-            raise LegatoError(f"--class-axis is only for --loss {', '.join(WITH_CLASSES)}")
+        terms = read_terms(options)
+        require_heeded(terms, options)
         self.module, self.options = module, options
+        self.rates: dict[str, str] = {}  # for `optimizers.updates`
         self.names = Names(module.graph.by_name(), options.suffix)
         forward = (
-            TrainingMode(module, self.names, options.seed, in_parts)
+            TrainingMode(module, self.names, options.seed, in_parts, not options.freeze_statistics)
             if options.training
             else Forward(module)
         )
@@ -42,7 +44,9 @@ class Step:
             raise LegatoError(
                 f"'{min(tracked)}' is a running statistic, which training only tracks"
             )
-        of = choose_results(graph, forward.named, options.of)
+        asked = [term.of or options.of for term in terms] or [options.of]
+        operands = [choose_results(graph, forward.named, patterns) for patterns in asked]
+        of = {name: y for results in operands for name, y in results.items()}
         wrt = choose_variables(graph, forward.named, of, options)
 
         self.of = list(of)
@@ -56,8 +60,13 @@ class Step:
             self.next[step] = step + 1
         self.outputs = [y._replace(tensor=mapping[y.tensor]) for y in graph.outputs]
 
-        seeds = self._seeds({name: mapping[y] for name, y in of.items()})
-        cotangents = g.backward(g.nodes, seeds)
+        operands = [{name: mapping[y] for name, y in results.items()} for results in operands]
+        if terms:
+            with g.on_behalf_of("loss"), g.recording():
+                loss = Terms(g, options, self.names).total(terms, operands, in_parts)
+            self.outputs.append(Output(self.names.claim("loss"), loss))
+            operands = [{"loss": loss}]
+        cotangents = g.backward(g.nodes, self._seeds(operands[0]))
         twins = {name: mapping[x] for name, x in wrt.items()}
         self.gradients = {name: cotangents[x] for name, x in twins.items() if x in cotangents}
         warn_of_cuts(graph.nodes, of, wrt, wrt.keys() - self.gradients.keys())
@@ -114,10 +123,6 @@ class Step:
 
     def _seeds(self, results: Named) -> list[tuple[Tensor, Tensor]]:
         g = self.g
-        if self.options.loss:
-            with g.on_behalf_of("loss"), g.recording():
-                results = {"loss": losses.loss(g, results, self.options, self.names)}
-            self.outputs.append(Output(self.names.claim("loss"), results["loss"]))
 
         def seed(name: str, y: Tensor) -> Tensor:
             if not y.rank:
@@ -140,9 +145,8 @@ class Step:
             by_weight = {self.variables[name]: dx for name, dx in self.gradients.items()}
             # As in PyTorch, a weight that has no gradient is left alone and does not decay.
             unchanged = {x: x for x in self.variables.values()}
-            self.next = (
-                unchanged | self.next | optimizers.updates(g, by_weight, options, self.names)
-            )
+            updates = optimizers.updates(g, by_weight, options, self.names, self.rates)
+            self.next = unchanged | self.next | updates
         else:
             limited = optimizers.clipped(g, [*self.gradients.values()], options.clip_norm)
             gradients = dict(zip(self.gradients, limited))

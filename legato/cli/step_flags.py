@@ -5,7 +5,48 @@ from typing import Any
 
 import click
 
-from legato.autodiff.options import LOSSES, OPTIMIZERS, PRECISIONS
+from legato.autodiff.options import OPTIMIZERS, PRECISIONS
+
+_LOSSES = (
+    "cross-entropy, nll, soft-cross-entropy, kl, bce-logits, mse, l1, next-token, contrastive, "
+    "dice, ctc, sum, mean or FILE.py:FUNCTION"
+)
+
+
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(number) for number in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"'{text}' is not a list of numbers, as in 1,2.5.") from None
+
+
+def loss_flags(function: Any) -> Any:
+    """`eval` has these too."""
+    flags = [
+        click.option(
+            "--of", multiple=True, metavar="NAME",
+            help="What to differentiate or score.  [default: the first floating-point output]",
+        ),
+        click.option(
+            "--loss", multiple=True, metavar="[OUTPUT=][WEIGHT*]LOSS",
+            help=f"{_LOSSES}. May be repeated.",
+        ),
+        click.option(
+            "--class-axis", type=int, metavar="N",
+            help="The axis of the classes.  [default: the last up to rank 3, and 1 above]",
+        ),
+        click.option(
+            "--class-weights", metavar="X,...", callback=_numbers,
+            help="How much each class counts.",
+        ),
+        click.option(
+            "--label-smoothing", type=float, default=0.0, metavar="X",
+            help="The share of a label that is spread over all classes.",
+        ),
+    ]  # fmt: skip
+    for flag in reversed(flags):
+        function = flag(function)
+    return function
 
 
 def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
@@ -15,15 +56,7 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
             help="What to differentiate by. May be repeated.  [default: the trainable weights]",
         ),
         click.option("--freeze", multiple=True, metavar="GLOB", help="What to leave out of --wrt."),
-        click.option(
-            "--of", multiple=True, metavar="NAME",
-            help="What to differentiate.  [default: the first floating-point output]",
-        ),
-        click.option("--loss", type=click.Choice(LOSSES), help="The loss to put on the output."),
-        click.option(
-            "--class-axis", type=int, metavar="N",
-            help="The axis of the classes.  [default: the last up to rank 3, and 1 above]",
-        ),
+        loss_flags,
         click.option(
             "--optimizer", type=click.Choice(OPTIMIZERS), default=optimizer, show_default=True,
             help="How the weights are updated.",
@@ -34,6 +67,10 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
         ),
         click.option("--clip-norm", type=float, metavar="X", help="Limit the gradients' norm."),
         click.option("--seed", type=int, default=0, metavar="N", help="Seeds all that is random."),
+        click.option(
+            "--freeze-statistics", is_flag=True,
+            help="Batch normalization stays in inference mode, while dropout trains.",
+        ),
         click.option(
             "--precision", type=click.Choice(PRECISIONS), default="float32", show_default=True,
             help="Of the layers' products. Weights, sums and the optimizer stay as they are.",

@@ -17,7 +17,7 @@ from legato.legalize.lowerer import Lowerer
 from legato.legalize.rules import quantization
 
 _MICROSOFT = "com.microsoft::"
-# These are opened up, which leads to the forms that `_Dequantizer` knows.
+# These are opened up, which leads to the forms that `Dequantizer` knows.
 _OPENED = {"DequantizePacked", "DynamicQuantizeLinear"} | {
     _MICROSOFT + op
     for op in """DequantizeLinear DynamicQuantizeMatMul MatMulBnb4 MatMulIntegerToFloat MatMulNBits
@@ -30,12 +30,12 @@ _AT_ONCE = 16  # weights that one run computes
 
 
 def dequantized(module: Module, runner: Runner) -> Module:
-    g = _Dequantizer(module)
+    g = Dequantizer(module)
     module = replace(module, graph=g.rebuild(module.graph))
     return replace(module, graph=_with_float_weights(module, g.origins, runner))
 
 
-class _Dequantizer(Lowerer):
+class Dequantizer(Lowerer):
     verbatim = True
 
     def __init__(self, module: Module) -> None:
@@ -130,7 +130,7 @@ class _Dequantizer(Lowerer):
 
     def _qlinear(self, node: Node) -> list[Tensor]:
         x, op = node.inputs, node.op.removeprefix("QLinear")
-        bias = x[8].astype(FLOAT32) * (x[1].reshape() * x[4]) if len(x) > 8 else None
+        bias = self.real(x[8], x[1].reshape() * x[4], None, axis=0) if len(x) > 8 else None
         y = self._emitted_with(self._product(op, x[:3], x[3:6], **node.attrs), bias)
         return [self.op("QuantizeLinear", y, x[6].astype(FLOAT32), x[7], axis=-2)]
 
@@ -139,7 +139,7 @@ class _Dequantizer(Lowerer):
         c, y_scale, y_zero = map(node.input, (6, 7, 8))
         weights = self.real(b, b_scale, b_zero, axis=0 if node.attrs.get("transB") else 1)
         factor = a_scale.reshape() * b_scale * node.attrs.get("alpha", 1.0)
-        bias = None if c is None else c.astype(FLOAT32) * factor
+        bias = None if c is None else self.real(c, factor, None, axis=-1)
         y = self.op("Gemm", self.real(a, a_scale, a_zero), weights, bias, **node.attrs)
         return [y if y_scale is None else self.op("QuantizeLinear", y, y_scale, y_zero)]
 
@@ -173,8 +173,10 @@ class _Dequantizer(Lowerer):
 
     def _lstm(self, node: Node) -> list[Tensor]:
         def weights(q: Tensor, *parameters: Tensor) -> Tensor:
-            scale, zero = (p.astype(FLOAT32).reshape(q.shape[0], 1, -1) for p in parameters)
-            return ((q.astype(FLOAT32) - zero) * scale).mT
+            scale, zero = (p.reshape(q.shape[0], 1, -1) for p in parameters)
+            if scale.shape[2] == 1:
+                return self.real(q, scale.reshape(-1), zero.reshape(-1), axis=0).mT
+            return self.real(q, scale, zero, axis=1, block_size=int(q.shape[1])).mT
 
         x = node.inputs
         inputs = (x[0], weights(x[1], *x[8:10]), weights(x[2], *x[10:12]), *x[3:8])

@@ -29,12 +29,12 @@ def import_all(package: str) -> None:
         importlib.import_module(f"{package}.{module.name}")
 
 
-def load_rules(path: Path) -> None:
-    """Run a user's Python file, which registers its rules."""
+def load_rules(path: Path) -> dict[str, Any]:
+    """Run a user's Python file, which registers its rules. Returns what it defines."""
     if not path.is_file():
         raise LegatoError(f"{path}: there is no such file of rules")
     try:
-        runpy.run_path(str(path), run_name="rules")
+        return runpy.run_path(str(path), run_name="rules")
     except Exception as error:
         raise _located(error, str(path)) from error
 

@@ -13,14 +13,20 @@ from legato.training.history import History
 
 FORMAT, VERSION = "legato-checkpoint", 1
 NAME = "checkpoint.npz"
+_DIGESTS = {
+    "model": "another model",
+    "data": "other data",
+    "teacher": "another teacher",
+    "validate": "other validation data",
+}
 
 
 def difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     """The first setting that differs, in words."""
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key):
-            if key in ("model", "data"):
-                return "another model" if key == "model" else "other data"
+            if key in _DIGESTS:
+                return _DIGESTS[key]
             return f"--{key.replace('_', '-')} {theirs.get(key)}, not {ours.get(key)}"
     return None
 
@@ -41,21 +47,22 @@ class Checkpoint:
             "version": VERSION,
             "settings": self.settings,
             "tensors": [[name, array.dtype.name, array.shape] for name, array in state.items()],
-            "history": history.to_json(),
+            "history": history.to_json() | {"counts": history.counts},
         }
         arrays: dict[str, Any] = {f"tensor_{i}": _bytes(a) for i, a in enumerate(state.values())}
         with atomic_write(self.path) as file:
             np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
     def restore(self, state: Arrays) -> History:
-        """Fill `state` in place."""
+        """Fill `state` in place. What an earlier release did not train stays as it starts."""
         try:
             with self.path.open("rb") as file, np.load(file) as archive:
                 header = json.loads(archive["header"].tobytes())
                 self._check(header)
-                places = {name: i for i, (name, *_) in enumerate(header["tensors"])}
-                for name, array in state.items():
-                    _bytes(array)[:] = archive[f"tensor_{places[name]}"].reshape(array.nbytes)
+                for index, (name, dtype, shape) in enumerate(header["tensors"]):
+                    if name in state:  # it may be a half of which this run trains a float32 copy
+                        stored = archive[f"tensor_{index}"].view(dtype).reshape(shape)
+                        state[name][...] = stored.reshape(state[name].shape)
                 return History.from_json(header["history"])
         except (LegatoError, MemoryError):
             raise

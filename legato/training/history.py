@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from legato.errors import LegatoError
 from legato.frontends.atomic import atomic_write, require_writable
+from legato.training.plan import Plan
 
 
 @dataclass(frozen=True)
 class Epoch:
     epoch: int  # counted from 1
     steps: int  # since the start of the run
-    loss: float  # the mean over its steps, each weighted by its samples
+    loss: float  # the mean over its steps, each weighted by its samples or tokens
     validation_loss: float | None = None
     validation_accuracy: float | None = None
 
@@ -25,13 +27,25 @@ class History:
     objective: str
     losses: list[float] = field(default_factory=list)  # of each step, before its update
     epochs: list[Epoch] = field(default_factory=list)
+    # What each loss of the present epoch is the mean over, such as samples or tokens.
+    counts: list[float] = field(default_factory=list, compare=False, repr=False)
+    plan: Plan | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        epochs = list(map(dataclasses.asdict, self.epochs))
+        return {"objective": self.objective, "losses": list(self.losses), "epochs": epochs}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> History:
-        return cls(data["objective"], data["losses"], [Epoch(**entry) for entry in data["epochs"]])
+        epochs = [Epoch(**entry) for entry in data["epochs"]]
+        return cls(data["objective"], data["losses"], epochs, data.get("counts", []))
+
+    @property
+    def best(self) -> Epoch | None:
+        """The first epoch with the lowest validation loss."""
+        scored = [e for e in self.epochs if e.validation_loss is not None]
+        scored = [e for e in scored if not math.isnan(e.validation_loss or 0)]
+        return min(scored, key=lambda epoch: epoch.validation_loss or 0, default=None)
 
     def plot(self, path: Path | str) -> None:
         """Draw the curves. The format follows the extension."""

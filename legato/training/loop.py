@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
-import os
 import signal
 import threading
 import time
@@ -13,23 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.step import Step
 from legato.errors import LegatoError, about, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
-from legato.runtime.execute.threads import default_threads
-from legato.training import order, weights
+from legato.training import order, settings
 from legato.training.checkpoint import Checkpoint, difference
-from legato.training.data import Dataset, Source, read_data
+from legato.training.data.dataset import Batch, Picked
+from legato.training.data.opening import Source
 from legato.training.history import Epoch, History
-from legato.training.objective import choose_objective
-from legato.training.options import BATCH_SIZE, RunOptions
+from legato.training.job import Job
+from legato.training.options import Adaptation, RunOptions
+from legato.training.plan import Plan
+from legato.training.rates import choose_rates
 from legato.training.steppers import Part, Stepper, SummingStepper
-from legato.training.validation import validate
+from legato.training.trainee import Trainee
+from legato.training.typed import Typed
+from legato.training.validation import score
 from legato.training.world import World
 
-_PRIVATE = ":train"  # the suffix of a new name, such as `loss`, that the model has already
+_BEST = "best:"  # before the names of the best epoch's weights, in a checkpoint
 
 
 class Observer:
@@ -49,87 +52,94 @@ class Run:
     """Making one checks everything that can be checked before the first step."""
 
     def __init__(
-        self,
-        module: Module,
-        data: Source,
-        held_out: Source | None,
-        step_options: StepOptions,
-        options: RunOptions,
-        world: World,
+        self, job: Job, held_out: Source | None, how: Adaptation, options: RunOptions, world: World
     ) -> None:
-        self.module, self.options, self.world = module, options, world
-        with about(_title(data, "data")):
-            arrays = read_data(data)
-        private = dataclasses.replace(step_options, suffix=_PRIVATE)
-        self.objective = choose_objective(module, private, arrays)
+        if held_out is None and (options.keep_best or options.patience):
+            raise LegatoError("--keep-best and --patience need --validate")
+        self.job, self.how, self.options, self.world = job, how, options, world
+        self.held_out = None if held_out is None else job.held_out(held_out)
+        self.batch = job.batch_size(options.batch_size, world.size)
+        self.steps_per_epoch = math.ceil(job.data.batch_count(self.batch) / options.accumulate)
+        self.steps = self.steps_per_epoch * options.epochs
+        self.trainee = Trainee(job.model, job.objective.results, job.options, how)
+        self.rates = choose_rates(options.lr, self.trainee, job, how)
+
         in_parts = world.size > 1 or options.accumulate > 1
-        step = Step(module, self.objective.options, in_parts)
+        step = self._step_graph(in_parts)
+        self.stepper = (
+            SummingStepper(step, job.threads, world) if in_parts else Stepper(step, job.threads)
+        )
+        self._warn_of_statistics()
+        state, named = self.stepper.state, job.model.named
+        kept = [name for name in state if name in self.trainee.trained or name in named]
+        self.best = {name: state[name].copy() for name in kept} if options.keep_best else {}
+        self.history = History(job.objective.description)
+        self.checkpoint: Checkpoint | None = None
+        self._saved = (0, time.monotonic())  # the step of the last checkpoint, and when
+        self._batches: Iterator[Picked] | None = None  # the rest of the epoch's
+
+    def _step_graph(self, in_parts: bool) -> Step:
+        terms = [goal.term for goal in self.job.objective.goals]
+        settled = dataclasses.replace(
+            self.job.options, wrt=list(self.trainee.trained), freeze=None, loss=terms
+        )
+        step = Step(self.trainee.working, settled, in_parts)
         if not step.gradients:
             raise LegatoError("none of the chosen weights can influence the loss")
         if bare := [x.name for x in (*step.variables.values(), *step.next) if x.default is None]:
             raise LegatoError(f"the input '{bare[0]}' has no stored value, so it cannot be trained")
-        with about(_title(data, "data")):
-            self.data = self._dataset(arrays, step)
-        with about(_title(held_out, "validation data")):
-            self.held_out = None if held_out is None else self._dataset(read_data(held_out), step)
+        step.outputs, step.rates = step.outputs[-1:], self.rates.groups  # the loss alone
+        return step
 
-        self.batch = self._batch_size()
-        self.steps_per_epoch = math.ceil(self.data.count / (self.batch * options.accumulate))
-        self.steps = self.steps_per_epoch * options.epochs
-        self.threads = options.threads or world.share(default_threads())
-        self.trained = step.summary()
-        self.stepper = (
-            SummingStepper(step, self.threads, world) if in_parts else Stepper(step, self.threads)
+    def _warn_of_statistics(self) -> None:
+        layers = (node for node in self.job.model.graph.nodes if node.op == "BatchNormalization")
+        moving = sum(
+            node.inputs[3].name in self.stepper.state
+            and node.inputs[1].behind({"Identity", "Cast"}).name not in self.trainee.trained
+            for node in layers
         )
-        self.history = History(self.objective.description)
-        self.checkpoint: Checkpoint | None = None
-        self._saved = (0, time.monotonic())  # the step of the last checkpoint, and when
+        if moving:
+            what = f"{moving} frozen batch normalization{'s' * (moving > 1)}"
+            remedy = "--freeze-statistics keeps them"
+            warn(f"the running statistics of {what} will change, and so the features; {remedy}")
 
-    def _dataset(self, arrays: Arrays, step: Step) -> Dataset:
-        state = {x.name for x in (*step.variables.values(), *step.next)}
-        own = (x for x in self.module.graph.inputs if x.name not in state)
-        inputs = [x for x in own if x.default is None or x.name in arrays]
-        labels = next((x for x in step.g.inputs if x.name == step.names.given.get("labels")), None)
-        data = Dataset(arrays, inputs, labels, self.objective.description)
-        if data.labels is not None:
-            self.objective.check(data.labels)
-        return data
+    def plan(self) -> Plan:
+        picked = next(self.job.data.batches(self.batch))
+        mine = picked.samples[: picked.data.fixed_batch]
+        feeds, labels, _ = self.job.batch(picked.data, mine)
+        shapes = {name: array.shape for name, array in (feeds | labels).items()}
+        trainee, description = self.trainee, self.job.objective.description
+        return Plan(description, self.job.data.count, shapes, trainee.trained, trainee.frozen)
 
-    def _batch_size(self) -> int:
-        asked, fixed, ranks = self.options.batch_size, self.data.fixed_batch, self.world.size
-        if fixed is None:
-            return asked or BATCH_SIZE
-        if asked not in (None, fixed * ranks):
-            raise LegatoError(f"leave out --batch-size: {self._fixed_batch()}")
-        return fixed * ranks
-
-    def _fixed_batch(self) -> str:
-        remedy = f"`legato convert --free {next(iter(self.data.sampled)).name}:0` frees it"
-        return f"the model's batch size is fixed at {self.data.fixed_batch}; {remedy}"
-
-    def settings(self) -> dict[str, Any]:
-        """All that the weights depend on, but for the order of sums."""
-        every = dataclasses.asdict(self.objective.options) | dataclasses.asdict(self.options)
-        every |= {"batch_size": self.batch}
-        free = {"suffix", "threads", "checkpoint_seconds"}
-        free |= {"precision"} if every["precision"] == "float32" else set()  # as older ones lack it
-        free |= {"epochs"} if self.options.schedule == "constant" else set()
-        return {"model": weights.fingerprint(self.module), "data": self.data.fingerprint()} | {
-            key: listed(value) if key in ("wrt", "freeze", "of") else np.asarray(value).item()
-            for key, value in every.items()
-            if key not in free
-        }
+    def announce(self, observer: Observer) -> None:
+        job, plan = self.job, self.plan()
+        self.history.plan = plan
+        accumulate, ranks = self.options.accumulate, self.world.size
+        notes = [
+            *job.notes,
+            f"loss: {plan.objective}",
+            f"training {plan.summary(plan.trained)}",
+            f"frozen: {plan.summary(plan.frozen)}",
+            f"optimizer: {job.options.optimizer}, at the rate {self.rates.description}",
+            f"samples: {job.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
+            + (f" x {accumulate}" if accumulate > 1 else "")
+            + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")
+            + f": {job.threads}",
+        ]
+        if job.data.first.fixed_batch is not None:
+            notes.append(job.fixed_batch())
+        if job.objective.needs_whole_batches and accumulate < ranks:
+            notes.append(f"each rank takes whole batches of pairs; --accumulate {ranks} uses all")
+        for note in () if self.world.rank else notes:
+            observer.note(note)
 
     def train(self, folder: Path | None, resume: bool, observer: Observer) -> Module:
         observer = Observer() if self.world.rank else observer
-        observer.note(f"loss: {self.objective.description}")
-        observer.note(f"training {self.trained} with {self.objective.options.optimizer}")
-        observer.note(self._plan())
-        if self.data.fixed_batch is not None:
-            observer.note(self._fixed_batch())
         self._begin(folder, resume, observer)
         with _deferred_interrupt() as interrupted:
-            while len(self.history.epochs) < self.options.epochs:
+            while len(self.history.epochs) < self.options.epochs and not self._has_stalled(
+                observer
+            ):
                 done = len(self.history.losses)
                 if done == (len(self.history.epochs) + 1) * self.steps_per_epoch:
                     self._end_epoch(observer)
@@ -140,53 +150,71 @@ class Run:
                     raise KeyboardInterrupt
                 elif time.monotonic() - self._saved[1] > self.options.checkpoint_seconds:
                     self._save()
-        return weights.with_weights(self.module, self.stepper.state)
+        state = self.stepper.state
+        del self.stepper  # its memory serves for the written weights
+        if self.options.keep_best and (best := self.history.best):
+            observer.note(f"keeping the weights of epoch {best.epoch}")
+            state = self.best
+        return self.trainee.written(state)
 
-    def _plan(self) -> str:
-        accumulate, ranks = self.options.accumulate, self.world.size
-        return (
-            f"samples: {self.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
-            + (f" x {accumulate}" if accumulate > 1 else "")
-            + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")
-            + f": {self.threads}"
-        )
+    def _has_stalled(self, observer: Observer) -> bool:
+        best, patience = self.history.best, self.options.patience
+        if patience is None or len(self.history.epochs) - (best.epoch if best else 0) < patience:
+            return False
+        observer.note(f"stopping early: --patience {patience} passed with no lower validation loss")
+        return True
+
+    def _state(self) -> Arrays:
+        return self.stepper.state | {_BEST + name: array for name, array in self.best.items()}
+
+    def _settings(self) -> dict[str, Any]:
+        found = settings.of_run(self.job, self.how, self.options, self.rates, self.batch)
+        if self.held_out is not None and self.options.keep_best:
+            found["validate"] = self.held_out.fingerprint()
+        return found
 
     def _begin(self, folder: Path | None, resume: bool, observer: Observer) -> None:
         if resume and folder is None:
             raise LegatoError("there is nothing to resume without a checkpoint folder")
-        settings = self.settings() if folder is not None or self.world.size > 1 else {}
-        if other := difference(settings, self.world.first(settings)):
+        ours = self._settings() if folder is not None or self.world.size > 1 else {}
+        plan = self.history.plan
+        if other := difference(ours, self.world.first(ours)):
             raise LegatoError(f"rank 0 was started with {other}")
         if folder is not None and not self.world.rank:
-            self.checkpoint = Checkpoint(folder, settings)
+            self.checkpoint = Checkpoint(folder, ours)
             if not self.checkpoint.path.exists():
                 if resume:
                     observer.note(
                         f"there is no checkpoint in {folder}; starting from the beginning"
                     )
             elif resume:
-                self.history = self.checkpoint.restore(self.stepper.state)
+                self.history = self.checkpoint.restore(self._state())
                 observer.note(f"resuming after step {len(self.history.losses)} of {self.steps}")
             else:
                 warn(f"{self.checkpoint.path} will be replaced; --resume would continue from it")
-        self.history = self.world.first(self.history)
+        self.history = dataclasses.replace(self.world.first(self.history), plan=plan)
         if (done := len(self.history.losses)) > self.steps:
             raise LegatoError(f"the checkpoint is past --epochs {self.options.epochs} already")
         self._saved = (done, time.monotonic())
-        for array in self.stepper.state.values() if done else ():
+        for array in self._state().values() if done else ():
             self.world.take_first(array)
 
     def _step(self, step: int, interrupted: threading.Event, observer: Observer) -> bool:
         """Returns whether to go on."""
-        epoch, index = divmod(step, self.steps_per_epoch)
-        length, count = self.batch * self.options.accumulate, self.data.count
-        samples = np.arange(index * length, min((index + 1) * length, count))
-        if self.data.fixed_batch is not None:  # a short batch is filled from the epoch's start
-            samples = (samples[0] + np.arange(len(samples) + -len(samples) % self.batch)) % count
-        if self.options.shuffle:
-            samples = order.shuffled(samples, count, self.objective.options.seed, epoch)
+        objective, batches = self.job.objective, self._next_batches(step)
         with about(f"step {step + 1}"):
-            own = self.stepper(self._parts(samples), self.options.rate(step, self.steps))
+            shards = list(self._shards(batches))
+            counts = [objective.counts(batch.labels, samples) for batch, _, samples in shards]
+            self.world.add_up(totals := sum(counts, np.zeros(len(objective.goals))))
+            parts = [
+                Part(self._feeds(batch), first, objective.shares(count, totals))
+                for (batch, first, _), count in zip(shards, counts)
+            ]
+            rates = {
+                name: self.options.scheduled(rate, step, self.steps)
+                for name, rate in self.rates.values.items()
+            }
+            own = self.stepper(parts, rates)
         self.world.add_up(agreed := np.array([own, interrupted.is_set()], np.float64))
         loss, stop = map(float, agreed)
         if not math.isfinite(loss):
@@ -194,41 +222,73 @@ class Run:
                 f"the loss is {'NaN' if math.isnan(loss) else loss} at step {step + 1}"
             )
         self.history.losses.append(loss)
-        observer.step(step + 1, self.steps, len(samples), loss)
+        self.history.counts.append(float(totals[0]))
+        observer.step(step + 1, self.steps, sum(len(each.samples) for each in batches), loss)
         return not stop
 
-    def _parts(self, samples: np.ndarray) -> Iterator[Part]:
-        """This rank's shard of each batch of a step."""
-        total = max(1, self.objective.weight(self.data.labels, samples))
-        for start in range(0, len(samples), self.batch):
-            places = np.arange(start, min(start + self.batch, len(samples)))
-            if len(mine := np.array_split(places, self.world.size)[self.world.rank]):
-                share = self.objective.weight(self.data.labels, samples[mine]) / total
-                is_mean = self.objective.options.loss != "sum"
-                yield Part(self.data.batch(samples[mine]), int(mine[0]), share if is_mean else 1.0)
+    def _next_batches(self, step: int) -> list[Picked]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        data, accumulate = self.job.data, self.options.accumulate
+
+        def in_order(places: np.ndarray) -> np.ndarray:
+            seed = self.job.options.seed
+            return (
+                order.shuffled(places, data.count, seed, epoch) if self.options.shuffle else places
+            )
+
+        if self._batches is None or not index:
+            self._batches = data.batches(self.batch, in_order, index * accumulate)
+        return list(itertools.islice(self._batches, accumulate))
+
+    def _shards(self, batches: list[Picked]) -> Iterator[tuple[Batch, int, int]]:
+        """This rank's share of each batch, its place among the step's samples, and its size."""
+        start, world = 0, self.world
+        for number, (data, samples) in enumerate(batches):
+            places = np.arange(len(samples))
+            if not self.job.objective.needs_whole_batches:
+                places = np.array_split(places, world.size)[world.rank]
+            elif number % world.size != world.rank:
+                places = places[:0]
+            if len(places):
+                yield self.job.batch(data, samples[places], samples), start + places[0], len(places)
+            start += len(samples)
+
+    def _feeds(self, batch: Batch) -> Arrays:
+        given = self.stepper.names.given
+        return batch.feeds | {given[name]: labels for name, labels in batch.labels.items()}
 
     def _end_epoch(self, observer: Observer) -> None:
         history = self.history
         scores: tuple[float | None, ...] = ()
+        self._require_finite()
         if self.held_out is not None:
-            tuned = weights.with_weights(self.module, self.stepper.state)
-            batch = math.ceil(self.batch / self.world.size)
-            scores = validate(tuned, self.objective, self.held_out, batch, self.threads, self.world)
-        starts = np.arange(0, self.data.count, self.batch * self.options.accumulate)
-        lengths = np.diff(starts, append=self.data.count)
-        loss = float(np.average(history.losses[-self.steps_per_epoch :], weights=lengths))
+            tuned = Typed(self.trainee.written(self.stepper.state))
+            batch = self.job.data.first.fixed_batch or self.batch
+            found = score(tuned, self.job, self.held_out, batch, self.world)
+            scores = found.loss, found.accuracy
+        # Checkpoints of release 0.1.0 lack the counts.
+        counts = [self.batch * self.options.accumulate] * self.steps_per_epoch + history.counts
+        losses, counts = (each[-self.steps_per_epoch :] for each in (history.losses, counts))
+        loss = float(np.average(losses, weights=counts if any(counts) else None))
         history.epochs.append(Epoch(len(history.epochs) + 1, len(history.losses), loss, *scores))
+        history.counts.clear()
+        if history.best is history.epochs[-1]:
+            for name, array in self.best.items():
+                array[...] = self.stepper.state[name]
         self._save()
         observer.epoch(history.epochs[-1], self.options.epochs)
 
-    def _save(self) -> None:
-        """A step can spoil the weights though its loss was finite, so they are checked first."""
+    def _require_finite(self) -> None:
+        """A step can spoil the weights though its loss was finite."""
         done, state = len(self.history.losses), self.stepper.state
         if spoiled := next((n for n, array in state.items() if not np.isfinite(array).all()), None):
             raise self._diverged(f"'{spoiled}' holds NaN or infinity after step {done}")
+
+    def _save(self) -> None:
         if self.checkpoint is not None:
-            self.checkpoint.save(state, self.history)
-        self._saved = (done, time.monotonic())
+            self._require_finite()
+            self.checkpoint.save(self._state(), self.history)
+        self._saved = (len(self.history.losses), time.monotonic())
 
     def _diverged(self, what: str) -> LegatoError:
         remedy = "look for NaN in the data, lower --lr, or set --clip-norm or --warmup"
@@ -238,10 +298,6 @@ class Run:
         if self.checkpoint is None or not self._saved[0]:
             return ""
         return f"; {self.checkpoint.path} holds step {self._saved[0]}, for --resume"
-
-
-def _title(source: Source | None, otherwise: str) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
 @contextlib.contextmanager

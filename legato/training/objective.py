@@ -1,95 +1,234 @@
-"""What is minimized when the user does not say, and whether the labels suit it."""
+"""What is minimized when the user does not say, whether the labels suit it, and how they weigh."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from legato.autodiff import losses
-from legato.autodiff.forward import Forward
-from legato.autodiff.options import BY_CLASS, REDUCTIONS, WITH_CLASSES, StepOptions
-from legato.autodiff.selection import choose_results
-from legato.errors import InputError
+from legato.autodiff.losses import BLANK, IGNORED, LOSSES, Labels, class_axis
+from legato.autodiff.options import StepOptions
+from legato.autodiff.selection import Named
+from legato.autodiff.terms import Term, require_heeded
+from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
-from legato.ir import Dim, Module, Node, Tensor
-from legato.training.data import chunks, require_array
+from legato.ir import Dim, Node, Tensor, dims, dtypes
+from legato.training.data.dataset import LABELS, Dataset, chunks
+from legato.training.layers import ROUNDING
+from legato.training.typed import Typed
 
-_CROSS_ENTROPIES = ("cross-entropy", "soft-cross-entropy")
-# The losses that are taken on the input of such a last node.
-_ON_LOGITS = {
-    "Sigmoid": ("bce-logits",),
-    "Softmax": _CROSS_ENTROPIES,
-    "LogSoftmax": _CROSS_ENTROPIES,
-}
+_ACTIVATIONS = ("Sigmoid", "Softmax", "LogSoftmax")
+_BY_HEAD = {"regress": "mse", "embed": "contrastive"}
 
 
 @dataclass(frozen=True)
-class Objective:
-    options: StepOptions  # with the loss, its tensor and its class axis settled
+class Goal:
+    """A term of the loss, with its tensor, its class axis and its labels settled."""
+
+    term: Term
+    results: Named
     description: str
-    classes: Dim | None = None
+    is_taught: bool = False  # whether its labels come from the teacher
+    class_weights: np.ndarray | None = None
 
-    def weight(self, labels: np.ndarray | None, samples: np.ndarray) -> int:
-        """What the loss of some samples is the mean over, up to a constant factor."""
-        if labels is not None and self.options.loss in BY_CLASS:
-            return int(np.count_nonzero(labels[samples].astype(np.int64) != losses.IGNORED))
-        return len(samples)
+    @property
+    def y(self) -> Tensor:
+        return next(iter(self.results.values()))
 
-    def check(self, labels: np.ndarray) -> None:
-        for start, chunk in chunks(labels):
-            if self.options.loss in BY_CLASS:
-                classes = self.classes if isinstance(self.classes, int) else np.inf
-                bad = (chunk >= classes) | (
-                    (chunk < 0) & (chunk.astype(np.int64) != losses.IGNORED)
-                )
-                allowed = f"classes run from 0 to {classes - 1}, and {losses.IGNORED} is ignored"
-            elif self.options.loss in ("bce-logits", "soft-cross-entropy"):
-                bad, allowed = ~((chunk >= 0) & (chunk <= 1)), "probabilities lie between 0 and 1"
-            else:
-                bad, allowed = ~np.isfinite(chunk), "it must be finite"
+    @property
+    def classes(self) -> Dim | None:
+        return None if self.term.axis is None else self.y.shape[self.term.axis]
+
+    @property
+    def labels(self) -> Tensor | None:
+        """Their name and their type."""
+        if self.term.loss.labels is Labels.NONE:
+            return None
+        dtype, shape = self.term.labels_like(self.y, self.term.axis)
+        wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
+        return Tensor(wide, shape, self.term.labels_name)
+
+    def count(self, given: Arrays, samples: int) -> float:
+        """What its value on a batch is the mean over, up to a constant factor."""
+        term, labels = self.term, given.get(str(self.term.labels_name))
+        if labels is None or term.name in ("dice", "ctc"):
+            return samples
+        if term.name == "kl":
+            return int(np.count_nonzero(labels.sum(term.axis) > 0))
+        if labels.dtype.kind != "i":
+            return labels.size // (1 if term.axis is None else labels.shape[term.axis])
+        counted = labels[:, 1:] if term.name == "next-token" else labels
+        counted = counted[counted != IGNORED]
+        return counted.size if self.class_weights is None else self.class_weights[counted].sum()
+
+    def check(self, data: Dataset) -> None:
+        name = str(self.term.labels_name)
+        if self.term.is_own or name not in data.labels or self.labels is None:
+            return
+        for start, chunk in chunks(data.labels[name]):
+            bad, allowed = self._out_of_range(chunk, self.labels.is_float)
             if bad.any():
                 place = tuple(np.argwhere(bad)[0])
-                found = f"'labels' holds {chunk[place]} at sample {start + place[0]}"
+                found = f"'{name}' holds {chunk[place]} at {data.place(start + place[0])}"
                 raise InputError(f"{found}, which is out of range: {allowed}")
 
+    def _out_of_range(self, labels: np.ndarray, is_float: bool) -> tuple[np.ndarray, str]:
+        if self.term.loss.labels is Labels.VALUES:
+            return ~np.isfinite(labels), "it must be finite"
+        if is_float:
+            return ~((labels >= 0) & (labels <= 1)), "probabilities lie between 0 and 1"
+        classes = self.classes if isinstance(self.classes, int) else np.inf
+        is_ignored = labels.astype(np.int64) == IGNORED
+        if self.term.name == "ctc":
+            is_late = np.logical_or.accumulate(is_ignored, 1) & ~is_ignored
+            bad = (labels >= classes) | ((labels <= BLANK) & ~is_ignored) | is_late
+            return bad, f"symbols run from 1 to {classes - 1}, and {IGNORED} pads at the end"
+        bad = (labels >= classes) | ((labels < 0) & ~is_ignored)
+        return bad, f"classes run from 0 to {classes - 1}, and {IGNORED} is ignored"
 
-def choose_objective(module: Module, options: StepOptions, arrays: Arrays) -> Objective:
-    forward = Forward(module)
-    results = choose_results(forward.build(), forward.named, options.of)
-    (name, y), loss, axis = next(iter(results.items())), options.loss, options.class_axis
-    if loss in REDUCTIONS or len(results) > 1:
-        loss = loss or "mean"
-        return Objective(replace(options, loss=loss), f"the {loss} of {', '.join(results)}")
-    if loss is None and not y.rank:
-        return Objective(replace(options, loss="mean"), f"the model's own '{name}'")
 
-    last = _last_activation(y)
-    if loss is None:
-        loss = _default_loss(last, require_array(arrays, "labels"))
-    where = f"'{name}'"
-    if last is not None and loss in _ON_LOGITS[last.op] and last.inputs[0].name in forward.named:
-        name, y = str(last.inputs[0].name), last.inputs[0]
-        where = f"the logits '{name}', before the final {last.op}"
-        if axis is None and last.op != "Sigmoid":
-            axis = last.attrs.get("axis", 1 if last.is_legacy else -1)
-    classes = None
-    if loss in WITH_CLASSES:
-        axis = losses.class_axis(y, axis)
-        classes = y.shape[axis]
-        if classes == 1 or y.rank == 1:
+class Objective:
+    def __init__(
+        self,
+        model: Typed,
+        options: StepOptions,
+        terms: list[Term],
+        data: Dataset,
+        head: str | None,
+        has_teacher: bool,
+    ) -> None:
+        self._model, self._options, self._data = model, options, data
+        self._has_teacher = has_teacher
+        if has_teacher and not any(map(_takes_teacher, terms)):
+            terms = [*terms, _built_in("mse" if head in _BY_HEAD else "kl")]
+        terms = terms or [_built_in(self._default_loss(head))]
+        require_heeded(terms, options)
+        outputs = [model.results(term.of or options.of) for term in terms]
+        labelled = {
+            next(iter(results))
+            for term, results in zip(terms, outputs)
+            if term.loss.labels is not Labels.NONE and not (has_teacher and _takes_teacher(term))
+        }
+        self.goals = [
+            self._goal(term, results, len(terms) == 1, len(labelled) == 1)
+            for term, results in zip(terms, outputs)
+        ]
+        self.description = " + ".join(
+            ("" if goal.term.weight == 1 else f"{goal.term.weight:g} * ") + goal.description
+            for goal in self.goals
+        )
+        self.results = {name: y for goal in self.goals for name, y in goal.results.items()}
+        self.needs_whole_batches = any(term.name == "contrastive" for term in terms)
+
+    def _default_loss(self, head: str | None) -> str:
+        (y, *others), data = self._model.results(self._options.of).values(), self._data
+        if others or not y.rank:
+            return "mean"
+        if head in _BY_HEAD:
+            return _BY_HEAD[head]
+        if data.longest is not None and LABELS not in data.labels and y.rank == 3 and not head:
+            return "next-token"
+        last, labels = _last_activation(y), data.require_labels(LABELS)
+        if last is not None and last.op == "Sigmoid":
+            return "bce-logits"
+        if labels.dtype.kind in "iub" and not (head and labels.shape[1:] > (1,)):
+            return "cross-entropy"
+        if head:
+            return "soft-cross-entropy" if np.allclose(labels[:256].sum(-1), 1) else "bce-logits"
+        return "mse" if last is None else "soft-cross-entropy"
+
+    def _goal(self, term: Term, results: Named, is_alone: bool, shares_labels: bool) -> Goal:
+        (output, y), axis = next(iter(results.items())), self._options.class_axis
+        if term.name in ("sum", "mean"):
+            is_own = len(results) == 1 and not y.rank and not self._options.loss
+            what = f"the {term.name} of {', '.join(results)}"
+            return Goal(term, results, f"the model's own '{output}'" if is_own else what)
+        if len(results) > 1:
+            raise LegatoError(f"--loss {term.name} takes one tensor, and --of names {len(results)}")
+        name, where, last = output, f"'{output}'", _last_activation(y)
+        if last and last.op in term.loss.before and last.inputs[0].name in self._model.named:
+            name, y = str(last.inputs[0].name), last.inputs[0]
+            where = f"the logits '{name}', before the final {last.op}"
+            if axis is None and last.op != "Sigmoid":
+                axis = last.attrs.get("axis", 1 if last.is_legacy else -1)
+        axis = class_axis(y, axis) if term.loss.has_classes else None
+        if axis is not None and (y.shape[axis] == 1 or y.rank == 1) and term.name != "dice":
             remedy = "use --loss bce-logits for yes or no, or --loss mse for a quantity"
-            raise InputError(f"'{name}' has one score a sample, too few for {loss}; {remedy}")
-    settled = replace(options, of=name, loss=loss, class_axis=axis)
-    return Objective(settled, f"{loss} on {where}", classes)
+            raise InputError(f"'{name}' has one score a sample, too few for {term.name}; {remedy}")
+        is_taught = self._has_teacher and _takes_teacher(term)
+        labels = f"{output}_labels"
+        if is_taught:
+            labels, where = f"{output}_teacher_{term.name}", f"{where}, against the teacher"
+        elif labels not in self._data.labels and shares_labels and not self._lacks_plain(is_alone):
+            labels = LABELS
+        term = replace(term, of=(name,), axis=axis, labels_name=labels)
+        if not is_taught:
+            term = self._typed_by_data(term, y)
+        weights = self._options.class_weights if "--class-weights" in term.loss.flags else None
+        weighing = None if weights is None else np.array(weights, np.float64)
+        return Goal(term, {name: y}, f"{term.name} on {where}", is_taught, weighing)
+
+    def _lacks_plain(self, is_alone: bool) -> bool:
+        """Whether a message about missing labels had better name those of the output."""
+        return not is_alone and LABELS not in self._data.labels and not self._data.has_tokens
+
+    def _typed_by_data(self, term: Term, y: Tensor) -> Term:
+        """The user's function takes its labels as they are, or none. Dice also takes masks."""
+        labels = self._data.labels.get(str(term.labels_name))
+        if term.name == "dice" and labels is not None and labels.ndim == y.rank:
+            return replace(term, labels_type=(dtypes.accumulator(y.dtype), y.shape))
+        if not term.is_own:
+            return term
+        if labels is None:
+            return replace(term, loss=replace(term.loss, labels=Labels.NONE))
+        is_like = labels.ndim == y.rank and all(
+            n == m for n, m in zip(labels.shape[1:], y.shape[1:]) if isinstance(m, int)
+        )
+        is_float = is_like or labels.dtype.kind == "f"
+        is_column = y.shape[1:] == (1,) and labels.ndim == 1  # which would broadcast to a square
+        if is_like or is_column:
+            return replace(term, labels_type=(dtypes.accumulator(y.dtype), y.shape))
+        shape = (*y.shape[:1], *(dims.unknown() for _ in labels.shape[1:]))
+        dtype = dtypes.accumulator(y.dtype) if is_float else dtypes.INT64
+        return replace(term, labels_type=(dtype, shape))
+
+    def bind(self, data: Dataset) -> None:
+        """Check the data's labels, and have its batches bring them."""
+        for goal in self.goals:
+            if (labels := goal.labels) is not None and not goal.is_taught:
+                try:
+                    data.expect(str(labels.name), labels, goal.term.name == "next-token")
+                except InputError as error:
+                    error.args = (f"{error} (the loss is {goal.description})",)
+                    raise
+                goal.check(data)
+        data.is_bound = True
+
+    def counts(self, labels: Arrays, samples: int) -> np.ndarray:
+        return np.array([goal.count(labels, samples) for goal in self.goals], np.float64)
+
+    def shares(self, counts: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """The weight of a part's value in the whole step's, for each term."""
+        is_sum = [goal.term.name == "sum" for goal in self.goals]
+        return np.where(is_sum, 1, counts / np.where(totals > 0, totals, 1))
+
+
+def _built_in(name: str) -> Term:
+    return Term(name, LOSSES[name])
+
+
+def _takes_teacher(term: Term) -> bool:
+    return term.loss.labels in (Labels.PROBABILITIES, Labels.VALUES)
 
 
 def _last_activation(y: Tensor) -> Node | None:
-    y = y.behind({"Identity", "Cast"})
-    return y.node if y.node is not None and y.node.op in _ON_LOGITS else None
+    """scikit-learn spells two classes as `[1 - p, p]`, of a Sigmoid."""
+    y = y.behind({"Identity", "Cast", *ROUNDING})
+    if y.node is not None and y.node.op == "Concat" and len(y.node.inputs) == 2:
+        rest, p = y.node.inputs
+        y = p if rest.node and rest.node.op == "Sub" and rest.node.inputs[1] is p else y
+    return y.node if y.node is not None and y.node.op in _ACTIVATIONS else None
 
 
-def _default_loss(last: Node | None, labels: np.ndarray) -> str:
-    if last is not None and last.op == "Sigmoid":
-        return "bce-logits"
-    if labels.dtype.kind in "iub":
-        return "cross-entropy"
-    return "mse" if last is None else "soft-cross-entropy"
+def logits_of(y: Tensor) -> Tensor:
+    """The scores before a last activation."""
+    last = _last_activation(y)
+    return y if last is None else last.inputs[0]

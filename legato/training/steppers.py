@@ -13,7 +13,7 @@ from legato.autodiff.step import Step
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, Tensor, dtypes
 from legato.legalize.lowerer import Lowerer
-from legato.runtime.program import Program
+from legato.training.programs import Runner
 from legato.training.world import World
 
 _LINE = 64  # bytes
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
     feeds: Arrays
     first_sample: int  # their place among all samples of the step
-    share: float  # their loss's weight in the step's
+    shares: np.ndarray  # for each term of the loss, their weight in the step's
 
 
 def _packed(shapes: dict[str, tuple[np.dtype, tuple[int, ...]]]) -> tuple[Arrays, list[np.ndarray]]:
@@ -58,18 +58,22 @@ class Stepper:
     """Runs the graph that `legato grad --optimizer` writes, for a step that has one part."""
 
     def __init__(self, step: Step, threads: int) -> None:
-        self.names, self.program = step.names, Program(step.whole(), threads)
+        self.names, self.program = step.names, Runner(step.whole(), threads)
         self.state = _initial(x for x, y in step.next.items() if x is not y)
         self.into = _in_place(self.names, self.state)
 
-    def __call__(self, parts: Iterable[Part], lr: float) -> float:
+    def __call__(self, parts: Iterable[Part], rates: dict[str, float]) -> float:
         """Update the state, and return this rank's part of the loss."""
-        (part,), given = parts, self.names.given
-        return self._run(part.feeds | self.state | {given["lr"]: np.array(lr, np.float32)})
+        (part,) = parts
+        return self._run(part.feeds | self.state | self._rates(rates))
+
+    def _rates(self, rates: dict[str, float]) -> Arrays:
+        given = self.names.given
+        return {given[k]: np.array(rate, np.float32) for k, rate in rates.items() if k in given}
 
     def _run(self, feeds: Arrays) -> float:
         """Returns the loss. The other results overwrite the arrays of `into`."""
-        return float(self.program.run(feeds, [self.names.given["loss"], *self.into], self.into)[0])
+        return float(self.program(feeds, [self.names.given["loss"], *self.into], self.into)[0])
 
 
 class SummingStepper(Stepper):
@@ -81,38 +85,37 @@ class SummingStepper(Stepper):
         step.next = {x: y for x, y in step.next.items() if x.name != counter}
         self.statistics = _initial(step.next)
 
-        share, sums = g.input(self.names.claim("share"), dtypes.FLOAT64, ()), {}
+        sums = {}
         for name, gradient in step.gradients.items():
             weight, dtype = step.variables[name], dtypes.accumulator(gradient.dtype)
             total = sums[weight] = g.input(self.names.claim(f"{name}_sum"), dtype, weight.shape)
-            step.next[total] = total + gradient.astype(dtype) * share.astype(dtype)
-        self.program = Program(step.finish(step.outputs), threads)
+            step.next[total] = total + gradient.astype(dtype)
+        self.program = Runner(step.finish(step.outputs), threads)
 
         update, changed = _update_graph(step, sums, counter)
-        self.update, self.updated = Program(update, threads), _initial(changed)
+        self.update, self.updated = Runner(update, threads), _initial(changed)
         self.state = self.updated | self.statistics
         shapes = {str(x.name): (x.dtype, tuple(map(int, x.shape))) for x in sums.values()}
         self.sums, self.buffers = _packed(shapes)
         self.into = _in_place(self.names, self.sums | self.statistics)
         self.weights = {str(x.name): x for x in step.g.inputs if x.name in self.state}
 
-    def __call__(self, parts: Iterable[Part], lr: float) -> float:
+    def __call__(self, parts: Iterable[Part], rates: dict[str, float]) -> float:
         given, loss = self.names.given, 0.0
         for buffer in self.buffers:
             buffer.fill(0)
         for part in parts:
             feeds = part.feeds | self.sums | {name: self.state[name] for name in self.weights}
-            feeds[given["share"]] = np.array(part.share)
+            feeds |= {given[f"share_{i}"]: np.array(x) for i, x in enumerate(part.shares)}
             if "first_sample" in given:
                 feeds[given["first_sample"]] = np.array(part.first_sample, np.int64)
-            loss += part.share * self._run(feeds)
+            loss += self._run(feeds)
         for buffer in self.buffers:
             self.world.add_up(buffer)
         if self.statistics and self.world.size > 1:
             self._average_statistics()
         into = _in_place(self.names, self.updated)
-        feeds = self.updated | self.sums | {given["lr"]: np.array(lr, np.float32)}
-        self.update.run(feeds, list(into), into)
+        self.update(self.updated | self.sums | self._rates(rates), list(into), into)
         return loss
 
     def _average_statistics(self) -> None:
@@ -136,6 +139,7 @@ def _update_graph(
 
     steps = [] if counter is None else [variable(g, counter, np.array(0, np.int64))]
     gradients = {twin(weight): twin(total) for weight, total in sums.items()}
-    changes = {x: x + 1 for x in steps} | optimizers.updates(g, gradients, step.options, names)
+    updates = optimizers.updates(g, gradients, step.options, names, step.rates)
+    changes = {x: x + 1 for x in steps} | updates
     outputs = [Output(names.claim(f"{x.name}_next"), y) for x, y in changes.items()]
     return replace(step.module, graph=g.finish(outputs)), list(changes)

@@ -15,6 +15,12 @@ from legato.errors import LegatoError, LegatoWarning
 T = TypeVar("T")
 
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # which launchers set
+_RANKS = ("PMIX_RANK", "PMI_ID", "PMI_RANK")  # which those set that give no size
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here on, Slurm numbers batch scripts and interactive shells
+_REMEDIES = {
+    "mpiexec": "use the mpiexec of the MPI library that mpi4py loads",
+    "srun": "give srun --mpi=pmi2 or --mpi=pmix, as that MPI library needs, or use its mpiexec",
+}
 _MESSAGE = 64 << 20  # bytes; MPI needs scratch memory in proportion to a message
 _GRACE = 3  # seconds for rank 0 to report an error that all ranks have met
 
@@ -92,18 +98,35 @@ def _messages(array: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def find_world() -> World:
-    """MPI is loaded only in a process that its launcher started."""
-    launched = max((int(os.environ[name]) for name in _SIZES if name in os.environ), default=0)
-    if launched == 1 or not (launched or "PMIX_RANK" in os.environ):
+    """MPI is loaded only in a process that a launcher started."""
+    launcher, least = _launcher()
+    if launcher is None:
         return World()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         remedy = "pip install mpi4py, and mpich if the machine has no MPI library"
         raise LegatoError(
-            f"started under mpiexec, but mpi4py cannot be loaded; {remedy}"
+            f"started under {launcher}, but mpi4py cannot be loaded; {remedy}"
         ) from error
-    if MPI.COMM_WORLD.size < max(launched, int(os.environ.get("PMIX_RANK", 0)) + 1):
-        remedy = "use the mpiexec of the MPI library that mpi4py loads"
+    if MPI.COMM_WORLD.size < least:
+        remedy = _REMEDIES[launcher]
         raise LegatoError(f"mpi4py does not see the other processes that were started; {remedy}")
     return Ranks(MPI) if MPI.COMM_WORLD.size > 1 else World()
+
+
+def _launcher() -> tuple[str | None, int]:
+    """What started this process as one of perhaps several, and how many there are at least."""
+
+    def numbers(*names: str) -> list[int]:
+        return [int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()]
+
+    if sizes := numbers(*_SIZES):
+        return ("mpiexec" if max(sizes) > 1 else None), max(sizes)
+    if ranks := numbers(*_RANKS):
+        return "mpiexec", max(ranks) + 1
+    # A batch script has SLURM_NTASKS too, but is one process and no step.
+    is_step = any(step < _SPECIAL_STEPS for step in numbers("SLURM_STEP_ID", "SLURM_STEPID"))
+    sizes = numbers("SLURM_STEP_NUM_TASKS") or (numbers("SLURM_NTASKS") if is_step else [])
+    least = max([*sizes, *(rank + 1 for rank in numbers("SLURM_PROCID"))], default=1)
+    return ("srun" if least > 1 else None), least

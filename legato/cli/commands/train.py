@@ -1,14 +1,18 @@
 """`legato train`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from legato.cli import options
+from legato.cli import options, output
+from legato.cli.data_flags import data_flags
 from legato.cli.output import Result
 from legato.cli.step_flags import step_flags
-from legato.training.options import BATCH_SIZE, SCHEDULES, RunOptions
+from legato.training.options import HEADS, POOLS, SCHEDULES, RunOptions
+
+if TYPE_CHECKING:
+    from legato.training.plan import Plan
 
 
 def _number(flag: str, help: str, kind: type = int) -> Any:
@@ -19,16 +23,31 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
     )
 
 
-@options.command(example="legato train model.onnx --data train.npz -o tuned.onnx --epochs 3")
-@options.model
-@click.option(
-    "--data", type=options.FILE, required=True, help="An .npz, or a folder of .npy files."
+@options.command(
+    example="legato train model.onnx --data train.npz -o tuned.onnx --epochs 3\n"
+    "legato train minilm.onnx --data tickets.csv --head classify -o classifier.onnx"
 )
-@options.out()
+@options.model
+@data_flags
+@options.out(required=False)
+@click.option("--head", type=click.Choice(HEADS), help="Add a new head, named head.*.")
+@click.option(
+    "--features", metavar="NAME",
+    help="Where the head attaches.  [default: before a final linear layer, or at the output]",
+)  # fmt: skip
+@click.option(
+    "--pool", type=click.Choice(POOLS), default="mean", show_default=True,
+    help="How the head pools over tokens or pixels.",
+)  # fmt: skip
+@click.option("--lora", type=int, metavar="RANK", help="Train low-rank updates of linear layers.")
+@click.option("--lora-alpha", type=float, metavar="X", help="[default: the rank]")
 @step_flags(optimizer="adamw")
-@_number("--lr", "The learning rate.", float)
+@click.option(
+    "--lr", multiple=True, metavar="[GLOB=]X",
+    help="The learning rate, of all weights or of some. May be repeated.  "
+    "[default: 0.001, and 5e-5 below a new head or on text, without --lora]",
+)  # fmt: skip
 @_number("--epochs", "Passes over the data.")
-@_number("--batch-size", f"Over all ranks.  [default: {BATCH_SIZE}, or the model's fixed size]")
 @_number("--accumulate", "Batches whose gradients make one step.")
 @_number("--warmup", "Steps over which the learning rate rises.")
 @click.option(
@@ -38,6 +57,11 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
 @click.option("--training/--no-training", default=True, help="The mode of dropout and batch norm.")
 @click.option("--shuffle/--no-shuffle", default=True, help="Reorder the samples each epoch.")
 @click.option("--validate", type=options.FILE, help="Held-out data, scored after each epoch.")
+@click.option("--keep-best", is_flag=True, help="Write the epoch of the lowest validation loss.")
+@_number("--patience", "Stop after this many epochs without a lower validation loss.")
+@click.option(
+    "--dry-run", is_flag=True, help="Print the loss, the shapes and the weights, and stop."
+)
 @click.option(
     "--checkpoint", type=options.FILE, metavar="DIR",
     help="Where to keep checkpoints.  [default: OUT.checkpoint, until OUT is written]",
@@ -48,16 +72,38 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
     "--plot", type=options.FILE, metavar="FILE", help="Draw the curves: .png, .svg, .pdf."
 )
 @_number("--threads", "For each rank.  [default: its share of the cores]")
-def train(model: Path, data: Path, out: Path, checkpoint: Path | None, **flags: Any) -> Result:
+def train(
+    model: Path, data: Path, out: Path | None, checkpoint: Path | None, dry_run: bool, **flags: Any
+) -> Result:
     """Fine-tune a model, and write it with its new weights."""
-    from legato.api.training import train_to_file
+    if out is None and not dry_run:
+        raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
+    from legato.api import training
     from legato.cli import progress
 
     with progress.display() as shown:
-        history = train_to_file(model, data, out, checkpoint, observer=shown, **flags)
+        if out is None or dry_run:
+            plan = training.train(model, data, observer=shown, dry_run=True, **flags)[1].plan
+            assert plan is not None
+            return Result(plan.to_json(), _listing(plan))
+        history = training.train_to_file(model, data, out, checkpoint, observer=shown, **flags)
     if history is None:
         click.get_current_context().exit()
-    summary = (
-        f"wrote {out} after {len(history.losses):,} steps: {progress.scores(history.epochs[-1])}"
-    )
+    epoch = (flags["keep_best"] and history.best) or history.epochs[-1]
+    summary = f"wrote {out} after {epoch.steps:,} steps: {progress.scores(epoch)}"
     return Result({"output": out, **history.to_json()}, summary)
+
+
+def _listing(plan: "Plan") -> str:
+    weights = [
+        (state, name, weight.dtype, list(weight.shape), weight.elements)
+        for state, group in (("trained", plan.trained), ("frozen", plan.frozen))
+        for name, weight in group.items()
+    ]
+    shapes = [(name, list(shape)) for name, shape in plan.shapes.items()]
+    parts = [
+        f"loss: {plan.objective}",
+        output.table(["first batch", "shape"], shapes),
+        output.table(["", "weight", "dtype", "shape", "elements"], weights),
+    ]
+    return "\n\n".join(parts)

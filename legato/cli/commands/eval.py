@@ -1,0 +1,52 @@
+"""`legato eval`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from legato.cli import options, output
+from legato.cli.data_flags import data_flags
+from legato.cli.output import Result
+from legato.cli.step_flags import loss_flags
+
+_WIDEST = 16  # classes in a full table
+
+
+@options.command(example="legato eval classifier.onnx --data test.csv")
+@options.model
+@data_flags
+@loss_flags
+@click.option("--threads", type=int, metavar="N", help="[default: all cores]")
+def eval(model: Path, data: Path, **flags: Any) -> Result:
+    """Score a model on labelled data: its loss, its accuracy and what it confuses."""
+    from legato.api.training import evaluate
+    from legato.cli import progress
+    from legato.training.world import find_world
+
+    with progress.display() as shown:
+        scores = evaluate(model, data, observer=shown, **flags)
+    if find_world().rank:
+        click.get_current_context().exit()
+    lines = [f"samples: {scores.samples:,}", f"loss: {scores.loss:.4g} ({scores.objective})"]
+    if scores.accuracy is not None:
+        lines.append(f"accuracy: {scores.accuracy:.2%}")
+    if scores.classes and scores.confusion:
+        lines += ["", _confusion(scores.classes, scores.confusion)]
+    return Result(asdict(scores), "\n".join(lines))
+
+
+def _confusion(classes: list[str], counts: list[list[int]]) -> str:
+    """With many classes, only the commonest mistakes."""
+    if len(classes) <= _WIDEST:
+        rows = [(name, *row) for name, row in zip(classes, counts)]
+        return output.table(["true \\ predicted", *classes], rows)
+    mistakes = [
+        (truth, guess, count)
+        for truth, row in zip(classes, counts)
+        for guess, count in zip(classes, row)
+        if count and guess != truth
+    ]
+    mistakes.sort(key=lambda mistake: -mistake[2])
+    return output.table(["true", "predicted", "count"], mistakes[:_WIDEST])

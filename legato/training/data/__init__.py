@@ -1,0 +1,1 @@
+"""What users hold, as batches for a model: arrays, tables, texts, images and streams."""

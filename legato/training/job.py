@@ -1,0 +1,185 @@
+"""A model, its data and its loss, made to fit each other. Training and `eval` both begin here."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from legato.autodiff.losses import Labels
+from legato.autodiff.options import StepOptions
+from legato.autodiff.terms import Term, read_terms
+from legato.errors import InputError, LegatoError, about
+from legato.ir import Module, Tensor
+from legato.ir.graph import needed
+from legato.messages import some
+from legato.training import heads, metadata
+from legato.training.data.dataset import LABELS, Batch, Dataset, Reading, chunks
+from legato.training.data.opening import Data, Source, column_roles, open_data, title
+from legato.training.data.streams import Stream
+from legato.training.data.tables import NUMBER, comma_hint
+from legato.training.objective import Objective
+from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
+from legato.training.teacher import Teacher
+from legato.training.typed import Typed
+
+
+class Job:
+    """`model` has its new head, and the metadata that it will be written with."""
+
+    def __init__(
+        self,
+        module: Module,
+        path: Path | None,
+        source: Source,
+        options: StepOptions,
+        how: Adaptation,
+        data_options: DataOptions,
+        teacher: Module | None,
+        threads: int,
+    ) -> None:
+        self.source, self.options, self.threads = module, options, threads
+        self.model = Typed(heads.at_written_opset(module) if how.head else module)
+        terms = read_terms(options)
+        stored = metadata.stored_preprocessing(module)
+        head = how.head or (None if options.of else stored.get("head"))
+        is_default = not terms and teacher is None
+        self._reading = Reading(
+            self.model,
+            self._needed_inputs(terms, how),
+            path,
+            column_roles(data_options.columns),
+            None if data_options.tokenizer is None else Path(data_options.tokenizer),
+            data_options.max_length,
+            stored,
+            None if how.head else metadata.stored_classes(module, path),
+            head,
+            in_pairs=any(t.name == "contrastive" for t in terms)
+            or (is_default and head == "embed"),
+            has_labels=not terms or any(map(_reads_labels, terms)),
+        )
+        with about(title(source, "data")):
+            self.data = open_data(source, self._reading)
+            first = self.data.first
+            self.classes, self.notes = first.classes, list(first.notes)
+            width = self._head_width(str(how.head)) if how.head else 0
+        if how.head:
+            module, note = heads.with_head(self.model, how, width, options.seed)
+            self.model = Typed(module)
+            self.notes.append(note)
+        self.objective = Objective(self.model, options, terms, first, head, teacher is not None)
+        with about(title(source, "data")):
+            self._require_fitting_classes()
+            self._bind(self.data)
+        preprocessing = stored | first.preprocessing | ({"head": how.head} if how.head else {})
+        self._reading = replace(
+            self._reading,
+            classes=self.classes or self._reading.classes,
+            preprocessing=preprocessing,
+        )
+        self.model.module = metadata.with_metadata(
+            self.model.module, self.classes, preprocessing, how.head is not None
+        )
+        self.has_new_classes = self.classes is not None and not how.head
+        self.has_new_classes &= metadata.stored_classes(module, path) is None
+        self.classes = self._reading.classes
+        taught = [goal for goal in self.objective.goals if goal.is_taught]
+        self.teacher_module = teacher
+        self.teacher = None if teacher is None else Teacher(teacher, taught, threads)
+
+    def _needed_inputs(self, terms: list[Term], how: Adaptation) -> list[Tensor]:
+        """Batch normalization tracks its statistics off the loss's path too."""
+        model, asked = self.model, [term.of or self.options.of for term in terms]
+        if how.head:
+            return model.fed_inputs()
+        ends = [y for of in asked or [self.options.of] for y in model.results(of).values()]
+        ends += [node.output for node in model.graph.nodes if node.op == "BatchNormalization"]
+        used = needed(model.graph.nodes, ends)[1]
+        return [x for x in model.fed_inputs() if x in used]
+
+    def _head_width(self, head: str) -> int:
+        if head == "embed":
+            return 0
+        labels = self.data.first.require_labels(LABELS)
+        if labels.dtype.kind not in "iubf":
+            raise InputError(f"'{LABELS}' holds {labels.dtype}, where numbers are needed")
+        if head == "regress" or labels.shape[1:] > (1,):
+            return labels.shape[-1] if labels.ndim > 1 else 1
+        if self.classes is None:
+            if labels.dtype.kind == "f":
+                raise InputError(f"'{LABELS}' holds {labels.dtype}; classes are whole numbers")
+            arrays = (piece.require_labels(LABELS) for piece in self.data.pieces())
+            count = 1 + max(int(chunk.max()) for array in arrays for _, chunk in chunks(array))
+            if count > max(self.data.count, _MOST_UNSEEN_CLASSES):
+                raise InputError(f"'{LABELS}' holds {count - 1}; number the classes from 0")
+            self.classes = list(map(str, range(count)))
+        if len(self.classes) < 2:
+            raise InputError(f"a classifier needs two classes, and all are {some(self.classes)}")
+        self.notes.append(f"{len(self.classes)} classes: {some(self.classes, 8)}")
+        return len(self.classes)
+
+    def _require_fitting_classes(self) -> None:
+        goals = (goal for goal in self.objective.goals if goal.term.labels_name == LABELS)
+        goal = next((goal for goal in goals if _reads_labels(goal.term)), None)
+        if self.classes is None or goal is None or goal.term.is_own:
+            return
+        is_binary = goal.term.name == "bce-logits" and goal.y.shape[1:] in ((), (1,))
+        count = 2 if is_binary else goal.classes
+        if count != len(self.classes) or goal.y.rank > 2:
+            word = next((name for name in self.classes if not NUMBER.fullmatch(name)), "")
+            remedy = comma_hint(word) or "; --head classify adds a layer that fits"
+            found = f"its labels name {len(self.classes)} classes ({some(self.classes)})"
+            raise InputError(f"{found}, which do not fit {goal.description}{remedy}")
+
+    def _bind(self, data: Data) -> None:
+        for number, piece in enumerate(data.pieces()):
+            with about(f"batch {number}" if isinstance(data, Stream) else None):
+                self.objective.bind(piece)
+        if isinstance(data, Stream):
+            self.objective.bind(data.first)
+
+    def held_out(self, source: Source) -> Data:
+        """More data, read as the first was."""
+        with about(title(source, "validation data")):
+            data = open_data(source, self._reading)
+            self._bind(data)
+        return data
+
+    def batch(self, data: Dataset, samples: np.ndarray, among: np.ndarray | None = None) -> Batch:
+        if not data.is_bound:  # a stream makes each of its batches anew
+            self.objective.bind(data)
+        batch = data.batch(samples, among)
+        if self.teacher is not None:
+            with about("the teacher"):
+                batch.labels.update(self.teacher.labels(batch))
+        return batch
+
+    def batch_size(self, asked: int | None, ranks: int) -> int:
+        """Over all ranks."""
+        first, fixed = self.data.first, self.data.first.fixed_batch
+        if fixed is not None and self.objective.needs_whole_batches:
+            raise LegatoError(f"pairs need a free batch size: {self.fixed_batch()}")
+        if isinstance(self.data, Stream):
+            if asked is not None:
+                raise LegatoError("leave out --batch-size: the data comes in batches")
+            asked = max(self.data.sizes)
+            if fixed is not None and asked != fixed * ranks:
+                raise LegatoError(f"the data has batches of {asked}, but {self.fixed_batch()}")
+        if fixed is not None:
+            if asked not in (None, fixed * ranks):
+                raise LegatoError(f"leave out --batch-size: {self.fixed_batch()}")
+            return fixed * ranks
+        by_token = first.longest is not None and self.objective.goals[0].y.rank == 3
+        most = max(1, BATCH_TOKENS // int(first.longest or 1)) if by_token else BATCH_SIZE
+        return asked or min(BATCH_SIZE, most)
+
+    def fixed_batch(self) -> str:
+        first = self.data.first
+        remedy = f"`legato convert --free {first.inputs[0].name}:0` frees it"
+        return f"the model's batch size is fixed at {first.fixed_batch}; {remedy}"
+
+
+_MOST_UNSEEN_CLASSES = 100_000
+
+
+def _reads_labels(term: Term) -> bool:
+    return term.loss.labels is not Labels.NONE and term.name != "next-token"

@@ -1,0 +1,58 @@
+"""`--teacher`: another model, whose first float output gives the labels of each batch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from legato.autodiff.losses import Labels
+from legato.errors import LegatoError
+from legato.frontends.arrays import Arrays
+from legato.ir import Module, Output, dims
+from legato.training.data.dataset import Batch
+from legato.training.data.tokens import TokenInputs
+from legato.training.objective import Goal, logits_of
+from legato.training.programs import Runner
+from legato.training.typed import Typed
+
+
+class Teacher:
+    def __init__(self, module: Module, goals: list[Goal], threads: int) -> None:
+        model = Typed(module)
+        (y, *_), self.goals = model.results().values(), goals
+        outputs = []
+        for goal in goals:
+            scores = y if goal.term.loss.labels is Labels.VALUES else logits_of(y)
+            theirs, ours = scores.shape[1:], goal.y.shape[1:]
+            if len(theirs) != len(ours) or False in map(dims.equal, theirs, ours):
+                shapes = f"{dims.show(scores.shape)}, and the model's {dims.show(goal.y.shape)}"
+                raise LegatoError(f"the teacher's output has the shape {shapes}")
+            outputs.append(Output(f"target {len(outputs)}", scores))
+        self._run = Runner(replace(module, graph=replace(model.graph, outputs=outputs)), threads)
+        self._inputs = [x for x in self._run.inputs.values() if x.default is None]
+        self._tokens = TokenInputs(model.graph, self._inputs)
+
+    def labels(self, batch: Batch) -> Arrays:
+        labels = {}
+        for goal, scores in zip(self.goals, self._run(self._feeds(batch))):
+            assert goal.labels is not None
+            values = scores.astype(goal.labels.dtype, copy=False)
+            if goal.term.axis is not None:
+                values = np.exp(values - values.max(goal.term.axis, keepdims=True))
+                values /= values.sum(goal.term.axis, keepdims=True)
+                if batch.tokens is not None and values.shape[:-1] == batch.tokens.mask.shape:
+                    values[~batch.tokens.mask] = 0
+            elif goal.term.loss.labels is Labels.PROBABILITIES:
+                values = (1 + np.tanh(values / 2)) / 2
+            labels[str(goal.labels.name)] = values
+        return labels
+
+    def _feeds(self, batch: Batch) -> Arrays:
+        """By role for a text, else by name, or the student's only input."""
+        feeds, tokens = dict(batch.feeds), self._tokens
+        if batch.tokens is not None and tokens.ids is not None:
+            feeds |= tokens.filled(batch.tokens, [tokens.ids, *tokens.others])
+        elif len(feeds) == len(self._inputs) == 1:
+            feeds = dict(zip((str(x.name) for x in self._inputs), feeds.values()))
+        if missing := [x.name for x in self._inputs if x.name not in feeds]:
+            raise LegatoError(f"the teacher's input '{missing[0]}' is none of the model's")
+        return feeds

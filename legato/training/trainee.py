@@ -1,0 +1,115 @@
+"""What is trained: the choice of weights, a twin of the model to train, and the way back."""
+
+import math
+from dataclasses import replace
+
+from legato.autodiff.aliases import find_aliases
+from legato.autodiff.options import StepOptions, listed
+from legato.autodiff.selection import Named, answers_to, choose_variables, trainable
+from legato.errors import LegatoError, warn
+from legato.frontends.arrays import Arrays
+from legato.ir import Module, Output, dims
+from legato.messages import some, suggestion
+from legato.training import halves, lora, quantized
+from legato.training.codes import Code
+from legato.training.layers import Layers
+from legato.training.options import Adaptation
+from legato.training.plan import Weight
+from legato.training.typed import Typed
+from legato.training.weights import with_weights
+
+
+class Trainee:
+    """`working` computes `results` from float32 tensors with the names in `trained`."""
+
+    def __init__(self, model: Typed, results: Named, options: StepOptions, how: Adaptation) -> None:
+        self.module, self.adapters = model.module, list[lora.Adapter]()
+        self.codes: dict[str, Code] = {}
+        counts = quantized.quantized_weights(model.graph, results)
+        encoded = {str(x.name): x for x in counts if x.name in model.named}
+        weights = trainable(model.graph, model.named, results.values()) | encoded
+        chosen = choose_variables(model.graph, model.named, results, options, encoded)
+        self._aliases = find_aliases(model.graph, weights)
+        for pattern in listed(options.freeze):
+            if not self._matching(pattern, weights):
+                warn(f"--freeze '{pattern}' matches no weight, and so freezes nothing")
+        if how.lora:
+            chosen = self._adapted(chosen, weights, options, how)
+        elif how.head in ("classify", "regress") and not any(map(_is_head, chosen)):
+            warn("the new head is frozen at random weights; add --wrt 'head.*'")
+        self.working = self._working(model, results, chosen, options.seed)
+        if stuck := [name for name in chosen if name in encoded and name not in self.codes]:
+            remedy = "use --lora, or `legato convert --dequantize` first"
+            warn(f"{some(stuck)} cannot be written back in this format, and stay frozen; {remedy}")
+            chosen = {name: x for name, x in chosen.items() if name not in stuck}
+        if not chosen:
+            raise LegatoError("none of the chosen weights can be trained")
+
+        def described(name: str) -> Weight:
+            x = chosen[name] if name in chosen else weights[name]
+            shape = x.static_shape if x.known_shape and dims.is_static(x.shape) else ()
+            return Weight(str(x.known_dtype), shape, counts.get(x, math.prod(shape)))
+
+        self.trained = {name: described(name) for name in chosen}
+        self.frozen = {name: described(name) for name in weights if name not in chosen}
+
+    def _adapted(
+        self, chosen: Named, weights: Named, options: StepOptions, how: Adaptation
+    ) -> Named:
+        """The adapters of the chosen linear layers, and the head."""
+        frozen = {name for p in listed(options.freeze) for name in self._matching(p, weights)}
+        head = {n: x for n, x in weights.items() if how.head and _is_head(n) and n not in frozen}
+        layers = [
+            layers
+            for weight, layers in Layers(self.module.graph).by_weight().items()
+            if weight.name in chosen and weight.name not in head and ".lora_" not in weight.name
+        ]
+        if not layers:
+            kinds = "a MatMul, a Gemm or a quantized form of them, with a weight of its own"
+            raise LegatoError(f"--lora finds no linear layer among the chosen weights: {kinds}")
+        rank = int(how.lora or 0)
+        alpha = rank if how.lora_alpha is None else how.lora_alpha
+        self.adapters = lora.make_adapters(self.module, layers, rank, alpha, options.seed)
+        added = {}
+        for adapter in self.adapters:
+            weight = str(adapter.layers[0].weight.name)
+            for x in (adapter.a, adapter.b):
+                added[str(x.name)], self._aliases[str(x.name)] = x, {weight, *self._aliases[weight]}
+        return added | head
+
+    def _working(self, model: Typed, results: Named, chosen: Named, seed: int) -> Module:
+        module = lora.with_branches(self.module, self.adapters)
+        is_quantized, has_halves = (
+            quantized.is_quantized(model.graph),
+            halves.has_halves(model.graph),
+        )
+        if not is_quantized and not has_halves:
+            return module
+        # With functions inlined, and no output but the results, which so keep their names.
+        typed = Typed(module) if self.adapters else model
+        outputs = [Output(name, typed.named[name]) for name in results]
+        module = replace(module, graph=replace(typed.graph, outputs=outputs).pruned())
+        if is_quantized:
+            module, self.codes = quantized.with_copies(module, chosen, seed)
+        return replace(module, graph=halves.widened(module.graph, chosen)) if has_halves else module
+
+    def _matching(self, pattern: str, names: Named | dict[str, Weight]) -> list[str]:
+        return [n for n in names if answers_to(pattern, {n, *self._aliases.get(n, ())})]
+
+    def matching(self, flag: str, pattern: str) -> list[str]:
+        """The trained weights that answer to a glob."""
+        if not (names := self._matching(pattern, self.trained)):
+            hint = suggestion(pattern, self.trained)
+            raise LegatoError(f"{flag} '{pattern}' matches no trained weight{hint}")
+        return names
+
+    def written(self, state: Arrays) -> Module:
+        """The user's model with a run's weights, in the file's own formats."""
+        if self.adapters:
+            return lora.with_updates(self.module, self.adapters, state)
+        encoded = {name: code.encoded(state[name]) for name, code in self.codes.items()}
+        return with_weights(self.module, state | encoded)
+
+
+def _is_head(name: str) -> bool:
+    return name.startswith("head.")
