@@ -97,8 +97,8 @@ class _Trainable(Dequantizer):
     def real(self, q: Tensor, scale: Tensor, zero: Tensor | None, **layout: int) -> Tensor:
         is_unscaled = scale is self.const(1.0)
         if self._trains(q) and not is_unscaled:
-            parameters = (quantization.spread(self, p, q, **layout) for p in (scale, zero))
-            return self._rounded_copy(q, q.static_shape, *map(_value, parameters))
+            step, offset = (quantization.spread(self, p, q, **layout) for p in (scale, zero))
+            return self._rounded_copy(q, q.static_shape, _value(step), _value(offset))
         maker = q.node
         if maker is not None and maker.op in traits.MOVES | {"MaxPool", "Resize"}:
             return super().real(q, scale, zero, **layout)  # which comes back here for its input
@@ -106,11 +106,11 @@ class _Trainable(Dequantizer):
             return quantization.dequantize_linear(self, q, scale.astype(FLOAT32), zero, **layout)
         return self._kept("DequantizeLinear", q, scale.astype(FLOAT32), zero, **layout)
 
-    def _dynamic(self, node: Node) -> Sequence[Tensor]:
+    def _dynamic(self, node: Node) -> list[Tensor]:
         """The range follows the batch, but is not learned from."""
         x = node.inputs[0]
         _, scale, zero = quantization.dynamic_quantize_linear(self, self.stop_gradient(x))
-        return self.op("QuantizeLinear", x, scale, zero), scale, zero
+        return [self.op("QuantizeLinear", x, scale, zero), scale, zero]
 
     def _blocks(self, node: Node) -> list[Tensor]:
         rows, depth, size, bits = (node.attrs[k] for k in ("N", "K", "block_size", "bits"))

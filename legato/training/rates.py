@@ -25,7 +25,7 @@ def choose_rates(given: Rates, trainee: Trainee, job: Job, how: Adaptation) -> C
     is_gentle = is_pretrained and not how.lora and len(head) < len(trainee.trained)
     if plain is None and is_gentle and job.options.optimizer != "sgd":
         plain, by_glob = PRETRAINED_RATE, ({"head.*": LEARNING_RATE} if head else {}) | by_glob
-    values, groups = {"lr": LEARNING_RATE if plain is None else plain}, {}
+    values, groups = {"lr": LEARNING_RATE if plain is None else plain}, dict[str, str]()
     for number, (glob, rate) in enumerate(by_glob.items(), 1):
         values[f"lr_{number}"] = rate
         groups |= dict.fromkeys(trainee.matching("--lr", glob), f"lr_{number}")

@@ -19,7 +19,7 @@ class Teacher:
     def __init__(self, module: Module, goals: list[Goal], threads: int) -> None:
         model = Typed(module)
         (y, *_), self.goals = model.results().values(), goals
-        outputs = []
+        outputs: list[Output] = []
         for goal in goals:
             scores = y if goal.term.loss.labels is Labels.VALUES else logits_of(y)
             theirs, ours = scores.shape[1:], goal.y.shape[1:]

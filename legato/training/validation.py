@@ -54,7 +54,7 @@ def score(model: Typed, job: Job, data: Data, batch: int, world: World) -> Score
         totals += np.array(losses(operands | labels), np.float64) * counts, counts
         if judge is not None:
             truth, guess = _answers(judge, results, labels)
-            answers += np.count_nonzero(truth == guess), truth.size
+            answers += np.array([np.count_nonzero(truth == guess), truth.size])
             if classes:
                 np.add.at(confusion, (truth, guess), 1)
     for array in (totals, answers, confusion):
@@ -77,7 +77,7 @@ def _loss_graph(module: Module, job: Job) -> Module:
         name: g.input(f"result {name}", y.dtype, (samples, *y.shape[1:]) if y.rank else ())
         for name, y in job.objective.results.items()
     }
-    terms, outputs = Terms(g, job.options, Names((), job.options.suffix)), []
+    terms, outputs = Terms(g, job.options, Names((), job.options.suffix)), list[Output]()
     for goal in job.objective.goals:
         term = goal.term
         if term.labels_type is not None:
@@ -112,7 +112,7 @@ def _answers(goal: Goal, results: Arrays, given: Arrays) -> tuple[np.ndarray, np
     labels = given[str(term.labels_name)]
     if term.name == "bce-logits":
         return (labels > 0.5).astype(int), (y > 0).astype(int)
-    guess = y.argmax(term.axis)
+    guess = np.asarray(y.argmax(term.axis))
     if term.name == "next-token":
         labels, guess = labels[:, 1:], guess[:, :-1]
     elif labels.ndim == y.ndim:

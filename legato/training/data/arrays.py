@@ -50,7 +50,7 @@ class ArrayData(Dataset):
     def _take(self, name: str, x: Tensor) -> None:
         array = self.require_labels(name)
         require_castable(name, array, x)
-        lacks_batch = x.is_static and x.shape[:1] != (self.batch_axis or self.fixed_batch,)
+        lacks_batch = x.is_static and x.shape[:1] != (self.fixed_batch,)
         if lacks_batch and array.shape == x.shape:
             self._whole[name] = np.array(array, x.dtype, order="C")
             return

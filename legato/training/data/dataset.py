@@ -65,8 +65,7 @@ class Dataset:
         self.is_bound = False  # whether its labels have been checked against the loss
         self.longest: int | None = None  # of a text, in tokens
         leading = [x.shape[0] for x in self.inputs if x.known_shape]
-        self.batch_axis = next((n for n in leading if not isinstance(n, int)), None)
-        self.fixed_batch = int(leading[0]) if leading and self.batch_axis is None else None
+        self.fixed_batch = int(leading[0]) if leading and dims.is_static(leading) else None
         self._expected: dict[str, Tensor] = {}
         self._sizes: dict[Dim, tuple[str, int]] = {}
 

@@ -110,7 +110,7 @@ def _image_files(folder: Path) -> list[str]:
     readable = {
         suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN
     }
-    files, others = [], []
+    files, others = list[str](), list[str]()
     for file in sorted(_files_within(folder)):
         is_image = "/" in file and Path(file).suffix.lower() in readable
         (files if is_image else others).append(file)

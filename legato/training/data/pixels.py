@@ -80,7 +80,8 @@ class Pixels:
         top, left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
         image = image.crop((left, top, left + self.size[1], top + self.size[0]))
         values = np.asarray(image, np.float32).reshape(*self.size, -1)
-        return (values * np.float32(self.scale) - np.float32(self.mean)) / np.float32(self.std)
+        mean, std = (np.array(each, np.float32) for each in (self.mean, self.std))
+        return (values * np.float32(self.scale) - mean) / std
 
     def __str__(self) -> str:
         def shown(size: Size | int) -> str:

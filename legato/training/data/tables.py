@@ -120,7 +120,7 @@ def _read_csv(text: str, path: Path) -> tuple[str, list[str], Rows]:
     delimiter = max(usual + _DELIMITERS, key=unquoted.count)
     records = _records(text, delimiter)
     start, names = next(records, (1, []))
-    rows = []
+    rows: Rows = []
     for line, cells in records:
         if len(cells) < len(names) - names[::-1].count("") or any(cells[len(names) :]):
             found = f"line {line} has {len(cells)} cells, but the header on line {start} has"
@@ -148,7 +148,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _read_json(text: str) -> tuple[str, list[str], Rows]:
-    objects, names = [], {}
+    objects, names = [], dict[str, None]()
     for line, content in enumerate(io.StringIO(text, newline=None), 1):
         if content.strip():
             try:

@@ -86,7 +86,10 @@ class Texts(Rows):
                     raise InputError(
                         f"cannot tokenize from {self.place(start)} on: {error}"
                     ) from None
-                encoded += (Encoded(np.int32(r.ids), np.uint8(r.type_ids)) for r in results)
+                encoded += (
+                    Encoded(np.array(r.ids, np.int32), np.array(r.type_ids, np.uint8))
+                    for r in results
+                )
                 cut += sum(bool(result.overflowing) for result in results)
             sides.append(encoded)
         if cut:
