@@ -1,9 +1,9 @@
-"""Fine-tune minilm beside PyTorch, and watch the memory as a folder of data grows.
+"""Fine-tune beside PyTorch, by the step and by the job, and watch memory as the data grows.
 
-    python benchmarks/finetune.py [speed] [memory]
+    python benchmarks/finetune.py [speed] [classifier] [lora] [memory]
 
-`speed` needs the `bench` extra, and minilm in $LEGATO_MODELS or ~/.cache/legato-models. `memory`
-needs Linux. The exit status is 1 if a figure is over its limit.
+All but `memory` need the `bench` and `text` extras, and the models of `models.py`. Memory is
+measured on Linux only. The exit status is 1 if a figure is over its limit.
 """
 
 import multiprocessing
@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import jobs
 import numpy as np
 from catalog import MODELS, THREADS
 
@@ -98,6 +99,29 @@ def speed() -> bool:
     return gap <= 0.01 and ratio <= 0.8
 
 
+def classifier() -> bool:
+    ours = jobs.run("minilm, a new head", jobs.legato_classifier)
+    theirs = jobs.run("the same in PyTorch", jobs.pytorch_classifier)
+    return within("time, of PyTorch's", ours.seconds / theirs.seconds, 0.6)
+
+
+def lora() -> bool:
+    ours = jobs.run("LoRA on smollm", jobs.legato_lora, "smollm")
+    theirs = jobs.run("the same in PyTorch with peft", jobs.pytorch_lora)
+    narrow = jobs.run("LoRA on smollm-int4", jobs.legato_lora, "smollm-int4")
+    results = [
+        within("time, of PyTorch's", ours.seconds / theirs.seconds, 0.7),
+        within("peak memory, of PyTorch's", ours.megabytes / theirs.megabytes, 0.7),
+        within("smollm-int4's time, of smollm's", narrow.seconds / ours.seconds, 1.3),
+    ]
+    return all(results)
+
+
+def within(what: str, ratio: float, limit: float) -> bool:
+    print(f"  {what}: {ratio:.2f} (limit {limit})")
+    return ratio <= limit
+
+
 def peak_megabytes(folder: str) -> float:
     """The most anonymous memory, so without mapped pages, seen during an epoch."""
     over, peak = threading.Event(), 0
@@ -128,6 +152,6 @@ def memory() -> bool:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "memory": memory}
-    within = [parts[name]() for name in sys.argv[1:] or parts]
-    sys.exit(0 if all(within) else 1)
+    parts = {"speed": speed, "classifier": classifier, "lora": lora, "memory": memory}
+    held = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(0 if all(held) else 1)

@@ -33,7 +33,7 @@ def _paths(node: Node) -> Iterator[str]:
     if node.name:
         yield node.name.strip("/").replace("/", ".")
     for entry in node.proto.metadata_props if node.proto else ():
-        if entry.key == _SCOPES and len(scopes := re.findall(r"'([^']+)'", entry.value)) > 1:
+        if entry.key == _SCOPES and len(scopes := re.findall(r"'([^']*)'", entry.value)) > 1:
             yield f"{scopes[-2]}.{node.op_type}"
 
 

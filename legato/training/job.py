@@ -16,7 +16,6 @@ from legato.training import heads, metadata
 from legato.training.data.dataset import LABELS, Batch, Dataset, Reading, chunks
 from legato.training.data.opening import Data, Source, column_roles, open_data, title
 from legato.training.data.streams import Stream
-from legato.training.data.tables import NUMBER, comma_hint
 from legato.training.objective import Objective
 from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
 from legato.training.teacher import Teacher
@@ -125,8 +124,7 @@ class Job:
         is_binary = goal.term.name == "bce-logits" and goal.y.shape[1:] in ((), (1,))
         count = 2 if is_binary else goal.classes
         if count != len(self.classes) or goal.y.rank > 2:
-            word = next((name for name in self.classes if not NUMBER.fullmatch(name)), "")
-            remedy = comma_hint(word) or "; --head classify adds a layer that fits"
+            remedy = "; --head classify adds a layer that fits"
             found = f"its labels name {len(self.classes)} classes ({some(self.classes)})"
             raise InputError(f"{found}, which do not fit {goal.description}{remedy}")
 

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 import legato
+from tests import language
 from tests.classifier import classifier, model_of, normal, samples, stored
 from tests.commandline import MPIEXEC
 
@@ -66,4 +68,39 @@ def test_a_launcher_without_mpi4py_is_told_what_to_install(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(legato.LegatoError, match="pip install mpi4py"):
+        legato.train(classifier(), samples(8))
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [(language.decoder, {"lora": 2}), (language.encoder, {"head": "embed", "accumulate": 2})],
+)
+def test_two_ranks_equal_one_on_texts_also_when_started_through_a_port(tmp_path, model, flags):
+    source, table = language.save(tmp_path, model()), tmp_path / "data.csv"
+    rows = ["red cat,owl", "blue dog green owl red,cat", "owl owl red,dog red", "green,blue"]
+    table.write_text("\n".join(["text,positive", *rows, "cat dog cat dog,green"]))
+    flags = flags | {"optimizer": "sgd", "lr": 0.1, "batch-size": 3, "epochs": 2}
+    words = [f"--{flag}={value}" for flag, value in flags.items()]
+    port = ["-pmi-port"] if "MPICH" in mpi_library() else []
+    done = launch(tmp_path, model(), {}, *port, "-n", "2", *TRAIN, "--data=data.csv", *words)
+    assert done.returncode == 0 and "ranks: 2" in done.stderr, done.stderr
+    alone, _ = legato.train(source, table, **{k.replace("-", "_"): v for k, v in flags.items()})
+    for name, weight in stored(onnx.load(tmp_path / "out.onnx")).items():
+        np.testing.assert_allclose(weight, stored(alone.to_onnx())[name], atol=1e-5)
+
+
+def mpi_library():
+    version = subprocess.run([MPIEXEC, "--version"], capture_output=True, text=True).stdout
+    return version.replace("HYDRA", "MPICH")
+
+
+def test_tasks_of_srun_that_cannot_join_stop_but_a_batch_script_runs(monkeypatch):
+    alone = SimpleNamespace(MPI=SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1)))
+    monkeypatch.setitem(sys.modules, "mpi4py", alone)
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert len(legato.train(classifier(), samples(8))[1].losses) == 1
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    with pytest.raises(legato.LegatoError, match="--mpi=pmi2"):
         legato.train(classifier(), samples(8))

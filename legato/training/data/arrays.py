@@ -23,7 +23,7 @@ class ArrayData(Dataset):
         self._sampled: dict[Tensor, np.ndarray] = {}
         self._whole: Arrays = {}  # what has no batch axis, and is the same for every batch
         self.has_tokens = tokens.ids is not None and tokens.ids.name in arrays
-        missing = [x for x in tokens.others if x.name not in arrays]
+        missing = [x for x in self.inputs if x in tokens.others and x.name not in arrays]
         has_past = any(x.name in arrays for x, kind in tokens.others.items() if kind == "cache")
         self._filled = missing if self.has_tokens and not has_past else []
         if kinds := dict.fromkeys(tokens.others[x] for x in self._filled):

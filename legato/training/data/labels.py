@@ -7,7 +7,7 @@ import numpy as np
 from legato.errors import warn
 from legato.messages import suggestion
 from legato.training.data.dataset import Reading
-from legato.training.data.tables import NUMBER, Column
+from legato.training.data.tables import NUMBER, Column, comma_hint
 
 _WHOLE = re.compile(r"-?\d+")
 
@@ -18,7 +18,10 @@ def read_labels(column: Column, reading: Reading) -> tuple[np.ndarray, list[str]
     is_open = reading.head != "classify" and reading.classes is None
     if reading.head == "regress":
         return column.numbers(), None
-    if has_lists or (is_open and column.is_numeric()):
+    is_numeric = column.is_numeric() or all(
+        NUMBER.fullmatch(str(cell)) or comma_hint(cell) for cell in column.cells
+    )
+    if has_lists or (is_open and is_numeric):
         return as_numbers(column), None
     # A spreadsheet or pandas may have made 1.0 of 1.
     names = [re.sub(r"^(-?\d+)\.0+$", r"\1", name.strip()) for name in column.texts()]

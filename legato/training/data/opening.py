@@ -24,14 +24,14 @@ _KINDS = "an .npz, a .csv, .tsv or .jsonl table, a .txt file, nor a folder of .n
 
 
 def open_data(source: Source, reading: Reading) -> Data:
-    tokens = TokenInputs(reading.model.graph, reading.inputs)
+    tokens = TokenInputs(reading.model.graph, reading.model.fed_inputs())
     if isinstance(source, Mapping):
         return ArrayData(source, reading, tokens)
     if not isinstance(source, str | os.PathLike):
         if not isinstance(source, Iterable):
             kind = type(source).__name__
             raise InputError(f"it must be a path, a dict of arrays or batches, not a {kind}")
-        return Stream(source, reading)
+        return Stream(source, reading, tokens)
     path = Path(source)
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix in tables.SUFFIXES:

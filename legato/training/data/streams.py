@@ -15,11 +15,10 @@ from legato.training.data.tokens import TokenInputs
 class Stream:
     """Each batch is a `Dataset` of its own. The sizes and the order are the user's."""
 
-    def __init__(self, source: Iterable[Any], reading: Reading) -> None:
+    def __init__(self, source: Iterable[Any], reading: Reading, tokens: TokenInputs) -> None:
         if isinstance(source, Iterator):
             raise InputError("a generator can be read only once; pass a list or another iterable")
-        self.source, self.reading = source, reading
-        self._tokens = TokenInputs(reading.model.graph, reading.inputs)
+        self.source, self.reading, self._tokens = source, reading, tokens
         self.sizes: list[int] = []
         for piece in self.pieces():
             if not self.sizes:
