@@ -92,7 +92,8 @@ def _downloaded(name: str) -> str:
     from huggingface_hub import hf_hub_download
 
     files = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-    return str(Path([hf_hub_download(name, file) for file in files][0]).parent)
+    paths = [hf_hub_download(name, file) for file in files]
+    return str(Path(paths[0]).parent)
 
 
 def _rows(table: Path) -> list[dict[str, str]]:

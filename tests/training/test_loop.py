@@ -85,7 +85,8 @@ def test_scikit_learns_outputs_pass_through(tmp_path, width, last):
         one = Constant <value = float {{1}}> ()  h = MatMul (x, w)  {last}
         scores = ai.onnx.ml.ZipMap <classlabels_strings = ["yes", "no"]> (p)
         best = ArgMax <axis = 1> (p)
-        label = ai.onnx.ml.CategoryMapper <cats_int64s = [0, 1], cats_strings = ["yes", "no"]> (best)
+        label = ai.onnx.ml.CategoryMapper
+            <cats_int64s = [0, 1], cats_strings = ["yes", "no"]> (best)
     }}"""
     model = model_of(text, w=normal(2, width))
     model.opset_import.add(domain="ai.onnx.ml", version=1)
