@@ -1,6 +1,6 @@
-"""Print legato/legalize/targets/onnxruntime.toml from the installed onnxruntime's kernel registry.
+"""Print the kernels that the installed onnxruntime registers, as the target `onnxruntime-kernels`.
 
-python scripts/onnxruntime_table.py > legato/legalize/targets/onnxruntime.toml
+python scripts/onnxruntime_table.py > legato/legalize/targets/onnxruntime_kernels.toml
 """
 
 import textwrap

@@ -17,7 +17,7 @@ from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets import onnxruntime_kernels
-from legato.legalize.targets.target import BUILT_IN
+from legato.legalize.targets.target_file import find_target
 from legato.runtime.program import Program
 
 
@@ -100,7 +100,7 @@ def _serialized(module: Module) -> Iterator[bytes | str]:
 def for_onnxruntime(module: Module) -> tuple[Module, str]:
     """The model as onnxruntime can load it, and what was done to it."""
     with warnings.catch_warnings(action="ignore", category=LegatoWarning):
-        legal, report = carry_out(module, plan(module, BUILT_IN["onnxruntime"]))
+        legal, report = carry_out(module, plan(module, find_target("onnxruntime")))
     changes = []
     if module.opset > onnxruntime_kernels.NEWEST_OPSET:
         changes.append(f"converted down from opset {module.opset} to {legal.opset}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from legato.convert import border, precision
 from legato.convert.delicate import needing_float32
 from legato.convert.dequantizing import dequantized
-from legato.convert.folding import simplified, with_sizes, with_weights_apart
+from legato.convert.folding import simplified, with_sizes
 from legato.convert.freeing import with_free_axes
 from legato.convert.fusing import fused
 from legato.convert.measuring import measured
@@ -74,7 +74,7 @@ def convert(module: Module, how: Conversion, runner: Runner) -> tuple[Module, Ke
     if module.functions and (how.free or changes_weights):
         module = carry_out(module, replace(job, inlines=True))[0]
     if how.simplify or how.free or changes_weights:
-        module = replace(module, graph=with_weights_apart(module.graph))
+        module = replace(module, graph=module.graph.with_weights_apart())
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:

@@ -139,10 +139,3 @@ def _is_weight(x: Tensor) -> bool:
 
 def simplified(module: Module) -> Module:
     return _Simplifier(module).resized({})
-
-
-def with_weights_apart(graph: Graph) -> Graph:
-    """Files of IR version 3 had to list their weights among the inputs."""
-    weights = [x for x in graph.inputs if x.value is not None]
-    inputs = [x for x in graph.inputs if x.value is None]
-    return replace(graph, inputs=inputs, initializers=[*graph.initializers, *weights])

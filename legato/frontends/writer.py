@@ -20,6 +20,10 @@ _TYPE_IR_VERSIONS = {17: 9, 18: 9, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12,
 _TYPE_IR_VERSIONS |= {27: 14, 28: 14}
 
 
+def ir_version_of(dtype: dtypes.DType) -> int:
+    return _TYPE_IR_VERSIONS.get(dtypes.to_onnx(dtype), 0)
+
+
 def store_inline(array: np.ndarray, proto: onnx.TensorProto) -> None:
     if array.dtype in dtypes.ORDINARY:
         proto.dims.extend(array.shape)
@@ -45,8 +49,8 @@ def write_model(module: Module, store: Store = store_inline) -> onnx.ModelProto:
             writer.lowest_ir_version,
             helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True),
         ]
-        versions += [_TYPE_IR_VERSIONS.get(dtypes.to_onnx(dtype), 0) for dtype in writer.dtypes]
         versions += [_ir_version_for_function(function) for function in proto.functions]
+        versions += map(ir_version_of, writer.dtypes)
         proto.ir_version = max(*versions, 11 if proto.configuration else 0)
     return proto
 

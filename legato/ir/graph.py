@@ -132,6 +132,12 @@ class Graph:
         named = {tensor.name: tensor for tensor in self.tensors() if tensor.name}
         return named | {output.name: output.tensor for output in self.outputs if output.name}
 
+    def with_weights_apart(self) -> Graph:
+        """Files of IR version 3 had to list their weights among the inputs."""
+        weights = [x for x in self.inputs if x.value is not None]
+        inputs = [x for x in self.inputs if x.value is None]
+        return Graph(inputs, self.outputs, self.nodes, self.initializers + weights, self.header)
+
     def pruned(self) -> Graph:
         """Without the nodes and initializers that no output needs."""
         nodes, used = needed(self.nodes, (output.tensor for output in self.outputs))

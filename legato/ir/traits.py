@@ -9,6 +9,14 @@ MOVES = VIEWS | {
     "CenterCropPad", "Compress", "Concat", "DepthToSpace", "Flatten", "Gather", "GatherElements",
     "GatherND", "Pad", "ReverseSequence", "SpaceToDepth", "Split", "Tile", "Trilu",
 }  # fmt: skip
+# Each element of the result comes from the elements at its place, once the inputs are broadcast.
+ELEMENTWISE = frozenset({
+    "Abs", "Add", "And", "Atan", "BitShift", "BitwiseAnd", "BitwiseXor", "Cast", "Ceil", "Cos",
+    "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual",
+    "HardSigmoid", "HardSwish", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod",
+    "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Softplus",
+    "Sqrt", "Sub", "Tanh", "Where",
+})  # fmt: skip
 CASTS = frozenset({"Cast", "CastLike"})
 LIST_MAKERS = frozenset({
     "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap",

@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from legato.errors import LegatoError, UnsupportedError, warn
 from legato.ir import Graph, Module, Node, limits, schemas
 from legato.ir.tensor import UnknownType
-from legato.legalize import functions
+from legato.legalize import boundary, functions, splitting
 from legato.legalize.legalizer import Job, Legalizer
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.opsets.differences import Unsayable
 from legato.legalize.opsets.downgrade import spell
 from legato.legalize.spelling import find_ops, known_ops
 from legato.legalize.targets.target import Target
+from legato.messages import some
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Report:
     nodes_before: int
     nodes_after: int
     rewritten: list[Rewrite]
+    engine: str | None = None  # on which the result was run
+    findings: list[str] = field(default_factory=list)  # what that failed at on the way
 
 
 def plan(
@@ -67,28 +70,121 @@ def plan(
 def carry_out(
     module: Module, job: Job, builder: Callable[[Module, Job], Legalizer] = Legalizer
 ) -> tuple[Module, Report]:
-    """Unless the opset is fixed, it moves to the nearest one that can say what is left."""
+    module = _prepared(module, job)
+    g, graph, left = _settled(module, job, builder)
+    misfits = boundary.misfit_ends(graph, job.target) if job.only is None else []
+    if left or misfits:
+        raise _refusal_with_remedies(g, left, misfits)
+    graph = _spelled(g, graph)
+    _warn_of_losses(g, graph)
+    return _finished(g, graph), _report(g, graph)
+
+
+@limits.collector_paused()
+def in_parts(module: Module, job: Job) -> tuple[list[tuple[bool, Module]], Report]:
+    """The parts in order, each with whether it is the device's. The host takes what is illegal."""
+    module = _prepared(module, job)
+    g, graph, left = _settled(module, replace(job, splits=True), Legalizer)
+    if unsayable := [node for node in left if not _can_write(g, node)]:
+        raise refusal(f"not even the host's part can be written at opset {g.opset}", g, unsayable)
+    graph = _spelled(g, graph)
+    _warn_of_losses(g, graph)
+    illegal = set(left)
+    on_host = {n for n in graph.nodes if not illegal.isdisjoint(Graph([], [], [n]).walk())}
+    parts = splitting.parts_of(graph, on_host)
+    of_device = [part.graph for part in parts if part.is_on_device]
+    borders = {str(x.name) for each in of_device for x in each.inputs}
+    borders |= {str(y.name) for each in of_device for y in each.outputs}
+    modules = []
+    for is_on_device, part in parts:
+        cast = boundary.with_io_dtypes(replace(module, graph=part), job.target, borders).graph
+        if cast is not part:
+            _spell_nodes(g, cast)
+        modules.append((is_on_device, _finished(g, cast)))
+    return modules, _report(g, graph)
+
+
+def _can_write(g: Legalizer, node: Node) -> bool:
+    try:
+        spell(g, node, g.opset)
+    except Unsayable:
+        return False
+    return not node.defect
+
+
+def _prepared(module: Module, job: Job) -> Module:
+    if job.only is not None:
+        return module
+    boundary.require_fixed_inputs(module.graph, job.target)
+    if job.target.static_shapes:
+        module = replace(module, graph=module.graph.with_weights_apart())
+    return boundary.with_io_dtypes(module, job.target)
+
+
+def _settled(
+    module: Module, job: Job, builder: Callable[[Module, Job], Legalizer]
+) -> tuple[Legalizer, Graph, list[Node]]:
+    """With the nodes that stay illegal. An opset that is not fixed moves to where they are not."""
     tried = set()
     while True:
         g = builder(module, job)
         graph = g.rebuild(module.graph)
         nodes = list(graph.walk())
-        g.objections.update(_unsayable_constants(g, nodes))
+        g.objections.update(_unsayable_constants(g, nodes) | _misfit_control_flow(g, nodes))
         left = [node for node in nodes if node in g.objections]
         tried.add(job.opset)
         needed = _nearest_opset(job.opset, [g.opsets_for(node) for node in left])
         if any(node.opset != job.opset for node in nodes):
             needed = max(needed, schemas.OLDEST_WRITTEN)
         if job.opset_is_fixed or needed in tried:
-            break
+            return g, graph, left
         job = replace(job, opset=needed)
-    if left:
-        headline = f"cannot legalize for target '{job.target.name}' at opset {job.opset}"
-        raise refusal(headline, g, left)
+
+
+def _misfit_control_flow(g: Legalizer, nodes: list[Node]) -> dict[Node, str]:
+    """Their results have shapes only once they are built."""
+    found = {}
+    for node in (n for n in nodes if n.subgraphs() and n not in g.objections):
+        if what := next(filter(None, map(g.target.misfit, node.results())), None):
+            found[node] = f"the target has no {node.op} with {what}"
+            node.refusal = UnsupportedError("its body decides that")
+    return found
+
+
+def _refusal_with_remedies(g: Legalizer, left: list[Node], misfits: list[str]) -> UnsupportedError:
+    headline = f"cannot legalize for target '{g.target.name}' at opset {g.opset}"
+    causes = [node for node in left if not g.is_passing(node)] or left
+    lines = [str(refusal(headline, g, causes)), *(f"  {misfit}" for misfit in misfits)]
+    flags = boundary.dim_flags(g.module.graph)
+    if flags and any(not x.is_static or x.content is not None for n in causes for x in n.reads()):
+        lines.append(f"Fixed sizes allow more rewrites: {flags}")
+    opset = _nearest_opset(g.opset, [g.opsets_for(node) for node in causes])
+    if opset != g.opset:
+        lines.append(f"Opset {opset} can say more of it, if the target has that: --opset {opset}")
+    if g.job.only is None and all(_can_write(g, node) for node in left):
+        lines.append("`legalize --split` leaves these nodes to the host.")
+    return UnsupportedError("\n".join(lines))
+
+
+def _warn_of_losses(g: Legalizer, graph: Graph) -> None:
     for wide, narrow in g.dropped.items():
         warn(f"the target has no {wide}, so precision drops: it is computed in {narrow}")
-    graph = _spelled(g, graph)
-    return _module(module, graph, job.opset), _report(g, graph)
+    places: dict[str, dict[str, None]] = {}
+    for node in graph.walk():
+        for notes in (g.chooser.inexact, g.chooser.costly):
+            if node in notes:
+                places.setdefault(notes[node], {})[node.origin] = None
+    for note, origins in places.items():
+        warn(f"{note} (in {some(list(origins))})")
+
+
+def _finished(g: Legalizer, graph: Graph) -> Module:
+    if g.target.static_shapes:
+        boundary.declare_shapes(graph)
+    module = _module(g.module, graph, g.opset)
+    if g.target.ir_version is not None:
+        boundary.fit_ir_version(module, g.target.ir_version)
+    return module
 
 
 def _nearest_opset(opset: int, choices: list[set[int]]) -> int:
@@ -119,7 +215,7 @@ def _unsayable_constants(g: Legalizer, nodes: list[Node]) -> dict[Node, str]:
     return found
 
 
-def _spelled(g: Legalizer, graph: Graph) -> Graph:
+def _spell_nodes(g: Legalizer, graph: Graph) -> None:
     for node in graph.walk():
         twin = spell(g, node, g.opset)
         is_changed = twin.attrs.keys() != node.attrs.keys() or any(
@@ -129,6 +225,10 @@ def _spelled(g: Legalizer, graph: Graph) -> Graph:
         if is_changed or is_too_short:
             node.proto = node.proto_without_attributes()
         node.inputs, node.attrs, node.opset = twin.inputs, twin.attrs, g.opset
+
+
+def _spelled(g: Legalizer, graph: Graph) -> Graph:
+    _spell_nodes(g, graph)
     graph = g.finish(graph.outputs, graph)
     g.retyper.pass_names_on(graph)
     if not g.target.has("Constant"):

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from legato.errors import ModelError, UnsupportedError
-from legato.ir import Module, Node, Tensor, primitives, schemas
-from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from legato.legalize import functions, registry
+from legato.ir import Module, Node, Tensor, schemas, traits
+from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from legato.legalize import functions, registry, storing
+from legato.legalize.choosing import Chooser
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.opsets.differences import Unsayable
 from legato.legalize.opsets.downgrade import spell
 from legato.legalize.retyping import Retyper
+from legato.legalize.signatures import named_dtype
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.targets.target import Target
 from legato.legalize.widening import widened
@@ -25,6 +27,7 @@ _STAND_INS: dict[DType, tuple[DType, ...]] = {
     FLOAT16: (FLOAT32,),
     BFLOAT16: (FLOAT32,),
     INT64: (INT32,),
+    BOOL: (FLOAT32,),
 }
 
 
@@ -36,6 +39,7 @@ class Job:
     only: frozenset[str] | None = None  # if given, other ops are spared
     keep: frozenset[str] = frozenset()
     inlines: bool = False  # whether every call of a local function gives way to its body
+    splits: bool = False  # whether a node that cannot be made legal stays whole, for the host
 
 
 class Legalizer(Lowerer):
@@ -50,7 +54,19 @@ class Legalizer(Lowerer):
         self.dropped: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
         self.source_node = Node("", (), {}, ())  # the module's node that is being replayed
         self._own_nodes = set(module.graph.walk())
-        self._substituting: set[str] = set()
+        self.chooser = Chooser(self)
+        if self.target.static_shapes and job.only is None:  # a device gets no work on constants
+            self.verbatim, self.fold_weights = False, True
+
+    def infer(self, node: Node) -> None:
+        super().infer(node)
+        if self.fold_weights:
+            storing.fold_table(node)
+
+    def describe(self, node: Node) -> None:
+        super().describe(node)
+        if self.fold_weights and node.op.startswith("Dequantize"):  # weights stay quantized
+            node.output.value = None
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
         outer = self.source_node
@@ -94,6 +110,7 @@ class Legalizer(Lowerer):
             return reason
         with contextlib.suppress(ModelError):  # a draft may be loose; `add` reports a real node
             self.give_types(node)
+        spelled.is_typed = node.is_typed
         return self.target.refuses(spelled, opset)
 
     def _denied_dtype(self, node: Node) -> DType | None:
@@ -125,7 +142,10 @@ class Legalizer(Lowerer):
         if may_change and onnxruntime_kernels.crashes_optimizer(node):
             rank = max(x.rank for x in node.inputs)
             node.inputs = tuple(self.unsqueeze(x, range(rank - x.rank)) for x in node.inputs)
-        return super().add(node, verbatim)
+        emitted = super().add(node, verbatim)
+        if self.chooser.is_trying and node in self.objections and not self.is_passing(node):
+            raise UnsupportedError(self.objections[node])
+        return emitted
 
     def _should_run_on_onnxruntime(self, node: Node) -> bool:
         opset, source = min(self.opset, onnxruntime_kernels.NEWEST_OPSET), self.source_node
@@ -144,6 +164,19 @@ class Legalizer(Lowerer):
     def lower(self, node: Node) -> Results:
         if node.op == self.source_node.op and self.source_node not in self.rewritten:
             self.rewritten[self.source_node] = self.refuses(node) or ""
+        if not self.job.splits or len(self._under_way) > 1 or not self._is_sayable(node):
+            return self._rewritten(node)
+        start = len(self.nodes)
+        results = self._rewritten(node)
+        if self.chooser.outcome(results, start) is None:
+            raise UnsupportedError("it is left to the host")
+        return results
+
+    def _is_sayable(self, node: Node) -> bool:
+        is_standard = not node.defect and schemas.schema(node.op) is not None
+        return is_standard and self._refuses_at(node, self.opset, spare=True) is None
+
+    def _rewritten(self, node: Node) -> Results:
         if node.is_legacy or node.defect or node.domain:
             return super().lower(node)
         if registry.has_user_lowering(node.op):
@@ -156,8 +189,12 @@ class Legalizer(Lowerer):
             return results
         if node.op in self.job.keep and node.op == self.source_node.op:
             raise UnsupportedError("it is to be kept")
-        if primitives.is_primitive(node) and (substituted := self._substituted(node)):
-            return substituted
+        if self.is_passing(node):
+            raise UnsupportedError("what reads or makes it cannot do with fewer axes")
+        return self.chooser.rewritten(node)
+
+    def by_formula(self, node: Node) -> Results:
+        """The op's own lowering."""
         try:
             return super().lower(node)
         except UnsupportedError:
@@ -165,10 +202,23 @@ class Legalizer(Lowerer):
                 return results
             raise
 
+    def is_passing(self, node: Node) -> bool:
+        """Whether it only gives a tensor too many axes. It dies once its readers merge them."""
+        if node.op not in traits.RESHAPES or node.output.known_shape is None:
+            return False
+        return self.target.max_rank is not None and node.output.rank > self.target.max_rank
+
+    def waits_for_opset(self, node: Node) -> bool:
+        """Whether the driver can move to an opset in which the node is legal as it is."""
+        return not self.opset_is_fixed and bool(self.opsets_for(node))
+
     def _is_legal(self, node: Node) -> bool:
         return not self.refuses(node)
 
     def _in_stand_in(self, node: Node, dtype: DType) -> Results:
+        is_logic = named_dtype(node) == BOOL or node.attrs.get("reduction", "none") != "none"
+        if dtype == BOOL and (is_logic or node.op == "Loop"):
+            raise UnsupportedError("numbers would not stay 0 or 1")
         for other in _STAND_INS.get(dtype, ()):
             if other not in self.target.deny_dtypes:
                 results = self.retyper.retyped(node, {dtype: other}, like=self.source_node)
@@ -176,21 +226,3 @@ class Legalizer(Lowerer):
                     self.dropped[dtype] = other
                 return results
         raise UnsupportedError(f"no other dtype stands in for {dtype}")
-
-    def _substituted(self, node: Node) -> Results | None:
-        """By the first substitute that leads to legal nodes only, without this op again."""
-        if node.op in self._substituting:
-            return None
-        self._substituting.add(node.op)
-        try:
-            rule = next(
-                (r for r in registry.substitutes_for(node.op) if self._helps(r, node)), None
-            )
-            return None if rule is None else rule(self, node)
-        finally:
-            self._substituting.remove(node.op)
-
-    def _helps(self, rule: registry.Rule, node: Node) -> bool:
-        with self.scope() as scope, contextlib.suppress(UnsupportedError):
-            return rule(self, node) is not None and self.objections.keys().isdisjoint(scope.nodes)
-        return False

@@ -72,8 +72,9 @@ def as_tensors(results: Any) -> list[Tensor | None]:
 
 
 class Rule:
-    def __init__(self, function: Callable[..., Any], priority: int) -> None:
+    def __init__(self, function: Callable[..., Any], priority: int, inexact: str = "") -> None:
         self.function, self.priority = function, priority
+        self.inexact = inexact  # where its result is not the op's
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -98,8 +99,8 @@ class Rule:
                 raise ModelError(f"input '{name}' of {node.op} is missing")
 
     def _attrs(self, node: Node) -> dict[str, Any]:
-        counts_outputs = "outputs" in self.signature.parameters
-        return node.attrs | {"outputs": len(node.outputs)} if counts_outputs else node.attrs
+        told = {"outputs": len(node.outputs), "op_type": node.op}
+        return node.attrs | {k: v for k, v in told.items() if k in self.signature.parameters}
 
     def __call__(self, g: Builder, node: Node) -> list[Tensor | None] | None:
         if self.keywords is not None and (unknown := node.attrs.keys() - self.keywords):
@@ -139,15 +140,17 @@ def lowering(*ops: str, domain: str = "", first: bool = False) -> Callable[[Func
 _substitutes: dict[str, list[Rule]] = defaultdict(list)
 
 
-def substitute(op: str) -> Callable[[Function], Function]:
-    """Register a way to say a primitive in other ops, for a target that lacks it.
+def substitute(*ops: str, inexact: str = "") -> Callable[[Function], Function]:
+    """Register another way to say an op, for a target that refuses it.
 
-    Substitutes may go in circles, as Neg and Sub do. The legalizer tries an op's in order, and
-    takes the first that ends in legal nodes without needing that op again.
+    Substitutes may go in circles, as Neg and Sub do. The legalizer takes the cheapest rewrite that
+    ends in legal nodes. One that is `inexact` ("at infinities") serves only where no other does,
+    with a warning. A rule for several ops may take the keyword `op_type`.
     """
 
     def register(function: Function) -> Function:
-        _substitutes[op].append(Rule(function, priority=0))
+        for op in ops:
+            _substitutes[op].append(Rule(function, 0, inexact))
         return function
 
     return register

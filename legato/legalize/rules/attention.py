@@ -125,7 +125,9 @@ def attend(
         bias = grouped(bias)
         scores = biased = g.assume(capped + bias, capped.shape)
         if may_mask_rows:  # such a row attends to everything, which is finite, and is then cleared
-            empty = g.equal(g.max(g.stop_gradient(bias), -1, keepdims=True), -np.inf)
+            # Some engines take the maximum of minus infinity to be the lowest finite float.
+            is_open = g.where(g.equal(bias, -np.inf), g.const(0, bias.dtype), 1)
+            empty = g.max(is_open, -1, keepdims=True) < 1
             scores = g.assume(capped + g.where(empty, 0, bias), capped.shape)
     keys = scores.shape[-1]
     if sink is not None:

@@ -23,7 +23,8 @@ def where_by_gather(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tens
     shape = shapes.elementwise(condition, a, b)
     both = g.concat([g.expand(x, shape).reshape(-1) for x in (b, a)], 0)
     size = dims.product(shape)
-    return g.gather(both, g.arange(size).reshape(*shape) + condition.astype(np.int64) * size)
+    jumps = g.expand(condition.astype(np.int64), shape).reshape(size) * size
+    return g.gather(both, g.arange(size) + jumps).reshape(*shape)
 
 
 @substitute("Expand")
@@ -40,6 +41,16 @@ def expand_by_tile(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
 def expand_by_product(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
     ones = g.op("ConstantOfShape", shape, value=np.ones(1, x.dtype))
     return x & ones if x.dtype == dtypes.BOOL else x * ones
+
+
+@substitute("Expand")
+def expand_by_broadcasting(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
+    """The ones have only the axes that grow."""
+    wanted = shapes.expand(x, shape)
+    if not dims.is_static((*wanted, *x.shape)) or x.dtype == dtypes.BOOL:
+        return None
+    have = (1,) * (len(wanted) - x.rank) + x.shape
+    return x * g.full([1 if n == m else m for n, m in zip(have, wanted)], 1, x.dtype)
 
 
 @substitute("Expand")
@@ -68,8 +79,10 @@ substitute("Unsqueeze")(lambda g, x, axes: _reshaped(g, x, shapes.unsqueeze(x, a
 
 @substitute("Pad")
 def pad_by_concat(
-    g: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, *, mode: str = "constant"
-) -> Tensor:
+    g: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, *axes: Tensor, **attrs: str
+) -> Tensor | None:
+    if axes or attrs.get("mode", "constant") != "constant":
+        return None
     fill = g.const(0, x.dtype) if value is None or value.size == 0 else value.reshape()
     amounts = pads.dims()
     for axis, sides in enumerate(zip(amounts, amounts[x.rank :])):

@@ -31,10 +31,6 @@ substitute("BitCast")(lambda g, x, to: g.op("Cast", x, to=to) if x.dtype == dtyp
 substitute("Sigmoid")(in_float32(lambda g, x: 1 / (1 + g.exp(-x))))
 substitute("Sigmoid")(in_float32(lambda g, x: 0.5 * g.tanh(0.5 * x) + 0.5))
 substitute("Exp")(lambda g, x: g.const(math.e, x.dtype) ** x)
-substitute("Max")(lambda g, a, b: -g.minimum(-a, -b) if a.is_float else None)
-substitute("Min")(lambda g, a, b: -g.maximum(-a, -b) if a.is_float else None)
-substitute("Max")(lambda g, a, b: g.where(_is_nan_or(g, a, b < a), a, b))
-substitute("Min")(lambda g, a, b: g.where(_is_nan_or(g, a, a < b), a, b))
 substitute("ReduceMax")(
     lambda g, x, *axes, **attrs: -g.op("ReduceMin", -x, *axes, **attrs) if x.is_float else None
 )
@@ -49,9 +45,33 @@ def _is_nan_or(g: Builder, x: Tensor, condition: Tensor) -> Tensor:
     return condition | g.op("IsNaN", x) if x.is_float else condition
 
 
+def _is_pair(inputs: Sequence[Tensor]) -> bool:
+    return len(inputs) == 2 and inputs[0].dtype == inputs[1].dtype
+
+
 @substitute("Max")
-def max_by_relu(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    return g.op("Relu", a) if _is_fixed(b) and not b.rank and b.item() == 0 else None
+def max_by_relu(g: Builder, a: Tensor, *others: Tensor) -> Tensor | None:
+    is_zero = all(_is_fixed(b) and not b.rank and b.item() == 0 for b in others)
+    return g.op("Relu", a) if _is_pair([a, *others]) and is_zero else None
+
+
+@substitute("Max", "Min")
+def extreme_by_the_other(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    """An integer's mirror image is taken about -1/2, so that it cannot overflow."""
+    other = "Min" if op_type == "Max" else "Max"
+    if not _is_pair(inputs) or inputs[0].dtype.kind in "ub":
+        return None
+    if inputs[0].is_float:
+        return -g.op(other, *(-x for x in inputs))
+    return -1 - g.op(other, *(-1 - x for x in inputs))
+
+
+@substitute("Max", "Min")
+def extreme_by_where(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    if not _is_pair(inputs):
+        return None
+    a, b = inputs
+    return g.where(_is_nan_or(g, a, b < a if op_type == "Max" else a < b), a, b)
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -69,7 +89,9 @@ def tanh(g: Builder, x: Tensor) -> Tensor:
     return g.where(x * x < limit**2, near, 2 * g.sigmoid(2 * x) - 1)
 
 
-substitute("Tanh")(in_float32(lambda g, x: 2 * g.sigmoid(2 * x) - 1))
+substitute("Tanh", inexact="in the last digits of results near 0")(
+    in_float32(lambda g, x: 2 * g.sigmoid(2 * x) - 1)
+)
 
 
 @substitute("Erf")
@@ -89,11 +111,36 @@ def erf(g: Builder, x: Tensor) -> Tensor:
     return x * _polynomial(u, np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist())
 
 
+@substitute("Atan")
+@in_float32
+def atan(g: Builder, x: Tensor) -> Tensor:
+    """Three halvings of the angle bring it to where a short series is exact."""
+    x = g.minimum(g.maximum(x, -1e17), 1e17)
+    for _ in range(3):
+        x = x / (1 + g.sqrt(1 + x * x))
+    terms = range(12 if x.dtype == dtypes.FLOAT64 else 5)
+    return 8 * x * _polynomial(x * x, [(-1) ** n / (2 * n + 1) for n in reversed(terms)])
+
+
+@substitute("Log", inexact="at 0 and at infinity, and in the last digits of results near 0")
+@in_float32
+def log_by_newton(g: Builder, x: Tensor) -> Tensor:
+    """A high root is nearly 1 plus the logarithm over its degree. Newton's method does the rest."""
+    root, degree = x, 2 ** (13 if x.dtype == dtypes.FLOAT64 else 10)
+    for _ in range(degree.bit_length() - 1):
+        root = g.sqrt(root)
+    y = (root - 1 / root) * (degree / 2)
+    for _ in range(6 if x.dtype == dtypes.FLOAT64 else 3):
+        half = g.exp(y * -0.5)  # in two factors, each of which is finite
+        y = y + (x * half * half - 1)
+    return y
+
+
 @substitute("Pow")
 @in_float32
 def power_by_products(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None:
     """For a constant that is a whole number or a half."""
-    if not _is_fixed(exponent) or exponent.size != 1:
+    if not _is_fixed(exponent) or exponent.size != 1 or x.dtype != exponent.dtype:
         return None
     n = float(exponent.item())
     if not abs(n) <= _LARGEST_EXPONENT or n % 0.5 or (n < 0 and not x.is_float):
@@ -113,7 +160,8 @@ def power_by_logarithm(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None
     """Right if the base is positive, or if the exponent is no whole number."""
     is_fraction = _is_fixed(exponent) and bool(np.all(exponent.numpy() % 1))
     is_positive = _is_fixed(x) and bool(np.all((x.numpy() > 0) & (x.numpy() != 1)))
-    return g.exp(exponent * g.log(x)) if x.is_float and (is_fraction or is_positive) else None
+    is_possible = x.is_float and x.dtype == exponent.dtype and (is_fraction or is_positive)
+    return g.exp(exponent * g.log(x)) if is_possible else None
 
 
 @substitute("Round")

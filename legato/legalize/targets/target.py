@@ -2,15 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from legato.ir import Node, primitives, schemas
+from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas
 from legato.ir.dtypes import DType
-from legato.legalize.signatures import operand_dtypes
-from legato.legalize.targets import onnxruntime_kernels
+from legato.legalize.signatures import operand_dtypes, signature
+from legato.legalize.targets import forms, onnxruntime_kernels
+from legato.legalize.targets.forms import Form
 
-# What a list attribute holds for each axis when it is left out. The schemas say it only in prose.
-_IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
+
+class Span(NamedTuple):
+    """The legal values of an attribute, with both ends."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Operands:
+    constant: tuple[int, ...] = ()  # the positions of the inputs that must be stored
+    rank: tuple[int, ...] | None = None  # of the first input
+    dtypes: frozenset[DType] | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,14 @@ class Target:
     deny: frozenset[str] = frozenset()
     deny_dtypes: frozenset[DType] = frozenset()
     limits: Mapping[str, Mapping[str, tuple[Any, ...]]] = field(default_factory=dict)
+    operands: Mapping[str, Operands] = field(default_factory=dict)
+    faults: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)  # the forms that fail
+    ir_version: int | None = None
+    static_shapes: bool = False
+    max_rank: int | None = None
+    max_dim: int | None = None
+    io_dtypes: frozenset[DType] | None = None
+    source: str = ""  # where the constraints come from
 
     def has(self, op: str) -> bool:
         return op not in self.deny and (self.allow is None or op in self.allow)
@@ -46,35 +66,88 @@ class Target:
 
         Denied dtypes are a separate question.
         """
-        limits = {} if node.op == "Constant" else self.limits.get(node.op, {})
-        for name, legal in limits.items():
-            for value in _elements(node, name, opset):
-                if not any(schemas.same_value(value, other) for other in legal):
-                    return f"the target has no {node.op} with {value!r} in '{name}'"
+        if node.op == "Constant":
+            return None
+        what = self._beyond_limits(node, opset) or self._odd_operand(node) or self._fault(node)
+        if what is None and (self.static_shapes or self.max_rank or self.max_dim):
+            is_typed = node.is_typed and node.op not in primitives.CONTROL_FLOW
+            tensors = (*node.inputs, *(node.outputs if is_typed else ()))
+            what = next(filter(None, (self.misfit(x) for x in tensors if x is not None)), None)
+        return None if what is None else f"the target has no {node.op} with {what}"
+
+    def _beyond_limits(self, node: Node, opset: int) -> str | None:
+        for name, legal in self.limits.get(node.op, {}).items():
+            for value in forms.elements(node, name, opset):
+                if isinstance(legal, Span):
+                    fits = isinstance(value, int | float) and legal.low <= value <= legal.high
+                else:
+                    fits = any(schemas.same_value(value, other) for other in legal)
+                if not fits:
+                    return f"{value!r} in '{name}'"
+        return None
+
+    def _odd_operand(self, node: Node) -> str | None:
+        legal, first = self.operands.get(node.op), node.input(0)
+        if legal is None or first is None:
+            return None
+        if legal.rank is not None and first.known_shape is None:
+            return "an input of unknown rank"
+        if legal.rank is not None and first.rank not in legal.rank:
+            return f"an input of rank {first.rank}"
+        if legal.dtypes is not None and first.known_dtype not in legal.dtypes:
+            return f"an input of {first.known_dtype}"
+        for index in legal.constant:
+            if (x := node.input(index)) is not None and not forms.is_stored(x):
+                return f"a computed input {index}"
+        return None
+
+    def _fault(self, node: Node) -> str | None:
+        if node.op not in self.faults:
+            return None
+        form = forms.form_of(node)
+        found = next((fault for fault in self.faults[node.op] if fault <= form), None)
+        return None if found is None else " ".join(sorted(found)) or "any operands"
+
+    def misfit(self, x: Tensor) -> str | None:
+        """What is wrong with a tensor's shape."""
+        if x.known_shape is None:
+            is_limited = self.static_shapes or self.max_rank or self.max_dim
+            return "a tensor of unknown rank" if is_limited else None
+        if self.max_rank and x.rank > self.max_rank:
+            return f"a tensor of rank {x.rank}"
+        if self.static_shapes and not dims.is_static(x.shape):
+            return "a shape that is not fixed"
+        if self.max_dim and any(isinstance(n, int) and n > self.max_dim for n in x.shape):
+            return f"an axis longer than {self.max_dim}"
         return None
 
     def denied_dtype(self, node: Node) -> DType | None:
-        """Operands for which ONNX allows only one dtype, such as shapes, are exempt."""
+        """Operands that ONNX allows in only one dtype, such as shapes, are exempt unless bool."""
         if not self.deny_dtypes or node.op == "Constant":
             return None
-        chosen = (dtype for formal, dtype in operand_dtypes(node) if len(formal.allowed) > 1)
-        return next((dtype for dtype in chosen if dtype in self.deny_dtypes), None)
-
-
-def _elements(node: Node, name: str, opset: int) -> tuple[Any, ...]:
-    """An attribute's values, with the default filled in."""
-    default = _IMPLIED.get(name, schemas.default(node.op, name, opset))
-    if name == "kernel_shape" and (weights := node.input(1)) is not None:
-        default = tuple(weights.known_shape or ())[2:]
-    value = node.attrs.get(name, default)
-    return () if value is None else value if isinstance(value, tuple) else (value,)
+        used = [
+            dtype
+            for formal, dtype in operand_dtypes(node)
+            if len(formal.allowed) > 1 or dtype == dtypes.BOOL
+        ]
+        results = signature(node.op)[1][: len(node.outputs)]
+        used += (dtypes.BOOL for formal in results if formal.allowed == {dtypes.BOOL})
+        return next((dtype for dtype in used if dtype in self.deny_dtypes), None)
 
 
 BUILT_IN = {
-    "primitives": Target("primitives", primitives_only=True),
-    "minimal": Target("minimal", primitives_only=True, deny=frozenset({"Conv"})),
-    "onnx": Target("onnx"),
-    "onnxruntime": Target(
-        "onnxruntime", newest_opset=onnxruntime_kernels.NEWEST_OPSET, onnxruntime_only=True
+    "primitives": Target("primitives", primitives_only=True, source="built in: the primitives"),
+    "minimal": Target(
+        "minimal",
+        primitives_only=True,
+        deny=frozenset({"Conv"}),
+        source="built in: the primitives but Conv",
+    ),
+    "onnx": Target("onnx", source="built in: the default domain"),
+    "onnxruntime-kernels": Target(
+        "onnxruntime-kernels",
+        newest_opset=onnxruntime_kernels.NEWEST_OPSET,
+        onnxruntime_only=True,
+        source="read from the kernel registry of onnxruntime 1.32",
     ),
 }

@@ -1,5 +1,7 @@
 """Finding a target by name, and reading a user's own from TOML."""
 
+import functools
+import math
 import os
 import tomllib
 from collections.abc import Iterable
@@ -11,15 +13,23 @@ from legato.errors import LegatoError, about
 from legato.frontends.formats import decode
 from legato.ir import schemas
 from legato.legalize.spelling import find_dtype, find_ops, known_ops
-from legato.legalize.targets.target import BUILT_IN, Target
+from legato.legalize.targets.forms import Form, is_condition
+from legato.legalize.targets.target import BUILT_IN, Operands, Span, Target
 from legato.messages import suggestion
 
 VERSION = 1
 _KEYS = {
     "version": int, "extends": str, "opset": int, "allow": list, "deny": list,
-    "deny_dtypes": list, "limits": dict,
+    "deny_dtypes": list, "limits": dict, "operands": dict, "faults": dict, "ir_version": int,
+    "static_shapes": bool, "max_rank": int, "max_dim": int, "io_dtypes": list, "source": str,
+    "max_opset": int,
 }  # fmt: skip
-_KINDS = {int: "a whole number", str: "a string", list: "a list of strings", dict: "a table"}
+_KINDS = {
+    int: "a whole number", str: "a string", list: "a list of strings", dict: "a table",
+    bool: "true or false",
+}  # fmt: skip
+_LEAST = {"ir_version": 4, "max_rank": 1, "max_dim": 1, "max_opset": schemas.OLDEST_WRITTEN}
+_SHIPPED = Path(__file__).with_name("shipped")
 _VALUE_TYPES = {"INT": (int, bool), "FLOAT": (int, float), "STRING": (str,)}
 
 
@@ -27,13 +37,24 @@ def find_target(name: str | os.PathLike[str]) -> Target:
     return _find(os.fspath(name), ())
 
 
+def target_names() -> list[str]:
+    return [*BUILT_IN, *sorted(path.stem for path in _SHIPPED.glob("*.toml"))]
+
+
+@functools.cache
+def _shipped(name: str) -> Target:
+    return replace(_find(str(_SHIPPED / f"{name}.toml"), ()), name=name)
+
+
 def _find(name: str, heirs: tuple[Path, ...]) -> Target:
     """`heirs` are the files that extend it, and the last of them says where paths start."""
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if name in target_names():
+        return _shipped(name)
     path = heirs[-1].parent / name if heirs else Path(name)
     if path.suffix.lower() != ".toml" and not path.is_file():
-        choices = [*BUILT_IN, "FILE.toml"]
+        choices = [*target_names(), "FILE.toml"]
         raise LegatoError(f"there is no target '{name}'{suggestion(name, choices)}")
     with about(str(path)):
         if any(path.resolve() == heir.resolve() for heir in heirs):
@@ -65,11 +86,21 @@ def _check_keys(settings: dict[str, Any]) -> None:
         holds_others = isinstance(value, list) and not all(isinstance(v, str) for v in value)
         if type(value) is not _KEYS[key] or holds_others:
             raise LegatoError(f"'{key}' must be {_KINDS[_KEYS[key]]}")
+        if key in _LEAST and settings[key] < _LEAST[key]:
+            raise LegatoError(f"'{key}' must be at least {_LEAST[key]}")
+    if settings.get("io_dtypes") == []:
+        raise LegatoError("'io_dtypes' names no dtype")
 
 
 def _extended(base: Target, settings: dict[str, Any]) -> Target:
     known = known_ops()
-    opset = settings.get("opset", base.opset)
+    newest = min(base.newest_opset, settings.get("max_opset", base.newest_opset))
+    plain = ("ir_version", "static_shapes", "max_rank", "max_dim", "source")
+    base = replace(base, newest_opset=newest, **{k: settings[k] for k in plain if k in settings})
+    if "io_dtypes" in settings:
+        with about("io_dtypes"):
+            base = replace(base, io_dtypes=frozenset(map(find_dtype, settings["io_dtypes"])))
+    opset = settings.get("opset", base.opset and min(base.opset, newest))
     if opset is not None and not schemas.OLDEST_WRITTEN <= opset <= base.newest_opset:
         raise LegatoError(f"'opset' must be {schemas.OLDEST_WRITTEN} to {base.newest_opset}")
     with about("allow"):
@@ -85,11 +116,20 @@ def _extended(base: Target, settings: dict[str, Any]) -> Target:
         with about(f"limits.{name}"):
             for op in _ops([name], known):
                 limits[op] = {**limits.get(op, {}), **_limits(op, given)}
+    operands, faults = dict(base.operands), dict(base.faults)
+    for name, given in settings.get("operands", {}).items():
+        with about(f"operands.{name}"):
+            for op in _ops([name], known):
+                operands[op] = _operands(operands.get(op, Operands()), given)
+    for name, given in settings.get("faults", {}).items():
+        with about(f"faults.{name}"):
+            for op in _ops([name], known):
+                faults[op] = (*faults.get(op, ()), *_faults(op, given))
     if "allow" in settings:
         base = _allowing(base, allow)
     return replace(
         base, opset=opset, deny=base.deny | deny, deny_dtypes=base.deny_dtypes | deny_dtypes,
-        limits=limits,
+        limits=limits, operands=operands, faults=faults,
     )  # fmt: skip
 
 
@@ -115,12 +155,52 @@ def _limits(op: str, given: Any) -> dict[str, tuple[Any, ...]]:
     formals: dict[str, Any] = {}
     for schema in filter(None, versions):
         formals |= schema.attributes
-    limits = {}
+    limits: dict[str, tuple[Any, ...]] = {}
     for name, value in given.items():
         if "::" not in op and name not in formals:
             raise LegatoError(f"{op} has no attribute '{name}'{suggestion(name, formals)}")
-        limits[name] = tuple(value) if isinstance(value, list) else (value,)
         kind = formals[name].type.name.removesuffix("S") if name in formals else "PLAIN"
+        if isinstance(value, dict) and kind != "STRING":
+            limits[name] = _span(name, value)
+            continue
+        limits[name] = tuple(value) if isinstance(value, list) else (value,)
         if not all(type(v) in _VALUE_TYPES.get(kind, (int, float, str)) for v in limits[name]):
             raise LegatoError(f"'{name}' must be a flat list of {kind.lower()} values")
     return limits
+
+
+def _span(name: str, given: dict[str, Any]) -> Span:
+    are_numbers = all(type(value) in (int, float) for value in given.values())
+    if not given or given.keys() - {"min", "max"} or not are_numbers:
+        raise LegatoError(f"'{name}' must be a list, or a range such as {{ min = 1, max = 7 }}")
+    span = Span(given.get("min", -math.inf), given.get("max", math.inf))
+    if span.low > span.high:
+        raise LegatoError(f"'{name}' has a min above its max")
+    return span
+
+
+def _operands(base: Operands, given: Any) -> Operands:
+    if not isinstance(given, dict):
+        raise LegatoError("it must be a table")
+    changes: dict[str, Any] = {}
+    for key, value in given.items():
+        listed = value if isinstance(value, list) else [value]
+        if key == "dtypes":
+            changes[key] = frozenset(map(find_dtype, listed))
+        elif key not in ("constant", "rank"):
+            known = ("constant", "rank", "dtypes")
+            raise LegatoError(f"there is no key '{key}'{suggestion(key, known)}")
+        elif all(type(n) is int and n >= 0 for n in listed):
+            changes[key] = tuple(listed)
+        else:
+            raise LegatoError(f"'{key}' must be a list of whole numbers, none below 0")
+    return replace(base, **changes)
+
+
+def _faults(op: str, given: Any) -> list[Form]:
+    if not isinstance(given, list) or not all(isinstance(text, str) for text in given):
+        raise LegatoError("it must be a list of strings")
+    for word in " ".join(given).split():
+        if not is_condition(op, word):
+            raise LegatoError(f"'{word}' is not a condition of {op}")
+    return [frozenset(text.split()) for text in given]

@@ -1,0 +1,160 @@
+"""What a target asks of a whole file: its inputs and outputs, declared shapes and IR version."""
+
+import copy
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from legato.errors import UnsupportedError, warn
+from legato.frontends import writer
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
+from legato.ir.dtypes import DType
+from legato.legalize.lowerer import Lowerer
+from legato.legalize.retyping import saturated
+from legato.legalize.targets.target import Target
+
+_METADATA_IR_VERSION, _DEVICES_IR_VERSION = 10, 11
+
+
+def dim_flags(graph: Graph) -> str:
+    """The flags that would fix every size of the inputs."""
+    names = [
+        str(n) if n.symbol and n.symbol.kind == "name" else f"{x.name}:{axis}"
+        for x in graph.inputs
+        for axis, n in enumerate(x.known_shape or ())
+        if not isinstance(n, int)
+    ]
+    return " ".join(f"--dim {name}=N" for name in dict.fromkeys(names))
+
+
+def require_fixed_inputs(graph: Graph, target: Target) -> None:
+    if target.static_shapes and (flags := dim_flags(graph)):
+        raise UnsupportedError(f"target '{target.name}' needs fixed shapes; give {flags}")
+
+
+def misfit_ends(graph: Graph, target: Target) -> list[str]:
+    """What is wrong with the inputs and outputs, which no rewrite can change."""
+    ends = [("input", x.name, x) for x in graph.inputs]
+    ends += [("output", y.name, y.tensor) for y in graph.outputs]
+    misfits = ((role, name, target.misfit(x)) for role, name, x in ends)
+    return [f"{role} '{name}' has {what}" for role, name, what in misfits if what]
+
+
+def nearest_dtype(dtype: DType, choices: frozenset[DType]) -> DType:
+    """One of the same kind if there is one: the narrowest that holds it, or else the widest."""
+    numbers = sorted(choices - {dtypes.BOOL} & dtypes.ORDINARY, key=lambda d: (d.itemsize, d.name))
+    alike = [d for d in numbers if (d in dtypes.FLOATS) == (dtype in dtypes.FLOATS)]
+    if dtype not in dtypes.ORDINARY or not (alike or (numbers and dtype not in dtypes.FLOATS)):
+        raise UnsupportedError(f"none of the target's io_dtypes can stand for {dtype}")
+    holding = (d for d in alike or numbers if np.can_cast(dtype, d))
+    return next(holding, (alike or numbers)[-1])
+
+
+def with_io_dtypes(module: Module, target: Target, only: Container[str] | None = None) -> Module:
+    """With casts at the inputs and outputs whose dtype the target lacks, or at `only` those."""
+    graph, choices = module.graph, target.io_dtypes
+    if not choices:
+        return module
+    typed = _Copier(module).rebuild(graph)
+    ends = {x.name: x for x in typed.inputs} | {y.name: y.tensor for y in typed.outputs}
+    changes = {
+        name: nearest_dtype(x.dtype, choices)
+        for name, x in ends.items()
+        if x.known_dtype is not None and x.dtype not in choices and (only is None or name in only)
+    }
+    if not changes:
+        return module
+    if only is None:
+        said = (f"'{name}' is {new}, not {ends[name].dtype}" for name, new in changes.items())
+        warn(f"the target's inputs and outputs have few dtypes, so {', '.join(said)}")
+    g = _Copier(module)
+    mapping = g.adopt_inputs(graph)
+    for old, new in mapping.items():
+        if old.name in changes:
+            new.known_dtype, new.declared = changes[old.name], copy.deepcopy(old.declared)
+            new.value = None
+            new.default = None if old.default is None else saturated(old.default, new.dtype)
+            mapping[old] = new.astype(old.dtype)
+    outputs = [
+        Output(y.name, new.astype(changes[y.name]), copy.deepcopy(y.declared))
+        if y.name in changes
+        else y._replace(tensor=new)
+        for y, new in zip(graph.outputs, g.replay(graph, mapping))
+    ]
+    for x in g.inputs:
+        _set_dtype(x.declared, x)
+    for y in outputs:
+        _set_dtype(y.declared, y.tensor)
+    return replace(module, graph=g.finish(outputs, graph))
+
+
+class _Copier(Lowerer):
+    verbatim = True
+
+    def refuses(self, node: Node) -> str | None:
+        return None
+
+
+def _set_dtype(info: onnx.ValueInfoProto | None, x: Tensor) -> None:
+    if info is not None and x.known_dtype is not None and info.type.HasField("tensor_type"):
+        info.type.tensor_type.elem_type = dtypes.to_onnx(x.dtype)
+
+
+def _graphs(graph: Graph) -> list[Graph]:
+    return [graph, *(body for node in graph.walk() for body in node.subgraphs())]
+
+
+def declare_shapes(graph: Graph) -> None:
+    """Have the type of every tensor written."""
+    for each in _graphs(graph):
+        for y in (y for node in each.nodes for y in node.results() if y.is_static):
+            y.declared = writer.value_info("", y)
+        each.outputs = [
+            y._replace(declared=None) if y.tensor.is_static else y for y in each.outputs
+        ]
+
+
+def fit_ir_version(module: Module, highest: int) -> None:
+    """For a module whose nodes and header are its own."""
+    used = {x.known_dtype for each in _graphs(module.graph) for x in each.tensors()}
+    for dtype in (dtype for dtype in used if dtype is not None):
+        if (needed := writer.ir_version_of(dtype)) > highest:
+            raise UnsupportedError(f"{dtype} needs IR version {needed}; the target has {highest}")
+    fields = ["metadata_props"] if highest < _METADATA_IR_VERSION else []
+    fields += ["device_configurations"] if highest < _DEVICES_IR_VERSION else []
+    dropped = sum(_stripped(module.graph, fields))
+    if highest < _DEVICES_IR_VERSION and module.header.configuration:
+        module.header.ClearField("configuration")
+        dropped += 1
+    if dropped:
+        warn(f"IR version {highest} has no metadata on nodes and tensors, so that is dropped")
+    if writer.write_model(module, store=lambda *_: None).ir_version > highest:
+        module.header.ir_version = highest
+
+
+def _stripped(graph: Graph, fields: list[str]) -> Iterator[bool]:
+    """Yields for each message whether it lost something. The source's messages stay as they are."""
+
+    def has(message: Any) -> bool:
+        return any(getattr(message, name, None) for name in fields)
+
+    def bare(message: Any) -> Any:
+        if not has(message):
+            return message
+        twin = copy.deepcopy(message)
+        for name in (name for name in fields if hasattr(twin, name)):
+            twin.ClearField(name)
+        return twin
+
+    for each in _graphs(graph):
+        holders: list[tuple[Any, str]] = [(each, "header")]
+        holders += [(node, "proto") for node in each.nodes]
+        holders += [(x, "declared") for x in each.tensors()]
+        for holder, name in holders:
+            yield has(getattr(holder, name))
+            setattr(holder, name, bare(getattr(holder, name)))
+        yield any(has(y.declared) for y in each.outputs)
+        each.outputs = [y._replace(declared=bare(y.declared)) for y in each.outputs]
