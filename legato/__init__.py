@@ -11,6 +11,7 @@ from legato.errors import LegatoError, LegatoWarning
 if TYPE_CHECKING:
     from legato.api import Model, Session, load
     from legato.api.conformance import conform
+    from legato.api.engines import probe
     from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
     from legato.frontends.pytorch import translation_table
@@ -22,6 +23,7 @@ _HOMES = {
     "load": "api",
     "conform": "api.conformance",
     "evaluate": "api.training",
+    "probe": "api.engines",
     "train": "api.training",
     "gradient": "autodiff.registry",
     "lowering": "legalize.registry",
@@ -37,6 +39,7 @@ __all__ = [
     "gradient",
     "load",
     "lowering",
+    "probe",
     "train",
     "translation_table",
 ]

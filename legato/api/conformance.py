@@ -1,5 +1,6 @@
 """`conform`."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from legato.conformance.compare import Comparison, Named
 from legato.conformance.difference import Tolerance
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
+from legato.engines.process import Engine
 from legato.errors import LegatoError, about
 from legato.frontends import files
 from legato.inputs.generate import generate_inputs
@@ -29,8 +31,11 @@ def conform(
     grad: bool = False,
     every_node: bool = False,
     data_sets: str | os.PathLike[str] | None = None,
+    engine: str | os.PathLike[str] | None = None,
+    engine_python: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
 ) -> Report:
-    """Compare Legato with onnxruntime, or the model with another. True when the results agree.
+    """Compare Legato or an `engine` with onnxruntime, or two models. True when they agree.
 
     Without `inputs`, those in the model zoo folder `data_sets` are used, or else seeded ones. A
     folder in place of the model serves as both. `every_node` compares the nodes even if the
@@ -38,13 +43,22 @@ def conform(
     """
     if grad and against is not None:
         raise LegatoError("--grad checks one model, so it cannot go with --against")
+    if engine is not None and (grad or against is not None):
+        raise LegatoError(
+            "--engine is held to the oracle, so it cannot go with --grad or --against"
+        )
+    if engine is None and not (engine_python is None and time_limit is None):
+        raise LegatoError("--engine-python and --time-limit go with --engine")
     source, folder = load_with_data(model)
     folder = Path(data_sets) if data_sets is not None else folder
     other = None if against is None else load_with_data(against)[0]
     named = None if other is None else Named(other.module, other.source or "the other model")
     report = Report(source.source or "the model", named.name if named else None)
-    with about(source.source):
-        comparison = Comparison(source.module, report, named, Tolerance(rtol, atol), every_node)
+    running = None if engine is None else Engine(engine, engine_python, time_limit)
+    with running or contextlib.nullcontext(), about(source.source):
+        report.engine = running.title if running else report.engine
+        tolerance = Tolerance(rtol, atol)
+        comparison = Comparison(source.module, report, named, tolerance, every_node, running)
         if folder is not None and inputs is None:
             zoo.run_data_sets(comparison, folder, dims or {})
         else:

@@ -10,20 +10,24 @@ from typing import Any
 import onnx
 from numpy.typing import DTypeLike
 
+from legato.api.parts import Parts
 from legato.autodiff.options import Losses, Patterns, StepOptions
 from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
 from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, Kept, convert
-from legato.errors import about
+from legato.errors import LegatoError, about
 from legato.frontends import files, writer
 from legato.frontends.soundness import require_sound
 from legato.ir import Module
-from legato.legalize.driver import Report, carry_out, plan
+from legato.legalize.driver import Report, carry_out, in_parts, plan
+from legato.legalize.legalizer import Job
 from legato.legalize.ranks import with_ranks_if_needed
 from legato.legalize.spelling import find_dtype
+from legato.legalize.targets.target import Target
 from legato.legalize.targets.target_file import find_target
 
+Location = str | os.PathLike[str]
 Names = str | Iterable[str] | None
 
 
@@ -74,26 +78,83 @@ class Model:
 
     def legalize(
         self,
-        target: str | os.PathLike[str] = "primitives",
+        target: Location | None = None,
         only: Names = None,
         keep: Names = None,
         opset: int | None = None,
-    ) -> Model:
-        """Rewrite the ops that a target lacks: `only` those named, or all but those to `keep`."""
-        return self.legalize_with_report(target, only, keep, opset)[0]
+        dims: Mapping[str, int] | None = None,
+        engine: Location | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        split: bool = False,
+        engine_python: Location | None = None,
+        time_limit: float | None = None,
+    ) -> Any:
+        """Rewrite the ops that a target lacks: `only` those named, or all but those to `keep`.
+
+        The target defaults to `primitives`, or to the engine's own. With an `engine`, the result
+        is run there on `inputs` and rewritten further until it agrees. Returns a `Model`, or with
+        `split` its `Parts`.
+        """
+        return self.legalize_with_report(
+            target, only, keep, opset, dims, engine, inputs, split, engine_python, time_limit
+        )[0]
 
     def legalize_with_report(
         self,
-        target: str | os.PathLike[str] = "primitives",
+        target: Location | None = None,
         only: Names = None,
         keep: Names = None,
         opset: int | None = None,
-    ) -> tuple[Model, Report]:
+        dims: Mapping[str, int] | None = None,
+        engine: Location | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        split: bool = False,
+        engine_python: Location | None = None,
+        time_limit: float | None = None,
+    ) -> tuple[Any, Report]:
         """As `legalize`, and also what was rewritten, by op."""
-        job = plan(self.module, find_target(target), opset, _listed(only), _listed(keep) or ())
+        if engine is None and not (inputs is None and engine_python is None and time_limit is None):
+            raise LegatoError("--input, --engine-python and --time-limit go with --engine")
+        if engine is not None and split:
+            raise LegatoError(
+                "--split cannot go with --engine; `probe` it, and split for that target"
+            )
+        source, named, kept = (
+            self.convert(dims=dims) if dims else self,
+            _listed(only),
+            _listed(keep),
+        )
+
+        def job(target: Target) -> Job:
+            return plan(source.module, target, opset, named, kept or ())
+
+        def legal(job: Job) -> tuple[Module, Report]:
+            return with_ranks_if_needed(source.module, lambda each: carry_out(each, job))
+
+        if engine is not None:
+            from legato.api.engines import Engine, fitted
+
+            running = Engine(engine, engine_python, time_limit)
+            with about(self.source):
+                module, report = fitted(
+                    source.module, lambda t: legal(job(t)), target, running, inputs
+                )
+                return self._rewritten(module), report
+        planned = job(find_target("primitives" if target is None else target))
         with about(self.source):
-            module, report = with_ranks_if_needed(self.module, lambda each: carry_out(each, job))
+            if split:
+                return source._parts(planned)
+            module, report = legal(planned)
             return self._rewritten(module), report
+
+    def _parts(self, job: Job) -> tuple[Parts, Report]:
+        modules, report = in_parts(self.module, job)
+        width = max(2, len(str(len(modules) - 1)))
+        parts = {
+            f"{number:0{width}}-{'device' if is_on_device else 'host'}": self._rewritten(module)
+            for number, (is_on_device, module) in enumerate(modules)
+        }
+        return Parts(parts), report
 
     def grad(
         self,
@@ -116,13 +177,14 @@ class Model:
         class_weights: Sequence[float] | None = None,
         label_smoothing: float = 0,
         freeze_statistics: bool = False,
+        dims: Mapping[str, int] | None = None,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
         options = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
             training, seed, suffix, precision, class_weights, label_smoothing, freeze_statistics,
         )  # fmt: skip
-        return self.grad_with_step(options, target, opset)[0]
+        return (self.convert(dims=dims) if dims else self).grad_with_step(options, target, opset)[0]
 
     def grad_with_step(
         self, options: StepOptions, target: str, opset: int | None

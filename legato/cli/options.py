@@ -16,7 +16,6 @@ from legato.cli.output import Result
 
 # The layers below say what is wrong with a file, so click only completes its name.
 FILE = click.Path(readable=False, path_type=Path)
-_TARGETS = ("primitives", "minimal", "onnx", "onnxruntime")
 
 
 def command(example: str) -> Callable[[Callable[..., Result]], click.Command]:
@@ -81,15 +80,34 @@ def name_list(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
 
 
 def _complete_target(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:
-    built_in = [n for n in _TARGETS if n.startswith(start)]
+    from legato.legalize.targets.target_file import target_names
+
+    built_in = [n for n in target_names() if n.startswith(start)]
     return built_in or [CompletionItem(start, type="file")]
 
 
-def target(default: str | None) -> Callable[[Any], Any]:
+def target(default: str | None, shown: str | bool = True) -> Callable[[Any], Any]:
     return click.option(
-        "--target", default=default, show_default=True, metavar="T",
-        shell_complete=_complete_target, help=f"{', '.join(_TARGETS)} or a FILE.toml.",
+        "--target", default=default, show_default=shown, metavar="T",
+        shell_complete=_complete_target, help="One that `legato targets` lists, or a FILE.toml.",
     )  # fmt: skip
+
+
+def engine_settings(function: Any) -> Any:
+    python = click.option(
+        "--engine-python", metavar="PATH", help="An interpreter that has the engine and NumPy."
+    )
+    limit = click.option(
+        "--time-limit", type=float, metavar="SECONDS",
+        help="For the engine to load and run one model.  [default: 120, in a probe 10]",
+    )  # fmt: skip
+    return python(limit(function))
+
+
+def engine(purpose: str) -> Callable[[Any], Any]:
+    names = "onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web or a FILE.py"
+    option = click.option("--engine", metavar="E", help=f"{purpose}: {names}.")
+    return lambda function: option(engine_settings(function))
 
 
 def out(required: bool = True, help: str = "The file to write.") -> Callable[[Any], Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from legato.conformance.cutting import Piece
 from legato.conformance.difference import SHARES, Difference, Tolerance, as_array, difference, gaps
 from legato.conformance.engines import Engine, Oracle
+from legato.engines.process import EngineError
 from legato.errors import LegatoError, about
 from legato.frontends.arrays import Arrays
 from legato.inputs.typed import stored
@@ -58,7 +59,10 @@ class Case:
 
     def first_difference(self) -> Difference | None:
         """Of an output, unless rounding explains it."""
-        got, expected = self.got(), self.expected()
+        try:
+            got, expected = self.got(), self.expected()
+        except EngineError as error:
+            return Difference.total(self.ours.outputs[-1], f"it does not run: {error}")
         off = [found for found in self.differences(got, expected) if not found.agrees]
         is_excused = off and self.tolerance.is_default and self.is_rounding(got, expected)
         return off[0] if off and not is_excused else None

@@ -9,7 +9,7 @@ import numpy as np
 from legato.conformance.case import Case
 from legato.conformance.cutting import Piece, with_names
 from legato.conformance.difference import Tolerance
-from legato.conformance.engines import Oracle, Runtime
+from legato.conformance.engines import Engine, Oracle, Runtime
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about
@@ -36,6 +36,7 @@ class Comparison:
     against: Named | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
     every_node: bool = False  # even if the outputs agree
+    engine: Engine | None = None  # in place of Legato's runtime
 
     def __post_init__(self) -> None:
         self.model = with_names(self.model)
@@ -73,7 +74,7 @@ class Comparison:
         oracle = Oracle()
         if self.against is None:
             piece = _fed(self.model, feeds)
-            return Case(piece, piece, Runtime(), oracle, self.tolerance)
+            return Case(piece, piece, self.engine or Runtime(), oracle, self.tolerance)
         other, name = self.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own

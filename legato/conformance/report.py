@@ -117,6 +117,7 @@ class Report:
     oracle: str = ""
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    engine: str = "Legato"
 
     def __bool__(self) -> bool:
         return all(trial.agrees for trial in self.trials)
@@ -130,7 +131,7 @@ class Report:
         verb = "agrees with" if self else "differs from"
         if self.against:
             return f"{self.model} {verb} {self.against}, both run on {self.oracle}"
-        return f"{self.model}: Legato {verb} {self.oracle}"
+        return f"{self.model}: {self.engine} {verb} {self.oracle}"
 
     def __str__(self) -> str:
         lines = [*self.notes, *(line for trial in self.trials for line in trial.lines())]

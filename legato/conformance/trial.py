@@ -7,10 +7,11 @@ from dataclasses import replace
 from legato.conformance import known
 from legato.conformance.case import Case
 from legato.conformance.difference import SHARES, Difference
-from legato.conformance.engines import OracleError, on_reference
+from legato.conformance.engines import OracleError, Runtime, on_reference
 from legato.conformance.locate import Search, inner_values
 from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Fault, Trial
+from legato.engines.process import EngineError
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
 from legato.ir import dtypes
@@ -31,7 +32,7 @@ def run_trial(case: Case, title: str, every_node: bool = False) -> Trial:
     try:
         got = whole.got() if whole.ours.outputs else {}
     except LegatoError as error:
-        if not case.other:
+        if not case.other and not isinstance(error, EngineError):
             raise
         failure, got = error, {}
     expected = whole.expected() if values is None else expected
@@ -50,14 +51,16 @@ def run_trial(case: Case, title: str, every_node: bool = False) -> Trial:
             trial.is_rounding = whole.is_rounding(got, expected)
             trial.agrees = trial.is_rounding and case.tolerance.is_default
             trial.fault = None if trial.is_rounding else search.joint_fault()
-    if failure and not trial.fault:
+        elif isinstance(failure, EngineError) and not trial.fault:
+            trial.fault = search.joint_fault()
+    if failure and not trial.fault and not isinstance(failure, EngineError):
         raise failure
     if failure:
         name = case.ours.outputs[0]
         trial.outputs = [
             Difference.total(name, f"it is not reached: {str(failure).splitlines()[0]}")
         ]
-    if trial.fault and not case.other:
+    if trial.fault and not case.other and not failure:
         trial.fault.remarks += _second_opinion(trial.fault)
     return trial
 
@@ -94,12 +97,16 @@ def _search(trial: Trial, search: Search, drawn: Arrays) -> None:
 
 def _second_opinion(fault: Fault) -> list[str]:
     case = fault.case
-    remarks = known.explanations(case.ours.module.graph.nodes, case.ours.feeds)
+    is_ours = isinstance(case.engine, Runtime)
+    remarks = known.explanations(case.ours.module.graph.nodes, case.ours.feeds) if is_ours else []
     is_small = sum(math.prod(x.shape) for x in case.ours.feeds.values()) <= _MOST_FOR_REFERENCE
     if is_small and case.oracle.name == "onnxruntime":
         with contextlib.suppress(LegatoError):
             third = on_reference(case.ours.module, case.ours.feeds)
-            results = {"Legato": case.got(), "onnxruntime": case.expected()}
+            results = {
+                "Legato" if is_ours else "the engine": case.got(),
+                "onnxruntime": case.expected(),
+            }
             sides = [
                 name
                 for name, values in results.items()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 )
 @click.argument("models", type=options.FILE, nargs=-1, metavar="[MODEL]...")
 @click.option("--against", type=options.FILE, metavar="OTHER", help="Compare with another model.")
+@options.engine("Compare this in Legato's place")
 @feeds.input_flags
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
 @click.option("--rtol", type=float, metavar="X", help="Allow this share of a tensor's magnitude.")
@@ -44,8 +45,8 @@ def conform(
 ) -> Result:
     """Find the first node where results differ.
 
-    It compares Legato with onnxruntime, or two models. A MODEL may also be a folder in the layout
-    of the ONNX model zoo.
+    It compares Legato or an engine with onnxruntime, or two models. A MODEL may also be a folder
+    in the layout of the ONNX model zoo.
     """
     from legato.frontends.atomic import require_unread, require_writable
 
@@ -62,7 +63,10 @@ def conform(
         return _suite(only)
     for path in filter(None, (reduce, page)):
         require_writable(path)
-        require_unread(path, [*models, flags["against"], *feeds.files(flags["inputs"])])
+        require_unread(
+            path,
+            [*models, flags["against"], Path(flags["engine"] or ""), *feeds.files(flags["inputs"])],
+        )
 
     outcomes: list[Report | LegatoError] = []
     for model in models:

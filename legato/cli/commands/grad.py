@@ -23,14 +23,22 @@ from legato.messages import some
 @click.option("--suffix", default="_grad", show_default=True, help="Ends the gradients' names.")
 @options.target("onnx")
 @options.opset
+@options.dims
 @check_flag
 def grad(
-    model: Path, out: Path, target: str, opset: int | None, check: bool, **flags: Any
+    model: Path,
+    out: Path,
+    target: str,
+    opset: int | None,
+    dims: dict[str, int],
+    check: bool,
+    **flags: Any,
 ) -> Result:
     """Write the backward graph, or a whole training step."""
     import legato
 
     asked, source = StepOptions(**flags), legato.load(model)
+    source = source.convert(dims=dims) if dims else source
     written, step = source.grad_with_step(asked, target, opset)
     written.save(out)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from legato.cli import options
+from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
 from legato.cli.output import Result, table
 
@@ -16,44 +17,64 @@ if TYPE_CHECKING:
     from legato.legalize.driver import Report
 
 
-@options.command(example="legato legalize model.onnx -o out.onnx --target onnxruntime")
+@options.command(
+    example="legato legalize model.onnx -o out.onnx --target openvino\n"
+    "legato legalize model.onnx -o out.onnx --engine my_board.py\n"
+    "legato legalize model.onnx -o parts --target rknn --dim batch=1 --split"
+)
 @options.model
-@options.out(required=False)
-@options.target("primitives")
+@options.out(required=False, help="The file to write, or with --split the folder.")
+@options.target(None, "primitives, or the engine's own")
 @options.name_list("--only", "OP,...", "Rewrite no other ops.")
 @options.name_list("--keep", "OP,...", "Leave these ops as they are.")
 @options.opset
+@options.dims
+@options.engine("Run the result there, and rewrite until it agrees")
+@feeds.inputs
+@click.option(
+    "--split", is_flag=True, help="Leave what the target cannot take to parts for a host."
+)
 @click.option("--dry-run", is_flag=True, help="Report what would be rewritten, and write nothing.")
 @check_flag
 def legalize(
-    model: Path,
-    out: Path | None,
-    target: str,
-    only: list[str] | None,
-    keep: list[str] | None,
-    opset: int | None,
-    dry_run: bool,
-    check: bool,
+    model: Path, out: Path | None, inputs: Sequence[str], dry_run: bool, check: bool, **flags: Any
 ) -> Result:
-    """Rewrite the ops that a target lacks."""
+    """Rewrite a model so that an engine or a device runs it."""
     import legato
+    from legato.frontends.atomic import require_unread, require_writable
 
-    if out is None and not dry_run:
-        raise click.UsageError("Give -o OUT, or --dry-run.", click.get_current_context())
-    if check and dry_run:
-        raise click.UsageError("--dry-run writes nothing to --check.", click.get_current_context())
-    source = legato.load(model)
-    legal, report = source.legalize_with_report(target, only, keep, opset)
+    misuses = {
+        "Give -o OUT, or --dry-run.": out is None and not dry_run,
+        "--dry-run writes nothing to --check.": check and dry_run,
+        "--check takes one file, so it cannot go with --split.": check and flags["split"],
+    }
+    for message in (message for message, holds in misuses.items() if holds):
+        raise click.UsageError(message, click.get_current_context())
     written = None if dry_run else out
-    if written is not None:
-        legal.save(written)
-    end = "dry run: nothing was written" if written is None else f"wrote {written}"
-    done = Result({**dataclasses.asdict(report), "output": written}, f"{_summary(report)}\n{end}")
-    return checked(done, written, source) if check and written else done
+    if written is not None and flags["engine"] and not flags["split"]:
+        require_writable(written)
+        require_unread(written, [Path(flags["engine"]), *feeds.files(inputs)])
+    source = legato.load(model)
+    given = feeds.read_feeds(source, inputs, {})
+    legal, report = source.legalize_with_report(**flags, inputs=given)
+    files = [] if written is None else legal.save(written) or [written]
+    data = {**dataclasses.asdict(report), "output": written}
+    lines = [_summary(report), *(f"wrote {file}" for file in files)]
+    if flags["split"]:
+        data["parts"] = [f"{name}.onnx" for name in legal]
+        lines.insert(1, f"{len(legal)} parts: {', '.join(legal)}")
+    done = Result(data, "\n".join(lines if files else [*lines, "dry run: nothing was written"]))
+    if not (check and written):
+        return done
+    return checked(done, written, source.convert(dims=flags["dims"]) if flags["dims"] else source)
 
 
 def _summary(report: Report) -> str:
     rows = [dataclasses.astuple(rewrite) for rewrite in report.rewritten]
     ops = table(("op", "nodes", "became", "because"), rows) if rows else "nothing to rewrite"
     nodes = f"{report.nodes_before} -> {report.nodes_after} nodes"
-    return f"{ops}\n{nodes}, opset {report.opset_before} -> {report.opset_after}"
+    lines = [f"{report.engine}: {finding}" for finding in report.findings]
+    lines += (ops, f"{nodes}, opset {report.opset_before} -> {report.opset_after}")
+    if report.engine:
+        lines.append(f"{report.engine} agrees with the oracle")
+    return "\n".join(lines)

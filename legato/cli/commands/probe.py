@@ -1,0 +1,51 @@
+"""`legato probe`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from legato.cli import options
+from legato.cli.output import Result, note
+from legato.messages import some
+
+
+@options.command(example="legato probe my_board.py -o my_board.toml")
+@click.argument("engine", metavar="ENGINE")
+@options.out(help="The target file to write.")
+@options.engine_settings
+@options.name_list("--only", "OP,...", "Try no other ops, and take them to work.")
+@click.option("--extends", metavar="T", help="Try only what this target accepts, and add to it.")
+def probe(engine: str, out: Path, **flags: Any) -> Result:
+    """Find what an engine runs correctly, and write that as a target.
+
+    ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, or a Python file with
+    run(path, feeds).
+    """
+    import legato
+    from legato.frontends.atomic import require_unread, require_writable
+
+    require_writable(out)
+    require_unread(out, [Path(engine), Path(flags["extends"] or "")])
+    found = legato.probe(engine, **flags, track=_track)
+    found.save(out)
+    lines = [
+        f"{found.engine}: opset {found.opset}, IR version {found.ir_version}, {found.runs} runs",
+        f"{len(found.ops)} ops work, these not always: {some(list(found.faults), 8) or 'none'}",
+        f"always refused or wrong: {some(found.denied, 8) or 'none'}",
+        f"wrote {out}",
+    ]
+    data = {key: value for key, value in vars(found).items() if key != "text"}
+    return Result(data | {"output": out}, "\n".join(lines))
+
+
+def _track(items: Sequence[Any], title: str) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    if sys.stderr.isatty():
+        return track(items, title, console=Console(stderr=True), transient=True)
+    note(f"trying {len(items)} {title}")
+    return items

@@ -1,0 +1,1 @@
+"""Other engines, each run in a process of its own."""

@@ -1,0 +1,157 @@
+"""How each built-in engine is driven. This runs in the engine's interpreter, without Legato.
+
+An adapter imports its engine, and returns the version and `run(path, feeds, output names)`.
+No engine may report usage.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def onnxruntime() -> tuple[str, Callable[..., Any]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        return ort.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, feeds)
+
+    return ort.__version__, run
+
+
+def openvino() -> tuple[str, Callable[..., Any]]:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino as ov
+
+    core = ov.Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}  # not bfloat16
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        compiled = core.compile_model(path, "CPU", settings)
+        kept = set().union(*(port.get_names() for port in compiled.inputs))
+        results = compiled({name: feeds[name] for name in feeds.keys() & kept})
+        return [results[port] for port in compiled.outputs]
+
+    return ov.__version__.partition("-")[0], run
+
+
+def opencv() -> tuple[str, Callable[..., Any]]:
+    import cv2
+
+    cv2.setNumThreads(1)
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        net = cv2.dnn.readNetFromONNX(path)
+        for name, x in feeds.items():  # an array of three axes would be taken for an image
+            net.setInput(cv2.Mat(x, wrap_channels=False) if x.ndim == 3 else x, name)
+        return net.forward(outputs)
+
+    return cv2.__version__, run
+
+
+def tract() -> tuple[str, Callable[..., Any]]:
+    os.environ["RUST_BACKTRACE"] = "0"
+    import tract as engine
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str], sized: bool = True) -> Any:
+        try:
+            model = engine.onnx().load(path)
+            arrays = [feeds[model.input_name(index)] for index in range(model.input_count())]
+            for index, x in enumerate(arrays if sized else ()):
+                element = "bool" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
+                model.set_input_fact(index, ",".join(map(str, (*x.shape, element))))
+            for index in range(model.output_count() if sized else 0):
+                model.set_output_fact(index, None)
+            return [y.to_numpy().copy() for y in model.into_model().into_runnable().run(arrays)]
+        except engine.TractError as error:
+            if sized and "unify" in str(error):  # the sizes clash with symbolic declarations
+                return run(path, feeds, outputs, sized=False)
+            raise
+
+    return engine.version(), run
+
+
+def mnn() -> tuple[str, Callable[..., Any]]:
+    import _tools  # the converter itself; its script would import a usage logger
+    import MNN
+
+    expr = MNN.expr
+
+    def variable(x: np.ndarray) -> Any:
+        dtype, kind = (np.float32, expr.float) if x.dtype.kind == "f" else (np.int32, expr.int)
+        return expr.const(np.ascontiguousarray(x, dtype), list(x.shape), expr.NCHW, kind)
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
+            converted = os.path.join(folder, "model.mnn")
+            flags = ["-f", "ONNX", "--modelFile", path, "--MNNModel", converted, "--bizCode", "x"]
+            _tools.mnnconvert(["mnnconvert", *flags])
+            if not os.path.exists(converted):
+                raise RuntimeError("its converter refused the model")
+            module = MNN.nn.load_module_from_file(converted, list(feeds), outputs)
+            results = module.forward(list(map(variable, feeds.values())))
+            return [np.array(expr.convert(y, expr.NCHW).read()).reshape(y.shape) for y in results]
+
+    return MNN.version(), run
+
+
+def onnxruntime_web() -> tuple[str, Callable[..., Any]]:
+    """Its WebAssembly build, in Node.js. If that dies, so does this process."""
+    if shutil.which("node") is None:
+        raise ImportError("there is no node on the PATH")
+    script = os.path.join(os.path.dirname(__file__), "web.mjs")
+    node: Any = subprocess.Popen(
+        ["node", "--liftoff-only", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=die_with_parent if os.name == "posix" else None,
+        text=True,
+    )
+    greeting = json.loads(node.stdout.readline() or '{"error": "node ended"}')
+    if "error" in greeting:
+        raise ImportError(greeting["error"])
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        inputs = []
+        for index, (name, x) in enumerate(feeds.items()):
+            x.tofile(file := f"{path}.input{index}")
+            inputs.append({"name": name, "type": x.dtype.name, "dims": x.shape, "file": file})
+        print(json.dumps({"path": path, "inputs": inputs}), file=node.stdin, flush=True)
+        answer = json.loads(node.stdout.readline() or os._exit(1))
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return [np.fromfile(y["file"], y["type"]).reshape(y["dims"]) for y in answer["outputs"]]
+
+    return greeting["version"], run
+
+
+ADAPTERS = {
+    "onnxruntime": onnxruntime,
+    "openvino": openvino,
+    "opencv": opencv,
+    "tract": tract,
+    "mnn": mnn,
+    "onnxruntime-web": onnxruntime_web,
+}

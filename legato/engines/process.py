@@ -1,0 +1,213 @@
+"""An engine in a process of its own, so that a crash or a hang is a finding and not the end."""
+
+import contextlib
+import json
+import math
+import os
+import queue
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from legato.engines.adapters import ADAPTERS
+from legato.errors import LegatoError, UnsupportedError
+from legato.frontends import files, writer
+from legato.frontends.arrays import Arrays
+from legato.inputs.typed import typed_tensors
+from legato.ir import Module, Tensor, dtypes
+from legato.messages import suggestion
+
+TIME_LIMIT = 120.0  # seconds, to load and run one model
+PASSABLE = dtypes.ORDINARY - {dtypes.BFLOAT16}  # what NumPy has by itself
+_LEAST_TO_START = 60.0
+_INSTALL = {
+    "onnxruntime": "pip install onnxruntime",
+    "openvino": "pip install openvino",
+    "opencv": "pip install opencv-python-headless",
+    "tract": "pip install tract",
+    "mnn": "pip install MNN",
+    "onnxruntime-web": "npm install onnxruntime-web",
+}
+
+
+class EngineError(UnsupportedError):
+    """The engine refused a model, crashed on it, or took too long."""
+
+
+class Engine:
+    """A built-in engine or a user's file. Use it in a `with`, which ends its process."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        python: str | os.PathLike[str] | None = None,
+        time_limit: float | None = None,
+    ) -> None:
+        self.name, self.version = os.fspath(name), ""
+        self.is_built_in = self.name in ADAPTERS
+        if not self.is_built_in and not os.path.isfile(self.name):
+            remedy = (
+                "" if self.name.endswith(".py") else suggestion(self.name, [*ADAPTERS, "FILE.py"])
+            )
+            raise LegatoError(f"there is no engine '{self.name}'{remedy}")
+        if time_limit is not None and not 0 < time_limit < math.inf:
+            raise LegatoError(
+                f"--time-limit must be a positive number of seconds, not {time_limit}"
+            )
+        self.python = sys.executable if python is None else os.fspath(python)
+        self.time_limit = time_limit or TIME_LIMIT
+        self._process: subprocess.Popen[str] | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def _start(self) -> None:
+        engine = self.name if self.is_built_in else os.path.abspath(self.name)
+        if shutil.which(self.python) is None:
+            raise LegatoError(f"--engine-python: there is no program '{self.python}'")
+        self._process = process = subprocess.Popen(
+            [self.python, str(Path(__file__).with_name("worker.py")), engine],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=_relay, args=(process, self._lines), daemon=True).start()
+        try:
+            greeting = self._answer(max(self.time_limit, _LEAST_TO_START))
+        except EngineError as error:
+            raise LegatoError(f"engine '{self.name}' did not start: {error}") from None
+        if "error" in greeting:
+            self._stop()
+            raise LegatoError(self._unavailable(greeting))
+        self.version = greeting["version"]
+
+    def _unavailable(self, greeting: dict[str, Any]) -> str:
+        text = f"engine '{self.name}' did not start: {greeting['error']}"
+        if not greeting["is_missing"]:
+            return text
+        other = "name an interpreter that has it by --engine-python"
+        if self.name == "onnxruntime-web":
+            other = "put the folder node_modules that has it on NODE_PATH"
+        return f"{text}\n  Run `{_INSTALL[self.name]}`, or {other}" if self.is_built_in else text
+
+    def _stop(self) -> int | None:
+        """With all that it has started. Returns its exit status."""
+        process, self._process = self._process, None
+        if process is None or process.stdin is None:
+            return None
+        with contextlib.suppress(OSError):
+            if os.name == "posix":
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        return process.wait()
+
+    def _answer(self, seconds: float) -> dict[str, Any]:
+        try:
+            line = self._lines.get(timeout=seconds)
+        except queue.Empty:
+            self._stop()
+            raise EngineError(f"it gave no answer in {seconds:g} s") from None
+        except BaseException:
+            self._stop()
+            raise
+        try:
+            return json.loads(line)
+        except ValueError:
+            status = self._stop() or 0
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise EngineError(f"it crashed ({cause})") from None
+
+    def run(self, module: Module, feeds: Arrays) -> Arrays:
+        """The outputs by name, in the dtypes that the model gives them."""
+        module, types = _with_typed_outputs(module, feeds)
+        given = {str(x.name): feeds[x.name] for x in module.graph.inputs if x.name in feeds}
+        for name, x in given.items():
+            if x.dtype not in PASSABLE:
+                raise EngineError(f"input '{name}' is {x.dtype}, which NumPy cannot hand over")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            is_large = files.weight_bytes(module.graph) > files.INLINE_LIMIT
+            files.save_module(module, Path(folder, "model.onnx"), is_large)
+            results = self._call(folder, given, list(types))
+        if len(results) != len(types):
+            raise EngineError(f"it gave {len(results)} outputs for {len(types)}")
+        return {name: _as_declared(y, types[name]) for name, y in zip(types, results)}
+
+    def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> list[np.ndarray]:
+        names = {"model": "model.onnx", "feeds": "feeds.npz", "results": "results.npz"}
+        paths = {key: os.path.join(folder, name) for key, name in names.items()}
+        np.savez(paths["feeds"], *feeds.values())
+        if self._process is None:
+            self._start()
+        assert self._process is not None
+        request = json.dumps(paths | {"inputs": list(feeds), "outputs": outputs})
+        with contextlib.suppress(BrokenPipeError):  # then its answer says how it ended
+            print(request, file=self._process.stdin, flush=True)
+        if error := self._answer(self.time_limit).get("error"):
+            raise EngineError(f"it refused: {_shortened(error.replace(folder, ''))}")
+        try:
+            with np.load(paths["results"]) as file:
+                return [file[name] for name in file]
+        except ValueError:
+            raise EngineError("it gave an output that is no array of numbers") from None
+
+
+def _relay(process: subprocess.Popen[str], lines: queue.SimpleQueue[str]) -> None:
+    assert process.stdout is not None
+    with process.stdout:
+        for line in process.stdout:
+            lines.put(line)
+    lines.put("")
+
+
+def _shortened(message: str) -> str:
+    """Without places in the engine's source. Its end tends to hold the cause."""
+    text = re.sub(r"(Exception from |at )?\S+\.(cc|cpp|h|hpp|rs):\d+:? ?", "", message)
+    return text if len(text) <= 300 else f"...{text[-297:]}"
+
+
+def _with_typed_outputs(module: Module, feeds: Arrays) -> tuple[Module, dict[str, Tensor]]:
+    """Several engines need them declared, and a piece of a model has no types."""
+    outputs = module.graph.outputs
+    types = {str(y.name): y.tensor for y in outputs}
+    if all(y.known_dtype is not None for y in types.values()):
+        return module, types
+    typed = typed_tensors(module, {name: np.shape(x) for name, x in feeds.items()})
+    types = {name: typed.get(name, y) for name, y in types.items()}
+    declared = [
+        y._replace(declared=y.declared or writer.value_info(name, types[name]))
+        for y, name in zip(outputs, types)
+    ]
+    return replace(module, graph=replace(module.graph, outputs=declared)), types
+
+
+def _as_declared(y: np.ndarray, declared: Tensor) -> np.ndarray:
+    """Engines differ in their widths of number, and in how they hand back a single one."""
+    if y.size == 1 and declared.known_shape is not None:
+        y = y.reshape((1,) * declared.rank)
+    if declared.known_dtype not in dtypes.ORDINARY or y.dtype.kind not in "biuf":
+        return y
+    with np.errstate(all="ignore"):
+        cast = y.astype(declared.dtype)
+    return cast if declared.is_float or np.array_equal(cast, y) else y

@@ -1,0 +1,1 @@
+"""Finding out what an engine runs correctly, by running it."""

@@ -1,0 +1,64 @@
+"""Samples beyond the table and the sweeps: rare forms, control flow, and what engines fuse."""
+
+import numpy as np
+
+from legato.table.row import Row, Within, bools, floats, ints
+
+X, SQUARE = floats("n", "m", 6), floats(6, 6)
+_RANDOM = np.random.default_rng(0)
+WEIGHT, VECTOR = (_RANDOM.standard_normal(shape, np.float32) for shape in ((6, 6), (6,)))
+
+SINGLES = [
+    *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
+    *(Row("MultiHeadAttention", floats("n", "m", 2, 3, width), domain="com.microsoft", num_heads=2,
+          tag=f"packed-{width}") for width in (4, 8)),
+    Row("MultiHeadAttention", floats("n", "m", 8), floats("n", "k", 2, 2, 4),
+        domain="com.microsoft", num_heads=2, tag="packed-keys"),
+    *(Row(op, bools(4, 2), ints(*shape), bools(3, 2), reduction=reduction, tag=f"bool-{reduction}")
+      for op, shape in (("ScatterND", (3, 1)), ("ScatterElements", (3, 2)))
+      for reduction in ("max", "min", "mul")),
+    # Some positions lie exactly between two elements, where the order of the arithmetic decides.
+    *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
+          coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")
+      for n, m in ((14, 3), (14, 21), (26, 11), (28, 6), (40, 12), (44, 26), (10, 15), (22, 6))
+      for transformation, mode in (("half_pixel", "round_prefer_ceil"), ("asymmetric", "floor"),
+                                   ("half_pixel", "round_prefer_floor"))),
+]  # fmt: skip
+
+CONTROL_FLOW = [
+    Within("If", """y0 = If(x1) <then_branch = a () => (TYPE[n, m, 6] p) { p = Tanh(x0) },
+        else_branch = b () => (TYPE[n, m, 6] q) { q = Mul(x0, x0) }>""", X, bools(), opset=18),
+    Within("Loop", """y0, y1 = Loop(x1, x2, x0) <body = b (int64 i, bool c, TYPE[n, m, 6] h)
+        => (bool d, TYPE[n, m, 6] p, TYPE[n, m, 6] q)
+        { d = Identity(c) p = Tanh(h) q = Mul(p, x0) }>""",
+        X, ints(low=2, high=4), np.True_, outputs=2, opset=18),
+    Within("RandomUniformLike", "u = RandomUniformLike <low = 2.1, high = 2.9> (x0) y0 = Floor(u)",
+           floats("n", 6, differentiable=False), opset=18),
+]  # fmt: skip
+
+
+def _chain(tag: str, nodes: str, *inputs: object) -> Within:
+    return Within("Identity", nodes, *inputs, tag=tag, opset=18)
+
+
+CHAINS = [
+    _chain("tied-weight", """a = MatMul(x0, x1) b = Tanh(a) t = Transpose(x1) y0 = MatMul(b, t)""",
+           X, WEIGHT),
+    _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
+    _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,
+           VECTOR),
+    _chain("spelled-norm", """m = ReduceMean(x0, x2) d = Sub(x0, m) s = Pow(d, x3)
+           v = ReduceMean(s, x2) e = Add(v, x4) r = Sqrt(e) z = Div(d, r) w = Mul(z, x1)
+           y0 = Add(w, x1)""", X, VECTOR, [-1], np.float32(2), np.float32(1e-5)),
+    _chain("spelled-attention", """k = Transpose <perm = [0, 2, 1]> (x1) s = MatMul(x0, k)
+           t = Mul(s, x2) p = Softmax(t) y0 = MatMul(p, x1)""", X, X, np.float32(0.4)),
+    _chain("gates", "a = Sigmoid(x0) b = Mul(x0, a) c = Softplus(b) d = Tanh(c) y0 = Mul(b, d)", X),
+    _chain("padded-pool", "p = Pad(x0, x1) y0 = MaxPool <kernel_shape = [2, 2]> (p)",
+           floats("n", 2, "h", "w"), [0, 0, 1, 1, 0, 0, 1, 1]),
+    _chain("convolution-block", """c = Conv <pads = [1, 1, 1, 1]> (x0, x1)
+           b = BatchNormalization(c, x2, x2, x2, x3) r = Relu(b) s = Add(r, x0)
+           p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (s)
+           g = GlobalAveragePool(p) f = Flatten(g) y0 = Gemm <transB = 1> (f, x4, x2)""",
+           floats("n", 6, "h", "w"), _RANDOM.standard_normal((6, 6, 3, 3), np.float32), VECTOR,
+           abs(VECTOR) + 1, WEIGHT),
+]  # fmt: skip

@@ -1,0 +1,317 @@
+"""`probe`: single nodes first, and then the graphs that Legato would write for the engine."""
+
+import contextlib
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from legato.autodiff.options import StepOptions
+from legato.autodiff.step import Step
+from legato.conformance.difference import Tolerance, as_array, difference, magnitude
+from legato.conformance.engines import Oracle
+from legato.engines.process import PASSABLE, Engine, EngineError
+from legato.errors import LegatoError, LegatoWarning
+from legato.frontends.arrays import Arrays
+from legato.frontends.reader import qualified
+from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas
+from legato.legalize.driver import carry_out, plan
+from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.target import BUILT_IN, Target
+from legato.probing import patterns, sweeps
+from legato.probing.blame import blame, sharers, with_float_outputs, with_outputs
+from legato.probing.evidence import Evidence, Failure, Fault
+from legato.probing.samples import Sample, every_way, in_dtype, one_way
+from legato.probing.versions import highest_versions
+from legato.table import ROWS
+from legato.table.row import Row, Within
+
+Track = Callable[[Sequence[object], str], Iterable]  # shows the progress through a sequence
+
+_OPSETS = (21, 19, 18, 17, 16, 13, 11)  # that are weighed against the highest
+_DTYPES = tuple(map(np.dtype, ("float16", "float64", "int32", "int64", "bool")))
+_MORE = 2  # times as many rows again, of an op that fails in some
+_CONTRASTED = 60  # failures of an op
+_EXACT = 2**24  # beyond which many engines round integers, whatever the op
+_ATTEMPTS = 4  # at one graph, each with what the last has taught
+_SHARE = 3e-4  # of a result's magnitude that it may be off by, which allows for fast kernels
+
+
+class Survey:
+    """What is known of an engine so far. With a `base`, only what that target takes is tried."""
+
+    def __init__(self, engine: Engine, base: Target | None, only: frozenset[str] | None) -> None:
+        self.engine, self.base, self.only = engine, base, only
+        self.evidence: dict[str, Evidence] = defaultdict(Evidence)
+        self._learned: dict[str, list[Fault]] = {}  # from the evidence
+        self.patterns: dict[str, list[Fault]] = defaultdict(list)  # that harm other nodes
+        self.caveats: dict[str, str] = {}  # by op, of faults that no condition can say
+        self.notes: dict[str, str] = {}  # by key of the file, why it has its value
+        self.runs = self.graphs = self.graphs_right = 0
+        self.opset, ir_version = highest_versions(engine)
+        self.start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
+        self.notes["opset"] = f"The highest that it loads is {self.opset}."
+
+    @property
+    def faults(self) -> dict[str, list[Fault]]:
+        ops = [*self._learned, *self.patterns]
+        return {op: [*self._learned.get(op, ()), *self.patterns.get(op, ())] for op in ops}
+
+    @property
+    def target(self) -> Target:
+        faults = {op: tuple(f.conditions for f in found) for op, found in self.faults.items()}
+        if self.base is not None:
+            return replace(self.start, faults={**self.base.faults, **faults})
+        failing = {op for op, found in faults.items() if frozenset() in found}
+        if self.only is not None:
+            return replace(self.start, opset=self.opset, deny=frozenset(failing), faults=faults)
+        allow = frozenset(self.evidence.keys() - failing | {"Constant"})
+        return replace(self.start, opset=self.opset, allow=allow, faults=faults)
+
+    def run(self, track: Track) -> None:
+        with warnings.catch_warnings(action="ignore", category=LegatoWarning):
+            rows = [
+                row
+                for row in (*ROWS, *patterns.SINGLES, *patterns.CONTROL_FLOW)
+                if self._is_asked(row)
+            ]
+            swept = {op: count for op, (count, _) in sweeps.SWEEPS.items() if self._wants(op)}
+            if self.base is None:
+                self._choose_opset(track)
+                self._find_dtypes()
+            for sample in track(list(self._first_samples(rows, swept)), "nodes"):
+                self._try_node(sample)
+            doubtful = [op for op in swept if self.evidence.get(op, Evidence()).failures]
+            more = [r for op in doubtful for r in _swept(op, swept[op], (1 + _MORE) * swept[op])]
+            for row in track(more, "nodes of the ops that fail"):
+                self._try_node(one_way(row))
+            self._learned = {op: found.faults() for op, found in self.evidence.items()}
+            for sample, is_backward in track(list(self._graphs(rows, swept)), "graphs"):
+                self._try_graph(sample, is_backward)
+
+    def _wants(self, op: str) -> bool:
+        return self.only is None or op in self.only
+
+    def _is_asked(self, row: Row) -> bool:
+        op = qualified(row.domain, row.op)
+        return self._wants(op) and (not row.domain or self.base is not None)
+
+    def _choose_opset(self, track: Track) -> None:
+        """An engine may load an opset and not know how it spells the primitives."""
+        rows = (
+            row for op in primitives.PRIMITIVES if op in sweeps.SWEEPS for row in _swept(op, 0, 2)
+        )
+        samples, scores = [Sample(row, True, True) for row in rows], {}
+        for opset in track([self.opset, *(n for n in _OPSETS if n < self.opset)], "opsets"):
+            self.opset = opset
+            scores[opset] = sum(self._works(sample) for sample in samples)
+            if scores[opset] == len(samples):
+                break
+        self.opset = max(scores, key=lambda opset: (scores[opset], opset))
+        tally = ", ".join(f"{score} at {opset}" for opset, score in scores.items())
+        self.notes["opset"] += f" Right of {len(samples)} primitives: {tally}."
+
+    def _find_dtypes(self) -> None:
+        """Those that it cannot compute in at all."""
+        rows = [row for row in ROWS if row.id in ("Add", "Mul", "Transpose", "Concat", "MatMul")]
+        denied = set()
+        for dtype in (dtypes.FLOAT16, dtypes.FLOAT64):
+            twins = filter(None, (in_dtype(row, dtype) for row in rows))
+            if sum(self._works(Sample(twin, True, False)) for twin in twins) < len(rows) / 2:
+                denied.add(dtype)
+        if not any(self._works(Sample(row, False, False)) for row in rows):
+            self.start = replace(self.start, static_shapes=True)
+        self.start = replace(self.start, deny_dtypes=frozenset({*denied, dtypes.BFLOAT16}))
+
+    def _first_samples(self, rows: list[Row], swept: dict[str, int]) -> Iterator[Sample]:
+        for row in rows:
+            yield from every_way(row)
+        first = {row.op: row for row in reversed(rows) if not row.domain}
+        first |= {op: next(sweeps.rows_of(op)) for op in swept}
+        for row in (row for row in first.values() if not isinstance(row, Within)):
+            is_basic = row.op in primitives.PRIMITIVES
+            wanted = (
+                d for d in _DTYPES[: None if is_basic else 2] if d not in self.start.deny_dtypes
+            )
+            yield from map(one_way, filter(None, (in_dtype(row, dtype) for dtype in wanted)))
+        for op, count in swept.items():
+            yield from map(one_way, _swept(op, 0, count))
+
+    def _graphs(self, rows: list[Row], swept: dict[str, int]) -> Iterator[tuple[Sample, bool]]:
+        chains = [s for row in patterns.CHAINS if self.only is None for s in every_way(row)]
+        drawn = [row for op, count in swept.items() for row in _swept(op, 0, (count + 3) // 4)]
+        for sample in (*chains, *(replace(one_way(row), is_static=False) for row in drawn)):
+            yield from ((sample, False), (sample, True))
+        yield from ((Sample(row, False, False), False) for row in rows if not row.domain)
+
+    def _alone(self, sample: Sample) -> tuple[Module, Node] | None:
+        """The sample at the engine's opset, if its node is still there and is worth a try."""
+        op = qualified(sample.row.domain, sample.row.op)
+        if self.start.static_shapes:
+            sample.is_static = True
+        with contextlib.suppress(LegatoError):
+            if self.base is not None:
+                job = plan(sample.module, self.start)
+            else:
+                versions = replace(BUILT_IN["onnx"], ir_version=self.start.ir_version)
+                job = plan(sample.module, versions, self.opset)
+            module, _ = carry_out(sample.module, job)
+            nodes = [node for node in module.graph.nodes if node.op != "Constant"]
+            own = [node for node in nodes if node.op == op]
+            is_alone = len(nodes) == 1 or sample.row in patterns.CONTROL_FLOW
+            if own and is_alone and sample.expected is not None:
+                return module, own[0]
+        return None
+
+    def _works(self, sample: Sample) -> bool:
+        found = self._alone(sample)
+        return found is not None and not self._failure(found[0], sample.feeds, sample.expected)
+
+    def _try_node(self, sample: Sample) -> None:
+        """One that fails is tried the other ways too, which shows whether they matter."""
+        if (
+            self._fails(sample)
+            and len(self.evidence.get(sample.row.op, Evidence()).failures) < _CONTRASTED
+        ):
+            self._fails(replace(sample, is_static=not sample.is_static))
+            if len(sample.row.fed) > 1 and not isinstance(sample.row, Within):
+                self._fails(replace(sample, stores=not sample.stores))
+
+    def _fails(self, sample: Sample) -> bool:
+        if (found := self._alone(sample)) is None or not _can_be_fed(sample):
+            return False
+        (module, node), feeds = found, sample.feeds
+        failure = self._failure(module, feeds, sample.expected)
+        if failure and any(y.dtype == dtypes.INT64 for y in (sample.expected or {}).values()):
+            with contextlib.suppress(LegatoError):
+                failure = self._trial(with_float_outputs(module), feeds) and failure
+        arrays = [*feeds.values(), *(sample.expected or {}).values()]
+        is_finite = all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")
+        if failure and failure.is_silent and not is_finite and primitives.is_primitive(node):
+            self.caveats[node.op] = f"with infinities or NaN, {failure.text}"
+            return False
+        values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
+        self._record(node, values, failure, sample.name)
+        return failure is not None
+
+    def _record(
+        self, node: Node, values: dict[Tensor, np.ndarray], failure: Failure | None, where: str
+    ) -> None:
+        evidence = self.evidence[node.op]
+        evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op != "Conv"
+        told = failure and failure._replace(text=f"{where}: {failure.text}")
+        evidence.add(form_of(node, values), told)
+
+    def _failure(self, module: Module, feeds: Arrays, expected: Arrays | None) -> Failure | None:
+        self.runs += 1
+        try:
+            got = self.engine.run(module, feeds)
+        except EngineError as error:
+            return Failure(False, str(error))
+        for name, y in (expected or {}).items():
+            if not hasattr(y, "dtype"):
+                continue
+            share = 1e-2 if y.dtype == dtypes.FLOAT16 else _SHARE
+            slack = share * (y.dtype.kind == "f") * max(1 - magnitude(as_array(y)), 0)
+            found = difference(name, got[name], y, Tolerance(share, slack))
+            if not found.agrees:
+                return Failure(True, f"wrong: {found}")
+        return None
+
+    def _trial(self, module: Module, feeds: Arrays) -> Failure | None:
+        given = {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
+        return self._failure(module, given, Oracle().run(module, given))
+
+    def _try_graph(self, sample: Sample, is_backward: bool) -> None:
+        """What Legato writes for the sample, or for its gradient."""
+        with contextlib.suppress(LegatoError):
+            if sample.expected is None or not _can_be_fed(sample):
+                return
+            source, feeds = _backward(sample) if is_backward else (sample.module, sample.feeds)
+            where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
+            for attempt in range(_ATTEMPTS):
+                try:
+                    module, _ = carry_out(source, plan(source, self.target))
+                except LegatoError:
+                    if not sample.is_static:
+                        self._try_graph(replace(sample, is_static=True), is_backward)
+                    return
+                if module.graph.count_nodes() < 2 or _is_random(module, sample):
+                    return
+                self.graphs += not attempt
+                if not self._trial(module, feeds):
+                    self.graphs_right += 1
+                    self._clear(module.graph.nodes, _integers(module, feeds))
+                    return
+                if not self._learn(source, module, feeds, where):
+                    return
+
+    def _learn(self, source: Module, module: Module, feeds: Arrays, where: str) -> bool:
+        """Whether a failure has changed the target."""
+        values = _integers(module, feeds)
+        if any(
+            x.dtype.kind in "iu" and (abs(x.astype(float)) > _EXACT).any() for x in values.values()
+        ):
+            return False
+        found = blame(module, lambda start: self._trial(start, feeds))
+        if found is None or not self._wants(found.node.op):
+            return False
+        for op, conditions in sharers(module, found.node):
+            fault = Fault(conditions, 1, f"{where}: {found.failure.text}")
+            self.patterns[op].append(fault)
+            with contextlib.suppress(LegatoError):
+                if not self._trial(carry_out(source, plan(source, self.target))[0], feeds):
+                    return True
+            self.patterns[op].pop()
+        self._clear(found.cleared, values)
+        self._record(found.node, values, found.failure, where)
+        op, before = found.node.op, self._learned.get(found.node.op)
+        self._learned[op] = self.evidence[op].faults()
+        return self._learned[op] != before
+
+    def _clear(self, nodes: list[Node], values: dict[Tensor, np.ndarray]) -> None:
+        for node in nodes:
+            if node.op != "Constant" and schemas.schema(node.op) and self._wants(node.op):
+                self._record(node, values, None, "")
+
+
+def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:
+    """The values of the inputs and of the integer tensors."""
+    values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
+    made = (y for node in module.graph.nodes if node.op != "Constant" for y in node.results())
+    if integers := [y for y in made if y.known_dtype in (dtypes.INT32, dtypes.INT64)]:
+        asked = with_outputs(module, integers)
+        given = {x.name: feeds[x.name] for x in asked.graph.inputs if x.name in feeds}
+        values |= zip(integers, Oracle().run(asked, given).values())
+    return values
+
+
+def _swept(op: str, start: int, stop: int) -> Iterator[Row]:
+    return itertools.islice(sweeps.rows_of(op), start, stop)
+
+
+def _can_be_fed(sample: Sample) -> bool:
+    """Whether NumPy has its dtypes, and no tensor is empty."""
+    arrays = [*sample.feeds.values(), *(sample.expected or {}).values()]
+    return all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays)
+
+
+def _is_random(module: Module, sample: Sample) -> bool:
+    return any(node.op.startswith(("Random", "Bernoulli")) for node in module.graph.walk())
+
+
+def _backward(sample: Sample) -> tuple[Module, Arrays]:
+    """The sample with its gradient by every float input and weight, and feeds with seeds."""
+    results, feeds = sample.expected or {}, sample.feeds
+    wrt = [*sample.row.wrt]
+    of = [name for name, y in results.items() if y.dtype.kind == "f"]
+    if not wrt or not of:
+        raise LegatoError("it has no gradient")
+    module = Step(sample.module, StepOptions(wrt=wrt, of=of)).whole()
+    random = np.random.default_rng(0)
+    for name, y in ((name, results[name]) for name in of if results[name].ndim):
+        feeds[f"{name}_grad"] = random.uniform(-1, 1, y.shape).astype(y.dtype)
+    return module, feeds

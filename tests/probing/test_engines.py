@@ -1,0 +1,107 @@
+"""`probe`, `legalize --engine` and `conform --engine`, on a flawed engine and on a real one."""
+
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import legato
+from tests import oracles
+from tests.commandline import legato_command
+from tests.probing import flawed
+from tests.textual import noise, op_types, opset_of, parsed
+
+FLAWED = flawed.__file__
+SAMPLES = Path(__file__).parents[2] / "samples"
+FEEDS = {"x": noise(2, 2, 9, 9)}
+
+
+def model_of(nodes, opset=18):
+    text = f"(float[n, 2, h, w] x) => (float[n, 2, p, q] y) {{ {nodes} }}"
+    model = parsed(text, opset, k=noise(2, 2, 3, 3))
+    model.ir_version = 8 if opset <= 15 else 10
+    return model
+
+
+def assert_right_there(path, source):
+    oracles.assert_close(flawed.run(str(path), FEEDS), oracles.on_onnxruntime(source, FEEDS))
+
+
+def test_a_probe_finds_the_planted_flaws_and_its_file_avoids_them(tmp_path):
+    file = tmp_path / "flawed.toml"
+    outcome = legato_command("probe", FLAWED, "-o", file, "--only", "Softplus,Conv,Relu")
+    assert outcome.status == 0, outcome.err
+    found = tomllib.loads(file.read_text())
+    assert (found["opset"], found["ir_version"], found["deny"]) == (15, 8, ["Softplus"])
+    assert "dilations>1" in found["faults"]["Conv"] and "Relu" not in found["faults"]
+    assert "no dilations" in file.read_text()
+
+    source = model_of("a = Conv<dilations = [2, 1]>(x, k)  b = Softplus(a)  y = Conv(b, k)")
+    legato.load(source).legalize(file).save(tmp_path / "legal.onnx")
+    assert_right_there(tmp_path / "legal.onnx", source)
+
+
+def test_legalize_goes_on_until_the_engine_agrees(tmp_path):
+    nodes = """a = Conv<dilations = [2, 1]>(x, k)  b = Softplus(a)  s = Sign(a)  t = Tanh(b)
+        d = Sub(t, s)  y = HardSwish(d)"""
+    onnx.save(source := model_of(nodes), tmp_path / "in.onnx")
+    outcome = legato_command(
+        "legalize", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx", "--engine", FLAWED, "--json"
+    )
+    assert outcome.status == 0, outcome.err
+    assert_right_there(tmp_path / "out.onnx", source)
+    written = onnx.load(tmp_path / "out.onnx")
+    assert opset_of(written) == 15 and {"Conv", "HardSwish"} <= op_types(written)
+    assert any("crashed" in finding for finding in outcome.json["findings"])
+
+
+def test_a_model_that_the_engine_gets_right_is_left_as_it_is():
+    source = model_of("a = Conv(x, k)  y = Elu(a)", 15)
+    result = legato.load(source).legalize(engine=FLAWED, inputs=FEEDS).to_onnx()
+    assert list(result.graph.node) == list(source.graph.node)
+
+
+def test_a_flaw_that_must_stay_is_refused():
+    source = legato.load(model_of("y = Softplus(x)", 15))
+    with pytest.raises(legato.LegatoError, match=r"Softplus of node 'n0'.*no rewrite avoids"):
+        source.legalize(engine=FLAWED, keep="Softplus")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wrong", "is_joint"),
+    [
+        ("a = Exp(x)  b = Softplus(a)  y = Neg(b)", "n1", False),
+        ("a = Exp(x)  b = Neg(a)  y = Conv<dilations = [2, 2]>(b, k)", "n2", False),
+        ("a = Sign(x)  y = Exp(a)", "n0", False),
+        ("a = Exp(x)  t = Tanh(a)  d = Sub(t, x)  y = Neg(d)", "n2", True),
+    ],
+)
+def test_conform_names_the_first_node_that_the_engine_gets_wrong(nodes, wrong, is_joint):
+    report = legato.conform(model_of(nodes, 15), FEEDS, engine=FLAWED)
+    assert not report and (report.fault.node, report.fault.is_joint) == (wrong, is_joint)
+    assert "flawed.py 0.1 differs" in str(report)
+
+
+def test_conform_passes_what_the_engine_gets_right():
+    assert legato.conform(model_of("y = Conv(x, k)", 15), engine=FLAWED)
+
+
+@pytest.mark.parametrize("target", ["onnx", "tract"])
+@pytest.mark.parametrize("sample", ["attention", "segmenter"])
+def test_the_samples_come_out_right_on_tract(sample, target):
+    pytest.importorskip("tract")
+    source = legato.load(SAMPLES / f"{sample}.onnx")
+    result = source.legalize(target, engine="tract")
+    assert legato.conform(result, engine="tract") and legato.conform(result, against=source)
+
+
+def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):
+    pytest.importorskip("tract")
+    legato.probe("tract", only=["Mod", "Relu"]).save(tmp_path / "tract.toml")
+    source = parsed("(int64[4] a, int64[4] b) => (int64[4] y) { y = Mod(a, b) }")
+    feeds = {"a": np.array([-7, 7, -7, 7]), "b": np.array([3, -3, -3, 3])}
+    assert legato.conform(
+        legato.load(source).legalize(tmp_path / "tract.toml"), feeds, engine="tract"
+    )
