@@ -11,7 +11,7 @@ from legato.legalize.targets.forms import Form
 
 # What is the likeliest cause, where the samples cannot tell: an attribute, then as listed here.
 _LESS_LIKELY = (
-    "dtype=|float|integer", "rank", "negative|broadcast|derived|extreme|fed", "computed",
+    "dtype=|float|integer", "rank", "negative|broadcast|derived|extreme|fed|intricate", "computed",
     "symbolic", r"given|(^|\.)absent|single|puts>", "constant|static|from=",
 )  # fmt: skip
 # Settings that few models have, and that a rewrite can do without at little cost.
@@ -157,13 +157,18 @@ class _Search:
             clean += (guess for guess in grown.values() if not guess.passing)
             unclean = (guess for guess in grown.values() if guess.passing)
             beam = sorted(unclean, key=lambda guess: -guess.precision)[:_BEAM]
-            if length < _SHORT and not self.is_primitive:  # a pass may be luck with the sizes
-                lucky += (guess for guess in beam[:_RIVALS] if guess.precision >= _OFTEN)
+            if length < _SHORT:  # with an unusual setting, a pass may be luck with the sizes
+                lucky += (
+                    guess
+                    for guess in grown.values()
+                    if any(map(UNUSUAL.fullmatch, guess.words)) and guess.precision >= _OFTEN
+                    if not any(_unlikeliness(word) >= 1 for word in guess.words)
+                )
                 nearest = max([nearest, *beam[:1]], key=lambda guess: guess.precision)
             if length >= _SHORT and clean:
                 break
             if length > _SHORT and not self.is_primitive:  # the cause is none of the words
-                return [nearest, *lucky]
+                return lucky or [nearest]
             if not beam:
                 break
         clean.sort(key=lambda guess: guess.merit(self.anything.failing), reverse=True)

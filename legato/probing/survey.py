@@ -30,6 +30,7 @@ from legato.table import ROWS
 from legato.table.row import Row, Within
 
 Track = Callable[[Sequence[object], str], Iterable]  # shows the progress through a sequence
+Written = tuple[Module, Module, Arrays]  # a source, what is written for it, and inputs
 
 _OPSETS = (21, 19, 18, 17, 16, 13, 11)  # that are weighed against the highest
 _DTYPES = tuple(map(np.dtype, ("float16", "float64", "int32", "int64", "bool")))
@@ -50,7 +51,8 @@ class Survey:
         self.patterns: dict[str, list[Fault]] = defaultdict(list)  # that harm other nodes
         self.caveats: dict[str, str] = {}  # by op, of faults that no condition can say
         self.notes: dict[str, str] = {}  # by key of the file, why it has its value
-        self.runs = self.graphs = self.graphs_right = 0
+        self.unexplained: list[str] = []  # the graphs that still fail
+        self.runs = 0
         self.opset, ir_version = highest_versions(engine)
         self.start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
         self.notes["opset"] = f"The highest that it loads is {self.opset}."
@@ -89,8 +91,11 @@ class Survey:
             for row in track(more, "nodes of the ops that fail"):
                 self._try_node(one_way(row))
             self._learned = {op: found.faults() for op, found in self.evidence.items()}
-            for sample, is_backward in track(list(self._graphs(rows, swept)), "graphs"):
-                self._try_graph(sample, is_backward)
+            # All that works is seen first, or one early failure would ban too much.
+            graphs = track(list(self._graphs(rows, swept)), "graphs")
+            failing = [graph for graph in graphs if not self._passes(self._written(*graph))]
+            for sample, is_backward in track(failing, "graphs that fail"):
+                self._mend(sample, is_backward)
 
     def _wants(self, op: str) -> bool:
         return self.only is None or op in self.only
@@ -225,29 +230,40 @@ class Survey:
         given = {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
         return self._failure(module, given, Oracle().run(module, given))
 
-    def _try_graph(self, sample: Sample, is_backward: bool) -> None:
-        """What Legato writes for the sample, or for its gradient."""
-        with contextlib.suppress(LegatoError):
-            if sample.expected is None or not _can_be_fed(sample):
-                return
+    def _written(self, sample: Sample, is_backward: bool) -> Written | None:
+        """What Legato writes for the sample or its gradient, at fixed sizes if it must."""
+        if sample.expected is None or not _can_be_fed(sample):
+            return None
+        try:
             source, feeds = _backward(sample) if is_backward else (sample.module, sample.feeds)
-            where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
-            for attempt in range(_ATTEMPTS):
-                try:
-                    module, _ = carry_out(source, plan(source, self.target))
-                except LegatoError:
-                    if not sample.is_static:
-                        self._try_graph(replace(sample, is_static=True), is_backward)
-                    return
-                if module.graph.count_nodes() < 2 or _is_random(module, sample):
-                    return
-                self.graphs += not attempt
-                if not self._trial(module, feeds):
-                    self.graphs_right += 1
-                    self._clear(module.graph.nodes, _integers(module, feeds))
-                    return
-                if not self._learn(source, module, feeds, where):
-                    return
+            module, _ = carry_out(source, plan(source, self.target))
+        except LegatoError:
+            fixed = replace(sample, is_static=True)
+            return None if sample.is_static else self._written(fixed, is_backward)
+        is_random = any(node.op.startswith(("Random", "Bern")) for node in module.graph.walk())
+        return None if is_random or module.graph.count_nodes() < 2 else (source, module, feeds)
+
+    def _passes(self, written: Written | None) -> bool:
+        """A graph that the oracle cannot run tells nothing."""
+        with contextlib.suppress(LegatoError):
+            if written is not None:
+                _, module, feeds = written
+                if self._trial(module, feeds):
+                    return False
+                self._clear(module.graph.nodes, _integers(module, feeds))
+        return True
+
+    def _mend(self, sample: Sample, is_backward: bool) -> None:
+        where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
+        for _ in range(_ATTEMPTS):
+            written = self._written(sample, is_backward)
+            if written is None or self._passes(written):
+                return
+            with contextlib.suppress(LegatoError):
+                if self._learn(*written, where):
+                    continue
+            break
+        self.unexplained.append(where)
 
     def _learn(self, source: Module, module: Module, feeds: Arrays, where: str) -> bool:
         """Whether a failure has changed the target."""
@@ -297,10 +313,6 @@ def _can_be_fed(sample: Sample) -> bool:
     """Whether NumPy has its dtypes, and no tensor is empty."""
     arrays = [*sample.feeds.values(), *(sample.expected or {}).values()]
     return all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays)
-
-
-def _is_random(module: Module, sample: Sample) -> bool:
-    return any(node.op.startswith(("Random", "Bernoulli")) for node in module.graph.walk())
 
 
 def _backward(sample: Sample) -> tuple[Module, Arrays]:

@@ -337,10 +337,11 @@ def _elements(d: Dice, op: str) -> Row:
     return _row(op, *operands, updates, axis=axis, reduction=reduction)
 
 
-@sweep(12, "GatherND ScatterND")
+@sweep(12, "GatherND")
+@sweep(24, "ScatterND")
 def _tuples(d: Dice, op: str) -> Row:
     depth, rest, dtype = d.pick(1, 1, 2), d.shape(0, 2), d.dtype()
-    reduction = d.pick("none", "add") if op == "ScatterND" else None
+    reduction = d.pick("none", "add", "add", "max", "min") if op == "ScatterND" else None
     count = [1] if reduction == "none" else d.shape(1, 2)
     indices = ints(*count, depth, low=d.pick(0, -3))
     updates = d.data([*count, *rest], dtype) if reduction else None

@@ -66,6 +66,8 @@ def _lines(survey: Survey) -> Iterator[str]:
         yield "]"
     for op, caveat in sorted(survey.caveats.items()):
         yield from _comment(f"{op} stays, as nothing does better; but {caveat}")
+    if survey.unexplained:
+        yield from _comment(f"No constraint mends {', '.join(survey.unexplained)}.")
     yield from ("", "# An op fails where all the conditions of one line hold.", "[faults]")
     for op, found in faults.items():
         yield f"{_quoted(op) if '::' in op else op} = ["

@@ -19,7 +19,7 @@ from legato.messages import some
 @options.name_list("--only", "OP,...", "Try no other ops, and take them to work.")
 @click.option("--extends", metavar="T", help="Try only what this target accepts, and add to it.")
 def probe(engine: str, out: Path, **flags: Any) -> Result:
-    """Find what an engine runs correctly, and write that as a target.
+    """Write a target from what an engine gets right.
 
     ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, or a Python file with
     run(path, feeds).

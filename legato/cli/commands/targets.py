@@ -6,7 +6,7 @@ from legato.cli.output import Result, table
 
 @options.command(example="legato targets")
 def targets() -> Result:
-    """List the targets, and where each comes from."""
+    """List the targets, and their sources."""
     from legato.legalize.targets.target_file import find_target, target_names
 
     rows = [

@@ -26,16 +26,16 @@ _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
 _DEEPEST_DERIVATION = 12
 _OPERAND_WORD = re.compile(
-    r"dtype=\w+|rank[<=>]\d+|from=[\w.:]+|float|integer|constant|computed|derived|negative|given"
-    r"|absent|static|symbolic|symbolic-channels|symbolic-last|empty|single|broadcast"
-    r"|nonzero|fed|square|extreme"
+    r"dtype=\w+|float|integer|rank[<=>]\d+|static|symbolic(-channels|-last)?|single|empty|square"
+    r"|broadcast|given|absent|constant|computed|from=[\w.:]+|derived|fed|negative|nonzero|extreme"
+    r"|intricate"
 )
 _NODE_WORD = re.compile(r"(in|out)puts>\d+|any-symbolic|all-constant|repeated-input|mixed-floats")
 _ATTRIBUTE_WORD = re.compile(r"(\w+)([<=>].+|:(set|absent|uneven|asymmetric|first|inner|last))")
 
 
 def form_of(node: Node, values: Values | None = None) -> Form:
-    """The node is typed, and spelled as it is written. Without the `values` of a run, any may come."""
+    """The node is typed and spelled as written. Without the `values` of a run, any may come."""
     words = [*_of_node(node), *_of_attributes(node)]
     prefixes = _prefixes(node.op, node.opset, len(node.inputs))
     for index, prefix in enumerate(prefixes):
@@ -118,6 +118,11 @@ def _of_type(x: Tensor) -> Iterator[str]:
             yield "single" if x.size == 1 else "empty"
 
 
+def _is_polynomial(size: dims.Dim) -> bool:
+    """In the sizes of the inputs, without a quotient, a maximum or a broadcast."""
+    return all(symbol.kind == "name" for monomial in dims.terms(size) for symbol in monomial)
+
+
 def _may_be_extreme(x: Tensor, values: Values | None) -> bool:
     return values is None or (x in values and not (abs(values[x]) < _EXTREME).all())
 
@@ -163,6 +168,8 @@ def _of_operand(node: Node, x: Tensor | None, values: Values | None) -> Iterator
             yield "derived"
         elif x.known_dtype == dtypes.INT64 and x.content is None:
             yield "fed"
+        elif x.content is not None and not all(map(_is_polynomial, x.content.flat)):
+            yield "intricate"
         if x.node is not None:
             yield f"from={x.node.op}"
     if len(shape) == 2 and shape[0] == shape[1]:
