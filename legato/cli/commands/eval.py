@@ -20,7 +20,7 @@ _WIDEST = 16  # classes in a full table
 @loss_flags
 @click.option("--threads", type=int, metavar="N", help="[default: all cores]")
 def eval(model: Path, data: Path, **flags: Any) -> Result:
-    """Score a model on labelled data: loss, accuracy and confusions."""
+    """Score a model on labelled data."""
     from legato.api.training import evaluate
     from legato.cli import progress
     from legato.training.world import find_world
