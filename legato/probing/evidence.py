@@ -17,6 +17,7 @@ _LESS_LIKELY = (
 # Settings that few models have, and that a rewrite can do without at little cost.
 UNUSUAL = re.compile(
     r"(auto_pad|ceil_mode|output_shape|\w+_window_size|softcap|clip):set|(dilations|outputs)>1"
+    r"|output_padding>0"
     r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)"
 )
 # Conditions that tell little unless many samples bear them out.
@@ -73,6 +74,8 @@ class Evidence:
     def _widened(self, conditions: Form, failures: Iterable[Form]) -> Form:
         """Where an unusual setting fails at some sizes, others cannot be trusted either."""
         covered = [form for form in failures if conditions <= form]
+        if conditions and not self.is_primitive and all("extreme" in form for form in covered):
+            return frozenset({"extreme"}) | {w for w in conditions if w.startswith("dtype=")}
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
         incidental = (w for w in conditions if _INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w))
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)

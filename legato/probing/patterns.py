@@ -17,6 +17,13 @@ SINGLES = [
     *(Row(op, bools(4, 2), ints(*shape), bools(3, 2), reduction=reduction, tag=f"bool-{reduction}")
       for op, shape in (("ScatterND", (3, 1)), ("ScatterElements", (3, 2)))
       for reduction in ("max", "min", "mul")),
+    *(Row(op, floats("n", "k", dtype=dtype), floats("n", 1, low=0.5, dtype=dtype),
+          tag=f"column-{dtype}")
+      for op in ("Add", "Sub", "Mul", "Div", "Max") for dtype in ("float16", "float64")),
+    # As in the gradient of a strided Conv, whose windows leave a remainder.
+    *(Row("ConvTranspose", floats("n", size, "m", "k"), floats(size, size, kernel, kernel),
+          strides=[stride] * 2, output_padding=[extra] * 2, tag=f"rest-{size}-{kernel}-{stride}")
+      for size in (2, 3) for kernel, stride, extra in ((2, 3, 2), (3, 2, 1), (2, 2, 1), (1, 2, 1))),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
           coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")
@@ -53,6 +60,7 @@ CHAINS = [
     _chain("spelled-attention", """k = Transpose <perm = [0, 2, 1]> (x1) s = MatMul(x0, k)
            t = Mul(s, x2) p = Softmax(t) y0 = MatMul(p, x1)""", X, X, np.float32(0.4)),
     _chain("gates", "a = Sigmoid(x0) b = Mul(x0, a) c = Softplus(b) d = Tanh(c) y0 = Mul(b, d)", X),
+    _chain("double-softmax", "y0 = Softmax <axis = 1> (x0)", floats("n", 3, "k", dtype="float64")),
     _chain("padded-pool", "p = Pad(x0, x1) y0 = MaxPool <kernel_shape = [2, 2]> (p)",
            floats("n", 2, "h", "w"), [0, 0, 1, 1, 0, 0, 1, 1]),
     _chain("convolution-block", """c = Conv <pads = [1, 1, 1, 1]> (x0, x1)

@@ -55,7 +55,10 @@ def is_condition(op: str, word: str) -> bool:
     if operand in operands or re.fullmatch(r"out|in\d+", operand):
         return bool(_OPERAND_WORD.fullmatch(rest))
     match = _ATTRIBUTE_WORD.fullmatch(word)
-    return bool(_OPERAND_WORD.fullmatch(word) or (match and ("::" in op or match[1] in attributes)))
+    return bool(
+        _OPERAND_WORD.fullmatch(word)
+        or (match and ("::" in op or match[1] in attributes | operands))
+    )
 
 
 @cache
