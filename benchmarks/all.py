@@ -16,7 +16,7 @@ from speed import Comparison
 HERE = Path(__file__).parent
 SCRIPTS = (
     "serving.py", "steps.py", "single_ops.py", "startup.py", "legalize.py", "gradients.py",
-    "finetune.py",
+    "transforms.py", "finetune.py",
 )  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from legato.conformance.compare import Comparison, Named
 from legato.conformance.difference import Tolerance
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
+from legato.conformance.transforms import check_mode, check_slices
 from legato.engines.process import Engine
 from legato.errors import LegatoError, about
 from legato.frontends import files
@@ -73,6 +74,7 @@ def check_written(
     source: Model | Step,
     inputs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
+    vmap: Sequence[str] | None = None,
 ) -> Report:
     """A rewrite is held to its source, and a step to onnxruntime and to finite differences.
 
@@ -80,10 +82,15 @@ def check_written(
     """
     try:
         written = load(path)
-        if isinstance(source, Model):
+        if isinstance(source, Model) and not vmap:
             return _check_rewrite(written, source, inputs, rtol)
-        report = conform(written)
-        check_step(report, source, generate_inputs(written.module))
+        report, feeds = conform(written, inputs), dict(inputs or generate_inputs(written.module))
+        if isinstance(source, Model):
+            check_slices(report, written.module, source.module, vmap or (), feeds)
+            return report
+        check_step(report, source, feeds)
+        if source.options.per_sample or source.options.mode != "reverse":
+            check_mode(report, source, written.module, feeds)
         return report
     except LegatoError as error:
         raise LegatoError(f"{path} was written, but could not be checked: {error}") from error

@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from legato.api.parts import Parts
+from legato.autodiff.modes import step_for
 from legato.autodiff.options import Losses, Patterns, StepOptions
 from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
@@ -178,11 +179,15 @@ class Model:
         label_smoothing: float = 0,
         freeze_statistics: bool = False,
         dims: Mapping[str, int] | None = None,
+        recompute: bool = False,
+        mode: str = "reverse",
+        per_sample: bool = False,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
         options = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
             training, seed, suffix, precision, class_weights, label_smoothing, freeze_statistics,
+            recompute, mode, per_sample,
         )  # fmt: skip
         return (self.convert(dims=dims) if dims else self).grad_with_step(options, target, opset)[0]
 
@@ -193,7 +198,7 @@ class Model:
         found = find_target(target)
         job = plan(self.module, found, opset or opset_for(self.module, options, found))
         with about(self.source):
-            step = with_ranks_if_needed(self.module, lambda each: Step(each, options))
+            step = with_ranks_if_needed(self.module, lambda each: step_for(each, options))
             return self._rewritten(carry_out(step.whole(), job)[0]), step
 
     def _rewritten(self, module: Module) -> Model:

@@ -70,6 +70,7 @@ def train(
     keep_best: bool = False,
     patience: int | None = None,
     dry_run: bool = False,
+    recompute: bool = False,
 ) -> tuple[Model, History]:
     """Fine-tune a model on a file or a folder, a mapping of arrays, or an iterable of batches.
 
@@ -82,7 +83,7 @@ def train(
         step = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer or "adamw", momentum, weight_decay,
             clip_norm, training, seed, _PRIVATE, precision, class_weights, label_smoothing,
-            freeze_statistics,
+            freeze_statistics, recompute,
         )  # fmt: skip
         options = RunOptions(
             lr, epochs, batch_size, accumulate, warmup, schedule, shuffle, threads,

@@ -12,6 +12,7 @@ Losses = str | Callable[..., Any] | Sequence[Any] | None  # `terms.py` reads the
 
 SUFFIX = "_grad"
 OPTIMIZERS = ("sgd", "adam", "adamw")
+MODES = ("reverse", "forward", "jacobian")
 PRECISIONS = ("float32", "bfloat16")
 
 
@@ -35,6 +36,9 @@ class StepOptions:
     class_weights: Sequence[float] | None = None
     label_smoothing: float = 0
     freeze_statistics: bool = False
+    recompute: bool = False
+    mode: str = "reverse"
+    per_sample: bool = False
 
     def __post_init__(self) -> None:
         require_choice("--optimizer", self.optimizer, OPTIMIZERS)
@@ -54,6 +58,21 @@ class StepOptions:
             raise LegatoError("--weight-decay needs an --optimizer")
         if not self.suffix:
             raise LegatoError("--suffix may not be empty")
+        self._check_mode()
+
+    def _check_mode(self) -> None:
+        require_choice("--mode", self.mode, MODES)
+        if self.per_sample and (self.mode != "reverse" or not self.loss):
+            raise LegatoError("--per-sample needs a --loss, and reverse mode")
+        if self.per_sample or self.mode != "reverse":
+            asked = "--per-sample" if self.per_sample else f"--mode {self.mode}"
+            others = {
+                "--optimizer": self.optimizer,
+                "--clip-norm": self.clip_norm,
+                "--recompute": self.recompute,
+            }
+            for flag in filter(others.get, others):
+                raise LegatoError(f"{flag} cannot go with {asked}")
 
 
 def listed(patterns: Patterns) -> list[str]:

@@ -9,6 +9,7 @@ from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward, TrainingMode
 from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.precision import in_bfloat16
+from legato.autodiff.recomputing import with_recomputation
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.autodiff.terms import Terms, read_terms, require_heeded
@@ -60,12 +61,14 @@ class Step:
             self.next[step] = step + 1
         self.outputs = [y._replace(tensor=mapping[y.tensor]) for y in graph.outputs]
 
+        self.scored = {name: mapping[y] for name, y in of.items()}
         operands = [{name: mapping[y] for name, y in results.items()} for results in operands]
         if terms:
             with g.on_behalf_of("loss"), g.recording():
                 loss = Terms(g, options, self.names).total(terms, operands, in_parts)
             self.outputs.append(Output(self.names.claim("loss"), loss))
             operands = [{"loss": loss}]
+        self._forward_nodes = set(g.nodes)
         cotangents = g.backward(g.nodes, self._seeds(operands[0]))
         twins = {name: mapping[x] for name, x in wrt.items()}
         self.gradients = {name: cotangents[x] for name, x in twins.items() if x in cotangents}
@@ -148,19 +151,28 @@ class Step:
             updates = optimizers.updates(g, by_weight, options, self.names, self.rates)
             self.next = unchanged | self.next | updates
         else:
-            limited = optimizers.clipped(g, [*self.gradients.values()], options.clip_norm)
-            gradients = dict(zip(self.gradients, limited))
-            for name, x in self.variables.items():
-                with g.on_behalf_of(f"{name}/grad"):
-                    dx = gradients[name] if name in gradients else g.zeros_like(x)
-                outputs.append(Output(self.names.claim(name + options.suffix), dx))
+            outputs += self._derivatives()
         for x in (*g.inputs, *(y.tensor for y in outputs)) if self._namesakes else ():
             if x.known_shape:
                 x.known_shape = tuple(dims.substituted(n, self._namesakes) for n in x.shape)
         return self.finish(outputs)
 
+    def _derivatives(self) -> list[Output]:
+        g, options, outputs = self.g, self.options, []
+        limited = optimizers.clipped(g, [*self.gradients.values()], options.clip_norm)
+        gradients = dict(zip(self.gradients, limited))
+        for name, x in self.variables.items():
+            with g.on_behalf_of(f"{name}/grad"):
+                dx = gradients[name] if name in gradients else g.zeros_like(x)
+            outputs.append(Output(self.names.claim(name + options.suffix), dx))
+        return outputs
+
+    def _graph(self, outputs: list[Output]) -> Graph:
+        graph = self.g.finish(outputs, self.module.graph)
+        return with_recomputation(graph, self._forward_nodes) if self.options.recompute else graph
+
     def finish(self, outputs: list[Output]) -> Module:
         """The result mixes opsets and may hold Legato's own marks, so it must be legalized."""
         state = [Output(self.names.claim(f"{x.name}_next"), y) for x, y in self.next.items()]
-        module = replace(self.module, graph=self.g.finish([*outputs, *state], self.module.graph))
+        module = replace(self.module, graph=self._graph([*outputs, *state]))
         return in_bfloat16(module) if self.options.precision == "bfloat16" else module

@@ -72,6 +72,10 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
             help="Batch normalization stays in inference mode, while dropout trains.",
         ),
         click.option(
+            "--recompute", is_flag=True,
+            help="Keep fewer activations, and compute them again on the way back.",
+        ),
+        click.option(
             "--precision", type=click.Choice(PRECISIONS), default="float32", show_default=True,
             help="Of the layers' products. Weights, sums and the optimizer stay as they are.",
         ),

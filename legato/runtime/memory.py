@@ -41,6 +41,10 @@ class Memory:
             self._start = address(self._arena)
         return self._start
 
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.size
+
     def end_run(self) -> None:
         """A result that is fed back is dropped a run later, so two runs' pages are kept."""
         if self._lent or self._earlier:

@@ -38,7 +38,8 @@ def a_series_of_sizes_equals_the_oracle(g, threads):
         try:
             got = session.run(None, feeds)
         except legato.errors.ModelError:
-            if change and g.rows:  # both oracles let some operands of the table's ops differ
+            is_norm = any(node.op_type == "LayerNormalization" for node in g.nodes)
+            if change and (g.rows or is_norm):  # both oracles let weights of other sizes pass
                 continue
             raise
         _assert_close(got, [values[every.index(y)] for y in g.outputs])

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from legato.autodiff.options import StepOptions
+from legato.autodiff.options import MODES, StepOptions
 from legato.cli import options
 from legato.cli.check import check_flag, checked
 from legato.cli.output import Result
@@ -20,6 +20,11 @@ from legato.messages import some
 @options.out()
 @step_flags(optimizer=None)
 @click.option("--training", is_flag=True, help="Put dropout and batch norm in training mode.")
+@click.option(
+    "--mode", type=click.Choice(MODES), default="reverse", show_default=True,
+    help="Gradients, tangents, or whole Jacobians.",
+)  # fmt: skip
+@click.option("--per-sample", is_flag=True, help="With a --loss: each sample's own gradient.")
 @click.option("--suffix", default="_grad", show_default=True, help="Ends the gradients' names.")
 @options.target("onnx")
 @options.opset

@@ -128,9 +128,14 @@ def squeeze(call: Call) -> Sequence[Tensor] | None:
 
 @batching("Reshape")
 def reshape(call: Call) -> Sequence[Tensor]:
-    (x, shape), g = call.tensors(), call.g
-    first = call.count if call.node.attrs.get("allowzero") else 0  # which copies the size
-    return call.again(x, g.concat([g.sizes([first]), shape], 0))
+    (x, (shape, _)), g = call.operands, call.g
+    copies = not call.node.attrs.get("allowzero")
+    if shape.value is None and shape.content is None:
+        return call.again(x.tensor, g.concat([g.sizes([0 if copies else call.count]), shape], 0))
+    sizes = [x.shape[axis] if copies and n == 0 else n for axis, n in enumerate(shape.dims())]
+    if -1 in sizes:  # for one sample, since there may be none
+        sizes[sizes.index(-1)] = dims.product(x.shape) // dims.product(n for n in sizes if n != -1)
+    return [x.tensor.reshape(call.count, *sizes)]
 
 
 @batching("Transpose")

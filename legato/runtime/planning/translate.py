@@ -126,6 +126,8 @@ class Translator:
         op, y = node.op, node.output.shape
         args = self.work.compatible([self.broadcast(x, y) for x in node.inputs])
         last = node.inputs[-1]
+        if op in ("Max", "And") and node.inputs[0] is last:  # where `--recompute` begins again
+            return formulas.load(self.work.store_here(formulas.apply(op, *args)))
         if op == "Pow" and last.is_constant and last.size == 1 and last.item() in (2, 3, 4):
             base = args[0].astype(dtypes.accumulator(args[0].dtype))
             multiply = functools.partial(formulas.apply, "Mul")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from legato.ir import dtypes
@@ -14,7 +15,7 @@ from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.loops import Loop, Recipe, merged, transposition
 from legato.runtime.planning.short_loops import SHORT_LOOP, widened
-from legato.runtime.planning.tasks import Task
+from legato.runtime.planning.tasks import Sharing, Task
 from legato.runtime.planning.views import Buffer, Level, NoView, Place, View
 from legato.runtime.sizes import Size, typical
 from legato.runtime.weights import Share
@@ -80,6 +81,12 @@ class Worklist:
         loops = recipe.loops()
         view, strides = views.laid_out(formula.dtype, len(formula.shape), loops)
         self.add_loop(Loop(recipe, view.place, merged(_with_target(loops, strides))))
+        return view
+
+    def store_here(self, formula: Formula) -> View:
+        """By a task that no schedule makes earlier, and so neither what follows from it."""
+        view = self.store(formula)
+        self.tasks[-1] = replace(self.tasks[-1], kind="late loop", sharing=Sharing(follows=False))
         return view
 
     def copy(self, formula: Formula, order: Sequence[int] | None = None) -> View:

@@ -67,7 +67,7 @@ def test_attention_needs_memory_in_proportion_to_its_length(backward, wanted):
     arenas = []
     for length in (1024, 2048):
         session.run(wanted, {x.name: noise(2, 2, length, 16) for x in session.get_inputs()})
-        arenas.append(session.program.resources.memory._arena.size)
+        arenas.append(session.program.resources.memory.arena_bytes)
     short, long = arenas
     assert long <= 2.1 * short
     assert long < 2048 * 2048 * 4  # the scores of a single head

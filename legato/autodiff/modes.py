@@ -1,0 +1,122 @@
+"""Forward mode and Jacobians. Both are made of the backward pass, which is linear in its seeds.
+
+Differentiating it by those seeds gives the tangents. Mapping either direction over the rows of an
+identity matrix gives the Jacobian.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from legato.autodiff.nested import pull_back
+from legato.autodiff.options import SUFFIX, StepOptions
+from legato.autodiff.per_sample import PerSample
+from legato.autodiff.selection import Named
+from legato.autodiff.step import Step
+from legato.convert.vmap.mapper import vmap
+from legato.errors import UnsupportedError
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims, limits
+from legato.ir.graph import needed
+
+_USUAL_SIZE = 2  # of a symbolic axis, as far as choosing a direction goes
+
+
+def step_for(module: Module, options: StepOptions) -> Step:
+    if options.per_sample:
+        return PerSample(module, options)
+    return {"forward": ForwardMode, "jacobian": Jacobian}.get(options.mode, Step)(module, options)
+
+
+def tangent_suffix(options: StepOptions) -> str:
+    return "_tangent" if options.suffix == SUFFIX else options.suffix
+
+
+class _Linearized(Step):
+    """Its backward pass starts from placeholders, and is emitted again for any real seeds."""
+
+    def _seeds(self, results: Named) -> list[tuple[Tensor, Tensor]]:
+        g, self.results = self.g, results
+        self._placeholders = [g.watch(g.zeros_like(y)) for y in results.values()]
+        self._start = len(g.nodes)
+        return list(zip(results.values(), self._placeholders))
+
+    def _linear(self) -> Graph:
+        g = self.g
+        gradients = [
+            self.gradients[name] if name in self.gradients else g.zeros_like(x)
+            for name, x in self.variables.items()
+        ]
+        nodes = needed(g.nodes[self._start :], gradients)[0]
+        return Graph(self._placeholders, [Output(None, dx) for dx in gradients], nodes)
+
+    def _backward(self, linear: Graph, seeds: Sequence[Tensor]) -> list[Tensor]:
+        return self.g.replay(linear, dict(zip(linear.inputs, seeds)))
+
+    def _forward(self, linear: Graph, tangents: Sequence[Tensor]) -> list[Tensor]:
+        g = self.g
+        g.varying.clear()  # now only the seeds vary
+        zeros = list(map(g.zeros_like, self.results.values()))
+        return pull_back(g, lambda *seeds: self._backward(linear, seeds), zeros, tangents)
+
+
+class ForwardMode(_Linearized):
+    def _derivatives(self) -> list[Output]:
+        g, claim = self.g, self.names.claim
+        suffix = tangent_suffix(self.options)
+        for name in self.results.keys() & self.variables.keys():
+            raise UnsupportedError(f"'{name}' is in both --of and --wrt, so its tangent is given")
+        given = [
+            g.input(claim(name + suffix), x.dtype, x.shape) for name, x in self.variables.items()
+        ]
+        tangents = self._forward(self._linear(), given)
+        return [Output(claim(name + suffix), dy) for name, dy in zip(self.results, tangents)]
+
+
+class Jacobian(_Linearized):
+    def _derivatives(self) -> list[Output]:
+        g, linear = self.g, self._linear()
+        ys, xs = list(self.results.values()), list(self.variables.values())
+        self._require_room(ys, xs)
+        is_forward = _usual(sum(x.size for x in xs)) < _usual(sum(y.size for y in ys))
+        near, direction = (xs, self._forward) if is_forward else (ys, self._backward)
+        with g.on_behalf_of("jacobian"):
+            starts = list(itertools.accumulate((x.size for x in near), initial=0))
+            basis = [self._identity(x, start, starts[-1]) for x, start in zip(near, starts)]
+            stacks = vmap(g, lambda *rows: direction(linear, rows), basis)
+            outputs = []
+            for (i, (y_name, y)), (j, (x_name, x)) in itertools.product(
+                enumerate(self.results.items()), enumerate(self.variables.items())
+            ):
+                if is_forward:
+                    block = g.moveaxis(g.narrow(stacks[i], 0, starts[j], x.size), 0, -1)
+                else:
+                    block = g.narrow(stacks[j], 0, starts[i], y.size)
+                block = block.reshape(*y.shape, *x.shape).astype(x.dtype)
+                outputs.append(Output(self.names.claim(f"{y_name}_wrt_{x_name}"), block))
+        return outputs
+
+    def _identity(self, x: Tensor, start: Dim, count: Dim) -> Tensor:
+        """The columns of an identity matrix that belong to `x`, each row in its shape."""
+        g = self.g
+        ones = g.equal(g.iota((count, 1), 0), g.arange(x.size) + start)
+        return ones.astype(x.dtype).reshape(count, *x.shape)
+
+    @staticmethod
+    def _require_room(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+        rows, columns = (_at(sum(x.size for x in each), 1) for each in (ys, xs))
+        size = rows * columns * max(x.dtype.itemsize for x in xs)
+        if size > limits.memory_limit():
+            raise UnsupportedError(
+                f"the Jacobian would have at least {rows:,} by {columns:,} elements, or "
+                f"{size / 2**30:,.1f} GiB, which is more than the memory; narrow --of or --wrt, or "
+                "take one direction at a time by --mode forward or reverse"
+            )
+
+
+def _at(size: Dim, each: int) -> int:
+    """With every symbol at one value."""
+    atoms = size.atoms if isinstance(size, dims.Expr) else ()
+    return int(dims.substituted(size, dict.fromkeys(atoms, each)))
+
+
+def _usual(size: Dim) -> int:
+    return _at(size, _USUAL_SIZE)

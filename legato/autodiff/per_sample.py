@@ -1,0 +1,122 @@
+"""Each sample's own gradient: the step for a batch of one, mapped over the batch."""
+
+import copy
+import warnings
+from dataclasses import replace
+
+from legato.autodiff.mixing import require_apart
+from legato.autodiff.options import StepOptions
+from legato.autodiff.step import Step
+from legato.autodiff.terms import read_terms
+from legato.convert.vmap.mapper import Mapper
+from legato.convert.vmap.rules import Sampled
+from legato.errors import LegatoError, LegatoWarning, UnsupportedError
+from legato.ir import Graph, Module, Output, Tensor, dims
+from legato.ir.dims import Expr
+from legato.ir.graph import needed
+
+
+class PerSample(Step):
+    """The loss and the model's outputs are those of the whole batch, and share the forward pass."""
+
+    def __init__(self, module: Module, options: StepOptions) -> None:
+        self._batched, self._count = _with_one_batch_size(module)
+        if any(term.name == "contrastive" for term in read_terms(options)):
+            raise UnsupportedError("--loss contrastive mixes the samples of a batch")
+        super().__init__(self._batched, options)
+        self.module = module
+        scored = self.g.finish([Output(None, y) for y in self.scored.values()])
+        require_apart(module, scored, self._count)
+
+    def _derivatives(self) -> list[Output]:
+        g, single = self.g, self._for_one_sample()
+        dxs = [
+            single.gradients[name] if name in single.gradients else single.g.zeros_like(x)
+            for name, x in single.variables.items()
+        ]
+        graph = single.g.finish([Output(None, y) for y in (*dxs, *single.scored.values())])
+        results = Mapper(g, self._count).whole(graph, self._given(graph))
+        self._merged = {
+            y: self._without_one(result, single.scored[name], y)
+            for (name, y), result in zip(self.scored.items(), results[len(dxs) :])
+        }
+        return [
+            Output(self.names.claim(name + self.options.suffix), self._without_one(dx, one, x))
+            for (name, x), one, dx in zip(
+                self.variables.items(), single.variables.values(), results
+            )
+        ]
+
+    def _for_one_sample(self) -> Step:
+        twins = {x: copy.copy(x) for x in self._batched.graph.inputs if self._axis(x) is not None}
+        for x in twins.values():
+            x.known_shape = tuple(1 if n == self._count else n for n in x.shape)
+        module = replace(self.module, graph=self._batched.graph.substituted(twins))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", LegatoWarning)  # they have been given
+            return Step(module, replace(self.options, wrt=list(self.variables)), in_parts=True)
+
+    def _axis(self, x: Tensor) -> int | None:
+        return x.shape.index(self._count) if self._count in (x.known_shape or ()) else None
+
+    @property
+    def batch_axes(self) -> dict[str, int]:
+        """Of the inputs that hold samples. Labels have them first, even where no shape shows it."""
+        given = {x.name for x in self.module.graph.inputs}
+        axes = {}
+        for x in self.g.inputs:
+            is_labels = x.name not in given and x.default is None
+            if (axis := self._axis(x)) is not None or is_labels:
+                axes[str(x.name)] = axis or 0
+        return axes
+
+    def _given(self, graph: Graph) -> dict[Tensor, Sampled]:
+        """The inputs and weights of the step for one sample, from those of the batch."""
+        g, axes = self.g, self.batch_axes
+        own = {x.name: x for x in (*g.inputs, *g.initializers) if x.name}
+        given = {x: Sampled(own[x.name], False) for x in graph.initializers if x.name in own}
+        for x in graph.inputs:
+            if x.name in axes:
+                axis = axes[x.name]
+                given[x] = Sampled(g.unsqueeze(g.moveaxis(own[x.name], axis, 0), axis + 1), True)
+            elif x.name in own:
+                given[x] = Sampled(own[x.name], False)
+            elif x.is_float:  # a step in parts asks for its share of the loss
+                given[x] = Sampled(g.const(1, x.dtype), False)
+            else:  # and for its position, so as to get the whole batch's dropout masks
+                given[x] = Sampled(g.arange(self._count), True)
+        return given
+
+    def _without_one(self, stack: Tensor, one: Tensor, whole: Tensor) -> Tensor:
+        """Where `whole` has the batch, drop the axis of size 1 that each sample has for it."""
+        pairs = enumerate(zip(one.shape, whole.shape))
+        axis = next((axis for axis, (n, m) in pairs if n == 1 != m), None)
+        return stack if axis is None else self.g.squeeze(stack, axis + 1)
+
+    def _graph(self, outputs: list[Output]) -> Graph:
+        """With the mapped forward pass first, and in the place of the batch's own."""
+        merged = {y: twin for y, twin in self._merged.items() if y.shape[:1] == (self._count,)}
+        graph = super()._graph([*outputs, *(Output(None, y) for y in merged.values())])
+        first = dict.fromkeys(needed(graph.nodes, merged.values())[0])
+        rest = [node for node in graph.nodes if node not in first]
+        graph = replace(graph, outputs=outputs, nodes=rest).substituted(merged)
+        return replace(graph, nodes=[*first, *graph.nodes]).pruned()
+
+
+def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
+    """The batch is the first input's first axis, and any other first axis that has no name."""
+    fed = [x for x in module.graph.inputs if x.default is None and x.known_shape]
+    if not fed:
+        raise LegatoError("--per-sample needs an input with a batch as its first axis")
+    count = fed[0].shape[0]
+    if not isinstance(count, Expr):
+        remedy = f"free it first by `convert --free {fed[0].name}:0`"
+        raise UnsupportedError(f"--per-sample needs a symbolic batch, not one of {count}; {remedy}")
+    twins = {x: copy.copy(x) for x in fed if _is_unnamed(x.shape[0])}
+    for x in twins.values():
+        x.known_shape = dims.replaced(x.shape, 0, count)
+    return replace(module, graph=module.graph.substituted(twins)), count
+
+
+def _is_unnamed(size: dims.Dim) -> bool:
+    return isinstance(size, Expr) and size.symbol is not None and size.symbol.kind == "unknown"

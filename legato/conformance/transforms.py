@@ -1,0 +1,111 @@
+"""`--check` of a mapped model, a tangent, a Jacobian or per-sample gradients.
+
+Each is held to what it was derived from: the model on one sample, or plain reverse mode.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from legato.autodiff.modes import tangent_suffix
+from legato.autodiff.step import Step
+from legato.conformance.cutting import Piece, with_names
+from legato.conformance.difference import Difference, Tolerance, difference
+from legato.conformance.engines import Runtime
+from legato.conformance.randomness import random_nodes
+from legato.conformance.report import Report, Trial
+from legato.errors import LegatoWarning
+from legato.frontends.arrays import Arrays
+from legato.ir import Module, dtypes
+from legato.ir.feeds import cast_to_input
+
+_SUFFIX = ".reverse"
+
+
+def check_slices(
+    report: Report, mapped: Module, source: Module, names: Sequence[str], feeds: Arrays
+) -> None:
+    if _is_random(report, source, feeds):
+        return
+    got, found = Runtime().run(mapped, feeds), []
+    tolerance = Tolerance(precision=_coarsest(mapped))
+    inputs = {x.name: x for x in source.graph.inputs}
+    for index in range(len(feeds[names[0]])):
+        sample = feeds | {name: np.asarray(feeds[name][index]) for name in names}
+        sample = {name: cast_to_input(inputs[name], x) for name, x in sample.items()}
+        for name, y in Runtime().run(source, sample).items():
+            found.append(difference(f"{name}[{index}]", got[name][index], y, tolerance, mixed=True))
+    _add(report, "each slice, against the model on that sample", found)
+
+
+def check_mode(report: Report, step: Step, written: Module, feeds: Arrays) -> None:
+    options = step.options
+    if options.training or _is_random(report, written, feeds):
+        return
+    plain = replace(options, mode="reverse", per_sample=False, wrt=list(step.variables))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LegatoWarning)  # they have been given
+        reverse = Step(step.module, replace(plain, suffix=_SUFFIX, recompute=False)).whole()
+    got = Runtime().run(written, feeds)
+    compare = _per_sample if options.per_sample else _along_seeds
+    tolerance = Tolerance(precision=_coarsest(written))
+    found = [
+        difference(name, np.asarray(ours, np.asarray(theirs).dtype), theirs, tolerance)
+        for name, ours, theirs in compare(step, reverse, feeds, got)
+    ]
+    _add(report, "against reverse mode", found)
+
+
+def _run(reverse: Module, feeds: Arrays) -> Arrays:
+    names = {x.name for x in reverse.graph.inputs}
+    return Runtime().run(reverse, {name: x for name, x in feeds.items() if name in names})
+
+
+def _along_seeds(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Iterator[Any]:
+    """Random seeds times the tangents, or times the Jacobian, give what the gradients do."""
+    random, suffix = np.random.default_rng(0), tangent_suffix(step.options)
+    first, ranks = next(iter(step.variables)), {name: y.rank for name, y in step.results.items()}
+    is_forward, seeds = step.options.mode == "forward", {}
+    for name, rank in ranks.items():
+        like = got[name + suffix] if is_forward else got[f"{name}_wrt_{first}"]
+        drawn = random.standard_normal(like.shape[:rank]) if rank else 1
+        seeds[name] = np.asarray(drawn, step.results[name].dtype)
+    back = _run(reverse, feeds | {name + _SUFFIX: seed for name, seed in seeds.items()})
+    if is_forward:
+        terms = [back[x + _SUFFIX].astype(float) * feeds[x + suffix] for x in step.variables]
+        along = sum(np.sum(seed.astype(float) * got[y + suffix]) for y, seed in seeds.items())
+        scale = np.sqrt(sum(np.sum(term**2) for term in terms))  # in case the terms cancel
+        yield "tangents", np.float32([along, scale]), np.float32([sum(map(np.sum, terms)), scale])
+        return
+    for x in step.variables:
+        rows = (np.tensordot(seeds[y].astype(float), got[f"{y}_wrt_{x}"], ranks[y]) for y in seeds)
+        yield f"Jacobian by {x}", sum(rows), back[x + _SUFFIX]
+
+
+def _per_sample(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Iterator[Any]:
+    suffix = step.options.suffix
+    for index in range(len(got[next(iter(step.variables)) + suffix])):
+        sample = {name: feeds[name].take([index], axis) for name, axis in step.batch_axes.items()}
+        back = _run(reverse, feeds | sample)
+        for x in step.variables:
+            own = got[x + suffix][index]
+            yield f"{x}{suffix}[{index}]", own, back[x + _SUFFIX].reshape(own.shape)
+
+
+def _is_random(report: Report, module: Module, feeds: Arrays) -> bool:
+    for node in random_nodes(Piece(with_names(module), feeds)):
+        report.notes.append(f"it was not compared with its source, since {node.label} is random")
+        return True
+    return False
+
+
+def _coarsest(module: Module) -> dtypes.DType:
+    found = {y.known_dtype for node in module.graph.walk() for y in node.results()}
+    return next((x for x in (dtypes.BFLOAT16, dtypes.FLOAT16) if x in found), dtypes.FLOAT32)
+
+
+def _add(report: Report, title: str, found: list[Difference]) -> None:
+    report.trials.append(Trial(title, found, all(each.agrees for each in found)))
