@@ -153,6 +153,9 @@ def slice_(
     if not starts.is_static or (axes is not None and axes.value is None):
         return _unknown(x.rank)
     indices = distinct_axes(range(starts.size) if axes is None else axes.ints(), x.rank)
+    lengths = {x.size for x in (starts, ends, axes, steps) if x is not None and x.is_static}
+    if len(lengths) > 1:
+        raise ModelError("its starts, ends, axes and steps differ in length")
     try:
         strides = (1,) * len(indices) if steps is None else steps.ints()
         for axis, *bounds in zip(indices, starts.dims(), ends.dims(), strides, strict=True):

@@ -99,7 +99,8 @@ def test_a_model_that_mixes_samples_is_refused_by_node(mixing):
 
 def deep(layers=36, width=64):
     lines = (
-        f"a{i} = MatMul(h{i}, w{i}) b{i} = Tanh(a{i}) c{i} = Dropout(b{i}) h{i + 1} = Add(h{i}, c{i})"
+        f"a{i} = MatMul(h{i}, w{i}) b{i} = Tanh(a{i}) "
+        f"c{i} = Dropout(b{i}) h{i + 1} = Add(h{i}, c{i})"
         for i in range(layers)
     )
     weights = {f"w{i}": noise(width, width, seed=i) / width for i in range(layers)}
