@@ -78,7 +78,8 @@ def _along_seeds(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Iter
         terms = [back[x + _SUFFIX].astype(float) * feeds[x + suffix] for x in step.variables]
         along = sum(np.sum(seed.astype(float) * got[y + suffix]) for y, seed in seeds.items())
         scale = np.sqrt(sum(np.sum(term**2) for term in terms))  # in case the terms cancel
-        yield "tangents", np.float32([along, scale]), np.float32([sum(map(np.sum, terms)), scale])
+        expected = np.array([sum(map(np.sum, terms)), scale], np.float32)
+        yield "tangents", np.array([along, scale]), expected
         return
     for x in step.variables:
         rows = (np.tensordot(seeds[y].astype(float), got[f"{y}_wrt_{x}"], ranks[y]) for y in seeds)

@@ -84,9 +84,13 @@ def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: A
     if not check:
         return done
     if how["vmap"]:  # the steps around it have checks of their own
-        alone = source.convert(
-            **how | {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
-        )
+        unmapped: dict[str, Any] = how | {
+            "vmap": None,
+            "dtype": None,
+            "io_dtype": False,
+            "keep": None,
+        }
+        alone = source.convert(**unmapped)
         names = [how["rename"].get(name, name) for name in how["vmap"]]
         samples = samples and _as_written(samples, how["rename"], result)
         return checked(done, out, alone, inputs=samples, vmap=names)

@@ -38,7 +38,9 @@ def with_samples(module: Module, names: Sequence[str]) -> Module:
 
 def _free_name(module: Module) -> str:
     graph = module.graph
-    declared = (x.declared for x in (*graph.inputs, *graph.outputs) if x.declared)
+    declared = filter(
+        None, [x.declared for x in graph.inputs] + [y.declared for y in graph.outputs]
+    )
     taken = {dim.dim_param for info in declared for dim in info.type.tensor_type.shape.dim}
     numbered = (f"{_NAMES[-1]}_{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain(_NAMES, numbered) if name not in taken)

@@ -145,7 +145,7 @@ class Mapper:
 
     def _loop(self, node: Node, operands: list[Any], read: Any) -> list[Sampled]:
         g, body = self.g, node.attrs["body"]
-        limit, going, *initial = [*operands, None, None][: max(len(operands), 2)]
+        (limit, going), initial = [*operands, None, None][:2], operands[2:]
         flags = [x.is_mapped for x in initial]
 
         def step(counter: Tensor, condition: Tensor, *state: Tensor) -> list[Sampled]:
