@@ -57,7 +57,7 @@ def test_control_flow_and_shapes_that_differ_by_sample(text, loops):
 
 
 def test_what_is_batched_stays_itself_and_what_is_shared_is_computed_once():
-    text = """(float[1, 2, 5, 5] x, float[4, 2, 3, 3] w) 
+    text = """(float[1, 2, 5, 5] x, float[4, 2, 3, 3] w)
         => (float[1, 4, 3, 3] y, float[4, 2, 3, 3] s) {
         s = Softsign(w)
         sums = Conv(x, s)
