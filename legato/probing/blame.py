@@ -12,6 +12,12 @@ from legato.ir import Module, Node, Output, Tensor, dtypes
 from legato.legalize.targets.forms import Form, form_of, is_derived
 from legato.probing.evidence import Failure
 
+# The forms that read a weight transposed, where that leaves its shape as it is.
+_TRANSPOSING = {
+    "Gemm": frozenset({"transB:set", "B.constant", "B.square"}),
+    "ConvTranspose": frozenset({"W.constant", "equal-channels"}),
+}
+
 
 class Blame(NamedTuple):
     node: Node
@@ -54,8 +60,8 @@ def sharers(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
         form = form_of(other)
         if "all-constant" in form:
             yield other.op, frozenset({"all-constant"})
-        elif (transposing := frozenset({"transB:set", "B.constant", "B.square"})) <= form:
-            yield other.op, transposing
+        elif other.op in _TRANSPOSING and _TRANSPOSING[other.op] <= form:
+            yield other.op, _TRANSPOSING[other.op]
 
 
 def _is_visible(y: Tensor) -> bool:

@@ -51,6 +51,10 @@ def _chain(tag: str, nodes: str, *inputs: object) -> Within:
 CHAINS = [
     _chain("tied-weight", """a = MatMul(x0, x1) b = Tanh(a) t = Transpose(x1) y0 = MatMul(b, t)""",
            X, WEIGHT),
+    *(_chain(f"tied-filters-{stride}", f"""a = Conv <strides = [{stride}, {stride}]> (x0, x1)
+             y0 = ConvTranspose <strides = [{stride}, {stride}]> (a, x1)""",
+             floats("n", 2, "h", "w"),
+             _RANDOM.standard_normal((2, 2, 3, 3), np.float32)) for stride in (1, 2)),
     _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
     _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,
            VECTOR),

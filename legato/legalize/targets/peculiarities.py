@@ -116,7 +116,10 @@ _WINDOW: Conditions = {
     "same-padding": lambda node: node.attrs.get("auto_pad", "").startswith("SAME"),
     "stride-over-kernel": _has_gaps,
 }
-_CONV: Conditions = _WINDOW | {"depthwise": _is_depthwise}
+_CONV: Conditions = _WINDOW | {
+    "depthwise": _is_depthwise,
+    "equal-channels": lambda node: len(set(_shape(node, 1)[:2])) == 1,
+}
 _POOL: Conditions = _WINDOW | {"pads-reach-kernel": _pads_beyond_kernel}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 PECULIARITIES: dict[str, Conditions] = {
