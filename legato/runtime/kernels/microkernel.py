@@ -18,11 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum
+from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum, where
 from legato.runtime.kernels import dots, finish
 
 HEIGHT = 6  # rows in a block of registers
-_HEIGHTS = (HEIGHT, 2, 1)  # the lower ones take the remainder
+_HEIGHTS = (HEIGHT, 4, 2, 1)  # the lower ones take the remainder
 
 
 class Left(NamedTuple):
@@ -74,11 +74,13 @@ def multiply_panel(
     lanes, steps = cpu.lanes(dtype), (rows + HEIGHT - 1) // HEIGHT * b.depth
     pace = minimum((length + steps - 1) // steps, cpu.CACHE_LINE // dtype.itemsize)
     row, fetched = k.variable(0), k.variable(0)
+    tall = where(rows % HEIGHT == 2, rows - 8, rows)  # two blocks of 4 are quicker than 6 and 2
     multiply = k.function(_multiply_block)
     for vectors in range(1, panel_width(dtype) // lanes + 1):
         with k.when((b.columns + lanes - 1) // lanes == vectors):
             for height in _HEIGHTS:
-                for i in k.range(row.value, rows - height + 1, height):
+                stop = tall if height == HEIGHT else rows
+                for i in k.range(row.value, stop - height + 1, height):
                     left, target = a._replace(rows=a.rows + i), c._replace(rows=c.rows + i)
                     block = Block(element, height, vectors)
                     multiply(k, block, left, b, target, ahead + fetched.value, pace)
