@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 def legalize(
     model: Path, out: Path | None, inputs: Sequence[str], dry_run: bool, check: bool, **flags: Any
 ) -> Result:
-    """Rewrite what an engine or a device cannot run."""
+    """Rewrite the ops that a target lacks."""
     import legato
     from legato.frontends.atomic import require_unread, require_writable
 
