@@ -30,7 +30,7 @@ class Size(NamedTuple):
     rate: float
 
 
-CLASSIFIER, LORA = Size(1024, 16, 5e-5), Size(256, 8, 1e-3)
+CLASSIFIER, LORA = Size(512, 16, 5e-5), Size(128, 8, 1e-3)
 Job = Callable[[], list[float]]  # it returns each step's loss
 
 

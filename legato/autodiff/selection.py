@@ -76,7 +76,7 @@ def choose_variables(
     graph: Graph, named: Named, of: Named, options: StepOptions, quantized: Named | None = None
 ) -> Named:
     """What `--wrt` and `--freeze` leave. Training counts its `quantized` weights in."""
-    weights = trainable(graph, named, of.values()) | (quantized or {})
+    weights = trainable(graph, named, of.values(), quantized or {})
     aliases = find_aliases(graph, weights) if options.wrt or options.freeze else {}
     if listed(options.wrt):
         chosen = matching("--wrt", named, options.wrt, aliases, bool(options.optimizer))
@@ -126,7 +126,8 @@ def answers_to(pattern: str, names: set[str]) -> bool:
     return pattern in names or any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
-def trainable(graph: Graph, named: Named, results: Iterable[Tensor]) -> Named:
+def trainable(graph: Graph, named: Named, results: Iterable[Tensor], quantized: Named) -> Named:
+    """Constant nodes count in a model that has no other weights, a new head aside."""
     reached = _sources(graph.nodes, results)
 
     def weights(stored: Iterable[tuple[Tensor, np.ndarray | None]]) -> Named:
@@ -141,7 +142,9 @@ def trainable(graph: Graph, named: Named, results: Iterable[Tensor]) -> Named:
         (x, x.value) for x in graph.initializers
     ]
     constants = ((node.output, node.output.value) for node in graph.nodes if node.op == "Constant")
-    return weights(initializers) or weights(constants)
+    found = weights(initializers) | quantized
+    has_own = any(x.node is None and not name.startswith("head.") for name, x in found.items())
+    return found if has_own else weights(constants) | found
 
 
 def _sources(nodes: Sequence[Node], results: Iterable[Tensor]) -> set[Tensor]:

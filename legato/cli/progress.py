@@ -32,8 +32,8 @@ class Display(Observer):
         status = f"loss {sum(losses) / len(losses):.4g}"
         if times[-1] > times[0]:
             status += f"  {sum(counts[1:]) / (times[-1] - times[0]):,.1f} samples/s"
-        if self.bar.disable and times[-1] - self.last_line > _QUIET:
-            left = (steps - done) * (times[-1] - times[0]) / max(1, len(times) - 1)
+        if self.bar.disable and len(times) > 1 and times[-1] - self.last_line > _QUIET:
+            left = (steps - done) * (times[-1] - times[0]) / (len(times) - 1)
             self.note(f"step {done}/{steps}: {status}  {timedelta(seconds=round(left))} left")
         if not self.bar.task_ids:
             self.bar.add_task(status, total=steps, completed=done)

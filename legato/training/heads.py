@@ -36,6 +36,11 @@ def at_written_opset(module: Module) -> Module:
     return carry_out(module, plan(module, find_target("onnx"), schemas.OLDEST_WRITTEN))[0]
 
 
+def attachment(model: Typed, features: str | None) -> Tensor:
+    """The typed tensor that a head would read."""
+    return model.twins[_find_features(model, features).x]
+
+
 def with_head(model: Typed, how: Adaptation, width: int, seed: int) -> tuple[Module, str]:
     """The model with a new first output, and what was done, in words."""
     module = model.module
@@ -94,11 +99,10 @@ def _find_features(model: Typed, name: str | None) -> _Features:
         raise LegatoError(str(error).replace("--of", "--features")) from None
     if others or found not in named:
         raise LegatoError(f"--features '{name}' must name one tensor of the main graph")
-    last = _last_layer(layers, model, named[next(iter(model.results())) if name else found])
-    if name is not None:
-        is_before = last is not None and last.replaced is not None
-        return _Features(named[found], last.replaced if last and is_before else None)
-    return last or _Features(named[found])
+    last = _last_layer(layers, model, named[next(iter(model.results()))])
+    if name is None:
+        return last or _Features(named[found])
+    return _Features(named[found], None if last is None else last.replaced)
 
 
 def _last_layer(layers: Layers, model: Typed, output: Tensor) -> _Features | None:

@@ -16,10 +16,13 @@ from legato.training import heads, metadata
 from legato.training.data.dataset import LABELS, Batch, Dataset, Reading, chunks
 from legato.training.data.opening import Data, Source, column_roles, open_data, title
 from legato.training.data.streams import Stream
-from legato.training.objective import Objective
+from legato.training.data.tokens import role
+from legato.training.objective import Objective, takes_teacher
 from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
 from legato.training.teacher import Teacher
 from legato.training.typed import Typed
+
+_MOST_UNSEEN_CLASSES = 100_000  # that a head may have beyond the number of samples
 
 
 class Job:
@@ -36,61 +39,74 @@ class Job:
         teacher: Module | None,
         threads: int,
     ) -> None:
-        self.source, self.options, self.threads = module, options, threads
+        self.source, self.teacher_module = module, teacher
+        self.options, self.threads = options, threads
         self.model = Typed(heads.at_written_opset(module) if how.head else module)
         terms = read_terms(options)
-        stored = metadata.stored_preprocessing(module)
-        head = how.head or (None if options.of else stored.get("head"))
-        is_default = not terms and teacher is None
-        self._reading = Reading(
-            self.model,
-            self._needed_inputs(terms, how),
-            path,
-            column_roles(data_options.columns),
-            None if data_options.tokenizer is None else Path(data_options.tokenizer),
-            data_options.max_length,
-            stored,
-            None if how.head else metadata.stored_classes(module, path),
-            head,
-            in_pairs=any(t.name == "contrastive" for t in terms)
-            or (is_default and head == "embed"),
-            has_labels=not terms or any(map(_reads_labels, terms)),
-        )
+        reading = self._first_reading(path, terms, how, data_options)
         with about(title(source, "data")):
-            self.data = open_data(source, self._reading)
+            self.data = open_data(source, reading)
             first = self.data.first
-            self.classes, self.notes = first.classes, list(first.notes)
-            width = self._head_width(str(how.head)) if how.head else 0
+            self.classes, self.notes = first.classes or reading.classes, list(first.notes)
+            width = self._head_width(how.head) if how.head else 0
         if how.head:
             module, note = heads.with_head(self.model, how, width, options.seed)
             self.model = Typed(module)
             self.notes.append(note)
-        self.objective = Objective(self.model, options, terms, first, head, teacher is not None)
+        self.objective = Objective(
+            self.model, options, terms, first, reading.head, teacher is not None
+        )
         with about(title(source, "data")):
             self._require_fitting_classes()
             self._bind(self.data)
-        preprocessing = stored | first.preprocessing | ({"head": how.head} if how.head else {})
-        self._reading = replace(
-            self._reading,
-            classes=self.classes or self._reading.classes,
-            preprocessing=preprocessing,
-        )
-        self.model.module = metadata.with_metadata(
-            self.model.module, self.classes, preprocessing, how.head is not None
-        )
-        self.has_new_classes = self.classes is not None and not how.head
-        self.has_new_classes &= metadata.stored_classes(module, path) is None
-        self.classes = self._reading.classes
         taught = [goal for goal in self.objective.goals if goal.is_taught]
-        self.teacher_module = teacher
         self.teacher = None if teacher is None else Teacher(teacher, taught, threads)
+
+        self.has_new_classes = self.classes != reading.classes
+        preprocessing = {**reading.preprocessing, **first.preprocessing}
+        preprocessing |= {"head": how.head} if how.head else {}
+        self._reading = replace(reading, classes=self.classes, preprocessing=preprocessing)
+        named = self.classes if how.head else first.classes
+        self.model.module = metadata.with_metadata(
+            self.model.module, named, preprocessing, is_new_head=how.head is not None
+        )
+
+    def _first_reading(
+        self, path: Path | None, terms: list[Term], how: Adaptation, given: DataOptions
+    ) -> Reading:
+        stored = metadata.stored_preprocessing(self.source)
+        head = how.head or (None if self.options.of else stored.get("head"))
+        is_taught = self.teacher_module is not None
+        if terms or is_taught:
+            in_pairs = any(term.name == "contrastive" for term in terms)
+            own = [term for term in terms if not (is_taught and takes_teacher(term))]
+            has_labels = any(map(_reads_labels, own))
+        else:
+            in_pairs, has_labels = head == "embed", head != "embed"
+        return Reading(
+            self.model,
+            self._needed_inputs(terms, how),
+            path,
+            column_roles(given.columns),
+            None if given.tokenizer is None else Path(given.tokenizer),
+            given.max_length,
+            stored,
+            None if how.head else metadata.stored_classes(self.source, path),
+            head,
+            in_pairs,
+            has_labels or how.head in ("classify", "regress"),
+        )
 
     def _needed_inputs(self, terms: list[Term], how: Adaptation) -> list[Tensor]:
         """Batch normalization tracks its statistics off the loss's path too."""
         model, asked = self.model, [term.of or self.options.of for term in terms]
-        if how.head:
+        if how.head and any(asked):
             return model.fed_inputs()
-        ends = [y for of in asked or [self.options.of] for y in model.results(of).values()]
+        if how.head:
+            ends = [heads.attachment(model, how.features)]
+            ends += [x for x in model.fed_inputs() if role(x) == "mask"]
+        else:
+            ends = [y for of in asked or [self.options.of] for y in model.results(of).values()]
         ends += [node.output for node in model.graph.nodes if node.op == "BatchNormalization"]
         used = needed(model.graph.nodes, ends)[1]
         return [x for x in model.fed_inputs() if x in used]
@@ -119,14 +135,15 @@ class Job:
     def _require_fitting_classes(self) -> None:
         goals = (goal for goal in self.objective.goals if goal.term.labels_name == LABELS)
         goal = next((goal for goal in goals if _reads_labels(goal.term)), None)
-        if self.classes is None or goal is None or goal.term.is_own:
+        if self.data.first.classes is None or goal is None or goal.term.is_own:
             return
         is_binary = goal.term.name == "bce-logits" and goal.y.shape[1:] in ((), (1,))
         count = 2 if is_binary else goal.classes
-        if count != len(self.classes) or goal.y.rank > 2:
-            remedy = "; --head classify adds a layer that fits"
-            found = f"its labels name {len(self.classes)} classes ({some(self.classes)})"
-            raise InputError(f"{found}, which do not fit {goal.description}{remedy}")
+        names = self.data.first.classes
+        if count != len(names) or goal.y.rank > 2:
+            found = f"its labels name {len(names)} classes ({some(names)})"
+            remedy = "--head classify adds a layer that does"
+            raise InputError(f"{found}, which do not fit {goal.description}; {remedy}")
 
     def _bind(self, data: Data) -> None:
         for number, piece in enumerate(data.pieces()):
@@ -174,9 +191,6 @@ class Job:
         first = self.data.first
         remedy = f"`legato convert --free {first.inputs[0].name}:0` frees it"
         return f"the model's batch size is fixed at {first.fixed_batch}; {remedy}"
-
-
-_MOST_UNSEEN_CLASSES = 100_000
 
 
 def _reads_labels(term: Term) -> bool:

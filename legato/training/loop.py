@@ -118,9 +118,9 @@ class Run:
         notes = [
             *job.notes,
             f"loss: {plan.objective}",
-            f"training {plan.summary(plan.trained)}",
+            f"trained: {plan.summary(plan.trained)}",
             f"frozen: {plan.summary(plan.frozen)}",
-            f"optimizer: {job.options.optimizer}, at the rate {self.rates.description}",
+            f"training with {job.options.optimizer}, at the rate {self.rates.description}",
             f"samples: {job.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
             + (f" x {accumulate}" if accumulate > 1 else "")
             + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")

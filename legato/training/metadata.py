@@ -42,7 +42,10 @@ def stored_classes(module: Module, path: Path | None) -> list[str] | None:
             given = node.attrs.get("classlabels_strings") or node.attrs.get("classlabels_int64s")
             return list(map(str, given or ())) or None
     config = beside(path, "config.json")
-    by_number = read_json(config).get("id2label") if config else None
+    try:
+        by_number = read_json(config).get("id2label") if config else None
+    except LegatoError:  # many programs have a file of that name
+        return None
     if isinstance(by_number, dict) and by_number.get("0", "LABEL_0") != "LABEL_0":
         return [str(by_number.get(str(number))) for number in range(len(by_number))]
     return None

@@ -43,8 +43,8 @@ class Goal:
         if self.term.loss.labels is Labels.NONE:
             return None
         dtype, shape = self.term.labels_like(self.y, self.term.axis)
-        wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
-        return Tensor(wide, shape, self.term.labels_name)
+        dtype = dtypes.accumulator(dtype) if self.is_taught else dtype
+        return Tensor(dtype, shape, self.term.labels_name)
 
     def count(self, given: Arrays, samples: int) -> float:
         """What its value on a batch is the mean over, up to a constant factor."""
@@ -69,6 +69,18 @@ class Goal:
                 place = tuple(np.argwhere(bad)[0])
                 found = f"'{name}' holds {chunk[place]} at {data.place(start + place[0])}"
                 raise InputError(f"{found}, which is out of range: {allowed}")
+            if self.term.name == "ctc":
+                self._require_room(chunk, start, data)
+
+    def _require_room(self, symbols: np.ndarray, start: int, data: Dataset) -> None:
+        """A blank must stand between two equal symbols."""
+        frames = data.size_of(self.y.shape[2 if self.term.axis == 1 else 1])
+        is_symbol = symbols > BLANK
+        repeats = (symbols[:, 1:] == symbols[:, :-1]) & is_symbol[:, 1:]
+        needs = is_symbol.sum(1) + repeats.sum(1)
+        if frames is not None and needs.max() > frames:
+            found = f"the labels at {data.place(start + int(needs.argmax()))} need {needs.max()}"
+            raise InputError(f"{found} frames, and there are {frames}")
 
     def _out_of_range(self, labels: np.ndarray, is_float: bool) -> tuple[np.ndarray, str]:
         if self.term.loss.labels is Labels.VALUES:
@@ -97,7 +109,7 @@ class Objective:
     ) -> None:
         self._model, self._options, self._data = model, options, data
         self._has_teacher = has_teacher
-        if has_teacher and not any(map(_takes_teacher, terms)):
+        if has_teacher and not any(map(takes_teacher, terms)):
             terms = [*terms, _built_in("mse" if head in _BY_HEAD else "kl")]
         terms = terms or [_built_in(self._default_loss(head))]
         require_heeded(terms, options)
@@ -105,7 +117,7 @@ class Objective:
         labelled = {
             next(iter(results))
             for term, results in zip(terms, outputs)
-            if term.loss.labels is not Labels.NONE and not (has_teacher and _takes_teacher(term))
+            if term.loss.labels is not Labels.NONE and not (has_teacher and takes_teacher(term))
         }
         self.goals = [
             self._goal(term, results, len(terms) == 1, len(labelled) == 1)
@@ -153,7 +165,7 @@ class Objective:
         if axis is not None and (y.shape[axis] == 1 or y.rank == 1) and term.name != "dice":
             remedy = "use --loss bce-logits for yes or no, or --loss mse for a quantity"
             raise InputError(f"'{name}' has one score a sample, too few for {term.name}; {remedy}")
-        is_taught = self._has_teacher and _takes_teacher(term)
+        is_taught = self._has_teacher and takes_teacher(term)
         labels = f"{output}_labels"
         if is_taught:
             labels, where = f"{output}_teacher_{term.name}", f"{where}, against the teacher"
@@ -215,7 +227,7 @@ def _built_in(name: str) -> Term:
     return Term(name, LOSSES[name])
 
 
-def _takes_teacher(term: Term) -> bool:
+def takes_teacher(term: Term) -> bool:
     return term.loss.labels in (Labels.PROBABILITIES, Labels.VALUES)
 
 

@@ -44,4 +44,4 @@ class Plan:
 
 
 def _kind(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
+    return re.sub(r"(?<![A-Z\d])\d+", "*", name)

@@ -27,7 +27,7 @@ class Trainee:
         self.codes: dict[str, Code] = {}
         counts = quantized.quantized_weights(model.graph, results)
         encoded = {str(x.name): x for x in counts if x.name in model.named}
-        weights = trainable(model.graph, model.named, results.values()) | encoded
+        weights = trainable(model.graph, model.named, results.values(), encoded)
         chosen = choose_variables(model.graph, model.named, results, options, encoded)
         self._aliases = find_aliases(model.graph, weights)
         for pattern in listed(options.freeze):

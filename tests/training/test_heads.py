@@ -89,3 +89,14 @@ def test_moving_statistics_get_a_warning_and_can_be_frozen():
     before, after = stored(classifier()), stored(tuned.to_onnx())
     assert (moved["mean"] != before["mean"]).all()
     assert all((after[name] == before[name]).all() for name in before.keys() - {"w2"})
+
+
+def test_a_backbone_of_constants_is_trained_and_an_input_off_its_path_is_not_needed():
+    text = """g (float[n, 2] x, float[n, 2] target) => (float[n, 2] y, float[n, 2] error) {
+        w = Constant <value = float[2, 2] {1, 2, 3, 4}> ()
+        h = MatMul (x, w)  y = Tanh (h)  error = Sub (y, target)
+    }"""
+    data = {"x": normal(4, 2), "labels": [0, 1, 0, 1]}
+    tuned, history = legato.train(model_of(text), data, head="classify")
+    assert list(history.plan.trained) == ["w", "head.weight", "head.bias"]
+    assert [y.name for y in tuned.to_onnx().graph.output] == ["logits", "y", "error"]

@@ -113,3 +113,12 @@ def test_scikit_learns_outputs_pass_through(tmp_path, width, last):
 def test_bad_settings_are_refused(flags, message):
     with pytest.raises(legato.LegatoError, match=message):
         legato.train(two(), samples(5), **flags)
+
+
+def test_ctc_labels_that_no_alignment_fits_are_named():
+    model = model_of(
+        "g (float[n, t, 4] x) => (float[n, t, 3] y) { y = MatMul (x, w) }", w=normal(4, 3)
+    )
+    data = {"x": normal(2, 3, 4), "labels": [[1, 2, 1], [1, 1, 2]]}
+    with pytest.raises(legato.LegatoError, match="sample 1 need 4 frames, and there are 3"):
+        legato.train(model, data, loss="ctc")

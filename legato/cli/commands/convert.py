@@ -58,7 +58,7 @@ def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
 @options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")
 @check_flag
 def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
-    """Change opset, file format, dimensions, inputs, outputs or precision."""
+    """Change opset, format, dimensions, inputs, outputs or dtype."""
     import legato
     from legato.frontends.atomic import require_unread, require_writable
     from legato.inputs.feeding import read_inputs

@@ -80,11 +80,13 @@ def train(
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
     from legato.api import training
     from legato.cli import progress
+    from legato.training.world import find_world
 
     with progress.display() as shown:
         if out is None or dry_run:
             plan = training.train(model, data, observer=shown, dry_run=True, **flags)[1].plan
-            assert plan is not None
+            if plan is None or find_world().rank:
+                click.get_current_context().exit()
             return Result(plan.to_json(), _listing(plan))
         history = training.train_to_file(model, data, out, checkpoint, observer=shown, **flags)
     if history is None:

@@ -80,6 +80,10 @@ class Dataset:
         """Where the user finds a sample."""
         return f"sample {sample}"
 
+    def size_of(self, dim: Dim) -> int | None:
+        """A size of the model's, if it is fixed or the arrays settle it."""
+        return dim if isinstance(dim, int) else self._sizes.get(dim, ("", None))[1]
+
     def require_labels(self, name: str) -> np.ndarray:
         if name not in self.labels:
             raise InputError(f"it has no '{name}'")

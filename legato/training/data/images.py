@@ -28,11 +28,12 @@ class Images(Dataset):
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
         self._folder, self._x = folder, only_input(reading.inputs, "an image")
         self._is_channels_last, self._channels, size = _layout(self._x)
-        self._files = _image_files(folder)
+        self._files = _image_files(folder, reading.has_labels)
         self.count = len(self._files)
-        names = [file.partition("/")[0] for file in self._files]
-        column = Column("the folder", names, self._files)
-        self.labels[LABELS], self.classes = read_labels(column, reading)
+        if reading.has_labels:
+            names = [file.partition("/")[0] for file in self._files]
+            column = Column("the folder", names, self._files)
+            self.labels[LABELS], self.classes = read_labels(column, reading)
         self._pixels = self._choose_pixels(reading, size)
         self.preprocessing = {"image": asdict(self._pixels)}
         for file in self._files:
@@ -102,7 +103,7 @@ def _layout(x: Tensor) -> tuple[bool, int, Size | None]:
     return is_last, 1 if channels == 1 else 3, size
 
 
-def _image_files(folder: Path) -> list[str]:
+def _image_files(folder: Path, by_class: bool) -> list[str]:
     try:
         from PIL import Image
     except ImportError:
@@ -112,7 +113,7 @@ def _image_files(folder: Path) -> list[str]:
     }
     files, others = list[str](), list[str]()
     for file in sorted(_files_within(folder)):
-        is_image = "/" in file and Path(file).suffix.lower() in readable
+        is_image = ("/" in file or not by_class) and Path(file).suffix.lower() in readable
         (files if is_image else others).append(file)
     if not files:
         raise InputError("it holds neither .npy files, nor images in a subfolder for each class")

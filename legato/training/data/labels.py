@@ -27,8 +27,9 @@ def read_labels(column: Column, reading: Reading) -> tuple[np.ndarray, list[str]
     names = [re.sub(r"^(-?\d+)\.0+$", r"\1", name.strip()) for name in column.texts()]
     classes = reading.classes or _sorted(set(names))
     numbers = {name: number for number, name in enumerate(classes)}
-    if all(map(_WHOLE.fullmatch, names)) and not any(map(NUMBER.fullmatch, classes)):
-        return as_numbers(column), classes
+    are_words = not any(NUMBER.fullmatch(name) or comma_hint(name) for name in classes)
+    if is_numeric and are_words and not numbers.keys() >= set(names):
+        return as_numbers(column), None
     for row, name in enumerate(names):
         if name not in numbers:
             found = f"is '{name}', which is none of the model's classes"

@@ -19,7 +19,7 @@ class Rows(Dataset):
         self.table = table
         if table is not None:
             self.count = len(table.places)
-            if "label" in table.roles and not reading.in_pairs and reading.has_labels:
+            if "label" in table.roles and reading.has_labels:
                 self.labels[LABELS], self.classes = read_labels(table.roles["label"], reading)
             for column in filter(_holds_labels, table.columns.values()):
                 self.labels[column.name] = as_numbers(column)
