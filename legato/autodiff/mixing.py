@@ -1,11 +1,13 @@
 """Whether a model keeps its samples apart, as far as the primitives and their shapes tell."""
 
+from collections.abc import Sequence
+
 from legato.errors import UnsupportedError
 from legato.ir import Graph, Module, Node, Tensor, dims, primitives
-from legato.ir.dims import Dim, Expr
+from legato.ir.dims import Expr, Shape
 from legato.legalize.lowerer import Lowerer
 
-_AXES = {"Gather": 0, "GatherElements": 0, "ScatterElements": 0, "TopK": -1, "Concat": 0}
+_INDEXING = ("Gather", "GatherElements", "ScatterElements", "Concat")
 
 
 def require_apart(module: Module, graph: Graph, count: Expr) -> None:
@@ -37,22 +39,48 @@ def _mixes(y: Tensor, count: Expr) -> bool:
     return having > 1 or (is_known and having == 0)
 
 
-def _works_along(node: Node, sampled: set[Tensor], count: Dim) -> bool:
-    x = (
-        next((x for x in node.inputs if x in sampled), None)
-        if node.op == "Concat"
-        else node.input(0)
-    )
-    if x not in sampled or x is None or count not in (x.known_shape or ()):
+def _works_along(node: Node, sampled: set[Tensor], count: Expr) -> bool:
+    """Whether a node reaches from one sample to another, though its result keeps their axis."""
+    operands = node.inputs if node.op == "Concat" else node.inputs[:1]
+    x = next((x for x in operands if x in sampled), None)
+    if x is None or x.known_shape is None:
         return False
-    if node.op in _AXES:
-        axes = [node.attrs.get("axis", _AXES[node.op])]
-    elif node.op == "CumSum" and node.inputs[1].value is not None:
-        axes = list(node.inputs[1].ints())
-    elif node.op == "Slice" and (given := node.input(3)) is not None and given.value is not None:
-        axes = list(given.ints())
-    elif node.op == "Pad" and node.inputs[1].value is not None:
-        axes = [i % x.rank for i, width in enumerate(node.inputs[1].ints()) if width]
-    else:
+    if node.op == "Reshape":
+        return _moves_batch(x.shape, node.output.known_shape or (), count)
+    if node.op in _INDEXING:  # in a flattened batch, each sample may keep to its own rows
+        return x.shape[node.attrs.get("axis", 0)] == count
+    sizes = (x.shape[axis] for axis in _spanned_axes(node, x))
+    return any(isinstance(n, Expr) and count.atoms <= n.atoms for n in sizes)
+
+
+def _moves_batch(before: Shape, after: Shape, count: Expr) -> bool:
+    """As when a Reshape stands where a Transpose was meant."""
+    if count not in before or count not in after:
         return False
-    return any(x.shape[dims.axis_index(axis, x.rank)] == count for axis in axes)
+    strides = [dims.product(shape[shape.index(count) + 1 :]) for shape in (before, after)]
+    return dims.is_static(strides) and strides[0] != strides[1]
+
+
+def _spanned_axes(node: Node, x: Tensor) -> Sequence[int]:
+    if node.op == "TopK":
+        return [node.attrs.get("axis", -1)]
+    if node.op == "Conv":
+        return [axis for axis in range(2, x.rank) if node.inputs[1].shape[axis] != 1]
+    if node.op == "CumSum" and node.inputs[1].value is not None:
+        return node.inputs[1].ints()
+    if node.op == "Pad" and node.inputs[1].value is not None:
+        return [i % x.rank for i, width in enumerate(node.inputs[1].ints()) if width]
+    return _cut_axes(node, x) if node.op == "Slice" else []
+
+
+def _cut_axes(node: Node, x: Tensor) -> list[int]:
+    """Those that a Slice does not take whole and in order."""
+    starts, axes, steps = node.inputs[1], node.input(3), node.input(4)
+    if not starts.is_static or any(
+        each is not None and each.value is None for each in (axes, steps)
+    ):
+        return []
+    named = range(int(starts.size)) if axes is None else axes.ints()
+    strides = [1] * len(named) if steps is None else steps.ints()
+    kept = node.output.shape
+    return [axis for axis, step in zip(named, strides) if step != 1 or kept[axis] != x.shape[axis]]

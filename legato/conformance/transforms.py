@@ -87,7 +87,9 @@ def _along_seeds(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Iter
 
 
 def _per_sample(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Iterator[Any]:
-    suffix = step.options.suffix
+    suffix, whole = step.options.suffix, _run(reverse, feeds)
+    for y in step.outputs:  # these differ if the samples are mixed in a way that was not found
+        yield y.name, got[y.name], whole[y.name]
     for index in range(len(got[next(iter(step.variables)) + suffix])):
         sample = {name: feeds[name].take([index], axis) for name, axis in step.batch_axes.items()}
         back = _run(reverse, feeds | sample)

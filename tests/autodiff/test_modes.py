@@ -97,6 +97,33 @@ def test_a_model_that_mixes_samples_is_refused_by_node(mixing):
         model.grad(loss="sum", per_sample=True, training=True)
 
 
+def after_a_layer(text):
+    lists = {"zero": [0], "back": [-1], "far": [-(2**63)]}
+    lists |= {"zeros": [0, 0], "ends": [2**63 - 1, 2], "both": [0, 1]}
+    constants = {name: np.array(values) for name, values in lists.items()}
+    text = f"(float[n, 3] x) => (y) {{ h = MatMul(x, w) s = Shape(x) {text} }}"
+    return legato.load(parsed(text, w=noise(3, 3), k=noise(3, 3, 3), first=0, **constants))
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    ["t = Transpose(h) y = Reshape(t, s)",
+     "f = Reshape(h, back) c = CumSum(f, first) y = Reshape(c, s)",
+     "f = Reshape(h, back) c = Slice(f, back, far, zero, back) y = Reshape(c, s)",
+     "t = Transpose(h) u = Unsqueeze(t, zero) y = Conv<pads = [1, 1]>(u, k)"],
+)  # fmt: skip
+def test_mixing_is_found_where_the_batch_was_moved_or_flattened(mixing):
+    with pytest.raises(legato.LegatoError, match="mixes the samples"):
+        after_a_layer(mixing).grad(wrt="w", loss="sum", per_sample=True)
+
+
+@pytest.mark.parametrize("axes", ["", ", both"])
+def test_a_slice_may_name_the_batch_if_it_takes_all_of_it(axes):
+    model, x = after_a_layer(f"y = Slice(h, zeros, ends{axes})"), noise(4, 3)
+    got = by_name(model.grad(loss="sum", per_sample=True), x=x)
+    oracles.assert_close([got["w_grad"]], [x[:, :, None] * np.float32([1, 1, 0])])
+
+
 def deep(layers=36, width=64):
     lines = (
         f"a{i} = MatMul(h{i}, w{i}) b{i} = Tanh(a{i}) "
