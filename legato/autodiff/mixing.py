@@ -12,7 +12,7 @@ _INDEXING = ("Gather", "GatherElements", "ScatterElements", "Concat")
 
 def require_apart(module: Module, graph: Graph, count: Expr) -> None:
     """`count` is the size of the batch."""
-    lowered = _ToPrimitives(module).rebuild(graph)
+    lowered = in_primitives(module, graph)
     sampled = {x for x in lowered.inputs if count in (x.known_shape or ())}
     for node in lowered.walk():
         read = [x for x in node.reads() if x in sampled]
@@ -20,8 +20,14 @@ def require_apart(module: Module, graph: Graph, count: Expr) -> None:
             continue
         sampled.update(node.results(), *(body.inputs[2:] for body in node.subgraphs()))
         if _works_along(node, sampled, count) or any(_mixes(y, count) for y in node.results()):
-            remedy = "so no sample has a gradient of its own"
-            raise UnsupportedError(f"{node.label} mixes the samples of a batch, {remedy}")
+            raise UnsupportedError(
+                f"{node.label} mixes the samples of a batch, so no sample has a gradient of its "
+                "own; the batch is taken to be the first axis of the first input"
+            )
+
+
+def in_primitives(module: Module, graph: Graph) -> Graph:
+    return _ToPrimitives(module).rebuild(graph)
 
 
 class _ToPrimitives(Lowerer):

@@ -4,20 +4,22 @@ import copy
 import warnings
 from dataclasses import replace
 
-from legato.autodiff.mixing import require_apart
+from legato.autodiff.mixing import in_primitives, require_apart
 from legato.autodiff.options import StepOptions
 from legato.autodiff.step import Step
 from legato.autodiff.terms import read_terms
 from legato.convert.vmap.mapper import Mapper
 from legato.convert.vmap.rules import Sampled
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
-from legato.ir import Graph, Module, Output, Tensor, dims
+from legato.ir import Dim, Graph, Module, Output, Tensor
 from legato.ir.dims import Expr
 from legato.ir.graph import needed
 
 
 class PerSample(Step):
     """The loss and the model's outputs are those of the whole batch, and share the forward pass."""
+
+    _count: Expr
 
     def __init__(self, module: Module, options: StepOptions) -> None:
         self._batched, self._count = _with_one_batch_size(module)
@@ -48,10 +50,7 @@ class PerSample(Step):
         ]
 
     def _for_one_sample(self) -> Step:
-        twins = {x: copy.copy(x) for x in self._batched.graph.inputs if self._axis(x) is not None}
-        for x in twins.values():
-            x.known_shape = tuple(1 if n == self._count else n for n in x.shape)
-        module = replace(self.module, graph=self._batched.graph.substituted(twins))
+        module = _resized(self._batched, {self._count: 1})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LegatoWarning)  # they have been given
             return Step(module, replace(self.options, wrt=list(self.variables)), in_parts=True)
@@ -104,7 +103,10 @@ class PerSample(Step):
 
 
 def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
-    """The batch is the first input's first axis, and any other first axis that has no name."""
+    """The batch is the first input's first axis.
+
+    So is any other first axis that has no name, or that the model needs to be as long.
+    """
     fed = [x for x in module.graph.inputs if x.default is None and x.known_shape]
     if not fed:
         raise LegatoError("--per-sample needs an input with a batch as its first axis")
@@ -112,11 +114,31 @@ def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
     if not isinstance(count, Expr):
         remedy = f"free it first by `convert --free {fed[0].name}:0`"
         raise UnsupportedError(f"--per-sample needs a symbolic batch, not one of {count}; {remedy}")
-    twins = {x: copy.copy(x) for x in fed if _is_unnamed(x.shape[0])}
+    for size in dict.fromkeys(x.shape[0] for x in fed if count not in x.shape):
+        if isinstance(size, Expr) and (_is_unnamed(size) or _must_agree(module, count, size)):
+            module = _resized(module, {size: count})
+    return module, count
+
+
+def _is_unnamed(size: Expr) -> bool:
+    return size.symbol is not None and size.symbol.kind == "unknown"
+
+
+def _must_agree(module: Module, a: Expr, b: Expr) -> bool:
+    def is_valid(sizes: dict[Dim, Dim]) -> bool:
+        try:
+            in_primitives(module, _resized(module, sizes).graph)
+        except LegatoError:
+            return False
+        return True
+
+    return not is_valid({a: 11, b: 13}) and is_valid({a: 13, b: 13}) and is_valid({a: 11, b: 11})
+
+
+def _resized(module: Module, sizes: dict[Dim, Dim]) -> Module:
+    """With other sizes in the shapes of its inputs."""
+    inputs = module.graph.inputs
+    twins = {x: copy.copy(x) for x in inputs if not sizes.keys().isdisjoint(x.known_shape or ())}
     for x in twins.values():
-        x.known_shape = dims.replaced(x.shape, 0, count)
-    return replace(module, graph=module.graph.substituted(twins)), count
-
-
-def _is_unnamed(size: dims.Dim) -> bool:
-    return isinstance(size, Expr) and size.symbol is not None and size.symbol.kind == "unknown"
+        x.known_shape = tuple(sizes.get(n, n) for n in x.shape)
+    return replace(module, graph=module.graph.substituted(twins))

@@ -28,6 +28,8 @@ class Step:
     For `in_parts`, see `TrainingMode` and `Terms.total`.
     """
 
+    _count: Dim | None = None  # the size of the batch, if every input must have all of it
+
     @limits.collector_paused()
     def __init__(self, module: Module, options: StepOptions, in_parts: bool = False) -> None:
         terms = read_terms(options)
@@ -106,6 +108,7 @@ class Step:
         """
         fed = (x for x in wrt.values() if x in graph.inputs and x.default is None)
         shared = {n for x in fed for n in x.known_shape or () if not isinstance(n, int)}
+        shared -= {self._count}
         seen, inputs = set(), list(map(copy.copy, graph.inputs))
         for x in inputs:
             for axis, n in enumerate(x.known_shape or ()):

@@ -124,6 +124,30 @@ def test_a_slice_may_name_the_batch_if_it_takes_all_of_it(axes):
     oracles.assert_close([got["w_grad"]], [x[:, :, None] * np.float32([1, 1, 0])])
 
 
+@pytest.mark.parametrize("name", ["n", "m", "?"])
+@pytest.mark.parametrize("wrt", ["w", "z"])
+def test_a_second_input_holds_samples_whatever_its_axis_is_called(name, wrt):
+    text = f"(float[n, 3] x, float[{name}, 3] z) => (y) {{ p = Mul(x, z) y = Mul(p, w) }}"
+    x, z, w = noise(4, 3), noise(4, 3) + 1, noise(3)
+    step = legato.load(parsed(text, w=w)).grad(wrt=wrt, loss="sum", per_sample=True)
+    got = by_name(step, x=x, z=z)
+    oracles.assert_close([got["y"], got[f"{wrt}_grad"]], [x * z * w, x * (z if wrt == "w" else w)])
+
+
+def test_an_input_of_an_unrelated_length_is_shared_by_the_samples():
+    text = "(float[n, 3] x, float[m, 3] z) => (y) { p = Mul(x, w) y = Gemm<transB = 1>(p, z) }"
+    x, z = noise(4, 3), noise(5, 3)
+    step = legato.load(parsed(text, w=noise(3))).grad(loss="sum", per_sample=True)
+    oracles.assert_close([by_name(step, x=x, z=z)["w_grad"]], [x * z.sum(0)])
+
+
+def test_check_finds_outputs_that_depend_on_the_size_of_the_batch(tmp_path):
+    source = tmp_path / "model.onnx"
+    after_a_layer("n = Gather(s, first) f = Cast<to = 1>(n) y = Div(h, f)").save(source)
+    flags = ["--per-sample", "--loss", "sum", "--check", "-o", tmp_path / "step.onnx"]
+    assert legato_command("grad", source, *flags).status == 1
+
+
 def deep(layers=36, width=64):
     lines = (
         f"a{i} = MatMul(h{i}, w{i}) b{i} = Tanh(a{i}) "

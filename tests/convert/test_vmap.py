@@ -84,3 +84,24 @@ def test_the_command_names_a_new_axis_and_checks_the_slices(tmp_path):
     assert shape_of(onnx.load(out).graph.output[0]) == ["samples", "batch", 3]
     assert op_types(onnx.load(out)) == {"Softmax"}
     assert "no input 'z'" in legato_command("convert", source, "-o", out, "--vmap", "z").err
+
+
+@pytest.mark.parametrize("indices", [[1, 7, 3], [9, 8], [0, 2]])
+def test_a_branch_does_not_fail_on_samples_that_avoid_it(indices):
+    text = """(int64 i, float[4] w) => (float y) {
+        inside = Less(i, four)
+        y = If(inside) <then_branch = a () => (float p) { p = Gather(w, i) },
+                        else_branch = b () => (float q) { q = Identity(zero) }>
+    }"""
+    check(parsed(text, **CONSTANTS), ["i"], {"i": np.array(indices), "w": noise(4)})
+
+
+def test_a_branch_gives_no_slope_to_samples_that_avoid_it():
+    text = """(float x) => (float y) {
+        positive = Greater(x, zero)
+        y = If(positive) <then_branch = a () => (float p) { p = Sqrt(x) },
+                          else_branch = b () => (float q) { q = Neg(x) }>
+    }"""
+    step = legato.load(parsed(text, **CONSTANTS)).convert(vmap="x").grad(wrt="x", loss="sum")
+    *_, slopes = oracles.on_onnxruntime(step.to_onnx(), {"x": np.float32([-1, 4, 0])})
+    assert slopes.tolist() == [-1, 0.25, -1]

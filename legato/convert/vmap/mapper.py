@@ -135,13 +135,36 @@ class Mapper:
                 condition.tensor, len(node.outputs), *(partial(stacked, x) for x in bodies)
             )
             return [Sampled(y, True) for y in results]
-        chosen = []
-        for a, b in zip(*(self._inner(body, read) for body in bodies)):
-            if a.shape != b.shape:
-                raise UnsupportedError("its branches may differ in shape")
-            holds = condition.tensor.reshape(self.count, *[1] * a.rank)
-            chosen.append(Sampled(g.where(holds, a.tensor, b.tensor), True))
-        return chosen
+        with g.scope():
+            first, second = (self._inner(body, read) for body in bodies)
+        if any(a.shape != b.shape for a, b in zip(first, second)):
+            raise UnsupportedError("its branches may differ in shape")
+        holds = condition.tensor.reshape(self.count)
+        then = self._guarded(bodies[0], holds, read, first)
+        otherwise = self._guarded(bodies[1], g.op("Not", holds), read, first)
+        return [
+            Sampled(g.where(g.unsqueeze(holds, range(1, a.rank)), a, b), True)
+            for a, b in zip(then, otherwise)
+        ]
+
+    def _guarded(self, body: Graph, takes: Tensor, read: Any, like: list[Sampled]) -> list[Tensor]:
+        """A branch may fail, or have no finite slope, on the samples that do not take it.
+
+        So one that does stands in for them. If there is none, the results are zeros.
+        """
+        g, flags = self.g, takes.astype("int32")
+
+        def computed() -> list[Tensor]:
+            stand_in = g.op("ArgMax", flags, axis=0)
+            picked = g.where(takes, g.arange(self.count), stand_in)
+            mapped = (old for old in body.captures() if read[old].is_mapped)
+            safe = {old: Sampled(g.gather(read[old].tensor, picked), True) for old in mapped}
+            return [y.for_each(self.count) for y in self._inner(body, read | safe)]
+
+        def zeros() -> list[Tensor]:
+            return [g.full((self.count, *y.shape), 0, y.tensor.dtype) for y in like]
+
+        return g.cond(g.sum(flags, 0) > 0, len(like), computed, zeros)
 
     def _loop(self, node: Node, operands: list[Any], read: Any) -> list[Sampled]:
         g, body = self.g, node.attrs["body"]
@@ -208,7 +231,8 @@ class Mapper:
                     raise UnsupportedError(f"'{y.name}' is no tensor of a known type to stack")
             return [mapping[y] for y in wanted]
 
-        stacks = g.loop(self.count, [], step, len(wanted)) if wanted else []
+        with g.on_behalf_of(f"{nodes[0].origin or nodes[0].op}/vmap"):
+            stacks = g.loop(self.count, [], step, len(wanted)) if wanted else []
         values.update((y, Sampled(stack, True)) for y, stack in zip(wanted, stacks))
 
 
