@@ -29,9 +29,10 @@ class PerSample(Step):
         self.module = module
         scored = self.g.finish([Output(None, y) for y in self.scored.values()])
         require_apart(module, scored, self._count)
+        self._single = self._for_one_sample()
 
     def _derivatives(self) -> list[Output]:
-        g, single = self.g, self._for_one_sample()
+        g, single = self.g, self._single
         dxs = [
             single.gradients[name] if name in single.gradients else single.g.zeros_like(x)
             for name, x in single.variables.items()

@@ -148,6 +148,22 @@ def test_check_finds_outputs_that_depend_on_the_size_of_the_batch(tmp_path):
     assert legato_command("grad", source, *flags).status == 1
 
 
+def test_samples_keep_their_gradients_through_a_list_that_a_loop_fills():
+    text = """(float[n, 3] x) => (float[n, ?] y) {
+        empty = SequenceEmpty()
+        filled = Loop(two, , empty) <body = g (int64 i, bool go, seq(float[n, 3]) old)
+                                            => (bool more, seq(float[n, 3]) new) {
+            more = Identity(go)
+            scaled = Mul(x, w)
+            new = SequenceInsert(old, scaled)
+        }>
+        y = ConcatFromSequence<axis = 1>(filled)
+    }"""
+    model, x = legato.load(parsed(text, w=noise(3), two=2)), noise(4, 3)
+    got = by_name(model.grad(loss="sum", per_sample=True), x=x)
+    oracles.assert_close([got["w_grad"]], [2 * x])
+
+
 def deep(layers=36, width=64):
     lines = (
         f"a{i} = MatMul(h{i}, w{i}) b{i} = Tanh(a{i}) "
