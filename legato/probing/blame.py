@@ -53,7 +53,18 @@ def _weights(x: Tensor) -> set[Tensor]:
     return set().union(*map(_weights, x.node.reads())) if is_derived(x) else set()
 
 
-def sharers(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
+def known_causes(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
+    """What may make a node fail though it works alone, each as an op and its conditions."""
+    yield from _sharers(module, node)
+    if "by-sizes" in form_of(node):  # a converter may fold it, with 1 for a symbolic size
+        yield node.op, frozenset({"by-sizes"})
+    for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
+        if source is not None and "single-filter" in (form := form_of(source)):
+            # The sum may be fused into it, in a layout that one channel leaves in doubt.
+            yield source.op, form & {"single-filter", "symbolic", "rank=3", "rank=4", "rank=5"}
+
+
+def _sharers(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
     """The forms that change one of a node's weights, which an engine may do in its only copy."""
     weights = set().union(*map(_weights, node.reads()))
     for other in (other for other in module.graph.nodes if weights & set(other.inputs)):

@@ -18,10 +18,13 @@ _LESS_LIKELY = (
 UNUSUAL = re.compile(
     r"(auto_pad|ceil_mode|output_shape|\w+_window_size|softcap|clip):set|(dilations|outputs)>1"
     r"|output_padding>0"
-    r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)"
+    r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)|volumetric"
 )
 # Conditions that tell little unless many samples bear them out.
 _INCIDENTAL = re.compile(r"(kernel_shape|strides|pads|output_shape|group)\W|dilations[=:]|static")
+_OF_SHAPE_OR_SOURCE = re.compile(
+    r"rank|static|symbolic|single|square|constant|computed|derived|from=|given|puts>"
+)
 _SHORT = 3  # conditions
 _OFTEN = 0.25  # the share of failures from which a form that sometimes works may be banned
 _BEAM = 24
@@ -87,6 +90,11 @@ class Evidence:
             return bad / (bad + sum(word in form for form in self.passes) + 2)
 
         return frozenset({max(shared, key=share_failing)})
+
+
+def at_any_shape(form: Form) -> Form:
+    """For a fault that the values decide, so that a pass at another shape was only luck."""
+    return frozenset(word for word in form if not _OF_SHAPE_OR_SOURCE.search(word))
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import Target
 from legato.messages import some
 from legato.probing import versions
-from legato.probing.blame import Blame, blame, sharers
+from legato.probing.blame import Blame, blame, known_causes
 from legato.probing.evidence import UNUSUAL, Evidence, Failure
 
 Legalize = Callable[[Target], tuple[Module, Report]]
@@ -72,7 +72,7 @@ def _narrowed(
     if found is None:
         raise UnsupportedError(f"{engine.title} fails, and no node is the cause: {failure.text}")
     where = f"{found.node.op} of {found.node.label}"
-    for op, conditions in (*sharers(module, found.node), *_suspects(found)):
+    for op, conditions in (*known_causes(module, found.node), *_suspects(found)):
         if conditions not in target.faults.get(op, ()):
             faults = {**target.faults, op: (*target.faults.get(op, ()), conditions)}
             narrower = replace(target, faults=faults)

@@ -17,9 +17,23 @@ SINGLES = [
     *(Row(op, bools(4, 2), ints(*shape), bools(3, 2), reduction=reduction, tag=f"bool-{reduction}")
       for op, shape in (("ScatterND", (3, 1)), ("ScatterElements", (3, 2)))
       for reduction in ("max", "min", "mul")),
-    *(Row(op, floats("n", "k", dtype=dtype), floats("n", 1, low=0.5, dtype=dtype),
-          tag=f"column-{dtype}")
-      for op in ("Add", "Sub", "Mul", "Div", "Max") for dtype in ("float16", "float64")),
+    *(Row(op, *(floats(4, n, low=0.5, dtype=dtype) for n in widths), tag=f"{side}-column-{dtype}")
+      for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Less", "Greater")
+      for side, widths in (("left", (1, 5)), ("right", (5, 1)))
+      for dtype in ("float16", "float64")),
+    # Where the two forms of Gelu differ most.
+    Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
+    Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
+    *(Row(op, floats(*shape), tag=f"implied-axis-{len(shape)}")
+      for op in ("Softmax", "LogSoftmax") for shape in (("n", 5), ("n", 3, 5), ("n", 2, 3, 5))),
+    # As in the gradient of a filter, where the batch takes the place of the channels.
+    *(Row("Conv", floats(size, "n", 1, 6), floats(size, "n", 1, kernel), pads=[0, 0, 0, pad],
+          tag=f"batch-as-channels-{size}-{kernel}-{pad}")
+      for size in (1, 2) for kernel, pad in ((5, 1), (3, 0), (3, 2))),
+    *(Row("ConvTranspose", floats("n", 4, 3, 3, 4), floats(4, 1, 2, 2, 2), group=group,
+          kernel_shape=[2] * 3, strides=[1, 2, 1], dilations=[gap, 1, 1], pads=[1, 0, 0, 0, 1, 1],
+          output_padding=[0, extra, 0], tag=f"volume-{group}-{gap}-{extra}")
+      for group, gap, extra in ((2, 2, 1), (2, 1, 0), (1, 2, 0), (1, 1, 1))),
     # As in the gradient of a strided Conv, whose windows leave a remainder.
     *(Row("ConvTranspose", floats("n", size, "m", "k"), floats(size, size, kernel, kernel),
           strides=[stride] * 2, output_padding=[extra] * 2, tag=f"rest-{size}-{kernel}-{stride}")
@@ -55,6 +69,10 @@ CHAINS = [
              y0 = ConvTranspose <strides = [{stride}, {stride}]> (a, x1)""",
              floats("n", 2, "h", "w"),
              _RANDOM.standard_normal((2, 2, 3, 3), np.float32)) for stride in (1, 2)),
+    *(_chain(f"one-filter-and-sum-{rank}", "c = Conv(x0, x1) y0 = Add(c, x2)",
+             floats("n", 1, *[7] * rank), _RANDOM.standard_normal((1, 1, *[3] * rank), np.float32),
+             floats("n", 1, *[5] * rank)) for rank in (1, 2)),
+    _chain("over-a-size", "s = Shape <end = 1> (x0) c = CastLike(s, x0) y0 = Div(x0, c)", X),
     _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
     _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,
            VECTOR),

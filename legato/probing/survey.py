@@ -17,13 +17,13 @@ from legato.engines.process import PASSABLE, Engine, EngineError
 from legato.errors import LegatoError, LegatoWarning
 from legato.frontends.arrays import Arrays
 from legato.frontends.reader import qualified
-from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas
+from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas, traits
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import BUILT_IN, Target
 from legato.probing import patterns, sweeps
-from legato.probing.blame import blame, sharers, with_float_outputs, with_outputs
-from legato.probing.evidence import Evidence, Failure, Fault
+from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
+from legato.probing.evidence import Evidence, Failure, Fault, at_any_shape
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
 from legato.probing.versions import highest_versions
 from legato.table import ROWS
@@ -34,6 +34,11 @@ Written = tuple[Module, Module, Arrays]  # a source, what is written for it, and
 
 _OPSETS = (21, 19, 18, 17, 16, 13, 11)  # that are weighed against the highest
 _DTYPES = tuple(map(np.dtype, ("float16", "float64", "int32", "int64", "bool")))
+# Ops whose wrong results depend on values or on how they broadcast, which few samples show.
+_FICKLE = frozenset({
+    "Celu", "Elu", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Less",
+    "LessOrEqual", "Mish", "Selu", "Softplus", "Softsign", "Swish", "Where",
+})  # fmt: skip
 _MORE = 2  # times as many rows again, of an op that fails in some
 _CONTRASTED = 60  # failures of an op
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
@@ -90,12 +95,20 @@ class Survey:
             more = [r for op in doubtful for r in _swept(op, swept[op], (1 + _MORE) * swept[op])]
             for row in track(more, "nodes of the ops that fail"):
                 self._try_node(one_way(row))
+            self._keep_a_comparison()
             self._learned = {op: found.faults() for op, found in self.evidence.items()}
             # All that works is seen first, or one early failure would ban too much.
             graphs = track(list(self._graphs(rows, swept)), "graphs")
             failing = [graph for graph in graphs if not self._passes(self._written(*graph))]
             for sample, is_backward in track(failing, "graphs that fail"):
                 self._mend(sample, is_backward)
+
+    def _keep_a_comparison(self) -> None:
+        """If Less is wrong on plain numbers, Greater stays though it is wrong at NaN."""
+        less, greater = (self.evidence.get(op, Evidence()).failures for op in ("Less", "Greater"))
+        if any(failure.is_silent and "dtype=float32" in form for form, failure in less.items()):
+            for form in [form for form in greater if "extreme" in form]:
+                self.caveats["Greater"] = f"with infinities or NaN, {greater.pop(form).text}"
 
     def _wants(self, op: str) -> bool:
         return self.only is None or op in self.only
@@ -193,22 +206,25 @@ class Survey:
         if failure and any(y.dtype == dtypes.INT64 for y in (sample.expected or {}).values()):
             with contextlib.suppress(LegatoError):
                 failure = self._trial(with_float_outputs(module), feeds) and failure
-        arrays = [*feeds.values(), *(sample.expected or {}).values()]
-        is_finite = all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")
+        is_finite = _are_finite([*feeds.values(), *(sample.expected or {}).values()])
         if failure and failure.is_silent and not is_finite and primitives.is_primitive(node):
             self.caveats[node.op] = f"with infinities or NaN, {failure.text}"
             return False
         values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
-        self._record(node, values, failure, sample.name)
+        is_fickle = node.op in _FICKLE or (
+            node.op in traits.ELEMENTWISE and node.inputs[0].known_dtype == dtypes.FLOAT64
+        )
+        form = form_of(node, values)
+        if failure and failure.is_silent and is_fickle:
+            form = at_any_shape(form)
+        self._record(node, form, failure, sample.name)
         return failure is not None
 
-    def _record(
-        self, node: Node, values: dict[Tensor, np.ndarray], failure: Failure | None, where: str
-    ) -> None:
+    def _record(self, node: Node, form: Form, failure: Failure | None, where: str) -> None:
         evidence = self.evidence[node.op]
         evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op != "Conv"
         told = failure and failure._replace(text=f"{where}: {failure.text}")
-        evidence.add(form_of(node, values), told)
+        evidence.add(form, told)
 
     def _failure(self, module: Module, feeds: Arrays, expected: Arrays | None) -> Failure | None:
         self.runs += 1
@@ -275,7 +291,11 @@ class Survey:
         found = blame(module, lambda start: self._trial(start, feeds))
         if found is None or not self._wants(found.node.op):
             return False
-        for op, conditions in sharers(module, found.node):
+        form = form_of(found.node, values)
+        is_known = found.node.op in self.caveats and not _are_finite(feeds.values())
+        if is_known and found.failure.is_silent and "repeated-input" not in form:
+            return False
+        for op, conditions in known_causes(module, found.node):
             fault = Fault(conditions, 1, f"{where}: {found.failure.text}")
             self.patterns[op].append(fault)
             with contextlib.suppress(LegatoError):
@@ -283,7 +303,7 @@ class Survey:
                     return True
             self.patterns[op].pop()
         self._clear(found.cleared, values)
-        self._record(found.node, values, found.failure, where)
+        self._record(found.node, form, found.failure, where)
         op, before = found.node.op, self._learned.get(found.node.op)
         self._learned[op] = self.evidence[op].faults()
         return self._learned[op] != before
@@ -291,7 +311,7 @@ class Survey:
     def _clear(self, nodes: list[Node], values: dict[Tensor, np.ndarray]) -> None:
         for node in nodes:
             if node.op != "Constant" and schemas.schema(node.op) and self._wants(node.op):
-                self._record(node, values, None, "")
+                self._record(node, form_of(node, values), None, "")
 
 
 def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:
@@ -303,6 +323,10 @@ def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:
         given = {x.name: feeds[x.name] for x in asked.graph.inputs if x.name in feeds}
         values |= zip(integers, Oracle().run(asked, given).values())
     return values
+
+
+def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
+    return all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")
 
 
 def _swept(op: str, start: int, stop: int) -> Iterator[Row]:

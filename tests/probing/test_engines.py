@@ -10,7 +10,7 @@ import pytest
 import legato
 from tests import oracles
 from tests.commandline import legato_command
-from tests.probing import flawed
+from tests.probing import fickle, flawed
 from tests.textual import noise, op_types, opset_of, parsed
 
 FLAWED = flawed.__file__
@@ -55,6 +55,40 @@ def test_legalize_goes_on_until_the_engine_agrees(tmp_path):
     written = onnx.load(tmp_path / "out.onnx")
     assert opset_of(written) == 15 and {"Conv", "HardSwish"} <= op_types(written)
     assert any("crashed" in finding for finding in outcome.json["findings"])
+
+
+def test_a_probe_does_not_trust_an_activation_that_is_right_by_luck(tmp_path):
+    legato.probe(fickle.__file__, only=["Gelu"]).save(tmp_path / "fickle.toml")
+    for shape in ("float", "float[1]", "float[n, 2, 1]"):
+        source = legato.load(parsed(f"({shape} x) => ({shape} y) {{ y = Gelu(x) }}", 20))
+        assert "Gelu" not in op_types(source.legalize(tmp_path / "fickle.toml").to_onnx())
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Shape<end = 1>(x)  c = Cast<to = 1>(s)  y = Div(x, c)",
+        "c = Conv<pads = [1, 1]>(x, k)  y = Add(c, x)",
+    ],
+)
+def test_a_fault_that_takes_two_nodes_is_avoided(nodes, tmp_path):
+    text = f"(float[n, 1, 7] x) => (float[n, 1, 7] y) {{ {nodes} }}"
+    source, feeds = parsed(text, 18, k=noise(1, 1, 3)), {"x": noise(3, 1, 7)}
+    assert not legato.conform(source, feeds, engine=fickle.__file__)
+    legato.load(source).legalize(engine=fickle.__file__, inputs=feeds).save(tmp_path / "out.onnx")
+    got = fickle.run(str(tmp_path / "out.onnx"), feeds)
+    oracles.assert_close(got, oracles.on_onnxruntime(source, feeds))
+
+
+def test_a_where_that_may_not_broadcast_gets_whole_operands(tmp_path):
+    (tmp_path / "t.toml").write_text('[faults]\nWhere = ["Y.broadcast"]')
+    source = parsed(
+        "(bool[n, 4] c, float[n, 4] a, float[4] b) => (float[n, 4] y) {y = Where(c, a, b)}"
+    )
+    result = legato.load(source).legalize(tmp_path / "t.toml").to_onnx()
+    feeds = {"c": noise(3, 4) > 0, "a": noise(3, 4), "b": noise(4)}
+    assert {"Expand", "Where"} <= op_types(result)
+    oracles.assert_close(*(oracles.on_onnxruntime(model, feeds) for model in (result, source)))
 
 
 def test_a_model_that_the_engine_gets_right_is_left_as_it_is():

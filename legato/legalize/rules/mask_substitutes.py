@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from legato.ir import Builder, Tensor, dtypes
+from legato.ir import Builder, Tensor, dtypes, shapes
 from legato.legalize.registry import substitute
 from legato.legalize.rules.arithmetic import clamp, widened
 
@@ -93,6 +93,16 @@ def nan_by_product(g: Builder, x: Tensor) -> Tensor:
 @substitute("Or")
 def or_by_sum(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return (a.astype(dtypes.FLOAT32) + b.astype(dtypes.FLOAT32)).astype(dtypes.BOOL)
+
+
+@substitute("Where")
+def where_at_full_size(g: Legalizer, *operands: Tensor) -> Tensor | None:
+    """For an engine that broadcasts wrongly."""
+    shape = shapes.elementwise(*operands)
+    is_needed = "Where" in g.target.faults and any(x.shape != shape for x in operands)
+    if not is_needed or not all(map(g.can_compute, shape)):
+        return None
+    return g.op("Where", *(g.expand(x, shape) for x in operands))
 
 
 @substitute("Where")

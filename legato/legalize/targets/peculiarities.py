@@ -7,6 +7,8 @@ from legato.legalize.opsets.differences import has_short_mask
 
 Conditions = dict[str, Callable[[Node], bool]]
 
+_LONGEST_SIZE_FORMULA = 64  # tensors
+
 
 def _pads_beyond_kernel(node: Node) -> bool:
     pads, kernel = node.attrs.get("pads", ()), node.attrs["kernel_shape"]
@@ -112,7 +114,25 @@ def _slices_several(node: Node) -> bool:
     return _shape(node, 1) != (1,)
 
 
+def _divides_by_sizes(node: Node) -> bool:
+    """Whether the divisor is a float that follows from shapes and constants, as a mean's does."""
+    waiting, seen, has_size = [node.inputs[1]], set(), False
+    while waiting:
+        x = waiting.pop()
+        if x.value is not None or x in seen:
+            continue
+        seen.add(x)
+        if x.node is None or len(seen) > _LONGEST_SIZE_FORMULA:
+            return False
+        if x.node.op in ("Shape", "Size"):
+            has_size = True
+        else:
+            waiting += x.node.reads()
+    return has_size and node.inputs[1].is_float
+
+
 _WINDOW: Conditions = {
+    "volumetric": lambda node: len(_shape(node, 0)) > 4,
     "same-padding": lambda node: node.attrs.get("auto_pad", "").startswith("SAME"),
     "stride-over-kernel": _has_gaps,
 }
@@ -121,6 +141,7 @@ _CONV: Conditions = _WINDOW | {
     "equal-channels": lambda node: len(set(_shape(node, 1)[:2])) == 1,
 }
 _POOL: Conditions = _WINDOW | {"pads-reach-kernel": _pads_beyond_kernel}
+_SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 PECULIARITIES: dict[str, Conditions] = {
     "Attention": {
@@ -130,14 +151,16 @@ PECULIARITIES: dict[str, Conditions] = {
         "rectangular": _differ_on(-2),
     },
     "AveragePool": _POOL,
-    "Conv": _CONV,
+    "Conv": _CONV | {"single-filter": lambda node: _shape(node, 1)[:1] == (1,)},
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV,
+    "Div": {"by-sizes": _divides_by_sizes},
     "Einsum": {
         "ellipsis": lambda node: "..." in node.attrs["equation"],
         "uneven-ellipses": _has_uneven_ellipses,
     },
     "GatherElements": _ELEMENTS,
+    "LogSoftmax": _SOFTMAX,
     "LpPool": _POOL,
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
     "MatMul": {"broadcast-batch": _broadcasts_batch},
@@ -153,4 +176,5 @@ PECULIARITIES: dict[str, Conditions] = {
     "RotaryEmbedding": {"shared-angles": _shares_angles},
     "ScatterElements": _ELEMENTS,
     "Slice": {"several-axes": _slices_several},
+    "Softmax": _SOFTMAX,
 }

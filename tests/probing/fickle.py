@@ -1,0 +1,28 @@
+"""An engine whose flaws show only at some values, or beside some nodes."""
+
+import onnx
+import onnxruntime
+
+__version__ = "0.1"
+
+
+def run(path, feeds):
+    model = onnx.load(path)
+    makers = {name: node for node in model.graph.node for name in node.output}
+    filters = {w.name: w.dims for w in model.graph.initializer}
+
+    def is_size(name):
+        maker = makers.get(name)
+        return maker is not None and (maker.op_type == "Shape" or any(map(is_size, maker.input)))
+
+    for node in model.graph.node:
+        first = makers.get(node.input[0]) if node.input else None
+        if node.op_type == "Gelu":
+            node.ClearField("attribute")
+            node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
+        if node.op_type == "Div" and is_size(node.input[1]):
+            node.op_type = "Mul"
+        is_fused = first and first.op_type == "Conv" and filters.get(first.input[1]) == [1, 1, 3]
+        if node.op_type in ("Add", "Sub") and is_fused:
+            node.op_type = "Mul"
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
