@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import legato
+from legato.engines.process import Engine
 from tests import oracles
 from tests.commandline import legato_command
 from tests.probing import fickle, flawed
@@ -129,6 +130,16 @@ def test_the_samples_come_out_right_on_tract(sample, target):
     source = legato.load(SAMPLES / f"{sample}.onnx")
     result = source.legalize(target, engine="tract")
     assert legato.conform(result, engine="tract") and legato.conform(result, against=source)
+
+
+def test_the_slope_of_gelu_far_from_zero_is_right_on_tract():
+    pytest.importorskip("tract")
+    source = parsed('(float[4] x) => (float[4] y) { y = Gelu<approximate = "tanh">(x) }', 20)
+    step = legato.load(source).grad(wrt="x", of="y", target="tract")
+    feeds = {"x": np.float32([-300, -40, 40, 300]), "y_grad": np.ones(4, np.float32)}
+    with Engine("tract", None, 60) as engine:
+        slope = engine.run(step.module, feeds)["x_grad"]
+    np.testing.assert_allclose(slope, [0, 0, 1, 1], atol=3e-4)
 
 
 def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):

@@ -61,6 +61,8 @@ def gelu(g: Builder, node: Node, dy: Tensor) -> Tensor:
     x, approximate = widened(node.inputs[0]), node.attrs.get("approximate", "none")
     gate = activations.gelu_gate(g, x, approximate)
     if approximate == "tanh":
+        # Beyond this the gate is shut or open, and x^3 would magnify an engine's error in it.
+        x = clamp(g, x, -10, 10)
         inner = activations.GELU_LINEAR + 3 * activations.GELU_CUBIC * (x * x)
         density = gate * (1 - gate) * inner
     else:
