@@ -26,6 +26,9 @@ SINGLES = [
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
     *(Row(op, floats(*shape), tag=f"implied-axis-{len(shape)}")
       for op in ("Softmax", "LogSoftmax") for shape in (("n", 5), ("n", 3, 5), ("n", 2, 3, 5))),
+    *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,
+          sizes=[{"n": 2, "m": 4}], tag=f"some-filters-{group}-{pad}")
+      for group in (1, 2) for pad in (0, 1)),
     # As in the gradient of a filter, where the batch takes the place of the channels.
     *(Row("Conv", floats(size, "n", 1, 6), floats(size, "n", 1, kernel), pads=[0, 0, 0, pad],
           tag=f"batch-as-channels-{size}-{kernel}-{pad}")
@@ -38,6 +41,9 @@ SINGLES = [
     *(Row("ConvTranspose", floats("n", size, "m", "k"), floats(size, size, kernel, kernel),
           strides=[stride] * 2, output_padding=[extra] * 2, tag=f"rest-{size}-{kernel}-{stride}")
       for size in (2, 3) for kernel, stride, extra in ((2, 3, 2), (3, 2, 1), (2, 2, 1), (1, 2, 1))),
+    # Whole multiples, at which a size as the target gives no ties.
+    *(Row("Resize", floats(1, 2, 3, 4), None, None, [1, 2, 3 * times, 4 * times], mode=mode,
+          tag=f"multiple-{times}-{mode}") for times in (2, 3) for mode in ("nearest", "linear")),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
           coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")

@@ -140,6 +140,10 @@ _CONV: Conditions = _WINDOW | {
     "depthwise": _is_depthwise,
     "equal-channels": lambda node: len(set(_shape(node, 1)[:2])) == 1,
 }
+_FILTERS: Conditions = {
+    "single-filter": lambda node: _shape(node, 1)[:1] == (1,),
+    "symbolic-filters": lambda node: not dims.is_static(_shape(node, 1)[:1]),
+}
 _POOL: Conditions = _WINDOW | {"pads-reach-kernel": _pads_beyond_kernel}
 _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
@@ -151,7 +155,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "rectangular": _differ_on(-2),
     },
     "AveragePool": _POOL,
-    "Conv": _CONV | {"single-filter": lambda node: _shape(node, 1)[:1] == (1,)},
+    "Conv": _CONV | _FILTERS,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV,
     "Div": {"by-sizes": _divides_by_sizes},
