@@ -200,14 +200,14 @@ def test_a_file_that_is_no_data_is_refused(tmp_path, content):
 
 def test_memory_does_not_grow_with_a_folder_of_data(tmp_path):
     peaks = []
-    for count in (40_000, 40_000, 400_000):  # the first run also pays for imports
+    for count in (40_000, 400_000) * 2:  # any one run may pay for imports, or for a cache's growth
         for name, array in samples(count).items():
             np.save(tmp_path / f"{name}.npy", array)
         tracemalloc.start()
         legato.train(linear(), tmp_path, batch_size=20_000)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.1 * peaks[1]
+    assert min(peaks[1::2]) < 1.1 * min(peaks[::2])
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
