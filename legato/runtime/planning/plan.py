@@ -16,7 +16,7 @@ from legato.runtime.execute.layout import Jump, Step, image
 from legato.runtime.execute.table import Table
 from legato.runtime.planning.arena import Layout
 from legato.runtime.planning.finishing import with_finishes
-from legato.runtime.planning.schedule import PlannedStep, schedule
+from legato.runtime.planning.schedule import PlannedStep, grids, schedule
 from legato.runtime.planning.tasks import Turn
 from legato.runtime.planning.views import Place
 from legato.runtime.planning.worklist import Fault, Worklist
@@ -37,7 +37,7 @@ class Draft:
     def __init__(self, work: Worklist) -> None:
         self.work = work
         self.steps = _with_fills(schedule(with_finishes(work), work.threads), work)
-        self.grids = [step.grid(work.threads) for step in self.steps]
+        self.grids = grids(self.steps, work.threads)
         self.layout = Layout(self.steps, self.grids, work.threads)
         if is_fixed(self.layout.size):
             require_memory(self.layout.size)

@@ -25,6 +25,7 @@ from legato.runtime.sizes import (
 )
 
 _PART_WORK = 2**17  # less than this is not worth another thread's time
+_WAKING = 8  # times that, in a step that will surely be shared
 _TILE_BYTES = 2**17  # that the loops of a step touch in one tile
 _LARGEST_BAND_BYTES = 2**20  # of a shared buffer, past which it would leave the cache anyway
 _SMALL_BYTES = 2**20  # a result that may be made long before it is needed
@@ -120,13 +121,14 @@ class PlannedStep:
         largest = max((typical(buffer.nbytes) for buffer in shared), default=0)
         return bands in (self.bands, task.bands) or largest <= typical(bands) * _LARGEST_BAND_BYTES
 
-    def grid(self, threads: int) -> Grid:
+    def grid(self, threads: int, are_awake: bool = False) -> Grid:
+        """Less work is worth sharing if another step wakes the threads anyway."""
         most = min(filter(None, (task.sharing.most_parts for task in self.tasks)), default=None)
         chains = next((task.sharing.chains for task in self.tasks if task.sharing.chains != 0), 0)
         if chains != 0 and self.leader:
             return self._leader_grid()._replace(parts=1 if chains == 1 else most, chains=chains)
         is_split = smaller(
-            floor_div(self.work, 2 * _PART_WORK), int(threads > 1 or most is not None)
+            floor_div(self.work, _PART_WORK * (1 if are_awake else 2)), int(threads > 1 or most is not None)
         )
         if self.leader:
             grid = self._leader_grid()
@@ -152,6 +154,11 @@ class PlannedStep:
         is_tall = smaller(height // (4 * _BAND_MULTIPLE), 1)
         height = round_up(height, larger(is_tall * _BAND_MULTIPLE, 1))
         return Grid(self.bands, _ALL_COLUMNS, height, _ALL_COLUMNS, parts)
+
+
+def grids(steps: Sequence[PlannedStep], threads: int) -> list[Grid]:
+    are_awake = any(typical(step.work) >= _WAKING * _PART_WORK for step in steps)
+    return [step.grid(threads, are_awake) for step in steps]
 
 
 def _keeps_its_tiles(task: Task, bands: Size) -> bool:
