@@ -18,7 +18,7 @@ import numpy as np
 from catalog import MODELS, THREADS, inputs
 from speed import PAUSE, peak_megabytes
 
-ENGINES, ROUNDS, NEW_TOKENS = ("legato", "onnxruntime"), 4, 30
+ENGINES, ROUNDS, WARM_SIZES, NEW_TOKENS = ("legato", "onnxruntime"), 4, 12, 30
 Results = Iterator[np.ndarray]
 
 
@@ -59,9 +59,8 @@ class Job(NamedTuple):
     count: int  # of requests in a round
 
     def round(self, number: int) -> list[int]:
-        """Round 0 is the warm-up."""
-        ends = [self.sizes[0], self.sizes[len(self.sizes) // 8], self.sizes[-1]]
-        warm = [*ends, *(size + 1 for size in ends[:2]), ends[0] + 2, ends[1] + 2]
+        """Round 0 is the warm-up, which spans the range."""
+        warm = np.geomspace(self.sizes[0], self.sizes[-1], WARM_SIZES).round().astype(int).tolist()
         others = np.random.default_rng(0).permutation([n for n in self.sizes if n not in warm])
         return others[(number - 1) * self.count :][: self.count].tolist() if number else warm
 
@@ -72,7 +71,7 @@ JOBS = {
     "smollm": Job(generate, range(4, 160), 1),
     "lstm": Job(recur, range(20, 400), 20),
     "minilm-int8": Job(encode, range(4, 256), 20),
-    "resnet50-int8": Job(classify, range(100), 20),
+    "resnet50-int8": Job(classify, range(1, 100), 20),
     "smollm-int4": Job(generate, range(4, 160), 1),
 }
 

@@ -127,9 +127,8 @@ class PlannedStep:
         chains = next((task.sharing.chains for task in self.tasks if task.sharing.chains != 0), 0)
         if chains != 0 and self.leader:
             return self._leader_grid()._replace(parts=1 if chains == 1 else most, chains=chains)
-        is_split = smaller(
-            floor_div(self.work, _PART_WORK * (1 if are_awake else 2)), int(threads > 1 or most is not None)
-        )
+        least = _PART_WORK if are_awake else 2 * _PART_WORK
+        is_split = smaller(floor_div(self.work, least), int(threads > 1 or most is not None))
         if self.leader:
             grid = self._leader_grid()
             return grid._replace(parts=larger((most or grid.units) * is_split, 1))
