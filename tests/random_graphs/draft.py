@@ -148,7 +148,11 @@ class Draft:
             [onnx.ValueInfoProto(name=y.name) for y in outputs or self.outputs],
             [numpy_helper.from_array(x, name) for name, x in constants.items()],
         )
-        opsets = {"": self.opset} | {row.domain: 1 for row in self.rows if row.domain}
+        opsets = {"": self.opset} | {
+            row.domain: row.domain_opset
+            for row in sorted(self.rows, key=lambda row: row.domain_opset)
+            if row.domain
+        }
         opsets |= {"local": 1} if self.functions else {}
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
         functions = list(self.functions.values())
