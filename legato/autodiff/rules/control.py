@@ -114,9 +114,11 @@ def _require_fixed_shapes(node: Node) -> None:
             or any(map(_differ, old.shape, new.shape))
             or any(_differ(n, m) for n, m in zip(first.shape, new.shape) if dims.is_static((n, m)))
         ):
+            name = old.name or first.name
+            state = f"the Loop's state '{name}'" if name else "a state of the Loop"
             raise UnsupportedError(
-                f"the Loop's state '{old.name or first.name}' is not a tensor of one shape in "
-                "every step, which its gradient needs; give it a fixed size, or stack it instead"
+                f"{state} is not a tensor of one shape in every step, which its gradient needs; "
+                "give it a fixed size, or stack it instead"
             )
 
 

@@ -5,6 +5,7 @@ they are, and a mark after them opens a path around them.
 """
 
 from legato.autodiff.registry import gradient
+from legato.errors import ModelError
 from legato.ir import Builder, Node, Tensor
 from legato.legalize.rules.quantization import levels, limits, spread, steps
 
@@ -12,8 +13,10 @@ STRAIGHT_THROUGH = "legato::StraightThrough"
 
 
 @gradient(STRAIGHT_THROUGH)
-def bypass(g: Builder, node: Node, dy: Tensor) -> tuple[Tensor, Tensor]:
+def bypass(g: Builder, node: Node, dy: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
     """The mark's value is its first input, and its slope is that of the sum of both."""
+    if others:  # it has no schema that would have refused them
+        raise ModelError(f"{node.op} does not give {len(node.outputs)} outputs")
     return dy, dy.astype(node.inputs[1].dtype)
 
 

@@ -82,6 +82,13 @@ def test_quantization_is_passed_straight_through_inside_its_range():
     assert kept.count("QuantizeLinear") == kept.count("DequantizeLinear") == 1
 
 
+def test_a_straight_through_mark_with_two_outputs_is_blamed_on_the_model():
+    model = parsed("y, other = legato.StraightThrough(x, x)")
+    model.opset_import.add(domain="legato", version=1)
+    with pytest.raises(legato.ModelError, match="does not give 2 outputs"):
+        slope(model, [1])
+
+
 @pytest.mark.parametrize(
     "op", ["Relu", "Elu", "Exp", "Sigmoid", "Sqrt", "Tanh", "Reciprocal", "Softmax", "LogSoftmax"]
 )
