@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import legato
+from legato.errors import ModelError
 from tests import oracles
 
 
@@ -85,7 +86,7 @@ def test_quantization_is_passed_straight_through_inside_its_range():
 def test_a_straight_through_mark_with_two_outputs_is_blamed_on_the_model():
     model = parsed("y, other = legato.StraightThrough(x, x)")
     model.opset_import.add(domain="legato", version=1)
-    with pytest.raises(legato.ModelError, match="does not give 2 outputs"):
+    with pytest.raises(ModelError, match="does not give 2 outputs"):
         slope(model, [1])
 
 
