@@ -72,7 +72,7 @@ def blank_figure(path: Path) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise LegatoError("a plot needs matplotlib: pip install 'onnx-legato[plot]'") from None
+        raise LegatoError("a plot needs matplotlib: pip install matplotlib") from None
     figure = Figure((9, 3.6), layout="constrained")
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise LegatoError(f"cannot plot to {path}; end its name in .png, .svg or .pdf")

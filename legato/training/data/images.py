@@ -107,7 +107,7 @@ def _image_files(folder: Path, by_class: bool) -> list[str]:
     try:
         from PIL import Image
     except ImportError:
-        raise LegatoError("images need Pillow: pip install 'onnx-legato[images]'") from None
+        raise LegatoError("images need Pillow: pip install pillow") from None
     readable = {
         suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN
     }

@@ -124,10 +124,13 @@ class Texts(Rows):
 
 
 def _open_tokenizer(reading: Reading) -> tuple[Path, Any]:
+    remedy = 'pip install "tokenizers<1"'
     try:
-        from tokenizers import Tokenizer
+        import tokenizers
     except ImportError:
-        raise LegatoError("text needs tokenizers: pip install 'onnx-legato[text]'") from None
+        raise LegatoError(f"text needs tokenizers: {remedy}") from None
+    if not tokenizers.__version__.startswith("0."):
+        raise LegatoError(f"tokenizers {tokenizers.__version__} is not supported: {remedy}")
     file = reading.tokenizer or beside(reading.path, "tokenizer.json")
     if file is None:
         raise LegatoError("there is no tokenizer.json beside the model; name one with --tokenizer")
@@ -135,7 +138,7 @@ def _open_tokenizer(reading: Reading) -> tuple[Path, Any]:
     with about(str(file)):
         text = read_text(file)
         try:
-            return file, Tokenizer.from_str(text)
+            return file, tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # it raises plain Exceptions
             raise LegatoError(f"it is not a tokenizer.json: {error}") from None
 

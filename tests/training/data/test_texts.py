@@ -67,3 +67,9 @@ def test_what_the_model_cannot_take_is_named_before_the_first_step(job, tmp_path
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(legato.LegatoError, match="--tokenizer"):
         legato.train(*job)
+
+
+def test_a_later_interface_of_tokenizers_is_refused_with_the_cure(job, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(legato.LegatoError, match='pip install "tokenizers<1"'):
+        legato.train(*job, dry_run=True)
