@@ -3,7 +3,7 @@
 import numpy as np
 
 import legato
-from legato.ir import dtypes
+from legato.ir import dtypes, traits
 from tests import oracles
 from tests.interpreter import Interpreter
 from tests.random_graphs.draft import widened
@@ -11,6 +11,7 @@ from tests.random_graphs.series import a_series_of_sizes_equals_the_oracle
 from tests.test_table import run_written
 
 TOLERANCE = 2e-4
+_NEWEST_RANDOM_OPSET = 21  # onnxruntime has no kernels that draw at a later one
 _KINKED = {"Relu", "Abs", "Max", "ReduceMax", "ReduceMin", "MaxPool"}
 
 
@@ -44,6 +45,10 @@ def targets_keep_the_result(g, threads):
     model = legato.load(g.model())
     lowest = max([g.pick([11, 13, 18]), *(row.lowest_opset for row in g.rows)])
     newest = min(g.opset, oracles.NEWEST_STOCK_OPSET)
+    if any(row.op in traits.RANDOM for row in g.rows):
+        newest = min(newest, _NEWEST_RANDOM_OPSET)
+        if lowest > _NEWEST_RANDOM_OPSET:
+            return False
     for target in ("minimal", "onnxruntime", "onnx"):  # the interpreter runs "primitives"
         written = model.legalize(target, opset=lowest if target == "onnx" else newest)
         if target == "onnx" and g.rows:  # it may keep a node that onnxruntime lacks
