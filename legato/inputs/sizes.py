@@ -8,7 +8,7 @@ from typing import NamedTuple
 from legato.errors import InputError, LegatoError, ModelError
 from legato.inputs.decoders import Axes, find_cache
 from legato.inputs.feeding import required_inputs
-from legato.inputs.typed import typed
+from legato.inputs.typed import typed, typed_tensors
 from legato.ir import Dim, Graph, Module, Node, dims
 from legato.messages import suggestion
 
@@ -193,7 +193,7 @@ def _set_by_weights(module: Module, axes: Axes) -> Sizes:
         for axis, (dim, name) in enumerate(zip(x.shape, axes[key]))
         if isinstance(name, str) and (axis or x.rank == 1)
     }
-    found = {}
+    found = _cache_widths(module, axes)
     with contextlib.suppress(LegatoError):
         for node in typed(module, lowered=("Gemm",)).nodes if names else ():
             with contextlib.suppress(LegatoError, IndexError):
@@ -216,3 +216,21 @@ def _contracted(node: Node) -> Iterator[tuple[Dim, Dim]]:
             yield x[-1], w[-1]
         else:
             yield x[1], w[1] * node.attrs.get("group", 1) if node.op == "Conv" else w[0]
+
+
+def _cache_widths(module: Module, axes: Axes) -> Sizes:
+    """Grouped attention's cache is as wide as a head, or half that at two values to a byte."""
+    nodes = [node for node in module.graph.nodes if node.op_type == "GroupQueryAttention"]
+    types, found = typed_tensors(module) if nodes else {}, {}
+    for node in nodes:
+        query, past = types.get(str(node.inputs[0].name)), node.input(3)
+        if query is None or not query.known_shape or past is None or past.name not in axes:
+            continue
+        heads = node.attrs["num_heads"]
+        if node.input(1) is None:  # the keys and values are packed with the query
+            heads += 2 * node.attrs["kv_num_heads"]
+        to_a_byte = 2 if node.attrs.get("kv_cache_bit_width") == 4 else 1
+        name, hidden = axes[str(past.name)][-1], query.shape[-1]
+        if isinstance(name, str) and isinstance(hidden, int):
+            found[name] = hidden // (heads * to_a_byte)
+    return found

@@ -141,3 +141,21 @@ def test_a_decoder_with_a_cache_gets_a_mask_over_both_and_positions_that_go_on()
     (_, new), (_, _, past, width) = feeds["input_ids"].shape, feeds["past_key"].shape
     assert width == 5 and feeds["attention_mask"].sum(1).tolist() == [past + new] * 2
     assert feeds["position_ids"][1].tolist() == list(range(past, past + new))
+
+
+def grouped_attention(operands, width):
+    text = f"""(float[1, 1, {width}] q, float[1, 1, 24] k, float[1, 1, 3, width] past)
+        => (y, a, b) {{ y, a, b = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1> ({operands}, past, past, last, total) }}"""
+    model = parsed(text, last=np.int32([3]), total=np.int32(4))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return model
+
+
+@pytest.mark.parametrize(("operands", "width"), [("q, k, k", 48), ("q, , ", 96)])
+def test_the_cache_of_grouped_attention_is_as_wide_as_a_head(operands, width):
+    model = grouped_attention(operands, width)
+    feeds = generated(model)
+    assert feeds["past"].shape == (1, 1, 3, 24)
+    with pytest.raises(legato.LegatoError, match="widths of a head"):
+        legato.Session(model).run(None, feeds | {"past": noise(1, 1, 3, 1)})

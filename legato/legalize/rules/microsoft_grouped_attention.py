@@ -36,6 +36,9 @@ class _Cache:
         rows = g.where(g.unsqueeze(_within(g, slots - kept, new), 3), _at(g, new, slots - kept), 0)
         if self.past is None:
             return rows
+        _, heads, _, width = self.past.shape_of_rank(4)
+        dims.same(heads, new.shape[1], "the numbers of heads in the cache and in the new tokens")
+        dims.same(width, new.shape[3], "the widths of a head in the cache and in the new tokens")
         return g.where(g.unsqueeze(g.squeeze(slots < kept, 1), 3), _at(g, self.past, slots), rows)
 
     def _steps(self, scale: Tensor) -> Tensor:
