@@ -117,6 +117,12 @@ def declare_shapes(graph: Graph) -> None:
         ]
 
 
+def declared_symbolic(graph: Graph) -> list[Tensor]:
+    """The results that have `value_info` and no fixed shape."""
+    results = (y for node in graph.walk() for y in node.results())
+    return [y for y in results if y.declared is not None and not y.is_static]
+
+
 def fit_ir_version(module: Module, highest: int) -> None:
     """For a module whose nodes and header are its own."""
     used = {x.known_dtype for each in _graphs(module.graph) for x in each.tensors()}

@@ -181,6 +181,9 @@ def _warn_of_losses(g: Legalizer, graph: Graph) -> None:
 def _finished(g: Legalizer, graph: Graph) -> Module:
     if g.target.static_shapes:
         boundary.declare_shapes(graph)
+    if not g.target.symbolic_value_info:
+        for y in boundary.declared_symbolic(graph):
+            y.declared = None
     module = _module(g.module, graph, g.opset)
     if g.target.ir_version is not None:
         boundary.fit_ir_version(module, g.target.ir_version)

@@ -15,13 +15,13 @@ from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Node
-from legato.legalize.boundary import dim_flags
+from legato.legalize.boundary import declared_symbolic, dim_flags
 from legato.legalize.driver import Report
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import Target
 from legato.messages import some
-from legato.probing import versions
+from legato.probing import declarations, versions
 from legato.probing.blame import Blame, blame, known_causes
 from legato.probing.evidence import UNUSUAL, Evidence, Failure
 
@@ -68,6 +68,9 @@ def _narrowed(
     if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
         finding = f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
         return older, legalize(older)[0], finding
+    if declared_symbolic(module.graph) and (objection := declarations.objection(engine)):
+        bare = replace(target, symbolic_value_info=False)
+        return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
     found = blame(module, lambda start: _trial(start, start, engine, feeds))
     if found is None:
         raise UnsupportedError(f"{engine.title} fails, and no node is the cause: {failure.text}")

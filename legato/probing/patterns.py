@@ -52,6 +52,13 @@ SINGLES = [
                                    ("half_pixel", "round_prefer_floor"))),
 ]  # fmt: skip
 
+DRAW = Within(
+    "RandomUniformLike",
+    "u = RandomUniformLike <low = 2.1, high = 2.9> (x0) y0 = Floor(u)",
+    floats("n", 6, differentiable=False),
+    opset=18,
+)
+
 CONTROL_FLOW = [
     Within("If", """y0 = If(x1) <then_branch = a () => (TYPE[n, m, 6] p) { p = Tanh(x0) },
         else_branch = b () => (TYPE[n, m, 6] q) { q = Mul(x0, x0) }>""", X, bools(), opset=18),
@@ -59,8 +66,7 @@ CONTROL_FLOW = [
         => (bool d, TYPE[n, m, 6] p, TYPE[n, m, 6] q)
         { d = Identity(c) p = Tanh(h) q = Mul(p, x0) }>""",
         X, ints(low=2, high=4), np.True_, outputs=2, opset=18),
-    Within("RandomUniformLike", "u = RandomUniformLike <low = 2.1, high = 2.9> (x0) y0 = Floor(u)",
-           floats("n", 6, differentiable=False), opset=18),
+    DRAW,
 ]  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas, traits
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import BUILT_IN, Target
-from legato.probing import patterns, sweeps
+from legato.probing import declarations, patterns, sweeps
 from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
 from legato.probing.evidence import Evidence, Failure, Fault, at_any_shape
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
@@ -61,6 +61,9 @@ class Survey:
         self.opset, ir_version = highest_versions(engine)
         self.start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
         self.notes["opset"] = f"The highest that it loads is {self.opset}."
+        if objection := declarations.objection(engine):
+            self.start = replace(self.start, symbolic_value_info=False)
+            self.notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
 
     @property
     def faults(self) -> dict[str, list[Fault]]:
@@ -122,7 +125,7 @@ class Survey:
         rows = (
             row for op in primitives.PRIMITIVES if op in sweeps.SWEEPS for row in _swept(op, 0, 2)
         )
-        samples, scores = [Sample(row, True, True) for row in rows], {}
+        samples, scores = [Sample(row, True, True) for row in (*rows, patterns.DRAW)], {}
         for opset in track([self.opset, *(n for n in _OPSETS if n < self.opset)], "opsets"):
             self.opset = opset
             scores[opset] = sum(self._works(sample) for sample in samples)

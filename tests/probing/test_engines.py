@@ -142,6 +142,32 @@ def test_the_slope_of_gelu_far_from_zero_is_right_on_tract():
     np.testing.assert_allclose(slope, [0, 0, 1, 1], atol=3e-4)
 
 
+@pytest.mark.parametrize("way", ["shipped", "probed", "fitted"])
+def test_tract_gets_no_symbolic_value_info(way, tmp_path):
+    pytest.importorskip("tract")
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        g (float[n, m] x) => (float[n, m] y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, float[n, 2] pair> {
+            pair = Slice(x, zero, two, one)
+            top = ReduceMax(pair, one)
+            y = Sub(x, top)
+        }""")
+    source = legato.load(model)
+    if way == "probed":
+        legato.probe("tract", only=["Relu"]).save(tmp_path / "tract.toml")
+        result = source.legalize(tmp_path / "tract.toml")
+    else:
+        result = (
+            source.legalize("onnx", engine="tract") if way == "fitted" else source.legalize("tract")
+        )
+    x = noise(3, 5)
+    with Engine("tract", None, 60) as engine:
+        y = engine.run(result.module, {"x": x})["y"]
+    np.testing.assert_allclose(y, x - x[:, :2].max(1, keepdims=True))
+    assert [info.name for info in source.to_onnx().graph.value_info] == ["pair"]
+
+
 def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):
     pytest.importorskip("tract")
     legato.probe("tract", only=["Mod", "Relu"]).save(tmp_path / "tract.toml")

@@ -41,6 +41,7 @@ class Target:
     faults: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)  # the forms that fail
     ir_version: int | None = None
     static_shapes: bool = False
+    symbolic_value_info: bool = True
     max_rank: int | None = None
     max_dim: int | None = None
     io_dtypes: frozenset[DType] | None = None
