@@ -147,9 +147,7 @@ def grouped_attention(operands, width):
     text = f"""(float[1, 1, {width}] q, float[1, 1, 24] k, float[1, 1, 3, width] past)
         => (y, a, b) {{ y, a, b = com.microsoft.GroupQueryAttention
             <num_heads = 2, kv_num_heads = 1> ({operands}, past, past, last, total) }}"""
-    model = parsed(text, last=np.int32([3]), total=np.int32(4))
-    model.opset_import.add(domain="com.microsoft", version=1)
-    return model
+    return parsed(text, domains=["com.microsoft"], last=np.int32([3]), total=np.int32(4))
 
 
 @pytest.mark.parametrize(("operands", "width"), [("q, k, k", 48), ("q, , ", 96)])

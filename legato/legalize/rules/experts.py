@@ -142,6 +142,8 @@ def _dequantized(
     levels = unpacked(g, packed, bits, dtypes.FLOAT32)
     experts, rows, width = levels.shape_of_rank(3)
     blocks = scales.shape[2] if scales.rank == 3 else 1
+    if blocks == 0:
+        raise ModelError("its weights have no scales")
 
     def by_element(per_block: Tensor) -> Tensor:
         return spread(g, per_block.reshape(experts, rows, blocks), levels, 2, int(width // blocks))

@@ -62,7 +62,9 @@ def onnxruntime_rotary_embedding(
         steps = positions.reshape(1, 1) + g.arange(x.shape[-2])
         positions = g.expand(steps, (x.shape[0], x.shape[-2]))
     if x.rank == 3 and not num_heads:
-        num_heads = operator.index(x.shape[2] // (2 * cos.shape[1]))
+        if not (angles := operator.index(cos.shape_of_rank(2)[1])):
+            raise ModelError("the cache of cosines has no angles")
+        num_heads = operator.index(x.shape[2] // (2 * angles))
     rows, half = cos.shape_of_rank(2)[0], rotary_embedding_dim // 2
     if half and dims.at_least(cos.shape[1], half + 1):  # it is read as if it were not too wide
         flat = (g.narrow(cache.reshape(-1), 0, 0, rows * half) for cache in (cos, sin))

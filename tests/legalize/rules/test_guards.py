@@ -30,3 +30,11 @@ def test_a_senseless_value_is_refused(op):
         session.run(None, bad)
     with pytest.raises(Exception, match="Non-zero status"):
         oracles.on_onnxruntime(lowered, bad)
+
+
+def test_a_rotary_cache_without_angles_is_refused():
+    text = """(float[1,5,8] x, float[9,n] table) => (y) {
+        y = com.microsoft.RotaryEmbedding(x, start, table, table) }"""
+    session = legato.Session(parsed(text, domains=["com.microsoft"], start=[2]))
+    with pytest.raises(legato.LegatoError, match="no angles"):
+        session.run(None, {"x": noise(1, 5, 8), "table": noise(9, 0)})
