@@ -17,7 +17,7 @@ _LESS_LIKELY = (
 # Settings that few models have, and that a rewrite can do without at little cost.
 UNUSUAL = re.compile(
     r"(auto_pad|ceil_mode|output_shape|\w+_window_size|softcap|clip):set|(dilations|outputs)>1"
-    r"|output_padding>0"
+    r"|output_padding>0|reduction:set"
     r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)|volumetric"
 )
 # Conditions that tell little unless many samples bear them out.
@@ -27,6 +27,7 @@ _OF_SHAPE_OR_SOURCE = re.compile(
 )
 _SHORT = 3  # conditions
 _OFTEN = 0.25  # the share of failures from which a form that sometimes works may be banned
+_MOSTLY = 0.5  # the share of failures from which a setting, or a whole op, is not trusted
 _BEAM = 24
 _ENOUGH = 12  # guesses that cover a failure, which then needs no search of its own
 _CONVINCING = 4  # failures with one explanation
@@ -68,11 +69,22 @@ class Evidence:
             [failure.is_silent for failure in failures.values()]
         )
         found = [self._widened(conditions, failures) for conditions in found]
+        if self._is_erratic(found):
+            found = [frozenset()]
         faults = []
         for conditions in dict.fromkeys(c for c in found if not any(other < c for other in found)):
             covered = [failure for form, failure in failures.items() if conditions <= form]
             faults.append(Fault(conditions, len(covered), covered[0].text))
         return faults
+
+    def _is_erratic(self, explanations: list[Form]) -> bool:
+        """Whether its ordinary forms are mostly wrong, and only shapes tell them from the rest."""
+        by_shape = (any(map(_OF_SHAPE_OR_SOURCE.search, words)) for words in explanations)
+        if self.is_primitive or len(explanations) < 2 or not any(by_shape):
+            return False
+        wrong = sum(f.is_silent and _is_ordinary(form) for form, f in self.failures.items())
+        right = sum(map(_is_ordinary, self.passes))
+        return wrong >= _CONVINCING and wrong > _MOSTLY * (wrong + right)
 
     def _widened(self, conditions: Form, failures: Iterable[Form]) -> Form:
         """Where an unusual setting fails at some sizes, others cannot be trusted either."""
@@ -82,14 +94,17 @@ class Evidence:
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
         incidental = (w for w in conditions if _INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w))
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
-        if not shared or not (is_doubtful or any(incidental)):
-            return conditions
+        if not (is_doubtful or any(incidental)):
+            shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
+        return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
 
-        def share_failing(word: str) -> float:
-            bad = sum(word in form for form in self.failures)
-            return bad / (bad + sum(word in form for form in self.passes) + 2)
+    def _share_failing(self, word: str) -> float:
+        bad = sum(word in form for form in self.failures)
+        return bad / (bad + sum(word in form for form in self.passes) + 2)
 
-        return frozenset({max(shared, key=share_failing)})
+
+def _is_ordinary(form: Form) -> bool:
+    return not any(map(UNUSUAL.fullmatch, form))
 
 
 def at_any_shape(form: Form) -> Form:

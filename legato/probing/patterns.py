@@ -44,6 +44,12 @@ SINGLES = [
     # Whole multiples, at which a size as the target gives no ties.
     *(Row("Resize", floats(1, 2, 3, 4), None, None, [1, 2, 3 * times, 4 * times], mode=mode,
           tag=f"multiple-{times}-{mode}") for times in (2, 3) for mode in ("nearest", "linear")),
+    *(Row("Resize", floats("n", 2, *[4] * rank), None, np.float32([1, 1, *[times] * rank]),
+          coordinate_transformation_mode=transformation, nearest_mode=mode,
+          tag=f"times-{times}-{rank}-{transformation}-{mode}")
+      for rank, times in ((1, 3), (2, 2))
+      for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
+      for mode in ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
           coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")

@@ -1,0 +1,41 @@
+"""What a probe concludes from forms that work and forms that fail."""
+
+import itertools
+
+from legato.probing.evidence import Evidence, Failure
+
+WRONG = Failure(True, "wrong")
+
+
+def concluded(choices, is_wrong, is_primitive=False):
+    evidence = Evidence(is_primitive)
+    for words in itertools.product(*choices):
+        evidence.add(frozenset(words), WRONG if is_wrong(*words) else None)
+    return {fault.conditions for fault in evidence.faults()}
+
+
+RANKS = [f"rank={n}" for n in range(1, 5)]
+DTYPES = [f"dtype={name}" for name in ("float16", "float32", "float64", "int32")]
+
+
+def test_an_op_that_is_wrong_at_most_shapes_is_banned_unless_it_is_a_primitive():
+    def is_wrong(rank, dtype):
+        return rank != "rank=1"
+
+    assert concluded([RANKS, DTYPES], is_wrong) == {frozenset()}
+    assert concluded([RANKS, DTYPES], is_wrong, True) == {frozenset({r}) for r in RANKS[1:]}
+
+
+def test_an_op_that_is_wrong_at_few_shapes_keeps_the_others():
+    found = concluded([RANKS, DTYPES], lambda rank, dtype: rank == "rank=4")
+    assert found == {frozenset({"rank=4"})}
+
+
+def test_an_unusual_setting_that_mostly_fails_is_banned_at_every_rank():
+    choices = [RANKS, DTYPES, ["mode=cubic", "mode=linear"]]
+    found = concluded(choices, lambda rank, dtype, mode: mode == "mode=cubic" and rank != "rank=1")
+    assert found == {frozenset({"mode=cubic"})}
+
+
+def test_an_op_that_always_fails_is_banned_whatever_its_samples_share():
+    assert concluded([RANKS, ["outputs>1"]], lambda *words: True) == {frozenset()}
