@@ -107,7 +107,12 @@ def mnn() -> tuple[str, Callable[..., Any]]:
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
             converted = os.path.join(folder, "model.mnn")
             flags = ["-f", "ONNX", "--modelFile", path, "--MNNModel", converted, "--bizCode", "x"]
-            _tools.mnnconvert(["mnnconvert", *flags])
+            before = os.getcwd()
+            os.chdir(folder)  # it keeps weights in a file of a fixed name in the working directory
+            try:
+                _tools.mnnconvert(["mnnconvert", *flags])
+            finally:
+                os.chdir(before)
             if not os.path.exists(converted):
                 raise RuntimeError("its converter refused the model")
             module = MNN.nn.load_module_from_file(converted, list(feeds), outputs)

@@ -10,6 +10,10 @@ WEIGHT, VECTOR = (_RANDOM.standard_normal(shape, np.float32) for shape in ((6, 6
 
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
+    # As it stands in for a MatMul of integers.
+    *(Row("Einsum", *(ints(*batch, *shape, dtype=dtype) for shape in (("m", 5), (5, 4))),
+          equation="...ij,...jk->...ik", tag=f"{dtype}-{len(batch)}")
+      for dtype in ("int32", "int64") for batch in ((), ("n",), (2, "n"))),
     *(Row("MultiHeadAttention", floats("n", "m", 2, 3, width), domain="com.microsoft", num_heads=2,
           tag=f"packed-{width}") for width in (4, 8)),
     Row("MultiHeadAttention", floats("n", "m", 8), floats("n", "k", 2, 2, 4),
