@@ -48,7 +48,7 @@ SINGLES = [
     # Whole multiples, at which a size as the target gives no ties.
     *(Row("Resize", floats(1, 2, 3, 4), None, None, [1, 2, 3 * times, 4 * times], mode=mode,
           tag=f"multiple-{times}-{mode}") for times in (2, 3) for mode in ("nearest", "linear")),
-    *(Row("Resize", floats("n", 2, *[4] * rank), None, np.float32([1, 1, *[times] * rank]),
+    *(Row("Resize", floats("n", 2, *[4] * rank), None, np.array([1, 1, *[times] * rank], "f4"),
           coordinate_transformation_mode=transformation, nearest_mode=mode,
           tag=f"times-{times}-{rank}-{transformation}-{mode}")
       for rank, times in ((1, 3), (2, 2))
