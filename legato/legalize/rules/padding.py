@@ -53,13 +53,19 @@ def on_every_axis(g: Builder, pads: Tensor, axes: Tensor, rank: int) -> Tensor:
     return g.gather(g.concat([pads, g.const([0])], 0), places.reshape(-1))
 
 
+def added_and_cut(g: Builder, pads: Tensor) -> tuple[list[Dim], list[Dim]]:
+    """How many elements each pad adds, and how many it crops. One of the two is 0."""
+    added, cut = ([dims.maximum(n, 0) for n in counts(g, amounts)] for amounts in (pads, -pads))
+    return added, cut
+
+
 def with_borders(g: Builder, x: Tensor, pads: Tensor, mode: str) -> Tensor:
     """Negative pads crop first, and the borders repeat what is left."""
     if mode not in _SOURCES:
         raise ModelError(f"there is no padding mode '{mode}'")
     rank = x.rank
     dims.same(pads.size, 2 * rank, "the number of pads and twice the rank")
-    added, cut = ([dims.maximum(n, 0) for n in counts(g, amounts)] for amounts in (pads, -pads))
+    added, cut = added_and_cut(g, pads)
     for axis in range(rank):
         size = x.shape[axis] - cut[axis] - cut[rank + axis]
         parts = [x := g.narrow(x, axis, cut[axis], size)]

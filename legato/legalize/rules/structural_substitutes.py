@@ -6,6 +6,7 @@ import numpy as np
 
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.registry import in_float32, substitute
+from legato.legalize.rules.padding import added_and_cut
 
 
 @substitute("Where")
@@ -84,14 +85,14 @@ def pad_by_concat(
     if axes or attrs.get("mode", "constant") != "constant":
         return None
     fill = g.const(0, x.dtype) if value is None or value.size == 0 else value.reshape()
-    amounts = pads.dims()
-    for axis, sides in enumerate(zip(amounts, amounts[x.rank :])):
+    added, cut = added_and_cut(g, pads)
+    for axis in range(x.rank):
         before, after = (
             [] if n == 0 else [g.expand(fill, dims.replaced(x.shape, axis, n))]
-            for n in (dims.maximum(side, 0) for side in sides)
+            for n in added[axis :: x.rank]
         )
         x = g.concat([*before, x, *after], axis)
-        first, last = (dims.maximum(-side, 0) for side in sides)
+        first, last = cut[axis :: x.rank]
         x = g.narrow(x, axis, first, x.shape[axis] - first - last)
     return x
 

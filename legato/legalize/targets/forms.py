@@ -19,7 +19,10 @@ Values = Mapping[Tensor, np.ndarray]
 
 # What a list attribute holds for each axis when it is left out. The schemas say it only in prose.
 _IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
-_INDEXING = ("Gather", "GatherElements", "GatherND", "OneHot", "ScatterElements", "ScatterND")
+# Ops that take another path if their second input, of indices or pads, is negative.
+_HEEDING_SIGNS = (
+    "Gather", "GatherElements", "GatherND", "OneHot", "Pad", "ScatterElements", "ScatterND",
+)  # fmt: skip
 _WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QuantizeLinear")  # or zero points
 _EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
@@ -131,12 +134,12 @@ def _may_be_extreme(x: Tensor, values: Values | None) -> bool:
 
 
 def _may_be_negative(node: Node, x: Tensor, values: Values | None) -> bool:
-    """Of a computed integer, it is only asked where it is an index or is divided."""
+    """Of a computed integer, it is only asked where it is an index or a pad, or is divided."""
     if x.known_dtype is None or x.dtype.kind != "i":
         return False
     if x.value is not None:
         return bool((x.value < 0).any())
-    if not (node.op in ("Div", "Mod") or (node.op in _INDEXING and x is node.inputs[1])):
+    if not (node.op in ("Div", "Mod") or (node.op in _HEEDING_SIGNS and x is node.inputs[1])):
         return False
     return bool((values[x] < 0).any()) if values and x in values else not _is_from_front(x)
 

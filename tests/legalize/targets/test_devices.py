@@ -214,3 +214,23 @@ def test_every_shipped_target_takes_a_small_network(name):
 def test_targets_says_which_were_probed():
     listed = {row["name"]: row for row in legato_command("targets", "--json").json["targets"]}
     assert listed["openvino"]["probed"] and "not run" in listed["rknn"]["source"]
+
+
+@pytest.mark.parametrize("pads", ["Identity(p)", "Sub(four, s)"])
+def test_computed_pads_may_be_negative(pads, target):
+    text = f"""(float[n] x, int64[2] p) => (float[m] y) <int64[2] four = {{4, 4}}>
+        {{ s = Shape(x)  q = {pads}  y = Pad(x, q) }}"""
+    source = parsed(text)
+    result = legato.load(source).legalize(target('[faults]\nPad = ["pads.negative"]')).to_onnx()
+    assert "Pad" not in op_types(result)
+    for size, amounts in ((2, [1, 2]), (5, [-1, 3]), (6, [2, -2])):
+        feeds = {"x": noise(size), "p": np.array(amounts)}
+        oracles.assert_close(*(oracles.on_onnxruntime(model, feeds) for model in (result, source)))
+
+
+def test_pads_that_cannot_be_negative_stay(target):
+    source = parsed(
+        "(float[n] x) => (float[m] y) { s = Shape(x)  q = Concat<axis = 0>(s, s)  y = Pad(x, q) }"
+    )
+    result = legato.load(source).legalize(target('[faults]\nPad = ["pads.negative"]'))
+    assert "Pad" in op_types(result.to_onnx())
