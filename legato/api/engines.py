@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from legato.conformance.compare import Comparison
+from legato.conformance.difference import Tolerance
 from legato.conformance.report import Report as Conformance
 from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
@@ -15,7 +16,8 @@ from legato.ir.feeds import checked_feeds
 from legato.legalize.driver import Report
 from legato.legalize.spelling import find_ops, known_ops
 from legato.legalize.targets.target_file import find_target, target_names
-from legato.probing.fitting import Legalize, fit
+from legato.probing.fitting import Legalize, Progress, fit
+from legato.probing.judge import Judge
 from legato.probing.survey import Survey, Track
 from legato.probing.writing import target_text
 
@@ -79,6 +81,8 @@ def fitted(
     target: Location | None,
     engine: Engine,
     inputs: Mapping[str, Any] | None,
+    tolerance: Tolerance,
+    progress: Progress,
 ) -> tuple[Module, Report]:
     if inputs is None:
         trials = [feeds for _, feeds in Comparison(source, Conformance("")).generated({})]
@@ -86,7 +90,8 @@ def fitted(
         trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, inputs)]
     with engine:
         start = find_target(_shipped_for(engine) if target is None else target)
-        return fit(source, legalize, start, engine, trials)
+        judges = [Judge(engine, tolerance, feeds) for feeds in trials]
+        return fit(source, legalize, start, judges, progress)
 
 
 def _shipped_for(engine: Engine) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from legato.autodiff.modes import step_for
 from legato.autodiff.options import Losses, Patterns, StepOptions
 from legato.autodiff.precision import opset_for
 from legato.autodiff.step import Step
+from legato.conformance.difference import Tolerance
 from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, Kept, convert
 from legato.errors import LegatoError, about
@@ -89,16 +90,19 @@ class Model:
         split: bool = False,
         engine_python: Location | None = None,
         time_limit: float | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
     ) -> Any:
         """Rewrite the ops that a target lacks: `only` those named, or all but those to `keep`.
 
         The target defaults to `primitives`, or to the engine's own. With an `engine`, the result
-        is run there on `inputs` and rewritten further until it agrees. Returns a `Model`, or with
-        `split` its `Parts`.
+        is run there on `inputs` and rewritten further until it agrees, within `rtol` and `atol` as
+        in `conform`. Returns a `Model`, or with `split` its `Parts`.
         """
         return self.legalize_with_report(
-            target, only, keep, opset, dims, engine, inputs, split, engine_python, time_limit
-        )[0]
+            target, only, keep, opset, dims, engine, inputs, split, engine_python, time_limit,
+            rtol, atol,
+        )[0]  # fmt: skip
 
     def legalize_with_report(
         self,
@@ -112,10 +116,16 @@ class Model:
         split: bool = False,
         engine_python: Location | None = None,
         time_limit: float | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        progress: Callable[[str], object] = lambda line: None,
     ) -> tuple[Any, Report]:
-        """As `legalize`, and also what was rewritten, by op."""
-        if engine is None and not (inputs is None and engine_python is None and time_limit is None):
-            raise LegatoError("--input, --engine-python and --time-limit go with --engine")
+        """As `legalize`, and also what was rewritten, by op. `progress` hears of failed tries."""
+        settings = (inputs, engine_python, time_limit, rtol, atol)
+        if engine is None and any(setting is not None for setting in settings):
+            raise LegatoError(
+                "--input, --engine-python, --time-limit, --rtol and --atol go with --engine"
+            )
         if engine is not None and split:
             raise LegatoError(
                 "--split cannot go with --engine; `probe` it, and split for that target"
@@ -135,11 +145,12 @@ class Model:
         if engine is not None:
             from legato.api.engines import Engine, fitted
 
-            running = Engine(engine, engine_python, time_limit)
+            running, tolerance = Engine(engine, engine_python, time_limit), Tolerance(rtol, atol)
             with about(self.source):
                 module, report = fitted(
-                    source.module, lambda t: legal(job(t)), target, running, inputs
-                )
+                    source.module, lambda t: legal(job(t)), target, running, inputs,
+                    tolerance, progress,
+                )  # fmt: skip
                 return self._rewritten(module), report
         planned = job(find_target("primitives" if target is None else target))
         with about(self.source):

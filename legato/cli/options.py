@@ -115,6 +115,10 @@ def out(required: bool = True, help: str = "The file to write.") -> Callable[[An
 
 
 model = click.argument("model", type=FILE)
+rtol = click.option(
+    "--rtol", type=float, metavar="X", help="Allow this share of a tensor's magnitude."
+)
+atol = click.option("--atol", type=float, metavar="X", help="Allow this absolute error.")
 opset = click.option("--opset", type=int, metavar="N", help="The opset to write.")
 dims = click.option(
     "--dim", "dims", multiple=True, metavar="NAME=N", callback=_sizes,

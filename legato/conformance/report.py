@@ -63,14 +63,8 @@ class Trial:
     random_nodes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def passing(self) -> dict[str, float]:
-        """The least `rtol`, and the least `atol`, that would pass. Some differences pass none."""
-        found = [*self.outputs, *(row.alone for row in self.nodes if row.status != "renamed")]
-        least = {
-            "rtol": max((each.relative for each in found), default=0),
-            "atol": max((each.error for each in found), default=0),
-        }
-        return {key: _rounded_up(value) for key, value in least.items() if value < math.inf}
+    def differences(self) -> list[Difference]:
+        return [*self.outputs, *(row.alone for row in self.nodes if row.status != "renamed")]
 
     def lines(self) -> list[str]:
         worst = max((found.relative for found in self.outputs), default=0)
@@ -90,8 +84,7 @@ class Trial:
                 "rounding has only accumulated: the model is so sensitive that the oracle's own "
                 "results move as far when its operands are nudged"
             )
-        if not self.agrees and (passing := self.passing()):
-            flags = " or ".join(f"--{key} {value:g}" for key, value in passing.items())
+        if not self.agrees and (flags := passing_flags(self.differences())):
             lines.append(f"it would pass with {flags}")
         error = f", largest relative error {worst:.1e}" if 0 < worst < math.inf else ""
         head = f"{'ok' if self.agrees else 'DIFFERS'}: {self.title}{error}"
@@ -104,7 +97,7 @@ class Trial:
             "nodes": [asdict(row) for row in self.nodes if row.status != "right"],
             "nodes_compared": len({row.node for row in self.nodes}),
             "fault": self.fault and self.fault.as_dict(),
-            "passing": self.passing(),
+            "passing": _passing(self.differences()),
         }
 
 
@@ -144,6 +137,19 @@ class Report:
         trials = [trial.as_dict() for trial in self.trials]
         node = self.fault and self.fault.node
         return vars(self) | {"trials": trials, "agrees": bool(self), "first_wrong_node": node}
+
+
+def passing_flags(found: list[Difference]) -> str:
+    return " or ".join(f"--{key} {value:g}" for key, value in _passing(found).items())
+
+
+def _passing(found: list[Difference]) -> dict[str, float]:
+    """The least `rtol`, and the least `atol`, that would pass. Some differences pass none."""
+    least = {
+        "rtol": max((each.relative for each in found), default=0),
+        "atol": max((each.error for each in found), default=0),
+    }
+    return {key: _rounded_up(value) for key, value in least.items() if value < math.inf}
 
 
 def _rounded_up(value: float) -> float:

@@ -23,6 +23,7 @@ class Blame(NamedTuple):
     node: Node
     failure: Failure
     cleared: list[Node]  # those before it, which work
+    start: Module  # the shortest that fails
 
 
 def with_outputs(module: Module, tensors: list[Tensor]) -> Module:
@@ -104,4 +105,4 @@ def blame(module: Module, trial: Callable[[Module], Failure | None]) -> Blame | 
             bad, failure = middle, found
         else:
             good = middle
-    return Blame(nodes[good], failure, nodes[:good])
+    return Blame(nodes[good], failure, nodes[:good], start(bad))

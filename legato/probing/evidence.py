@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from legato.conformance.difference import Difference
 from legato.legalize.targets.forms import Form
 
 # What is the likeliest cause, where the samples cannot tell: an attribute, then as listed here.
@@ -37,6 +38,7 @@ _RIVALS = 2  # other explanations of fewer wrong results, which are kept too
 class Failure(NamedTuple):
     is_silent: bool  # whether it gave a wrong result, and no error
     text: str
+    difference: Difference | None = None  # of a wrong result
 
 
 class Fault(NamedTuple):

@@ -2,93 +2,96 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from legato.conformance.case import Case
-from legato.conformance.cutting import Piece, with_names
-from legato.conformance.difference import Tolerance
-from legato.conformance.engines import Oracle
-from legato.conformance.randomness import random_nodes
-from legato.conformance.trial import precision
-from legato.engines.process import Engine, EngineError
+from legato.conformance.report import passing_flags
+from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
-from legato.frontends.arrays import Arrays
 from legato.ir import Module, Node
 from legato.legalize.boundary import declared_symbolic, dim_flags
 from legato.legalize.driver import Report
-from legato.legalize.retyping import saturated
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import Target
 from legato.messages import some
-from legato.probing import declarations, versions
+from legato.probing import declarations, drift, versions
 from legato.probing.blame import Blame, blame, known_causes
 from legato.probing.evidence import UNUSUAL, Evidence, Failure
+from legato.probing.judge import Judge
 
 Legalize = Callable[[Target], tuple[Module, Report]]
+Progress = Callable[[str], object]
 
 _MOST_ROUNDS = 100
 
 
 def fit(
-    source: Module, legalize: Legalize, target: Target, engine: Engine, inputs: Sequence[Arrays]
+    source: Module, legalize: Legalize, target: Target, judges: Sequence[Judge], progress: Progress
 ) -> tuple[Module, Report]:
-    """The source, legalized so far that the engine gets it right on each set of inputs."""
-    findings: list[str] = []
+    """The source, legalized so far that it satisfies each judge. All have the same engine."""
+    title, findings = judges[0].engine.title, list[str]()
     with warnings.catch_warnings(action="ignore", category=LegatoWarning):
         module = legalize(target)[0]
-        for _ in range(_MOST_ROUNDS):
-            trials = ((feeds, _trial(module, module, engine, feeds)) for feeds in inputs)
-            feeds, failure = next((trial for trial in trials if trial[1]), ({}, None))
+        for number in range(1, _MOST_ROUNDS + 1):
+            verdicts = ((judge, judge.failure(module)) for judge in judges)
+            judge, failure = next((each for each in verdicts if each[1]), (judges[0], None))
             if failure is None:
                 break
-            target, module, finding = _narrowed(module, legalize, target, engine, feeds, failure)
+            progress(f"try {number} fails on {title}, so its cause is sought: {failure.text}")
+            target, module, finding = _narrowed(module, legalize, target, judge, failure)
             findings.append(finding)
         else:
-            raise UnsupportedError(f"{engine.title} still fails after {_MOST_ROUNDS} rewrites")
+            raise UnsupportedError(f"{title} still fails after {_MOST_ROUNDS} rewrites")
     module, report = legalize(target)
-    for failure in filter(None, (_trial(module, source, engine, feeds) for feeds in inputs)):
-        raise UnsupportedError(
-            f"{engine.title} runs the rewrite, but not as the model: {failure.text}"
-        )
-    if drawn := _drawn(Piece(with_names(source), inputs[0])):
+    for failure in filter(None, (judge.failure(module, source) for judge in judges)):
+        cause = f"{title} runs the rewrite, but not as the model: {failure.text}"
+        raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
+    if drawn := judges[0].drawn(source):
         warn(f"these outputs are random, so they were computed and not compared: {some(drawn)}")
-    return module, replace(report, engine=engine.title, findings=findings)
+    return module, replace(report, engine=title, findings=findings)
 
 
 def _narrowed(
-    module: Module,
-    legalize: Legalize,
-    target: Target,
-    engine: Engine,
-    feeds: Arrays,
-    failure: Failure,
+    module: Module, legalize: Legalize, target: Target, judge: Judge, failure: Failure
 ) -> tuple[Target, Module, str]:
     """A target that rules out one cause of a failure, the model for it, and that cause."""
+    engine = judge.engine
     if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
         finding = f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
         return older, legalize(older)[0], finding
     if declared_symbolic(module.graph) and (objection := declarations.objection(engine)):
         bare = replace(target, symbolic_value_info=False)
         return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
-    found = blame(module, lambda start: _trial(start, start, engine, feeds))
+    found = blame(module, judge.failure)
     if found is None:
-        raise UnsupportedError(f"{engine.title} fails, and no node is the cause: {failure.text}")
+        cause = f"{engine.title} fails, and no node is the cause: {failure.text}"
+        raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
     where = f"{found.node.op} of {found.node.label}"
-    for op, conditions in (*known_causes(module, found.node), *_suspects(found)):
+    suspects: Iterable[tuple[str, Form]] = (*known_causes(module, found.node), *_suspects(found))
+    if drift.is_slight(found.failure):
+        suspects = drift.curing(found, (*suspects, *drift.computing_forms(found)), target, judge)
+    for op, conditions in suspects:
         if conditions not in target.faults.get(op, ()):
-            faults = {**target.faults, op: (*target.faults.get(op, ()), conditions)}
-            narrower = replace(target, faults=faults)
+            narrower = target.with_fault(op, conditions)
             with contextlib.suppress(UnsupportedError):
                 rewritten = legalize(narrower)[0]
                 if not any(n.op == op and conditions <= form_of(n) for n in rewritten.graph.walk()):
-                    return narrower, rewritten, f"{where}: {found.failure.text}"
+                    place = where if op == found.node.op else f"{op}, seen at the {where}"
+                    return narrower, rewritten, f"{place}: {found.failure.text}"
     lines = [
-        f"{engine.title} fails at the {where}, and no rewrite avoids that: {found.failure.text}"
+        f"{engine.title} fails at the {where}, and no rewrite avoids that: {found.failure.text}",
+        *_allowance(failure),
     ]
     if flags := dim_flags(module.graph):
         lines.append(f"Fixed sizes allow more rewrites: {flags}")
     raise UnsupportedError("\n".join(lines))
+
+
+def _allowance(failure: Failure) -> list[str]:
+    """The remedy, if the outputs are only a little off."""
+    if failure.difference is None or not drift.is_slight(failure):
+        return []
+    return [f"On these inputs the outputs would pass with {passing_flags([failure.difference])}"]
 
 
 def _with_older_versions(target: Target, module: Module, engine: Engine) -> Target | None:
@@ -115,45 +118,3 @@ def _suspects(found: Blame) -> Iterator[tuple[str, Form]]:
     feeding = [x.node for x in node.reads() if x.node is not None]
     suspects: list[Node] = [node, *inner, *feeding]
     yield from ((each.op, form_of(each)) for each in suspects if each.op != "Constant")
-
-
-def _drawn(piece: Piece) -> list[str]:
-    """The outputs that depend on a random node."""
-    tainted = set(random_nodes(piece))
-    for node in piece.module.graph.nodes if tainted else ():
-        if any(x.node in tainted for x in node.reads()):
-            tainted.add(node)
-    return [str(y.name) for y in piece.module.graph.outputs if y.tensor.node in tainted]
-
-
-def _fed(module: Module, feeds: Arrays) -> Piece:
-    given = (x for x in module.graph.inputs if x.name in feeds)
-    arrays = {str(x.name): feeds[str(x.name)] for x in given}
-    for x in module.graph.inputs:
-        if x.name in arrays and arrays[x.name].dtype != x.known_dtype:  # for `io_dtypes`
-            arrays[x.name] = saturated(arrays[x.name], x.dtype)
-    return Piece(with_names(module), arrays)
-
-
-def _trial(module: Module, truth: Module, engine: Engine, feeds: Arrays) -> Failure | None:
-    """How the engine, on one model, differs from the oracle on another."""
-    ours = _fed(module, feeds)
-    theirs = ours if truth is module else _fed(truth, feeds)
-    case = Case(
-        ours, theirs, engine, Oracle(), Tolerance(), None if truth is module else "the source"
-    )
-    case = replace(case, tolerance=Tolerance(precision=precision(case)))
-    try:
-        got = case.got()
-    except EngineError as error:
-        return Failure(False, str(error))
-    expected, drawn = case.expected(), _drawn(theirs)
-    for name in drawn:
-        del got[name]
-    for name, y in got.items():
-        if hasattr(expected[name], "dtype") and y.dtype == ours.tensors[name].known_dtype:
-            got[name] = y.astype(expected[name].dtype)
-    off = [found for found in case.differences(got, expected) if not found.agrees]
-    return (
-        Failure(True, f"wrong: {off[0]}") if off and not case.is_rounding(got, expected) else None
-    )

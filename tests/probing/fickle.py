@@ -15,11 +15,22 @@ def run(path, feeds):
         maker = makers.get(name)
         return maker is not None and (maker.op_type == "Shape" or any(map(is_size, maker.input)))
 
-    for node in model.graph.node:
+    def approximate(node, factor):
+        result = node.output[0]
+        node.output[0] = f"{result}_exact"
+        value = onnx.helper.make_tensor(f"{result}_factor", onnx.TensorProto.FLOAT, [], [factor])
+        model.graph.initializer.append(value)
+        model.graph.node.append(onnx.helper.make_node("Mul", [*node.output, value.name], [result]))
+
+    for node in list(model.graph.node):
         first = makers.get(node.input[0]) if node.input else None
         if node.op_type == "Gelu":
             node.ClearField("attribute")
             node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
+        if node.op_type == "Erf" and first and first.op_type == "Div":  # as if fused into a Gelu
+            approximate(node, 1.0004)
+        if node.op_type == "Exp":
+            approximate(node, 1.0004)
         if node.op_type == "Div" and is_size(node.input[1]):
             node.op_type = "Mul"
         is_fused = first and first.op_type == "Conv" and filters.get(first.input[1]) == [1, 1, 3]

@@ -81,6 +81,29 @@ def test_a_fault_that_takes_two_nodes_is_avoided(nodes, tmp_path):
     oracles.assert_close(got, oracles.on_onnxruntime(source, feeds))
 
 
+def test_a_slight_error_is_traced_back_to_its_cause(tmp_path):
+    """It hides beside the 40, and passes the tolerance only at the Sub, which is right."""
+    nodes = "d = Div(x, k)  e = Erf(d)  a = Add(e, k)  t = Relu(a)  y = Sub(t, k)"
+    source = parsed(f"(float[9] x) => (float[9] y) {{ {nodes} }}", 18, k=np.float32([1] * 8 + [40]))
+    feeds = {"x": noise(9)}
+    assert not legato.conform(source, feeds, engine=fickle.__file__)
+    result, report = legato.load(source).legalize_with_report(engine=fickle.__file__, inputs=feeds)
+    assert [rewrite.op for rewrite in report.rewritten] == ["Erf"]
+    result.save(tmp_path / "out.onnx")
+    got = fickle.run(str(tmp_path / "out.onnx"), feeds)
+    np.testing.assert_allclose(got, oracles.on_onnxruntime(source, feeds), atol=1e-5)
+
+
+def test_a_slight_error_that_must_stay_is_refused_with_the_tolerance_that_passes(tmp_path):
+    onnx.save(parsed("(float[9] x) => (float[9] y) { y = Exp(x) }"), tmp_path / "in.onnx")
+    command = ["legalize", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx", "--keep", "Exp"]
+    command += ["--engine", fickle.__file__]
+    refusal = legato_command(*command)
+    assert refusal.status == 2 and "would pass with --rtol 0.0004" in refusal.err
+    assert "try 1 fails" in refusal.err and not (tmp_path / "out.onnx").exists()
+    assert legato_command(*command, "--rtol", "0.0005").status == 0
+
+
 def test_a_where_that_may_not_broadcast_gets_whole_operands(tmp_path):
     (tmp_path / "t.toml").write_text('[faults]\nWhere = ["Y.broadcast"]')
     source = parsed(

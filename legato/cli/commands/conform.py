@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 @options.engine("Compare this in Legato's place")
 @feeds.input_flags
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
-@click.option("--rtol", type=float, metavar="X", help="Allow this share of a tensor's magnitude.")
-@click.option("--atol", type=float, metavar="X", help="Allow this absolute error.")
+@options.rtol
+@options.atol
 @click.option(
     "--reduce", type=options.FILE, metavar="OUT", help="Write the smallest model that differs."
 )

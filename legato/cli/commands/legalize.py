@@ -11,7 +11,7 @@ import click
 
 from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
-from legato.cli.output import Result, table
+from legato.cli.output import Result, note, table
 
 if TYPE_CHECKING:
     from legato.legalize.driver import Report
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 @options.dims
 @options.engine("Run the result there, and rewrite until it agrees")
 @feeds.inputs
+@options.rtol
+@options.atol
 @click.option(
     "--split", is_flag=True, help="Leave what the target cannot take to parts for a host."
 )
@@ -56,7 +58,7 @@ def legalize(
         require_unread(written, [Path(flags["engine"]), *feeds.files(inputs)])
     source = legato.load(model)
     given = feeds.read_feeds(source, inputs, {})
-    legal, report = source.legalize_with_report(**flags, inputs=given)
+    legal, report = source.legalize_with_report(**flags, inputs=given, progress=note)
     files = [] if written is None else legal.save(written) or [written]
     data = {**dataclasses.asdict(report), "output": written}
     lines = [_summary(report), *(f"wrote {file}" for file in files)]

@@ -1,7 +1,7 @@
 """Targets: which nodes are legal."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas
@@ -46,6 +46,9 @@ class Target:
     max_dim: int | None = None
     io_dtypes: frozenset[DType] | None = None
     source: str = ""  # where the constraints come from
+
+    def with_fault(self, op: str, conditions: Form) -> "Target":
+        return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), conditions)})
 
     def has(self, op: str) -> bool:
         return op not in self.deny and (self.allow is None or op in self.allow)

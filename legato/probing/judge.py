@@ -1,0 +1,62 @@
+"""Whether an engine gets a whole model right, on one set of inputs."""
+
+from dataclasses import dataclass, replace
+
+from legato.conformance.case import Case
+from legato.conformance.cutting import Piece, with_names
+from legato.conformance.difference import Tolerance
+from legato.conformance.engines import Oracle
+from legato.conformance.randomness import random_nodes
+from legato.conformance.trial import precision
+from legato.engines.process import Engine, EngineError
+from legato.frontends.arrays import Arrays
+from legato.ir import Module
+from legato.legalize.retyping import saturated
+from legato.probing.evidence import Failure
+
+
+@dataclass(frozen=True)
+class Judge:
+    engine: Engine
+    tolerance: Tolerance
+    feeds: Arrays
+
+    def failure(self, module: Module, source: Module | None = None) -> Failure | None:
+        """How the engine differs from the oracle, which runs the `source` if there is one."""
+        ours = self._fed(module)
+        theirs = ours if source is None else self._fed(source)
+        other = None if source is None else "the source"
+        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other)
+        case = replace(case, tolerance=replace(self.tolerance, precision=precision(case)))
+        try:
+            got = case.got()
+        except EngineError as error:
+            return Failure(False, str(error))
+        expected = case.expected()
+        for name in self.drawn(theirs.module):
+            del got[name]
+        for name, y in got.items():
+            if hasattr(expected[name], "dtype") and y.dtype == ours.tensors[name].known_dtype:
+                got[name] = y.astype(expected[name].dtype)
+        off = [found for found in case.differences(got, expected) if not found.agrees]
+        if not off or (self.tolerance.is_default and case.is_rounding(got, expected)):
+            return None
+        worst = max(off, key=lambda found: found.relative)
+        return Failure(True, f"wrong: {worst}", worst)
+
+    def drawn(self, module: Module) -> list[str]:
+        """The outputs that depend on a random node."""
+        piece = self._fed(module)
+        tainted = set(random_nodes(piece))
+        for node in piece.module.graph.nodes if tainted else ():
+            if any(x.node in tainted for x in node.reads()):
+                tainted.add(node)
+        return [str(y.name) for y in piece.module.graph.outputs if y.tensor.node in tainted]
+
+    def _fed(self, module: Module) -> Piece:
+        arrays = {}
+        for x in (x for x in module.graph.inputs if x.name in self.feeds):
+            given = self.feeds[str(x.name)]
+            is_retyped = given.dtype != x.known_dtype  # for `io_dtypes`
+            arrays[str(x.name)] = saturated(given, x.dtype) if is_retyped else given
+        return Piece(with_names(module), arrays)
