@@ -1,33 +1,30 @@
-"""`load` and `Model`."""
+"""`load` and `Model`.
+
+Each rewrite is imported by its method, so that a program which only runs a model waits for none.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from numpy.typing import DTypeLike
 
 from legato.api.parts import Parts
-from legato.autodiff.modes import step_for
-from legato.autodiff.options import Losses, Patterns, StepOptions
-from legato.autodiff.precision import opset_for
-from legato.autodiff.step import Step
-from legato.conformance.difference import Tolerance
-from legato.conformance.running import OwnRunner
-from legato.convert.driver import Conversion, Kept, convert
 from legato.errors import LegatoError, about
 from legato.frontends import files, writer
-from legato.frontends.soundness import require_sound
 from legato.ir import Module
-from legato.legalize.driver import Report, carry_out, in_parts, plan
-from legato.legalize.legalizer import Job
-from legato.legalize.ranks import with_ranks_if_needed
-from legato.legalize.spelling import find_dtype
-from legato.legalize.targets.target import Target
-from legato.legalize.targets.target_file import find_target
+
+if TYPE_CHECKING:
+    from legato.autodiff.options import Losses, Patterns, StepOptions
+    from legato.autodiff.step import Step
+    from legato.convert.driver import Kept
+    from legato.legalize.driver import Report
+    from legato.legalize.legalizer import Job
+    from legato.legalize.targets.target import Target
 
 Location = str | os.PathLike[str]
 Names = str | Iterable[str] | None
@@ -65,6 +62,11 @@ class Model:
         `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
         result's `kept`.
         """
+        from legato.conformance.running import OwnRunner
+        from legato.convert.driver import Conversion, convert
+        from legato.legalize.ranks import with_ranks_if_needed
+        from legato.legalize.spelling import find_dtype
+
         how = Conversion(
             opset, dims or None, _listed(free) or None, _listed(outputs) or None,
             None if dtype is None else find_dtype(dtype), io_dtype, simplify,
@@ -121,6 +123,11 @@ class Model:
         progress: Callable[[str], object] = lambda line: None,
     ) -> tuple[Any, Report]:
         """As `legalize`, and also what was rewritten, by op. `progress` hears of failed tries."""
+        from legato.conformance.difference import Tolerance
+        from legato.legalize.driver import carry_out, plan
+        from legato.legalize.ranks import with_ranks_if_needed
+        from legato.legalize.targets.target_file import find_target
+
         settings = (inputs, engine_python, time_limit, rtol, atol)
         if engine is None and any(setting is not None for setting in settings):
             raise LegatoError(
@@ -160,6 +167,8 @@ class Model:
             return self._rewritten(module), report
 
     def _parts(self, job: Job) -> tuple[Parts, Report]:
+        from legato.legalize.driver import in_parts
+
         modules, report = in_parts(self.module, job)
         width = max(2, len(str(len(modules) - 1)))
         parts = {
@@ -195,6 +204,8 @@ class Model:
         per_sample: bool = False,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
+        from legato.autodiff.options import StepOptions
+
         options = StepOptions(
             wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
             training, seed, suffix, precision, class_weights, label_smoothing, freeze_statistics,
@@ -206,6 +217,12 @@ class Model:
         self, options: StepOptions, target: str, opset: int | None
     ) -> tuple[Model, Step]:
         """As `grad`, and also what was differentiated by what."""
+        from legato.autodiff.modes import step_for
+        from legato.autodiff.precision import opset_for
+        from legato.legalize.driver import carry_out, plan
+        from legato.legalize.ranks import with_ranks_if_needed
+        from legato.legalize.targets.target_file import find_target
+
         found = find_target(target)
         job = plan(self.module, found, opset or opset_for(self.module, options, found))
         with about(self.source):
@@ -213,6 +230,8 @@ class Model:
             return self._rewritten(carry_out(step.whole(), job)[0]), step
 
     def _rewritten(self, module: Module) -> Model:
+        from legato.frontends.soundness import require_sound
+
         require_sound(module, self.module)
         return Model(module, self.source)
 

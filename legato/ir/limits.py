@@ -37,9 +37,14 @@ def require_memory(size: int) -> None:
 def release_unused_memory() -> None:
     """Hand back what loading and rewriting left behind: copies of the weights, mostly.
 
-    Graphs are cyclic, so only the collector frees one, and glibc then keeps the pages.
+    Graphs are cyclic, so only the collector frees one.
     """
     gc.collect()
+    release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of what was freed, until it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

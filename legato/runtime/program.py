@@ -14,11 +14,11 @@ import numpy as np
 from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Graph, Module, dtypes, primitives, schemas
 from legato.ir.feeds import checked_feeds, require_known
-from legato.legalize import registry
 from legato.legalize.lowerer import Lowerer, without_carried_lists
 from legato.runtime.execute.threads import default_threads, use_numba_from_now
 from legato.runtime.routine import Resources, Routine
 from legato.runtime.source import Source
+from legato.runtime.storage import has_rule
 from legato.runtime.weights import map_from_disk
 
 Updates = tuple[tuple[int, int], ...]  # an output, and the input that receives it
@@ -142,7 +142,7 @@ def _require_runnable(module: Module) -> None:
             what = f"{str(kind).removesuffix('_type')}s" if what is None else what
             raise UnsupportedError(f"input '{x.name}': the runtime cannot compute with {what}")
     for node in graph.pruned().walk():
-        known = schemas.schema(node.op) or module.function(node) or registry.rules_for(node.op)
+        known = schemas.schema(node.op) or module.function(node) or has_rule(node.op)
         if not known and not primitives.is_primitive(node):
             raise UnsupportedError(f"{node.label}: {Lowerer.lacks_rule(node)}")
 

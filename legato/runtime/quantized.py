@@ -17,6 +17,7 @@ from legato.ir.simplify import permutation
 from legato.ir.window import Window
 from legato.legalize.rules import gguf
 from legato.legalize.rules.quantization import along, is_integer
+from legato.runtime import recipes
 from legato.runtime.encodings import BLOCKS, WEIGHT, Weight
 from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
 from legato.runtime.ops.integers import CONV, MATMUL
@@ -209,12 +210,7 @@ def _is_zero(x: Tensor) -> bool:
 
 
 def _sums(g: Specializer, w: Tensor, outputs: int) -> Tensor:
-    return g.initializer(None, g.shared(_summed, w.numpy(), outputs))
-
-
-def _summed(w: np.ndarray, outputs: int) -> np.ndarray:
-    others = tuple(axis for axis in range(w.ndim) if axis != outputs)
-    return np.asarray(np.sum(w, others, INT32))
+    return g.initializer(None, g.shared(recipes.summed, w.numpy(), outputs))
 
 
 def _takes_bytes(x: Tensor, w: Tensor) -> bool:

@@ -22,7 +22,7 @@ from legato.legalize.lowerer import Lowerer
 from legato.legalize.rules.lists import PACKED, ROWS
 from legato.legalize.rules.transposed_convolution import check_operands
 from legato.legalize.signatures import operand_dtypes
-from legato.runtime import quantized
+from legato.runtime import quantized, recipes
 from legato.runtime.encodings import WEIGHT, Weight
 from legato.runtime.parameters import (
     LARGEST_PARAMETER,
@@ -235,7 +235,7 @@ class Specializer(Lowerer):
             arrays = [None if x is None else x.numpy() for x in node.inputs]
             attrs = tuple(node.attrs.items())
             for index, y in enumerate(node.outputs):
-                if (value := self.shared(_fold, node.op, attrs, index, *arrays)) is not None:
+                if (value := self.shared(recipes.fold, node.op, attrs, index, *arrays)) is not None:
                     y.learn(Tensor.holding(value))
         # Whether these get folded would depend on their size, and so would the kernels to compile.
         if node.op in ("Range", "Expand"):
@@ -350,14 +350,6 @@ class Specializer(Lowerer):
             if node.refusal is None:
                 raise ModelError("the shape of its result cannot be found").at(node.origin)
         raise refusal("cannot run the model", self, stuck)
-
-
-def _fold(op: str, attrs: Any, index: int, *arrays: np.ndarray | None) -> np.ndarray | None:
-    """One result of a primitive, unless it is too large to be worth keeping."""
-    inputs: Any = tuple(None if array is None else Tensor.holding(array) for array in arrays)
-    node = Node(op, inputs, dict(attrs), (Tensor(), Tensor()) if op == "TopK" else (Tensor(),))
-    inference.infer(node, fold_weights=True)
-    return node.outputs[index].value
 
 
 def _foreign_kind(node: Node) -> str | None:

@@ -5,6 +5,7 @@ is made from them. Its key holds the graph, every weight, and all of Legato's so
 """
 
 import contextlib
+import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -32,6 +33,20 @@ def is_worth_storing(module: Module, graph: Graph) -> bool:
     return (
         len(graph.nodes) >= FEWEST_NODES and not module.functions and not registry.has_user_rules()
     )
+
+
+def has_rule(op: str) -> bool:
+    """A stored plan needs no rules, so the names of their ops are stored as well."""
+    return (not registry.has_user_rules() and op in _built_in_ops()) or bool(registry.rules_for(op))
+
+
+@functools.cache
+def _built_in_ops() -> set[str]:
+    key = cache.PLANS.key("ops")
+    if (entry := cache.PLANS.read(key)) is None:
+        entry = " ".join(registry.lowered_ops()).encode()
+        cache.PLANS.write(key, entry)
+    return set(entry.decode().split())
 
 
 class Shelf:

@@ -66,7 +66,7 @@ def map_from_disk(graph: Graph) -> None:
             mapped = np.asarray(np.memmap(file, np.uint8, "r"))
         for x, start in zip(moved, starts):
             x.value = mapped[start : start + x.numpy().nbytes].view(x.dtype).reshape(x.static_shape)
-        limits.release_unused_memory()
+        limits.release_freed_memory()
 
 
 Workshop = weakref.WeakValueDictionary[Hashable, Made]

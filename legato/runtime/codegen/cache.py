@@ -87,7 +87,7 @@ def _checksum(key: str, entry: bytes) -> bytes:
 
 @functools.cache
 def _fingerprint(folders: tuple[Path, ...]) -> bytes:
-    sources = sorted(file for each in folders for file in each.rglob("*.py"))
+    sources = sorted((file for each in folders for file in each.rglob("*.py")), key=str)
     platform = repr((cpu.TRIPLE, cpu.NAME, cpu.FEATURES, llvmlite.__version__))
     return hashlib.sha256(platform.encode() + b"".join(map(_hash_file, sources))).digest()
 

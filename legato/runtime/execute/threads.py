@@ -8,7 +8,7 @@ import sys
 import threading
 from types import ModuleType
 
-from legato.ir import cgroups
+from legato.ir import cgroups, limits
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _callable = functools.cache(_KERNEL)
@@ -60,7 +60,8 @@ def launch(function: int, args: int, tiles: int, tile_bytes: int, threads: int) 
 @functools.cache
 def _numba_region() -> ModuleType | None:
     try:
-        from legato.runtime.execute import parallel
+        with limits.collector_paused():
+            from legato.runtime.execute import parallel
     except Exception:  # no threading layer, a numba that does not fit NumPy...
         return None
     return parallel

@@ -4,6 +4,7 @@ import numpy as np
 
 from legato.ir import Node
 from legato.ir.window import Window
+from legato.runtime import recipes
 from legato.runtime.kernels import dots
 from legato.runtime.ops import convolution, products
 from legato.runtime.planning import formulas
@@ -60,9 +61,6 @@ def _is_in_words(x: View, axis: int) -> bool:
 
 
 def _weights(work: Worklist, array: np.ndarray, axis: int, extra: int) -> View:
-    return View.of(work.shared(_lengthened, array, axis, extra) if extra else array)
-
-
-def _lengthened(array: np.ndarray, axis: int, extra: int) -> np.ndarray:
-    widths = [(0, extra if index == axis else 0) for index in range(array.ndim)]
-    return np.pad(array, widths, constant_values=dots.bias_of(array.dtype))
+    if extra:
+        array = work.shared(recipes.lengthened, array, axis, extra, dots.bias_of(array.dtype))
+    return View.of(array)

@@ -14,6 +14,7 @@ from legato.ir import Node, Tensor, dims, dtypes, inference, shapes
 from legato.ir.graph import needed, users
 from legato.ir.simplify import permutation
 from legato.ir.traits import RESHAPES, VIEWS
+from legato.runtime import recipes
 from legato.runtime.codegen import Words
 from legato.runtime.encodings import WEIGHT
 from legato.runtime.kernels import dots
@@ -273,7 +274,7 @@ class Translator:
             dtypes.accumulator(x.dtype) if x.is_float else np.dtype(f"i{max(x.dtype.itemsize, 4)}")
         )
         if x.is_constant and dtype != x.dtype:
-            return formulas.load(View.of(self.work.shared(_cast, x.numpy(), dtype)))
+            return formulas.load(View.of(self.work.shared(recipes.cast, x.numpy(), dtype)))
         return self[x].astype(dtype)
 
     def factor(self, x: Tensor) -> View:
@@ -336,10 +337,6 @@ def _has_narrow_products(a: Tensor, b: Tensor) -> bool:
 
 def _repeats(shape: Sequence[Size], broadcast: Sequence[Size]) -> bool:
     return sum(n != 1 for n in shape) < sum(n != 1 for n in broadcast)
-
-
-def _cast(array: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
-    return array.astype(dtype)
 
 
 def _require_ordinary(x: Tensor) -> None:
