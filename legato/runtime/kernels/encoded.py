@@ -13,7 +13,7 @@ to scratch for the microkernel. That also serves the transposed matrix, as an in
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ _FEW_ROWS = 4
 _DEPTH = 256  # of a decoded panel
 _AHEAD = 1024  # words: how far a few rows prefetch
 _WIDTH = panel_width(FLOAT32)
+_LINE = cpu.CACHE_LINE // FLOAT32.itemsize
 SCRATCH_BYTES = (_DEPTH + _WIDTH) * _WIDTH * FLOAT32.itemsize
 
 
@@ -194,39 +195,58 @@ def _row(b: _Encoded, panel: Value, word: Value) -> Pointer:
     return b.data + (_HEADER + (panel * b.words + word) * _WIDTH)
 
 
-def _element(format: Format, words: Value, index: int, factors: list[Value]) -> Value:
+def _element(k: Kernel, format: Format, words: Value, index: int) -> Value:
+    """As a float32, before any factor."""
     bits = BITS[format.element]
     if format.element == "bfloat16":
         return (words & -(1 << bits) if index else words << bits).bitcast(FLOAT32)
     if format.element == "float16":
         return half.widened((words >> bits * index).astype(np.uint16))
-    code = ((words << 32 - bits * (index + 1)) >> 32 - bits).astype(FLOAT32)
-    return fma(code, *factors) if format.factors == 2 else code * factors[0]
+    if bits == 4 and cpu.vector_bytes() == 64:  # each lane's lowest four bits pick from a register
+        codes = k.constant([*range(8), *range(-8, 0)], FLOAT32)
+        picks = words >> bits * index
+        name = words.code.call_external(codes.type, "llvm.x86.avx512.permvar.sf.512", codes, picks)
+        return Value(words.code, name, FLOAT32, words.lanes)
+    return ((words << 32 - bits * (index + 1)) >> 32 - bits).astype(FLOAT32)
 
 
-def _each_row(
-    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value,
-    use: Callable[[Value, list[Value]], None],
-) -> None:  # fmt: skip
-    """Give `use` the depth and the vectors of each row in a range of a panel's words."""
+def _scaled(element: Value, factors: list[Value]) -> Value:
+    if len(factors) == 2:
+        return fma(element, *factors)
+    return element * factors[0] if factors else element
+
+
+def _blocks(
+    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value
+) -> Iterator[tuple[Value, Value, list[list[Value]]]]:
+    """A loop over a range of a panel's words: each block's range, and each vector's factors."""
     lanes = cpu.lanes(FLOAT32)
-    vectors = range(0, _WIDTH, lanes)
     word = k.variable(start)
     for block in k.range(start // b.block, (stop + b.block - 1) // b.block):
         at = b.data + (b.scales + (panel * b.blocks + block) * format.factors * _WIDTH)
+        for line in range(0, format.factors * _WIDTH, _LINE):
+            (at + (_AHEAD // 4 + line)).prefetch()
         factors = [
-            [(at + (i * _WIDTH + v)).load(lanes) for i in range(format.factors)] for v in vectors
+            [(at + (i * _WIDTH + v)).load(lanes) for i in range(format.factors)]
+            for v in range(0, _WIDTH, lanes)
         ]
         end = minimum((block + 1) * b.block, stop)
-        for w in k.range(word.value, end):
-            row = _row(b, panel, w).view(np.int32)
-            for line in range(0, _WIDTH, cpu.CACHE_LINE // FLOAT32.itemsize):
-                (row + (_AHEAD + line)).prefetch()
-            words = [(row + v).load(lanes) for v in vectors]
-            for index in range(format.per_word):
-                decoded = [_element(format, x, index, own) for x, own in zip(words, factors)]
-                use(w * format.per_word + index, decoded)
+        yield word.value, end, factors
         word.value = end
+
+
+def _rows(
+    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """A loop over a range of a panel's words: the depth and the elements of each row."""
+    lanes = cpu.lanes(FLOAT32)
+    for w in k.range(start, stop):
+        row = _row(b, panel, w).view(np.int32)
+        for line in range(0, _WIDTH, _LINE):
+            (row + (_AHEAD + line)).prefetch()
+        words = [(row + v).load(lanes) for v in range(0, _WIDTH, lanes)]
+        for index in range(format.per_word):
+            yield w * format.per_word + index, [_element(k, format, x, index) for x in words]
 
 
 def _few_rows(
@@ -235,17 +255,26 @@ def _few_rows(
 ) -> None:  # fmt: skip
     lanes = cpu.lanes(FLOAT32)
     sources = [a.data + a.rows[i] for i in range(height)]
-    sums = [[k.variable(0, FLOAT32, lanes) for _ in range(_WIDTH // lanes)] for _ in sources]
+    scales_sums = format.factors == 1  # once for a block, and not for each of its elements
 
-    def add(d: Value, right: list[Value]) -> None:
-        offset = a.depth[d]
-        for source, row in zip(sources, sums):
-            left = source[offset].splat(lanes)
-            for total, vector in zip(row, right):
-                total.value = fma(left, vector, total.value)
+    def zeros() -> list[list[Any]]:
+        return [[k.variable(0, FLOAT32, lanes) for _ in range(_WIDTH // lanes)] for _ in sources]
 
-    _each_row(k, format, b, panel, k.constant(0), b.words, add)
-    for i, row in enumerate(sums):
+    totals = zeros()
+    for start, stop, factors in _blocks(k, format, b, panel, k.constant(0), b.words):
+        sums = zeros() if scales_sums else totals
+        for d, elements in _rows(k, format, b, panel, start, stop):
+            right = elements if scales_sums else list(map(_scaled, elements, factors))
+            offset = a.depth[d]
+            for source, row in zip(sources, sums):
+                left = source[offset].splat(lanes)
+                for each, vector in zip(row, right):
+                    each.value = fma(left, vector, each.value)
+        if scales_sums:
+            for row, total_row in zip(sums, totals):
+                for each, total, (scale,) in zip(row, total_row, factors):
+                    total.value = fma(each.value, scale, total.value)
+    for i, row in enumerate(totals):
         for v, total in zip(range(0, _WIDTH, lanes), row):
             (c.data + (c.rows[i] + v)).store(total.value, k.first(columns - v, lanes))
 
@@ -254,13 +283,11 @@ def _decode(
     k: Kernel, format: Format, b: _Encoded, panel: Value, d: Value, deep: Value, to: Pointer
 ) -> None:
     """`deep` rows from row `d`, which starts a word, and the rest of the last word."""
-
-    def store(depth: Value, row: list[Value]) -> None:
-        for v, vector in enumerate(row):
-            (to + ((depth - d) * _WIDTH + v * vector.lanes)).store(vector)
-
-    stop = (d + deep + format.per_word - 1) // format.per_word
-    _each_row(k, format, b, panel, d // format.per_word, stop, store)
+    words = d // format.per_word, (d + deep + format.per_word - 1) // format.per_word
+    for start, stop, factors in _blocks(k, format, b, panel, *words):
+        for depth, elements in _rows(k, format, b, panel, start, stop):
+            for v, vector in enumerate(map(_scaled, elements, factors)):
+                (to + ((depth - d) * _WIDTH + v * vector.lanes)).store(vector)
 
 
 def _decode_transposed(
