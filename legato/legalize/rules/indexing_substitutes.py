@@ -132,6 +132,25 @@ def scatter_by_sums(
     return x + sums if reduction == "add" else g.where(totals(g.const(1.0)) > 0, sums, x)
 
 
+@substitute("ScatterElements")
+def scatter_by_reducing(
+    g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
+) -> Tensor | None:
+    """Each position reduces the updates that name it, and its own value."""
+    if reduction not in ("max", "min", "mul") or x.dtype == dtypes.BOOL:
+        return None
+    reduce, combine, neutral = {
+        "max": (g.max, g.maximum, dtypes.lowest(x.dtype)),
+        "min": (g.min, g.minimum, dtypes.highest(x.dtype)),
+        "mul": (g.prod, Tensor.__mul__, 1),
+    }[reduction]
+    along = dims.axis_index(axis, x.rank)
+    named = g.where(_hits(g, indices, x.shape[along]), g.unsqueeze(updates, -1), neutral)
+    y = g.moveaxis(reduce(named, along), -1, along)
+    y = g.pad(y, [0] * x.rank, [n - m for n, m in zip(x.shape, y.shape)], neutral)
+    return combine(x, g.assume(y, x.shape))
+
+
 @substitute("Slice")
 def slice_by_gather(g: Builder, x: Tensor, *operands: Tensor | None) -> Tensor | None:
     shape = shapes.slice_(x, *operands)  # type: ignore[arg-type]

@@ -110,3 +110,21 @@ def test_a_wider_maximum_of_nothing_is_the_narrow_types_lowest():
     model = parsed("(bool[n] x) => (bool[1] y) { y = ReduceMax(x) }", opset=20)
     result = legato.load(model).legalize("onnx", opset=18).to_onnx()
     assert not oracles.on_onnxruntime(result, {"x": np.zeros(0, bool)})[0].item()
+
+
+@pytest.mark.parametrize("kind", ["float", "int64"])
+@pytest.mark.parametrize("reduction", ["max", "min", "mul"])
+def test_a_scatter_that_reduces_needs_no_scatter(tmp_path, reduction, kind):
+    (tmp_path / "t.toml").write_text('deny = ["ScatterElements", "ScatterND"]')
+    model = parsed(
+        f"({kind}[n,3] x, int64[m,2] i, {kind}[m,2] u) => (y)"
+        f' {{ y = ScatterElements<reduction="{reduction}">(x, i, u) }}'
+    )
+    result = legato.load(model).legalize(tmp_path / "t.toml").to_onnx()
+    assert op_types(result).isdisjoint(["ScatterElements", "ScatterND"])
+    x, u = (
+        (9 * noise(*shape)).astype("f4" if kind == "float" else "i8") for shape in ((5, 3), (4, 2))
+    )
+    feeds = {"x": x, "i": np.array([[0, -1], [2, 4], [0, 1], [-3, 4]]), "u": u}
+    (got,), (expected,) = (oracles.on_onnxruntime(m, feeds) for m in (result, model))
+    np.testing.assert_allclose(got, expected, rtol=1e-6, strict=True)
