@@ -3,12 +3,12 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from legato.conformance.difference import Difference
 from legato.legalize.targets.forms import Form
+from legato.probing.merging import merged
 
 # What is the likeliest cause, where the samples cannot tell: an attribute, then as listed here.
 _LESS_LIKELY = (
@@ -18,7 +18,7 @@ _LESS_LIKELY = (
 # Settings that few models have, and that a rewrite can do without at little cost.
 UNUSUAL = re.compile(
     r"(auto_pad|ceil_mode|output_shape|\w+_window_size|softcap|clip):set|(dilations|outputs)>1"
-    r"|output_padding>0|reduction:set"
+    r"|output_padding>0|reduction:set|(pads|indices)\.negative|implied-strides"
     r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)|volumetric"
 )
 # Conditions that tell little unless many samples bear them out.
@@ -73,8 +73,13 @@ class Evidence:
         found = [self._widened(conditions, failures) for conditions in found]
         if self._is_erratic(found):
             found = [frozenset()]
+        wrong = [form for form, failure in failures.items() if failure.is_silent]
+        fewer = merged(_loosest(found), wrong, passes, _unlikeliness)
+        # One that was replaced may also have explained errors.
+        unexplained = [form for form in failures if not any(words <= form for words in fewer)]
+        needed = [words for words in found if any(words <= form for form in unexplained)]
         faults = []
-        for conditions in dict.fromkeys(c for c in found if not any(other < c for other in found)):
+        for conditions in _loosest([*fewer, *needed]):
             covered = [failure for form, failure in failures.items() if conditions <= form]
             faults.append(Fault(conditions, len(covered), covered[0].text))
         return faults
@@ -88,7 +93,7 @@ class Evidence:
         right = sum(map(_is_ordinary, self.passes))
         return wrong >= _CONVINCING and wrong > _MOSTLY * (wrong + right)
 
-    def _widened(self, conditions: Form, failures: Iterable[Form]) -> Form:
+    def _widened(self, conditions: Form, failures: dict[Form, Failure]) -> Form:
         """Where an unusual setting fails at some sizes, others cannot be trusted either."""
         covered = [form for form in failures if conditions <= form]
         if conditions and not self.is_primitive and all("extreme" in form for form in covered):
@@ -96,6 +101,7 @@ class Evidence:
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
         incidental = (w for w in conditions if _INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w))
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
+        is_doubtful = is_doubtful and any(failures[form].is_silent for form in covered)
         if not (is_doubtful or any(incidental)):
             shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
         return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
@@ -103,6 +109,11 @@ class Evidence:
     def _share_failing(self, word: str) -> float:
         bad = sum(word in form for form in self.failures)
         return bad / (bad + sum(word in form for form in self.passes) + 2)
+
+
+def _loosest(explanations: list[Form]) -> list[Form]:
+    distinct = dict.fromkeys(explanations)
+    return [words for words in distinct if not any(other < words for other in distinct)]
 
 
 def _is_ordinary(form: Form) -> bool:
@@ -166,6 +177,14 @@ class _Search:
             left &= ~best.failing
         return list(chosen)
 
+    def _unusual(self, words: list[str]) -> _Guess | None:
+        """The one of these settings that fails most often."""
+        guesses = (
+            _Guess(frozenset({word}), self.failing[word], self.passing.get(word, 0))
+            for word in filter(UNUSUAL.fullmatch, words)
+        )
+        return max(guesses, key=lambda guess: guess.precision, default=None)
+
     def _guesses(self, form: Form) -> list[_Guess]:
         """Subsets of a failing form that no pass has, by a beam search."""
         words = sorted(form, key=lambda word: (_unlikeliness(word), word))
@@ -196,7 +215,7 @@ class _Search:
             if length >= _SHORT and clean:
                 break
             if length > _SHORT and not self.is_primitive:  # the cause is none of the words
-                return lucky or [nearest]
+                return lucky or [self._unusual(words) or nearest]
             if not beam:
                 break
         clean.sort(key=lambda guess: guess.merit(self.anything.failing), reverse=True)

@@ -8,9 +8,20 @@ X, SQUARE = floats("n", "m", 6), floats(6, 6)
 _RANDOM = np.random.default_rng(0)
 WEIGHT, VECTOR = (_RANDOM.standard_normal(shape, np.float32) for shape in ((6, 6), (6,)))
 
+_IMAGE, _FILTERS = ints("n", 2, 9, 9, dtype="uint8"), ints(3, 2, 3, 3, dtype="uint8")
+_UNIT = np.float32(1), np.uint8(0)  # a scale and a zero point
+_BYTE_CONVOLUTIONS = {
+    "ConvInteger": (_IMAGE, _FILTERS),
+    "QLinearConv": (_IMAGE, *_UNIT, _FILTERS, *_UNIT, *_UNIT),
+}
+
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
-    # As it stands in for a MatMul of integers.
+    *(Row(op, *operands, auto_pad=way, dilations=[2, 2], tag=f"dilated-{way}")
+      for op, operands in _BYTE_CONVOLUTIONS.items() for way in ("SAME_UPPER", "SAME_LOWER")),
+    # As they stand in for a MatMul of integers.
+    *(Row("Gemm", ints("m", 5, dtype=dtype), ints(5, 4, dtype=dtype), tag=dtype)
+      for dtype in ("int32", "int64")),
     *(Row("Einsum", *(ints(*batch, *shape, dtype=dtype) for shape in (("m", 5), (5, 4))),
           equation="...ij,...jk->...ik", tag=f"{dtype}-{len(batch)}")
       for dtype in ("int32", "int64") for batch in ((), ("n",), (2, "n"))),

@@ -40,6 +40,9 @@ _FICKLE = frozenset({
     "LessOrEqual", "Mish", "Selu", "Softplus", "Softsign", "Swish", "Where",
 })  # fmt: skip
 _MORE = 2  # times as many rows again, of an op that fails in some
+_CONFIRMATIONS = 4  # rounds of fresh draws
+_FEWEST_FRESH = 30  # draws in a round, of an op that has been wrong
+_REPLACEABLE = ("Conv", "Mod")  # primitives that are not missed much
 _CONTRASTED = 60  # failures of an op
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
 _ATTEMPTS = 4  # at one graph, each with what the last has taught
@@ -105,6 +108,29 @@ class Survey:
             failing = [graph for graph in graphs if not self._passes(self._written(*graph))]
             for sample, is_backward in track(failing, "graphs that fail"):
                 self._mend(sample, is_backward)
+            self._confirm(swept, track)
+
+    def _confirm(self, swept: dict[str, int], track: Track) -> None:
+        """Try the target on draws that it was not fitted to, until no op is wrong in them."""
+        ops = list(swept)
+        for number in range(_CONFIRMATIONS):
+            rows: list[Row] = []
+            for op in ops:
+                count = max(swept[op], _FEWEST_FRESH if self._was_wrong(op) else 0)
+                start = (1 + _MORE) * swept[op] + number * max(swept[op], _FEWEST_FRESH)
+                rows += _swept(op, start, start + count)
+            samples = map(one_way, track(rows, "fresh nodes"))
+            failing = [s for s in samples if not self._passes(self._written(s, False))]
+            known = self.target
+            for sample in failing:
+                self._try_node(sample)
+                self._mend(sample, False)
+            suspects = {sample.row.op for sample in failing} if self.target != known else set()
+            ops = [op for op in swept if op in suspects or (not number and self._was_wrong(op))]
+
+    def _was_wrong(self, op: str) -> bool:
+        failures = self.evidence.get(op, Evidence()).failures
+        return any(failure.is_silent for failure in failures.values())
 
     def _keep_a_comparison(self) -> None:
         """If Less is wrong on plain numbers, Greater stays though it is wrong at NaN."""
@@ -225,7 +251,7 @@ class Survey:
 
     def _record(self, node: Node, form: Form, failure: Failure | None, where: str) -> None:
         evidence = self.evidence[node.op]
-        evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op != "Conv"
+        evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op not in _REPLACEABLE
         told = failure and failure._replace(text=f"{where}: {failure.text}")
         evidence.add(form, told)
 
@@ -260,7 +286,7 @@ class Survey:
             fixed = replace(sample, is_static=True)
             return None if sample.is_static else self._written(fixed, is_backward)
         is_random = any(node.op.startswith(("Random", "Bern")) for node in module.graph.walk())
-        return None if is_random or module.graph.count_nodes() < 2 else (source, module, feeds)
+        return None if is_random or not module.graph.count_nodes() else (source, module, feeds)
 
     def _passes(self, written: Written | None) -> bool:
         """A graph that the oracle cannot run tells nothing."""

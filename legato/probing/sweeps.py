@@ -338,12 +338,12 @@ def _elements(d: Dice, op: str) -> Row:
 
 
 @sweep(12, "GatherND")
-@sweep(24, "ScatterND")
+@sweep(36, "ScatterND")
 def _tuples(d: Dice, op: str) -> Row:
     depth, rest, dtype = d.pick(1, 1, 2), d.shape(0, 2), d.dtype()
-    reduction = d.pick("none", "add", "add", "max", "min") if op == "ScatterND" else None
+    reduction = d.pick("none", "none", "add", "add", "max", "min") if op == "ScatterND" else None
     count = [1] if reduction == "none" else d.shape(1, 2)
-    indices = ints(*count, depth, low=d.pick(0, -3))
+    indices = ints(*count, depth, low=d.pick(0, 0, -3))
     updates = d.data([*count, *rest], dtype) if reduction else None
     return _row(op, d.data([3] * depth + rest, dtype), indices, updates, reduction=reduction)
 
@@ -447,7 +447,7 @@ def _attention(d: Dice, op: str) -> Row:
     return _row(op, *inputs, **attributes, **sides, opset=25)
 
 
-@sweep(10, "ConvInteger QLinearConv")
+@sweep(30, "ConvInteger QLinearConv")
 def _integer_convolution(d: Dice, op: str) -> Row:
     first, second, last = (d.pick(np.uint8, np.uint8, np.int8) for _ in range(3))
     x, w = ints(d.free(2), 2, 13, 13, high=100, dtype=first), ints(3, 2, 3, 3, high=9, dtype=second)

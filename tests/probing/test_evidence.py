@@ -39,3 +39,22 @@ def test_an_unusual_setting_that_mostly_fails_is_banned_at_every_rank():
 
 def test_an_op_that_always_fails_is_banned_whatever_its_samples_share():
     assert concluded([RANKS, ["outputs>1"]], lambda *words: True) == {frozenset()}
+
+
+def test_a_fault_that_shows_at_some_sizes_is_banned_at_all():
+    kernels, strides = ([f"{name}={n}" for n in range(4)] for name in ("kernel_shape", "strides"))
+    choices = [["W.computed", "W.constant"], ["group=1", "group:set"], kernels, strides]
+
+    def is_wrong(weights, group, kernel, stride):
+        shows = (kernels.index(kernel) + strides.index(stride)) % 2 == 0
+        return (weights, group) == ("W.computed", "group:set") and shows
+
+    assert concluded(choices, is_wrong) == {frozenset({"W.computed", "group:set"})}
+
+
+def test_a_refusal_in_one_dtype_leaves_the_setting_to_the_others():
+    evidence = Evidence()
+    for dtype, setting in itertools.product([*DTYPES, "dtype=bool"], ["reduction:set", "axis=0"]):
+        is_refused = (dtype, setting) == ("dtype=bool", "reduction:set")
+        evidence.add(frozenset({dtype, setting}), Failure(False, "no") if is_refused else None)
+    assert [fault.conditions for fault in evidence.faults()] == [{"dtype=bool", "reduction:set"}]

@@ -144,7 +144,10 @@ _FILTERS: Conditions = {
     "single-filter": lambda node: _shape(node, 1)[:1] == (1,),
     "symbolic-filters": lambda node: not dims.is_static(_shape(node, 1)[:1]),
 }
-_POOL: Conditions = _WINDOW | {"pads-reach-kernel": _pads_beyond_kernel}
+_POOL: Conditions = _WINDOW | {
+    "implied-strides": lambda node: "strides" not in node.attrs,
+    "pads-reach-kernel": _pads_beyond_kernel,
+}
 _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 PECULIARITIES: dict[str, Conditions] = {
