@@ -101,8 +101,10 @@ class Evidence:
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
         incidental = (w for w in conditions if _INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w))
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
-        is_doubtful = is_doubtful and any(failures[form].is_silent for form in covered)
-        if not (is_doubtful or any(incidental)):
+        is_silent = any(failures[form].is_silent for form in covered)
+        if not ((is_doubtful and is_silent) or any(incidental)):
+            if not is_silent:
+                return conditions
             shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
         return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
 

@@ -17,8 +17,9 @@ _BYTE_CONVOLUTIONS = {
 
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
-    *(Row(op, *operands, auto_pad=way, dilations=[2, 2], tag=f"dilated-{way}")
-      for op, operands in _BYTE_CONVOLUTIONS.items() for way in ("SAME_UPPER", "SAME_LOWER")),
+    *(Row(op, *operands, auto_pad=way, dilations=[step, step], tag=f"{way}-dilation-{step}")
+      for op, operands in _BYTE_CONVOLUTIONS.items()
+      for way in ("NOTSET", "SAME_UPPER", "SAME_LOWER") for step in (1, 2, 3)),
     # As they stand in for a MatMul of integers.
     *(Row("Gemm", ints("m", 5, dtype=dtype), ints(5, 4, dtype=dtype), tag=dtype)
       for dtype in ("int32", "int64")),

@@ -127,6 +127,8 @@ class Survey:
                 self._mend(sample, False)
             suspects = {sample.row.op for sample in failing} if self.target != known else set()
             ops = [op for op in swept if op in suspects or (not number and self._was_wrong(op))]
+            if not ops:
+                break
 
     def _was_wrong(self, op: str) -> bool:
         failures = self.evidence.get(op, Evidence()).failures

@@ -58,3 +58,17 @@ def test_a_refusal_in_one_dtype_leaves_the_setting_to_the_others():
         is_refused = (dtype, setting) == ("dtype=bool", "reduction:set")
         evidence.add(frozenset({dtype, setting}), Failure(False, "no") if is_refused else None)
     assert [fault.conditions for fault in evidence.faults()] == [{"dtype=bool", "reduction:set"}]
+
+
+def test_a_refusal_of_two_settings_together_leaves_each_alone():
+    evidence = Evidence()
+    paddings = [
+        ["same-padding", "auto_pad=SAME_UPPER"],
+        ["same-padding", "auto_pad=SAME_LOWER"],
+        [],
+    ]
+    for dtype, padding, dilation in itertools.product(DTYPES, paddings, ["dilations>1", "axis=0"]):
+        is_refused = padding and dilation == "dilations>1"
+        form = frozenset({dtype, *padding, dilation})
+        evidence.add(form, Failure(False, "no") if is_refused else None)
+    assert [fault.conditions for fault in evidence.faults()] == [{"dilations>1", "same-padding"}]
