@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 
-from legato.autodiff import optimizers, preview  # noqa: F401 (it registers a lowering)
+from legato.autodiff import optimizers
 from legato.autodiff.cuts import warn_of_cuts
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward, TrainingMode

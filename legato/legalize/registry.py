@@ -164,6 +164,7 @@ def substitutes_for(op: str) -> list[Rule]:
 @functools.cache
 def _all_rules() -> dict[str, list[Rule]]:
     import_all("legato.legalize.rules")
+    importlib.import_module("legato.autodiff.preview")  # the one rule that needs the differentiator
     return _rules
 
 

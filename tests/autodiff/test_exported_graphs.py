@@ -1,10 +1,12 @@
 """Gradients of what exporters write around the ops: shared names, fed axes, weights in branches."""
 
 import numpy as np
+import onnx
 import pytest
 
 import legato
 from tests import oracles
+from tests.commandline import in_subprocess
 from tests.textual import noise, parsed
 
 
@@ -68,3 +70,14 @@ def test_the_preview_op_gradient_is_taken_at_its_own_inputs():
     oracles.assert_close(legato.Session(model).run(None, feeds), expected)
     lowered = legato.load(model).convert(simplify=True).to_onnx()
     oracles.assert_close(oracles.on_onnxruntime(lowered, feeds), expected)
+
+
+def test_the_preview_op_gradient_is_lowered_in_a_process_that_differentiates_nothing(tmp_path):
+    text = """(float[3] a) => (float[3] da) { s = Sin(a)  loss = ReduceSum<keepdims = 0>(s)
+        da = ai.onnx.preview.training.Gradient<xs = ["a"], y = "loss">(a) }"""
+    source, written = tmp_path / "source.onnx", tmp_path / "written.onnx"
+    onnx.save(parsed(text, domains=["ai.onnx.preview.training"]), source)
+    outcome = in_subprocess("legalize", source, "-o", written)
+    assert outcome.status == 0, outcome.err
+    results = oracles.on_onnxruntime(onnx.load(written), {"a": noise(3)})
+    oracles.assert_close(results, [np.cos(noise(3))])
