@@ -1,5 +1,6 @@
 """Gathers and scatters in terms of each other, of slices and of products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,21 @@ def scatter_by_scatter_nd(
     return y.reshape(*x.shape)
 
 
+def _reduced_hits(
+    g: Builder,
+    x: Tensor,
+    hits: Tensor,
+    values: Tensor,
+    axis: int,
+    reduce: Callable[[Tensor, int], Tensor],
+    neutral: Any,
+) -> Tensor:
+    """For each position of `x`, the reduction of the values that hit it."""
+    y = g.moveaxis(reduce(g.where(hits, values, neutral), axis), -1, axis)
+    untouched = [n - m for n, m in zip(x.shape, y.shape)]
+    return g.assume(g.pad(y, [0] * x.rank, untouched, neutral), x.shape)
+
+
 @substitute("ScatterElements")
 def scatter_by_sums(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
@@ -123,13 +139,11 @@ def scatter_by_sums(
         return None
     along = dims.axis_index(axis, x.rank)
     hits = _hits(g, indices, x.shape[along])
-
-    def totals(values: Tensor) -> Tensor:
-        y = g.moveaxis(g.sum(g.where(hits, values, 0), along), -1, along)
-        return g.assume(g.pad(y, [0] * x.rank, [n - m for n, m in zip(x.shape, y.shape)]), x.shape)
-
-    sums = totals(g.unsqueeze(updates, -1))
-    return x + sums if reduction == "add" else g.where(totals(g.const(1.0)) > 0, sums, x)
+    sums = _reduced_hits(g, x, hits, g.unsqueeze(updates, -1), along, g.sum, 0)
+    if reduction == "add":
+        return x + sums
+    counts = _reduced_hits(g, x, hits, g.const(1.0), along, g.sum, 0)
+    return g.where(counts > 0, sums, x)
 
 
 @substitute("ScatterElements")
@@ -145,10 +159,8 @@ def scatter_by_reducing(
         "mul": (g.prod, Tensor.__mul__, 1),
     }[reduction]
     along = dims.axis_index(axis, x.rank)
-    named = g.where(_hits(g, indices, x.shape[along]), g.unsqueeze(updates, -1), neutral)
-    y = g.moveaxis(reduce(named, along), -1, along)
-    y = g.pad(y, [0] * x.rank, [n - m for n, m in zip(x.shape, y.shape)], neutral)
-    return combine(x, g.assume(y, x.shape))
+    hits = _hits(g, indices, x.shape[along])
+    return combine(x, _reduced_hits(g, x, hits, g.unsqueeze(updates, -1), along, reduce, neutral))
 
 
 @substitute("Slice")
