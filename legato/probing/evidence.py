@@ -99,12 +99,11 @@ class Evidence:
         if conditions and not self.is_primitive and all("extreme" in form for form in covered):
             return frozenset({"extreme"}) | {w for w in conditions if w.startswith("dtype=")}
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
-        incidental = (w for w in conditions if _INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w))
+        is_incidental = any(_INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w) for w in conditions)
+        if not is_incidental and not any(failures[form].is_silent for form in covered):
+            return conditions
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
-        is_silent = any(failures[form].is_silent for form in covered)
-        if not ((is_doubtful and is_silent) or any(incidental)):
-            if not is_silent:
-                return conditions
+        if not is_incidental and not is_doubtful:
             shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
         return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
 
