@@ -127,18 +127,30 @@ def _track(node: Node, given: list[Tensor]) -> None:
         y.content = content
 
 
+def _as_extreme(where: Node) -> str | None:
+    """Max or Min, if that is what a Where spells. The builder writes those of sizes so."""
+    less = where.inputs[0].made_by("Less")
+    choices = tuple(where.inputs[1:])
+    if less is None or set(less.inputs) != set(choices):
+        return None
+    return "Min" if tuple(less.inputs) == choices else "Max"
+
+
 def _content(node: Node, given: list[Tensor]) -> np.ndarray | None:
     if node.op == "Shape":
         return np.array(given[0].shape[node.attrs.get("start") : node.attrs.get("end")], object)
     if node.op in RESHAPES:
         given = given[:1]
+    op = node.op
+    if op == "Where" and (extreme := _as_extreme(node)):
+        op, given = extreme, given[1:]
     if all(x.content is None for x in given):
         return None
     arrays = [_objects(x) for x in given]
     if any(array is None for array in arrays):
         return None
-    if node.op in _ARITHMETIC:
-        return np.asarray(np.frompyfunc(_ARITHMETIC[node.op], len(given), 1)(*arrays), object)
+    if op in _ARITHMETIC:
+        return np.asarray(np.frompyfunc(_ARITHMETIC[op], len(given), 1)(*arrays), object)
     if node.op == "ReduceProd" and node.output.size == 1:
         total = functools.reduce(lambda a, b: a * b, given[0].dims())
         return np.full(node.output.shape, total, object)
