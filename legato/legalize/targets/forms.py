@@ -237,5 +237,6 @@ def _of_numbers(name: str, values: tuple[int, ...]) -> Iterator[str]:
         yield f"{name}:uneven"
     elif values[0] in (0, 1, 2, 3):
         yield f"{name}={values[0]}"
-    if name == "pads" and values[: len(values) // 2] != values[len(values) // 2 :]:
+    half = len(values) // 2
+    if name == "pads" and half and values[:half] != values[half:]:
         yield "pads:asymmetric"

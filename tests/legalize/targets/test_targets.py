@@ -77,6 +77,17 @@ def test_limits_see_the_default(target, legal, stays):
     assert ("LeakyRelu" in op_types(result)) == stays
 
 
+@pytest.mark.parametrize(
+    ("pads", "stays"), [("", True), (", pads = [1, 1]", True), (", pads = [0, 1]", False)]
+)
+def test_pads_that_are_left_out_are_symmetric(target, pads, stays):
+    text = f"(float[1,1,5] x) => (float[1,1,n] y) {{ y = MaxPool<kernel_shape = [2]{pads}>(x) }}"
+    source = parsed(text)
+    result = legalized(source, target('[faults]\nMaxPool = ["pads:asymmetric"]'))
+    assert (list(result.graph.node) == list(source.graph.node)) == stays
+    assert_alike(result, source, x=noise(1, 1, 5))
+
+
 def test_a_dilated_conv_transpose_stays_one(target):
     text = "(float[n,2,5] x) => (float[n,3,9] y) { y = ConvTranspose<dilations=[2]>(x, w) }"
     model = parsed(text, w=noise(2, 3, 3))
