@@ -77,7 +77,8 @@ def carry_out(
         raise _refusal_with_remedies(g, left, misfits)
     graph = _spelled(g, graph)
     _warn_of_losses(g, graph)
-    return _finished(g, graph), _report(g, graph)
+    module = _finished(g, graph)
+    return module, _report(g, module.graph)
 
 
 @limits.collector_paused()
@@ -179,6 +180,8 @@ def _warn_of_losses(g: Legalizer, graph: Graph) -> None:
 
 
 def _finished(g: Legalizer, graph: Graph) -> Module:
+    if g.target.recast_int64_outputs and g.job.only is None:
+        graph = boundary.with_recast_outputs(graph, g.opset)
     if g.target.static_shapes:
         boundary.declare_shapes(graph)
     if not g.target.symbolic_value_info:

@@ -9,12 +9,12 @@ from legato.conformance.report import passing_flags
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.ir import Module, Node
-from legato.legalize.boundary import declared_symbolic, dim_flags
+from legato.legalize.boundary import CAST_LIKE_OPSET, declared_symbolic, dim_flags, needs_recast
 from legato.legalize.driver import Report
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import Target
 from legato.messages import some
-from legato.probing import declarations, drift, versions
+from legato.probing import drift, objections, versions
 from legato.probing.blame import Blame, blame, known_causes
 from legato.probing.evidence import UNUSUAL, Evidence, Failure
 from legato.probing.judge import Judge
@@ -59,9 +59,14 @@ def _narrowed(
     if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
         finding = f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
         return older, legalize(older)[0], finding
-    if declared_symbolic(module.graph) and (objection := declarations.objection(engine)):
+    if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
         bare = replace(target, symbolic_value_info=False)
         return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
+    is_open = not target.recast_int64_outputs and any(map(needs_recast, module.graph.outputs))
+    if is_open and (objection := objections.to_int64_outputs(engine)):
+        opset = target.opset or max(module.opset, CAST_LIKE_OPSET)
+        recast = replace(target, recast_int64_outputs=True, opset=opset)
+        return recast, legalize(recast)[0], f"int64 outputs: {objection}"
     found = blame(module, judge.failure)
     if found is None:
         cause = f"{engine.title} fails, and no node is the cause: {failure.text}"

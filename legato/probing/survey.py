@@ -21,7 +21,7 @@ from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas, traits
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import BUILT_IN, Target
-from legato.probing import declarations, patterns, sweeps
+from legato.probing import objections, patterns, sweeps
 from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
 from legato.probing.evidence import Evidence, Failure, Fault, at_any_shape
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
@@ -64,9 +64,12 @@ class Survey:
         self.opset, ir_version = highest_versions(engine)
         self.start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
         self.notes["opset"] = f"The highest that it loads is {self.opset}."
-        if objection := declarations.objection(engine):
+        if objection := objections.to_value_info(engine):
             self.start = replace(self.start, symbolic_value_info=False)
             self.notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
+        if objection := objections.to_int64_outputs(engine):
+            self.start = replace(self.start, recast_int64_outputs=True)
+            self.notes["recast_int64_outputs"] = f"A model ran only with it: {objection}"
 
     @property
     def faults(self) -> dict[str, list[Fault]]:
@@ -252,6 +255,8 @@ class Survey:
         return failure is not None
 
     def _record(self, node: Node, form: Form, failure: Failure | None, where: str) -> None:
+        if failure and failure.is_silent and node.op in ("Div", "Mod") and "negative" in form:
+            form = at_any_shape(form)  # how it rounds does not depend on where it stands
         evidence = self.evidence[node.op]
         evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op not in _REPLACEABLE
         told = failure and failure._replace(text=f"{where}: {failure.text}")

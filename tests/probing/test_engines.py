@@ -191,6 +191,25 @@ def test_tract_gets_no_symbolic_value_info(way, tmp_path):
     assert [info.name for info in source.to_onnx().graph.value_info] == ["pair"]
 
 
+@pytest.mark.parametrize("way", ["probed", "fitted"])
+def test_tract_hands_out_integers_that_follow_from_sizes(way, tmp_path):
+    pytest.importorskip("tract")
+    text = "(float[n, m] x) => (int64[2] size, int64[n, m] y) { size = Shape(x) y = Cast<to=7>(x) }"
+    source = legato.load(parsed(text, 13))
+    if way == "probed":
+        legato.probe("tract", only=["Relu"]).save(tmp_path / "tract.toml")
+        result = source.legalize(tmp_path / "tract.toml")
+        again = result.legalize(tmp_path / "tract.toml")
+        assert len(again.to_onnx().graph.node) == len(result.to_onnx().graph.node)
+    else:
+        result = source.legalize("onnx", engine="tract")
+    onnx.checker.check_model(result.to_onnx(), full_check=True)
+    x = 9 * noise(3, 5)
+    with Engine("tract", None, 60) as engine:
+        got = engine.run(result.module, {"x": x})
+    assert got["size"].tolist() == [3, 5] and got["y"].tolist() == np.trunc(x).tolist()
+
+
 def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):
     pytest.importorskip("tract")
     legato.probe("tract", only=["Mod", "Relu"]).save(tmp_path / "tract.toml")

@@ -46,6 +46,7 @@ class Target:
     max_dim: int | None = None
     io_dtypes: frozenset[DType] | None = None
     source: str = ""  # where the constraints come from
+    recast_int64_outputs: bool = False
 
     def with_fault(self, op: str, conditions: Form) -> "Target":
         return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), conditions)})

@@ -22,8 +22,13 @@ _KEYS = {
     "version": int, "extends": str, "opset": int, "allow": list, "deny": list,
     "deny_dtypes": list, "limits": dict, "operands": dict, "faults": dict, "ir_version": int,
     "static_shapes": bool, "max_rank": int, "max_dim": int, "io_dtypes": list, "source": str,
-    "max_opset": int, "symbolic_value_info": bool,
+    "max_opset": int, "symbolic_value_info": bool, "recast_int64_outputs": bool,
 }  # fmt: skip
+# The keys that replace a field of the base as they are.
+_PLAIN = (
+    "ir_version", "static_shapes", "symbolic_value_info", "recast_int64_outputs", "max_rank",
+    "max_dim", "source",
+)  # fmt: skip
 _KINDS = {
     int: "a whole number", str: "a string", list: "a list of strings", dict: "a table",
     bool: "true or false",
@@ -95,8 +100,7 @@ def _check_keys(settings: dict[str, Any]) -> None:
 def _extended(base: Target, settings: dict[str, Any]) -> Target:
     known = known_ops()
     newest = min(base.newest_opset, settings.get("max_opset", base.newest_opset))
-    plain = ("ir_version", "static_shapes", "symbolic_value_info", "max_rank", "max_dim", "source")
-    base = replace(base, newest_opset=newest, **{k: settings[k] for k in plain if k in settings})
+    base = replace(base, newest_opset=newest, **{k: settings[k] for k in _PLAIN if k in settings})
     if "io_dtypes" in settings:
         with about("io_dtypes"):
             base = replace(base, io_dtypes=frozenset(map(find_dtype, settings["io_dtypes"])))
