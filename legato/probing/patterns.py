@@ -14,6 +14,18 @@ _BYTE_CONVOLUTIONS = {
     "ConvInteger": (_IMAGE, _FILTERS),
     "QLinearConv": (_IMAGE, *_UNIT, _FILTERS, *_UNIT, *_UNIT),
 }
+_FAINT = floats("n", 6, 6, low=-0.005, high=0.005)
+_NORMS = (  # with how many weights and groups they take
+    ("GroupNormalization", 2, 2), ("InstanceNormalization", 2, None),
+    ("LayerNormalization", 2, None), ("RMSNormalization", 1, None),
+)  # fmt: skip
+# Their input is so faint that the epsilon matters.
+FAINT_NORMS = [
+    *(Row(op, _FAINT, *[VECTOR] * weights, epsilon=epsilon, num_groups=groups,
+          tag=f"faint-{epsilon}") for op, weights, groups in _NORMS for epsilon in (None, 1e-6)),
+    *(Row("BatchNormalization", _FAINT, VECTOR, VECTOR, 0 * VECTOR, 1e-5 * abs(VECTOR),
+          epsilon=epsilon, tag=f"faint-{epsilon}") for epsilon in (None, 1e-6)),
+]  # fmt: skip
 
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
@@ -37,6 +49,7 @@ SINGLES = [
       for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Less", "Greater")
       for side, widths in (("left", (1, 5)), ("right", (5, 1)))
       for dtype in ("float16", "float64")),
+    *FAINT_NORMS,
     # Where the two forms of Gelu differ most.
     Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),

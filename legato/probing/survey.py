@@ -245,11 +245,8 @@ class Survey:
             self.caveats[node.op] = f"with infinities or NaN, {failure.text}"
             return False
         values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
-        is_fickle = node.op in _FICKLE or (
-            node.op in traits.ELEMENTWISE and node.inputs[0].known_dtype == dtypes.FLOAT64
-        )
         form = form_of(node, values)
-        if failure and failure.is_silent and is_fickle:
+        if failure and failure.is_silent and _is_fickle(node, sample):
             form = at_any_shape(form)
         self._record(node, form, failure, sample.name)
         return failure is not None
@@ -359,6 +356,13 @@ def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:
         given = {x.name: feeds[x.name] for x in asked.graph.inputs if x.name in feeds}
         values |= zip(integers, Oracle().run(asked, given).values())
     return values
+
+
+def _is_fickle(node: Node, sample: Sample) -> bool:
+    """Whether a wrong result is likely to be the work of the values, and not of the shapes."""
+    if node.op in _FICKLE or sample.row in patterns.FAINT_NORMS:
+        return True
+    return node.op in traits.ELEMENTWISE and node.inputs[0].known_dtype == dtypes.FLOAT64
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:

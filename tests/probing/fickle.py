@@ -29,6 +29,8 @@ def run(path, feeds):
             node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
         if node.op_type == "Erf" and first and first.op_type == "Div":  # as if fused into a Gelu
             approximate(node, 1.0004)
+        if node.op_type == "InstanceNormalization" and not node.attribute:
+            node.attribute.append(onnx.helper.make_attribute("epsilon", 1e-6))
         if node.op_type == "Exp":
             approximate(node, 1.0004)
         if node.op_type == "Div" and is_size(node.input[1]):

@@ -65,6 +65,17 @@ def test_a_probe_does_not_trust_an_activation_that_is_right_by_luck(tmp_path):
         assert "Gelu" not in op_types(source.legalize(tmp_path / "fickle.toml").to_onnx())
 
 
+def test_a_probe_finds_a_wrong_default_epsilon(tmp_path):
+    legato.probe(fickle.__file__, only=["InstanceNormalization"]).save(file := tmp_path / "t.toml")
+    faults = tomllib.loads(file.read_text())["faults"]["InstanceNormalization"]
+    assert "implied-epsilon" in faults
+    text = "(float[n, 2, 5] x) => (float[n, 2, 5] y) { y = InstanceNormalization(x, k, k) }"
+    source, feeds = parsed(text, k=noise(2)), {"x": noise(3, 2, 5) / 300}
+    legato.load(source).legalize(file).save(tmp_path / "out.onnx")
+    got = fickle.run(str(tmp_path / "out.onnx"), feeds)
+    oracles.assert_close(got, oracles.on_onnxruntime(source, feeds))
+
+
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -149,6 +149,7 @@ _POOL: Conditions = _WINDOW | {
     "pads-reach-kernel": _pads_beyond_kernel,
 }
 _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
+_NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 PECULIARITIES: dict[str, Conditions] = {
     "Attention": {
@@ -158,6 +159,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "rectangular": _differ_on(-2),
     },
     "AveragePool": _POOL,
+    "BatchNormalization": _NORM,
     "Conv": _CONV | _FILTERS,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV,
@@ -167,6 +169,9 @@ PECULIARITIES: dict[str, Conditions] = {
         "uneven-ellipses": _has_uneven_ellipses,
     },
     "GatherElements": _ELEMENTS,
+    "GroupNormalization": _NORM,
+    "InstanceNormalization": _NORM,
+    "LayerNormalization": _NORM,
     "LogSoftmax": _SOFTMAX,
     "LpPool": _POOL,
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
@@ -180,6 +185,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "shrinks": _shrinks,
         "fractional-nearest": _rounds_fractions,
     },
+    "RMSNormalization": _NORM,
     "RotaryEmbedding": {"shared-angles": _shares_angles},
     "ScatterElements": _ELEMENTS,
     "Slice": {"several-axes": _slices_several},
