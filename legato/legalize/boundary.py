@@ -14,11 +14,9 @@ from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.retyping import saturated
-from legato.legalize.targets.forms import is_stored
 from legato.legalize.targets.target import Target
 
 _METADATA_IR_VERSION, _DEVICES_IR_VERSION = 10, 11
-CAST_LIKE_OPSET = 15
 
 
 def dim_flags(graph: Graph) -> str:
@@ -91,37 +89,6 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     for y in outputs:
         _set_dtype(y.declared, y.tensor)
     return replace(module, graph=g.finish(outputs, graph))
-
-
-def needs_recast(output: Output) -> bool:
-    """Whether an engine that keeps sizes in a type of its own may hold it in that."""
-    y = output.tensor
-    return y.known_dtype == dtypes.INT64 and y.node is not None and not _is_recast(y)
-
-
-def _is_recast(y: Tensor) -> bool:
-    node = y.made_by("CastLike")
-    return node is not None and is_stored(node.inputs[1])
-
-
-def with_recast_outputs(graph: Graph, opset: int) -> Graph:
-    """Each int64 output that a node makes passes through a CastLike of a stored zero."""
-    if not any(map(needs_recast, graph.outputs)):
-        return graph
-    if opset < CAST_LIKE_OPSET:
-        warn(f"the target's int64 outputs need a CastLike, and so --opset {CAST_LIKE_OPSET}")
-        return graph
-    zero = Tensor.holding(np.zeros((), dtypes.INT64))
-    nodes, outputs = list(graph.nodes), []
-    for output in graph.outputs:
-        if needs_recast(output):
-            x = output.tensor
-            y = Tensor(x.dtype, x.known_shape)
-            y.node = Node("CastLike", (x, zero), {}, (y,), opset, origin=f"{output.name}/recast")
-            nodes.append(y.node)
-            output = output._replace(tensor=y)
-        outputs.append(output)
-    return replace(graph, nodes=nodes, outputs=outputs, initializers=[*graph.initializers, zero])
 
 
 class _Copier(Lowerer):

@@ -14,6 +14,7 @@ from legato.legalize.legalizer import Job, Legalizer
 from legato.legalize.lowerer import Lowerer
 from legato.legalize.opsets.differences import Unsayable
 from legato.legalize.opsets.downgrade import spell
+from legato.legalize.output_casts import with_cast_outputs
 from legato.legalize.spelling import find_ops, known_ops
 from legato.legalize.targets.target import Target
 from legato.messages import some
@@ -180,8 +181,8 @@ def _warn_of_losses(g: Legalizer, graph: Graph) -> None:
 
 
 def _finished(g: Legalizer, graph: Graph) -> Module:
-    if g.target.recast_int64_outputs and g.job.only is None:
-        graph = boundary.with_recast_outputs(graph, g.opset)
+    if g.target.cast_outputs and g.job.only is None:
+        graph = with_cast_outputs(graph, g.target.cast_outputs, g.opset)
     if g.target.static_shapes:
         boundary.declare_shapes(graph)
     if not g.target.symbolic_value_info:

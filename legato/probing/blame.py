@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from legato.ir import Module, Node, Output, Tensor, dtypes
+from legato.legalize.output_casts import with_cast_outputs
 from legato.legalize.targets.forms import Form, form_of, is_derived
 from legato.probing.evidence import Failure
 
@@ -17,6 +18,8 @@ _TRANSPOSING = {
     "Gemm": frozenset({"transB:set", "B.constant", "B.square"}),
     "ConvTranspose": frozenset({"W.constant", "equal-channels"}),
 }
+# The forms that a converter may fold or simplify, taking 1 for a symbolic size.
+_AT_SIZE_ONE = (frozenset({"by-sizes"}), frozenset({"single-filter", "W.symbolic-channels"}))
 
 
 class Blame(NamedTuple):
@@ -57,8 +60,7 @@ def _weights(x: Tensor) -> set[Tensor]:
 def known_causes(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
     """What may make a node fail though it works alone, each as an op and its conditions."""
     yield from _sharers(module, node)
-    if "by-sizes" in form_of(node):  # a converter may fold it, with 1 for a symbolic size
-        yield node.op, frozenset({"by-sizes"})
+    yield from ((node.op, words) for words in _AT_SIZE_ONE if words <= form_of(node))
     for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
         if source is not None and "single-filter" in (form := form_of(source)):
             # The sum may be fused into it, in a layout that one channel leaves in doubt.
@@ -93,7 +95,8 @@ def blame(module: Module, trial: Callable[[Module], Failure | None]) -> Blame | 
         later.update(y.tensor for y in graph.outputs)
         made = (y for node in nodes[:count] for y in node.results())
         frontier = [y for y in made if y in later and _is_visible(y)]
-        return with_float_outputs(with_outputs(module, frontier))
+        asked = with_float_outputs(with_outputs(module, frontier))
+        return replace(asked, graph=with_cast_outputs(asked.graph, ["reshaped"], asked.opset))
 
     good, bad = 0, len(nodes)
     failure = trial(start(bad)) if nodes else None

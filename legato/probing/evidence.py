@@ -26,6 +26,7 @@ _INCIDENTAL = re.compile(r"(kernel_shape|strides|pads|output_shape|group)\W|dila
 _OF_SHAPE_OR_SOURCE = re.compile(
     r"rank|static|symbolic|single|square|constant|computed|derived|from=|given|puts>"
 )
+_SAME_PADDINGS = frozenset({"auto_pad=SAME_LOWER", "auto_pad=SAME_UPPER"})  # which fail alike
 _SHORT = 3  # conditions
 _OFTEN = 0.25  # the share of failures from which a form that sometimes works may be banned
 _MOSTLY = 0.5  # the share of failures from which a setting, or a whole op, is not trusted
@@ -98,9 +99,12 @@ class Evidence:
         covered = [form for form in failures if conditions <= form]
         if conditions and not self.is_primitive and all("extreme" in form for form in covered):
             return frozenset({"extreme"}) | {w for w in conditions if w.startswith("dtype=")}
+        is_wrong = any(failures[form].is_silent for form in covered)
+        if is_wrong and not conditions.isdisjoint(_SAME_PADDINGS):
+            return conditions - _SAME_PADDINGS | {"same-padding"}
         shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
         is_incidental = any(_INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w) for w in conditions)
-        if not is_incidental and not any(failures[form].is_silent for form in covered):
+        if not is_incidental and not is_wrong:
             return conditions
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
         if not is_incidental and not is_doubtful:

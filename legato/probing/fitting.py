@@ -9,10 +9,11 @@ from legato.conformance.report import passing_flags
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.ir import Module, Node
-from legato.legalize.boundary import CAST_LIKE_OPSET, declared_symbolic, dim_flags, needs_recast
+from legato.legalize.boundary import declared_symbolic, dim_flags
 from legato.legalize.driver import Report
+from legato.legalize.output_casts import CAST_LIKE_OPSET, outputs_of_kind
 from legato.legalize.targets.forms import Form, form_of
-from legato.legalize.targets.target import Target
+from legato.legalize.targets.target import OUTPUT_KINDS, Target
 from legato.messages import some
 from legato.probing import drift, objections, versions
 from legato.probing.blame import Blame, blame, known_causes
@@ -62,11 +63,8 @@ def _narrowed(
     if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
         bare = replace(target, symbolic_value_info=False)
         return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
-    is_open = not target.recast_int64_outputs and any(map(needs_recast, module.graph.outputs))
-    if is_open and (objection := objections.to_int64_outputs(engine)):
-        opset = target.opset or max(module.opset, CAST_LIKE_OPSET)
-        recast = replace(target, recast_int64_outputs=True, opset=opset)
-        return recast, legalize(recast)[0], f"int64 outputs: {objection}"
+    if cast := _with_casts(target, module, engine):
+        return cast[0], legalize(cast[0])[0], cast[1]
     found = blame(module, judge.failure)
     if found is None:
         cause = f"{engine.title} fails, and no node is the cause: {failure.text}"
@@ -108,6 +106,18 @@ def _with_older_versions(target: Target, module: Module, engine: Engine) -> Targ
     ir_version = min(ir_version, target.ir_version or ir_version)
     older = replace(target, opset=asked, newest_opset=newest, ir_version=ir_version)
     return None if older == target else older
+
+
+def _with_casts(target: Target, module: Module, engine: Engine) -> tuple[Target, str] | None:
+    """With the cause, if the model has a kind of output that the engine mishandles."""
+    uncast = (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs)
+    present = [kind for kind in uncast if outputs_of_kind(module.graph, kind)]
+    for kind, objection in objections.to_outputs(engine, present).items():
+        if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
+            target = replace(target, opset=CAST_LIKE_OPSET)
+        cast = replace(target, cast_outputs=target.cast_outputs | {kind})
+        return cast, f"{kind} outputs: {objection}"
+    return None
 
 
 def _suspects(found: Blame) -> Iterator[tuple[str, Form]]:

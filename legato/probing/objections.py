@@ -1,11 +1,18 @@
 """What an engine may hold against a whole file, though it runs each of its nodes."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 import onnx
 
 from legato.engines.process import Engine, EngineError
 from legato.frontends import files
+from legato.ir import Module
+from legato.legalize.driver import carry_out, plan
+from legato.legalize.targets.target import BUILT_IN, OUTPUT_KINDS
 
+_SHAPE = (2, 3)  # of the input and of the output y
 # Exporters and Legato name some sizes by a formula, which an engine may hold against its own.
 _DECLARED = """
     <ir_version: 6, opset_import: ["" : 11]>
@@ -14,24 +21,31 @@ _DECLARED = """
         column = Slice(x, zero, one, one)
         y = Add(x, column)
     }"""
-_INTEGERS = """
-    <ir_version: 8, opset_import: ["" : 15]>
-    sample (float[n, m] x) => (int64[n, m] y) <int64 zero = {0}> {
-        whole = Cast <to = 7> (x)
-        y = CastLike(whole, zero)
-    }"""
+_OUTPUTS = {
+    "int64": """
+        <ir_version: 8, opset_import: ["" : 15]>
+        sample (float[2, 3] x) => (int64[2, 3] y) { y = Cast <to = 7> (x) }""",
+    "reshaped": """
+        <ir_version: 6, opset_import: ["" : 11]>
+        sample (float[2, 3] x) => (float[2, 3] y, float[2, 3] z) <int64[2] shape = {2, 3}> {
+            turned = Transpose(x)
+            grown = Exp(turned)
+            y = Reshape(grown, shape)
+            z = Neg(y)
+        }""",
+}
 
 
-def _failure(engine: Engine, model: onnx.ModelProto) -> str | None:
+def _failure(engine: Engine, module: Module) -> str | None:
     try:
-        engine.run(files.load_module(model), {"x": np.ones((2, 3), np.float32)})
+        y = engine.run(module, {"x": np.ones(_SHAPE, np.float32)})["y"]
     except EngineError as error:
         return str(error)
-    return None
+    return None if y.shape == _SHAPE else f"its shape is {y.shape} where {_SHAPE} was expected"
 
 
-def _cured(engine: Engine, model: onnx.ModelProto, cure: onnx.ModelProto) -> str | None:
-    failure = _failure(engine, model)
+def _cured(engine: Engine, module: Module, cure: Module) -> str | None:
+    failure = _failure(engine, module)
     return failure if failure and not _failure(engine, cure) else None
 
 
@@ -39,10 +53,15 @@ def to_value_info(engine: Engine) -> str | None:
     """What the engine says of a model that it runs once the `value_info` is gone."""
     declared, bare = (onnx.parser.parse_model(_DECLARED) for _ in range(2))
     bare.graph.ClearField("value_info")
-    return _cured(engine, declared, bare)
+    return _cured(engine, files.load_module(declared), files.load_module(bare))
 
 
-def to_int64_outputs(engine: Engine) -> str | None:
-    """What the engine says of an int64 output that it hands out only from a CastLike."""
-    plain = _INTEGERS.replace("CastLike(whole, zero)", "Add(whole, zero)")
-    return _cured(engine, *map(onnx.parser.parse_model, (plain, _INTEGERS)))
+def to_outputs(engine: Engine, kinds: Iterable[str] = OUTPUT_KINDS) -> dict[str, str]:
+    """By kind of output that is right only after a cast, what goes wrong without one."""
+    found = {}
+    for kind in kinds:
+        source = files.load_module(onnx.parser.parse_model(_OUTPUTS[kind]))
+        casting = replace(BUILT_IN["onnx"], cast_outputs=frozenset({kind}))
+        if failure := _cured(engine, source, carry_out(source, plan(source, casting))[0]):
+            found[kind] = failure
+    return found

@@ -119,6 +119,10 @@ CHAINS = [
     *(_chain(f"one-filter-and-sum-{rank}", "c = Conv(x0, x1) y0 = Add(c, x2)",
              floats("n", 1, *[7] * rank), _RANDOM.standard_normal((1, 1, *[3] * rank), np.float32),
              floats("n", 1, *[5] * rank)) for rank in (1, 2)),
+    *(_chain(f"one-filter-from-a-batch-{rank}", f"""a = Transpose <perm = {swap}> (x0)
+             b = Transpose <perm = {swap}> (x1) y0 = Conv <kernel_shape = {[3] * rank}> (a, b)""",
+             floats("n", 1, *[6] * rank), floats("n", 1, *[3] * rank))
+      for rank, swap in ((1, [1, 0, 2]), (2, [1, 0, 2, 3]))),
     _chain("over-a-size", "s = Shape <end = 1> (x0) c = CastLike(s, x0) y0 = Div(x0, c)", X),
     _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
     _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,

@@ -67,9 +67,10 @@ class Survey:
         if objection := objections.to_value_info(engine):
             self.start = replace(self.start, symbolic_value_info=False)
             self.notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
-        if objection := objections.to_int64_outputs(engine):
-            self.start = replace(self.start, recast_int64_outputs=True)
-            self.notes["recast_int64_outputs"] = f"A model ran only with it: {objection}"
+        if found := objections.to_outputs(engine):
+            self.start = replace(self.start, cast_outputs=frozenset(found))
+            told = (f"A model with an uncast {kind} output: {text}" for kind, text in found.items())
+            self.notes["cast_outputs"] = " ".join(told)
 
     @property
     def faults(self) -> dict[str, list[Fault]]:

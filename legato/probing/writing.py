@@ -57,8 +57,8 @@ def _lines(survey: Survey) -> Iterator[str]:
         yield from ("# No sample with a symbolic size ran.", "static_shapes = true")
     if note := survey.notes.get("symbolic_value_info"):
         yield from (*_comment(note), "symbolic_value_info = false")
-    if note := survey.notes.get("recast_int64_outputs"):
-        yield from (*_comment(note), "recast_int64_outputs = true")
+    if note := survey.notes.get("cast_outputs"):
+        yield from (*_comment(note), *_names("cast_outputs", target.cast_outputs))
     if target.allow is not None:
         yield from ("", "# Each was right in some samples.", *_names("allow", target.allow))
     faults = {op: found for op, found in sorted(survey.faults.items()) if found}

@@ -22,6 +22,13 @@ def run(path, feeds):
         model.graph.initializer.append(value)
         model.graph.node.append(onnx.helper.make_node("Mul", [*node.output, value.name], [result]))
 
+    for y in model.graph.output:  # as if a Neg had been moved before the Reshape
+        maker = makers[y.name]
+        is_negated = any(n.op_type == "Neg" and y.name in n.input for n in model.graph.node)
+        if maker.op_type == "Reshape" and is_negated:
+            model.graph.node.append(onnx.helper.make_node("Identity", maker.input[:1], ["moved"]))
+            y.CopyFrom(onnx.helper.make_tensor_value_info("moved", onnx.TensorProto.FLOAT, None))
+
     for node in list(model.graph.node):
         first = makers.get(node.input[0]) if node.input else None
         if node.op_type == "Gelu":

@@ -92,6 +92,20 @@ def test_a_fault_that_takes_two_nodes_is_avoided(nodes, tmp_path):
     oracles.assert_close(got, oracles.on_onnxruntime(source, feeds))
 
 
+@pytest.mark.parametrize("way", ["probed", "fitted"])
+def test_a_reshaped_output_that_is_read_too_keeps_its_shape(way, tmp_path):
+    text = "(float[n, 4] x) => (float[m] y, float[m] z) { y = Reshape(x, flat)  z = Neg(y) }"
+    source, x = legato.load(parsed(text, flat=[-1])), noise(3, 4)
+    if way == "probed":
+        legato.probe(fickle.__file__, only=["Relu"]).save(tmp_path / "fickle.toml")
+        result = source.legalize(tmp_path / "fickle.toml")
+    else:
+        result = source.legalize(engine=fickle.__file__)
+    result.save(tmp_path / "out.onnx")
+    y, z = fickle.run(str(tmp_path / "out.onnx"), {"x": x})
+    assert y.tolist() == x.ravel().tolist() == (-z).tolist()
+
+
 def test_a_slight_error_is_traced_back_to_its_cause(tmp_path):
     """It hides beside the 40, and passes the tolerance only at the Sub, which is right."""
     nodes = "d = Div(x, k)  e = Erf(d)  a = Add(e, k)  t = Relu(a)  y = Sub(t, k)"

@@ -26,6 +26,13 @@ def test_an_op_that_is_wrong_at_most_shapes_is_banned_unless_it_is_a_primitive()
     assert concluded([RANKS, DTYPES], is_wrong, True) == {frozenset({r}) for r in RANKS[1:]}
 
 
+def test_one_same_padding_that_is_wrong_bans_the_other():
+    evidence = Evidence()
+    evidence.add(frozenset({"auto_pad=SAME_UPPER", "same-padding"}), WRONG)
+    evidence.add(frozenset({"auto_pad=SAME_LOWER", "same-padding"}), None)
+    assert [fault.conditions for fault in evidence.faults()] == [{"same-padding"}]
+
+
 def test_an_op_that_is_wrong_at_few_shapes_keeps_the_others():
     found = concluded([RANKS, DTYPES], lambda rank, dtype: rank == "rank=4")
     assert found == {frozenset({"rank=4"})}

@@ -10,6 +10,8 @@ from legato.legalize.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, onnxruntime_kernels
 from legato.legalize.targets.forms import Form
 
+OUTPUT_KINDS = ("int64", "reshaped")
+
 
 class Span(NamedTuple):
     """The legal values of an attribute, with both ends."""
@@ -46,7 +48,7 @@ class Target:
     max_dim: int | None = None
     io_dtypes: frozenset[DType] | None = None
     source: str = ""  # where the constraints come from
-    recast_int64_outputs: bool = False
+    cast_outputs: frozenset[str] = frozenset()  # of OUTPUT_KINDS
 
     def with_fault(self, op: str, conditions: Form) -> "Target":
         return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), conditions)})

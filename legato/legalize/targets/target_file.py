@@ -14,7 +14,7 @@ from legato.frontends.formats import decode
 from legato.ir import schemas
 from legato.legalize.spelling import find_dtype, find_ops, known_ops
 from legato.legalize.targets.forms import Form, is_condition
-from legato.legalize.targets.target import BUILT_IN, Operands, Span, Target
+from legato.legalize.targets.target import BUILT_IN, OUTPUT_KINDS, Operands, Span, Target
 from legato.messages import suggestion
 
 VERSION = 1
@@ -22,13 +22,8 @@ _KEYS = {
     "version": int, "extends": str, "opset": int, "allow": list, "deny": list,
     "deny_dtypes": list, "limits": dict, "operands": dict, "faults": dict, "ir_version": int,
     "static_shapes": bool, "max_rank": int, "max_dim": int, "io_dtypes": list, "source": str,
-    "max_opset": int, "symbolic_value_info": bool, "recast_int64_outputs": bool,
+    "max_opset": int, "symbolic_value_info": bool, "cast_outputs": list,
 }  # fmt: skip
-# The keys that replace a field of the base as they are.
-_PLAIN = (
-    "ir_version", "static_shapes", "symbolic_value_info", "recast_int64_outputs", "max_rank",
-    "max_dim", "source",
-)  # fmt: skip
 _KINDS = {
     int: "a whole number", str: "a string", list: "a list of strings", dict: "a table",
     bool: "true or false",
@@ -95,12 +90,17 @@ def _check_keys(settings: dict[str, Any]) -> None:
             raise LegatoError(f"'{key}' must be at least {_LEAST[key]}")
     if settings.get("io_dtypes") == []:
         raise LegatoError("'io_dtypes' names no dtype")
+    if unknown := set(settings.get("cast_outputs", ())).difference(OUTPUT_KINDS):
+        kind = min(unknown)
+        raise LegatoError(f"'cast_outputs' has no kind '{kind}'{suggestion(kind, OUTPUT_KINDS)}")
 
 
 def _extended(base: Target, settings: dict[str, Any]) -> Target:
     known = known_ops()
     newest = min(base.newest_opset, settings.get("max_opset", base.newest_opset))
-    base = replace(base, newest_opset=newest, **{k: settings[k] for k in _PLAIN if k in settings})
+    plain = ("ir_version", "static_shapes", "symbolic_value_info", "max_rank", "max_dim", "source")
+    base = replace(base, newest_opset=newest, **{k: settings[k] for k in plain if k in settings})
+    base = replace(base, cast_outputs=frozenset(settings.get("cast_outputs", base.cast_outputs)))
     if "io_dtypes" in settings:
         with about("io_dtypes"):
             base = replace(base, io_dtypes=frozenset(map(find_dtype, settings["io_dtypes"])))

@@ -48,6 +48,7 @@ def test_a_file_from_windows_with_ops_in_another_case(target):
         ("[limits.Conv]\ndilation = [1]", "limits.Conv: .*did you mean 'dilations'"),
         ('[limits.Conv]\ngroup = ["1"]', "'group' must be a flat list of int"),
         ('allow = ["Add"]\ndeny = ["add"]', "Add is in both"),
+        ('cast_outputs = ["reshape"]', "no kind 'reshape'; did you mean 'reshaped'"),
         ("deny = [", "not valid TOML"),
     ],
 )
