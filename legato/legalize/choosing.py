@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Results = Sequence[Tensor | None]
 
+_LIMITED = {*primitives.CONTROL_FLOW, "TopK"}  # no formula, and a substitute that names its limit
 _DEEPEST = 8  # substitutes within each other
 _SYMBOLIC_SIZE = 32  # that an axis is taken to have
 _CALL = 500  # the cost of a node, beside one for each element that it writes
@@ -93,7 +94,7 @@ class Chooser:
             self._obstacle = None
             if results := self._cheapest(node, formula, question, likeness):
                 return results
-            if node.op in primitives.CONTROL_FLOW and self._obstacle:  # it has no formula
+            if node.op in _LIMITED and self._obstacle:
                 raise self._obstacle
             self._hopeless.add(context)
         return formula()

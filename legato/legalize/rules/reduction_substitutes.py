@@ -1,12 +1,15 @@
-"""Reductions as pools and as elementwise ops, and ArgMax as a reduction."""
+"""Reductions as pools and as elementwise ops, and ArgMax and TopK as reductions."""
 
 from typing import Any
 
+from legato.errors import UnsupportedError
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.registry import substitute
 from legato.legalize.rules.axis_substitutes import by_runs, viewed
+from legato.legalize.rules.movement import counts
 
 _COMBINED_BY = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul"}
+_MOST_RANKED = 4096  # elements, each of which is compared with every other
 
 
 def _has_fixed_axes(
@@ -92,3 +95,23 @@ def arg_max_by_max(
     last = g.tensor(size - 1, dtypes.FLOAT32)
     from_end = g.max(is_top * (last - g.iota(x.shape, axis, dtypes.FLOAT32)), axis, keepdims)
     return (last - from_end).astype(dtypes.INT64)
+
+
+@substitute("TopK", inexact="at NaN")
+def top_by_ranks(
+    g: Builder, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **_: int
+) -> list[Tensor]:
+    """An element's rank is the number of those that beat it. Of equals, the earlier one wins."""
+    size = x.shape[axis]
+    if not isinstance(size, int) or size > _MOST_RANKED:
+        raise UnsupportedError(f"only a fixed axis of up to {_MOST_RANKED} is ranked without it")
+    rows = g.moveaxis(x, axis, -1)
+    own, other = g.unsqueeze(rows, -1), g.unsqueeze(rows, -2)
+    places = g.arange(size, dtypes.FLOAT32)
+    is_better = own < other if largest else other < own
+    wins_tie = g.equal(own, other) & (places < g.unsqueeze(places, -1))
+    ranks = g.sum((is_better | wins_tie).astype(dtypes.FLOAT32), -1)
+    wanted = g.unsqueeze(g.arange(counts(g, k)[0], dtypes.FLOAT32), -1)
+    is_chosen = g.equal(g.unsqueeze(ranks, -2), wanted).astype(dtypes.FLOAT32)
+    indices = g.moveaxis(g.sum(is_chosen * places, -1), -1, axis).astype(dtypes.INT64)
+    return [g.op("GatherElements", x, indices, axis=axis), indices]

@@ -128,3 +128,29 @@ def test_a_scatter_that_reduces_needs_no_scatter(tmp_path, reduction, kind):
     feeds = {"x": x, "i": np.array([[0, -1], [2, 4], [0, 1], [-3, 4]]), "u": u}
     (got,), (expected,) = (oracles.on_onnxruntime(m, feeds) for m in (result, model))
     np.testing.assert_allclose(got, expected, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["float", "int64"])
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("axis", [0, -2])
+def test_top_k_by_ranks_keeps_equals_in_order(tmp_path, kind, largest, axis):
+    (tmp_path / "t.toml").write_text('deny = ["TopK"]')
+    text = (
+        f"({kind}[9,9,n] x, int64[1] k) => (y, i)"
+        f" {{ y, i = TopK<axis={axis}, largest={largest}>(x, k) }}"
+    )
+    with pytest.warns(legato.LegatoWarning, match="NaN"):
+        result = legato.load(parsed(text)).legalize(tmp_path / "t.toml").to_onnx()
+    assert "TopK" not in op_types(result)
+    x = (2 * noise(9, 9, 3)).round().astype("f4" if kind == "float" else "i8")
+    y, indices = oracles.on_onnxruntime(result, {"x": x, "k": np.array([4])})
+    expected = np.argsort(-x if largest else x, axis, kind="stable").take(range(4), axis)
+    np.testing.assert_array_equal(indices, expected, strict=True)
+    np.testing.assert_array_equal(y, np.take_along_axis(x, expected, axis), strict=True)
+
+
+def test_a_long_top_k_is_refused_with_the_limit(tmp_path):
+    (tmp_path / "t.toml").write_text('deny = ["TopK"]')
+    source = legato.load(parsed("(float[5000] x) => (y, i) { y, i = TopK(x, k) }", k=[3]))
+    with pytest.raises(legato.LegatoError, match="up to 4096"):
+        source.legalize(tmp_path / "t.toml")

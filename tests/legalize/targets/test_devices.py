@@ -181,7 +181,8 @@ def test_a_refusal_names_the_opset_that_would_do():
 def test_split_leaves_to_the_host_only_what_the_device_cannot_take(tmp_path, target):
     nodes = """a = Mish(x)  v, i = TopK(a, k)  u, j = TopK(x, k)  f = Cast<to = 1>(i)  s = Add(v, f)
         y = Mul(s, u)"""
-    model = parsed(f"(float[n, 5] x) => (float[n, 2] y, float[n, 5] a) {{ {nodes} }}", k=[2])
+    ends = "(float[n, 5000] x) => (float[n, 2] y, float[n, 5000] a)"  # too long to rank
+    model = parsed(f"{ends} {{ {nodes} }}", k=[2])
     onnx.save(model, tmp_path / "in.onnx")
     (folder := tmp_path / "parts").mkdir()
     (folder / "07-host.onnx").write_text("of an earlier split")
@@ -192,7 +193,7 @@ def test_split_leaves_to_the_host_only_what_the_device_cannot_take(tmp_path, tar
     parts = {file.stem: onnx.load(file) for file in sorted(folder.iterdir())}
     assert list(parts) == ["00-device", "01-host", "02-device"]
     assert op_types(parts["01-host"]) == {"TopK", "Cast"}
-    values = {"x": noise(3, 5)}
+    values = {"x": noise(3, 5000)}
     for part in parts.values():
         onnx.checker.check_model(part, full_check=True)
         results = oracles.on_onnxruntime(part, {x.name: values[x.name] for x in part.graph.input})
