@@ -19,7 +19,7 @@ _TRANSPOSING = {
     "ConvTranspose": frozenset({"W.constant", "equal-channels"}),
 }
 # The forms that a converter may fold or simplify, taking 1 for a symbolic size.
-_AT_SIZE_ONE = (frozenset({"by-sizes"}), frozenset({"single-filter", "W.symbolic-channels"}))
+_AT_SIZE_ONE = (frozenset({"by-sizes"}), frozenset({"W.symbolic-channels"}))
 
 
 class Blame(NamedTuple):

@@ -79,11 +79,8 @@ class Evidence:
         # One that was replaced may also have explained errors.
         unexplained = [form for form in failures if not any(words <= form for words in fewer)]
         needed = [words for words in found if any(words <= form for form in unexplained)]
-        faults = []
-        for conditions in _loosest([*fewer, *needed]):
-            covered = [failure for form, failure in failures.items() if conditions <= form]
-            faults.append(Fault(conditions, len(covered), covered[0].text))
-        return faults
+        kept = _loosest([*fewer, *needed])
+        return [_with_evidence(conditions, kept, failures) for conditions in kept]
 
     def _is_erratic(self, explanations: list[Form]) -> bool:
         """Whether its ordinary forms are mostly wrong, and only shapes tell them from the rest."""
@@ -114,6 +111,13 @@ class Evidence:
     def _share_failing(self, word: str) -> float:
         bad = sum(word in form for form in self.failures)
         return bad / (bad + sum(word in form for form in self.passes) + 2)
+
+
+def _with_evidence(conditions: Form, kept: list[Form], failures: dict[Form, Failure]) -> Fault:
+    """Its example is the failure that the fewest of the others explain."""
+    covered = [form for form in failures if conditions <= form]
+    telling = min(covered, key=lambda form: sum(words <= form for words in kept))
+    return Fault(conditions, len(covered), failures[telling].text)
 
 
 def _loosest(explanations: list[Form]) -> list[Form]:

@@ -47,6 +47,7 @@ _CONTRASTED = 60  # failures of an op
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
 _ATTEMPTS = 4  # at one graph, each with what the last has taught
 _SHARE = 3e-4  # of a result's magnitude that it may be off by, which allows for fast kernels
+_CONVOLUTION_SHARE = 1e-3  # Winograd's method loses more, at sizes that no condition can name
 
 
 class Survey:
@@ -266,10 +267,12 @@ class Survey:
             got = self.engine.run(module, feeds)
         except EngineError as error:
             return Failure(False, str(error))
+        convolves = any(node.op in ("Conv", "ConvTranspose") for node in module.graph.nodes)
+        usual = _CONVOLUTION_SHARE if convolves else _SHARE
         for name, y in (expected or {}).items():
             if not hasattr(y, "dtype"):
                 continue
-            share = 1e-2 if y.dtype == dtypes.FLOAT16 else _SHARE
+            share = 1e-2 if y.dtype == dtypes.FLOAT16 else usual
             slack = share * (y.dtype.kind == "f") * max(1 - magnitude(as_array(y)), 0)
             found = difference(name, got[name], y, Tolerance(share, slack))
             if not found.agrees:
@@ -305,6 +308,8 @@ class Survey:
 
     def _mend(self, sample: Sample, is_backward: bool) -> None:
         where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
+        failures = {op: dict(found.failures) for op, found in self.evidence.items()}
+        learned = dict(self._learned)
         for _ in range(_ATTEMPTS):
             written = self._written(sample, is_backward)
             if written is None or self._passes(written):
@@ -314,6 +319,11 @@ class Survey:
                     continue
             break
         self.unexplained.append(where)
+        if not _are_finite(sample.feeds.values()):
+            # The bans have bought nothing, and what stands in may be wrong at more than NaN.
+            self._learned = learned
+            for op, found in self.evidence.items():
+                found.failures = failures.get(op, {})
 
     def _learn(self, source: Module, module: Module, feeds: Arrays, where: str) -> bool:
         """Whether a failure has changed the target."""
