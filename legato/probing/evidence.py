@@ -20,6 +20,7 @@ UNUSUAL = re.compile(
     r"(auto_pad|ceil_mode|output_shape|\w+_window_size|softcap|clip):set|(dilations|outputs)>1"
     r"|output_padding>0|reduction:set|(pads|indices)\.negative|implied-strides"
     r"|same-padding|fractional-nearest|(more|partial)-indices|mode=(wrap|cubic)|volumetric"
+    r"|mixed-signs"
 )
 # Conditions that tell little unless many samples bear them out.
 _INCIDENTAL = re.compile(r"(kernel_shape|strides|pads|output_shape|group)\W|dilations[=:]|static")

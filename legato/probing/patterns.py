@@ -1,5 +1,7 @@
 """Samples beyond the table and the sweeps: rare forms, control flow, and what engines fuse."""
 
+import itertools
+
 import numpy as np
 
 from legato.table.row import Row, Within, bools, floats, ints
@@ -34,6 +36,11 @@ SINGLES = [
     *(Row(op, *operands, auto_pad=way, dilations=[step, step], tag=f"{way}-dilation-{step}")
       for op, operands in _BYTE_CONVOLUTIONS.items()
       for way in ("NOTSET", "SAME_UPPER", "SAME_LOWER") for step in (1, 2, 3)),
+    # Their results fill the range of the last dtype.
+    *(Row("QLinearConv", ints("n", 2, 9, 9, high=100, dtype=x), np.float32(1), x(0),
+          ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(20), y(0),
+          dilations=[1, step], tag=f"{x.__name__}-{w.__name__}-{y.__name__}-{step}")
+      for x, w, y in itertools.product((np.uint8, np.int8), repeat=3) for step in (1, 2)),
     # As they stand in for a MatMul of integers.
     *(Row("Gemm", ints("m", 5, dtype=dtype), ints(5, 4, dtype=dtype), tag=dtype)
       for dtype in ("int32", "int64")),
@@ -118,6 +125,8 @@ CHAINS = [
              y0 = ConvTranspose <strides = [{stride}, {stride}]> (a, x1)""",
              floats("n", 2, "h", "w"),
              _RANDOM.standard_normal((2, 2, 3, 3), np.float32)) for stride in (1, 2)),
+    _chain("tied-groups", "a = Conv <group = 2> (x0, x1) y0 = ConvTranspose <group = 2> (a, x1)",
+           floats("n", 4, "h", "w"), np.arange(72, dtype=np.float32).reshape(4, 2, 3, 3) % 7),
     *(_chain(f"one-filter-and-sum-{rank}", "c = Conv(x0, x1) y0 = Add(c, x2)",
              floats("n", 1, *[7] * rank), _RANDOM.standard_normal((1, 1, *[3] * rank), np.float32),
              floats("n", 1, *[5] * rank)) for rank in (1, 2)),

@@ -59,6 +59,12 @@ def _is_depthwise(node: Node) -> bool:
     return node.attrs.get("group", 1) > 1 and _shape(node, 0)[1:2] == (node.attrs["group"],)
 
 
+def _has_square_groups(node: Node) -> bool:
+    """Whether each group has as many channels in as out, and more than one."""
+    shape = _shape(node, 1)
+    return len(shape) > 1 and shape[1] != 1 and shape[0] == shape[1] * node.attrs.get("group", 1)
+
+
 def _has_gaps(node: Node) -> bool:
     kernel = node.attrs.get("kernel_shape") or _shape(node, 1)[2:]
     return any(dims.at_least(s - 1, k) for s, k in zip(node.attrs.get("strides", ()), kernel))
@@ -138,7 +144,7 @@ _WINDOW: Conditions = {
 }
 _CONV: Conditions = _WINDOW | {
     "depthwise": _is_depthwise,
-    "equal-channels": lambda node: len(set(_shape(node, 1)[:2])) == 1,
+    "equal-channels": _has_square_groups,
 }
 _FILTERS: Conditions = {
     "single-filter": lambda node: _shape(node, 1)[:1] == (1,),
