@@ -23,7 +23,8 @@ _IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 _HEEDING_SIGNS = (
     "Gather", "GatherElements", "GatherND", "OneHot", "Pad", "ScatterElements", "ScatterND",
 )  # fmt: skip
-_WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QuantizeLinear")  # or zero points
+# Ops with a switch, or with zero points.
+_WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
 _EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
