@@ -28,6 +28,7 @@ _OF_SHAPE_OR_SOURCE = re.compile(
     r"rank|static|symbolic|single|square|constant|computed|derived|from=|given|puts>"
 )
 _SAME_PADDINGS = frozenset({"auto_pad=SAME_LOWER", "auto_pad=SAME_UPPER"})  # which fail alike
+_NEGATIVE_PADDING = frozenset({"same-padding", "stride-over-kernel"})  # at some sizes
 _SHORT = 3  # conditions
 _OFTEN = 0.25  # the share of failures from which a form that sometimes works may be banned
 _MOSTLY = 0.5  # the share of failures from which a setting, or a whole op, is not trusted
@@ -98,14 +99,18 @@ class Evidence:
         if conditions and not self.is_primitive and all("extreme" in form for form in covered):
             return frozenset({"extreme"}) | {w for w in conditions if w.startswith("dtype=")}
         is_wrong = any(failures[form].is_silent for form in covered)
+        common = frozenset.intersection(*covered)
+        if is_wrong and common >= _NEGATIVE_PADDING and conditions - {"same-padding"}:
+            return _NEGATIVE_PADDING
         if is_wrong and not conditions.isdisjoint(_SAME_PADDINGS):
-            return conditions - _SAME_PADDINGS | {"same-padding"}
-        shared = sorted(filter(UNUSUAL.fullmatch, frozenset.intersection(*covered)))
+            conditions = conditions - _SAME_PADDINGS | {"same-padding"}
+        shared = sorted(filter(UNUSUAL.fullmatch, common))
         is_incidental = any(_INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w) for w in conditions)
         if not is_incidental and not is_wrong:
             return conditions
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
-        if not is_incidental and not is_doubtful:
+        is_by_shape = any(map(_OF_SHAPE_OR_SOURCE.search, conditions.difference(shared)))
+        if not is_incidental and not is_doubtful and not is_by_shape:
             shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
         return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
 

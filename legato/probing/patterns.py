@@ -36,6 +36,14 @@ SINGLES = [
     *(Row(op, *operands, auto_pad=way, dilations=[step, step], tag=f"{way}-dilation-{step}")
       for op, operands in _BYTE_CONVOLUTIONS.items()
       for way in ("NOTSET", "SAME_UPPER", "SAME_LOWER") for step in (1, 2, 3)),
+    # The formula for their padding gives less than 0.
+    *(Row(op, floats("n", 2, *[12] * rank), *filters, kernel_shape=[1] * rank, strides=[4] * rank,
+          auto_pad=way, tag=f"sparse-{rank}-{way}")
+      for rank in (1, 2, 3) for way in ("SAME_UPPER", "SAME_LOWER")
+      for op, *filters in (("Conv", floats(3, 2, *[1] * rank)), ("AveragePool",), ("LpPool",),
+                           ("MaxPool",))),
+    *(Row(op, *operands, auto_pad=way, strides=[9, 9], tag=f"sparse-{way}")
+      for op, operands in _BYTE_CONVOLUTIONS.items() for way in ("SAME_UPPER", "SAME_LOWER")),
     # Their results fill the range of the last dtype.
     *(Row("QLinearConv", ints("n", 2, 9, 9, high=100, dtype=x), np.float32(1), x(0),
           ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(20), y(0),

@@ -33,6 +33,15 @@ def test_one_same_padding_that_is_wrong_bans_the_other():
     assert [fault.conditions for fault in evidence.faults()] == [{"same-padding"}]
 
 
+def test_an_unusual_setting_that_is_wrong_at_one_rank_is_banned_at_all():
+    def is_wrong(rank, dtype, setting):
+        return rank == "rank=4" and setting == "same-padding"
+
+    assert concluded([RANKS, DTYPES, ["same-padding", "x"]], is_wrong) == {
+        frozenset({"same-padding"})
+    }
+
+
 def test_an_op_that_is_wrong_at_few_shapes_keeps_the_others():
     found = concluded([RANKS, DTYPES], lambda rank, dtype: rank == "rank=4")
     assert found == {frozenset({"rank=4"})}
