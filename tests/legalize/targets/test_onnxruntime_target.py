@@ -93,3 +93,14 @@ def test_an_op_whose_function_fails_there_is_lowered(op, opset):
     written = legato.load(model).legalize("onnxruntime", opset=opset).to_onnx()
     expected = np.float32([0, 1 / (1 + np.exp(-1)) if op == "Swish" else 1])
     oracles.assert_close(oracles.on_onnxruntime(written, {"x": np.float32([0, 1])}), [expected])
+
+
+@pytest.mark.parametrize("size", ["12", "n"])
+def test_same_padding_with_a_long_stride_starts_at_the_first_element(size):
+    """onnxruntime takes the negative padding of the formula for a crop."""
+    node = 'y = Conv<auto_pad = "SAME_UPPER", strides = [4]>(x, w)'
+    text = f"(float[1, 1, {size}] x) => (float[1, 1, m] y) {{ {node} }}"
+    source = parsed(text, w=np.ones((1, 1, 1), np.float32))
+    result = legato.load(source).legalize("onnxruntime").to_onnx()
+    x = noise(1, 1, 12)
+    np.testing.assert_array_equal(oracles.on_onnxruntime(result, {"x": x})[0], x[..., ::4])
