@@ -18,8 +18,12 @@ _TRANSPOSING = {
     "Gemm": frozenset({"transB:set", "B.constant", "B.square"}),
     "ConvTranspose": frozenset({"W.constant", "equal-channels"}),
 }
-# The forms that a converter may fold or simplify, taking 1 for a symbolic size.
-_AT_SIZE_ONE = (frozenset({"by-sizes"}), frozenset({"W.symbolic-channels"}))
+# The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were.
+_SIMPLIFIED = {
+    "Conv": frozenset({"W.symbolic-channels"}),
+    "Div": frozenset({"by-sizes"}),
+    "MatMul": frozenset({"B.constant", "B.rank=1"}),
+}
 
 
 class Blame(NamedTuple):
@@ -60,7 +64,8 @@ def _weights(x: Tensor) -> set[Tensor]:
 def known_causes(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
     """What may make a node fail though it works alone, each as an op and its conditions."""
     yield from _sharers(module, node)
-    yield from ((node.op, words) for words in _AT_SIZE_ONE if words <= form_of(node))
+    if node.op in _SIMPLIFIED and _SIMPLIFIED[node.op] <= form_of(node):
+        yield node.op, _SIMPLIFIED[node.op]
     for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
         if source is not None and "single-filter" in (form := form_of(source)):
             # The sum may be fused into it, in a layout that one channel leaves in doubt.

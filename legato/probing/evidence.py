@@ -74,6 +74,7 @@ class Evidence:
             [failure.is_silent for failure in failures.values()]
         )
         found = [self._widened(conditions, failures) for conditions in found]
+        found += self._hidden_settings(found, failures)
         if self._is_erratic(found):
             found = [frozenset()]
         wrong = [form for form, failure in failures.items() if failure.is_silent]
@@ -105,7 +106,7 @@ class Evidence:
         if is_wrong and not conditions.isdisjoint(_SAME_PADDINGS):
             conditions = conditions - _SAME_PADDINGS | {"same-padding"}
         shared = sorted(filter(UNUSUAL.fullmatch, common))
-        is_incidental = any(_INCIDENTAL.match(w) and not UNUSUAL.fullmatch(w) for w in conditions)
+        is_incidental = any(map(_is_incidental, conditions))
         if not is_incidental and not is_wrong:
             return conditions
         is_doubtful = len(conditions) > 1 and (len(covered) < _CONVINCING or len(conditions) > 2)
@@ -113,6 +114,20 @@ class Evidence:
         if not is_incidental and not is_doubtful and not is_by_shape:
             shared = [w for w in shared if w in conditions and self._share_failing(w) > _MOSTLY]
         return frozenset({max(shared, key=self._share_failing)}) if shared else conditions
+
+    def _hidden_settings(self, found: list[Form], failures: dict[Form, Failure]) -> list[Form]:
+        """Incidental conditions may stand for an unusual setting, which all of the wrong results
+        have that only they explain."""
+        hidden = []
+        for conditions in (words for words in found if any(map(_is_incidental, words))):
+            own = [
+                form
+                for form, failure in failures.items()
+                if failure.is_silent and [words for words in found if words <= form] == [conditions]
+            ]
+            shared = filter(UNUSUAL.fullmatch, frozenset.intersection(*own) if own else ())
+            hidden += (frozenset({word}) for word in sorted(shared))
+        return hidden
 
     def _share_failing(self, word: str) -> float:
         bad = sum(word in form for form in self.failures)
@@ -129,6 +144,10 @@ def _with_evidence(conditions: Form, kept: list[Form], failures: dict[Form, Fail
 def _loosest(explanations: list[Form]) -> list[Form]:
     distinct = dict.fromkeys(explanations)
     return [words for words in distinct if not any(other < words for other in distinct)]
+
+
+def _is_incidental(word: str) -> bool:
+    return bool(_INCIDENTAL.match(word)) and not UNUSUAL.fullmatch(word)
 
 
 def _is_ordinary(form: Form) -> bool:

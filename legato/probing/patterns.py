@@ -31,7 +31,7 @@ FAINT_NORMS = [
 
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
-    *(Row("MatMul", floats(*batch, 5, 5), floats(5), tag=f"by-a-vector-{len(batch)}")
+    *(Row("MatMul", floats(*batch, 4, 5), floats(5), tag=f"by-a-vector-{len(batch)}")
       for batch in ((), ("n",), ("n", 3), ("n", 1, 3))),
     *(Row(op, *operands, auto_pad=way, dilations=[step, step], tag=f"{way}-dilation-{step}")
       for op, operands in _BYTE_CONVOLUTIONS.items()

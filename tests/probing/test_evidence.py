@@ -42,6 +42,16 @@ def test_an_unusual_setting_that_is_wrong_at_one_rank_is_banned_at_all():
     }
 
 
+def test_a_setting_is_found_behind_the_sizes_at_which_it_happened_to_fail():
+    evidence = Evidence()
+    for rank in RANKS:
+        evidence.add(frozenset({rank, "volumetric"}), WRONG)
+        evidence.add(frozenset({rank, "volumetric", "strides>2"}), WRONG)
+        evidence.add(frozenset({rank, "ceil_mode:set", "strides>2"}), WRONG)
+        evidence.add(frozenset({rank, "ceil_mode:set"}), None)
+    assert {"ceil_mode:set"} in [fault.conditions for fault in evidence.faults()]
+
+
 def test_an_op_that_is_wrong_at_few_shapes_keeps_the_others():
     found = concluded([RANKS, DTYPES], lambda rank, dtype: rank == "rank=4")
     assert found == {frozenset({"rank=4"})}
