@@ -118,7 +118,7 @@ class Evidence:
     def _hidden_settings(self, found: list[Form], failures: dict[Form, Failure]) -> list[Form]:
         """Incidental conditions may stand for an unusual setting, which all of the wrong results
         have that only they explain."""
-        hidden = []
+        hidden: list[Form] = []
         for conditions in (words for words in found if any(map(_is_incidental, words))):
             own = [
                 form
