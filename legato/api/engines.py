@@ -69,7 +69,7 @@ def probe(
     }
     denied = [op for op, forms in faults.items() if "" in forms]
     return Probed(
-        running.title, survey.opset, survey.target.ir_version, survey.runs,
+        running.title, survey.opset, survey.target.ir_version, survey.trials.runs,
         sorted(survey.evidence.keys() - denied), denied,
         {op: forms for op, forms in faults.items() if op not in denied}, target_text(survey),
     )  # fmt: skip

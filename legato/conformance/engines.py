@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from legato.conformance.known import pads_itself
 from legato.errors import LegatoError, LegatoWarning, ModelError, UnsupportedError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays
@@ -158,3 +159,13 @@ class Oracle:
         if not self.name:
             self.name, self.notes = name, notes
         return results
+
+
+class CorrectedOracle(Oracle):
+    """To judge other engines by, which may be right where onnxruntime's SAME padding is wrong."""
+
+    def run(self, module: Module, feeds: Arrays) -> Arrays:
+        if any(map(pads_itself, module.graph.walk())):
+            with contextlib.suppress(UnsupportedError):
+                module = for_onnxruntime(module)[0]
+        return super().run(module, feeds)

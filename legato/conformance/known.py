@@ -17,7 +17,7 @@ class Known(NamedTuple):
     tests: tuple[str, ...] = ()  # ONNX's operator tests that Legato fails for this reason
 
 
-def _pads_itself(node: Node) -> bool:
+def pads_itself(node: Node) -> bool:
     return node.attrs.get("auto_pad", "").startswith("SAME")
 
 
@@ -28,15 +28,21 @@ def _holds_nan(feeds: Arrays) -> bool:
 KNOWN = [
     Known(
         ("AveragePool", "LpPool", "MaxPool"),
-        lambda node, _: _pads_itself(node) and max(node.attrs.get("dilations") or [1]) > 1,
+        lambda node, _: pads_itself(node) and max(node.attrs.get("dilations") or [1]) > 1,
         "onnxruntime ignores dilations when it finds the pads of auto_pad SAME",
         "it fails ONNX's test_averagepool_1d_dilations_same_upper",
     ),
     Known(
         ("ConvTranspose",),
-        lambda node, _: _pads_itself(node) and max(node.attrs.get("strides") or [1]) > 1,
+        lambda node, _: pads_itself(node) and max(node.attrs.get("strides") or [1]) > 1,
         "with auto_pad SAME and a stride above the kernel, onnxruntime's result is too short",
         "ONNX's text asks for the input's size times the stride",
+    ),
+    Known(
+        ("Conv", "ConvInteger", "QLinearConv"),
+        lambda node, _: pads_itself(node) and max(node.attrs.get("strides") or [1]) > 2,
+        "with auto_pad SAME and a stride well above the kernel, onnxruntime starts too late",
+        "onnx.reference, OpenVINO, OpenCV and tract start at the first element",
     ),
     Known(
         ("ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from legato.conformance.case import Case
 from legato.conformance.cutting import Piece, with_names
 from legato.conformance.difference import Tolerance
-from legato.conformance.engines import Oracle
+from legato.conformance.engines import CorrectedOracle
 from legato.conformance.randomness import random_nodes
 from legato.conformance.trial import precision
 from legato.engines.process import Engine, EngineError
@@ -26,7 +26,7 @@ class Judge:
         ours = self._fed(module)
         theirs = ours if source is None else self._fed(source)
         other = None if source is None else "the source"
-        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other)
+        case = Case(ours, theirs, self.engine, CorrectedOracle(), self.tolerance, other)
         case = replace(case, tolerance=replace(self.tolerance, precision=precision(case)))
         try:
             got = case.got()

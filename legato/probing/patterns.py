@@ -44,9 +44,9 @@ SINGLES = [
                            ("MaxPool",))),
     *(Row(op, *operands, auto_pad=way, strides=[9, 9], tag=f"sparse-{way}")
       for op, operands in _BYTE_CONVOLUTIONS.items() for way in ("SAME_UPPER", "SAME_LOWER")),
-    # Their results fill the range of the last dtype.
+    # Their results fill the range of the last dtype, and none is a tie.
     *(Row("QLinearConv", ints("n", 2, 9, 9, high=100, dtype=x), np.float32(1), x(0),
-          ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(20), y(0),
+          ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(21), y(0),
           dilations=[1, step], tag=f"{x.__name__}-{w.__name__}-{y.__name__}-{step}")
       for x, w, y in itertools.product((np.uint8, np.int8), repeat=3) for step in (1, 2)),
     # As they stand in for a MatMul of integers.
@@ -96,6 +96,11 @@ SINGLES = [
       for rank, times in ((1, 3), (2, 2))
       for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
       for mode in ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")),
+    # The sizes are rounded down, so that their ratio is not the scale.
+    *(Row("Resize", floats("n", 2, 7, 5), None, np.array([1, 1, scale, scale], "f4"), mode="linear",
+          coordinate_transformation_mode=transformation, tag=f"by-{scale}-{transformation}")
+      for scale in (0.7, 1.3, 1.5, 2.5)
+      for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
           coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")

@@ -9,7 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
+from legato.autodiff.options import StepOptions
+from legato.autodiff.step import Step
 from legato.conformance.engines import Oracle
+from legato.engines.process import PASSABLE
 from legato.errors import LegatoError
 from legato.frontends import files
 from legato.frontends.arrays import Arrays
@@ -64,6 +67,25 @@ class Sample:
             job = plan(self.module, BUILT_IN["primitives"], NEWEST_OPSET)
             return Oracle().run(carry_out(self.module, job)[0], self.feeds)
         return None
+
+    @property
+    def can_be_fed(self) -> bool:
+        """Whether NumPy has its dtypes, and no tensor is empty."""
+        arrays = [*self.feeds.values(), *(self.expected or {}).values()]
+        return all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays)
+
+    def backward(self) -> tuple[Module, Arrays]:
+        """With its gradient by every float input and weight, and feeds with seeds."""
+        results, feeds = self.expected or {}, self.feeds
+        wrt = [*self.row.wrt]
+        of = [name for name, y in results.items() if y.dtype.kind == "f"]
+        if not wrt or not of:
+            raise LegatoError("it has no gradient")
+        module = Step(self.module, StepOptions(wrt=wrt, of=of)).whole()
+        generator = np.random.default_rng(0)
+        for name, y in ((name, results[name]) for name in of if results[name].ndim):
+            feeds[f"{name}_grad"] = generator.uniform(-1, 1, y.shape).astype(y.dtype)
+        return module, feeds
 
 
 def _with_inputs(row: Row, inputs: list[object]) -> Row:

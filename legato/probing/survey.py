@@ -9,11 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.autodiff.options import StepOptions
-from legato.autodiff.step import Step
-from legato.conformance.difference import Tolerance, as_array, difference, magnitude
 from legato.conformance.engines import Oracle
-from legato.engines.process import PASSABLE, Engine, EngineError
+from legato.engines.process import Engine
 from legato.errors import LegatoError, LegatoWarning
 from legato.frontends.arrays import Arrays
 from legato.frontends.reader import qualified
@@ -25,6 +22,7 @@ from legato.probing import objections, patterns, sweeps
 from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
 from legato.probing.evidence import Evidence, Failure, Fault, at_any_shape
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
+from legato.probing.trials import Trials
 from legato.probing.versions import highest_versions
 from legato.table import ROWS
 from legato.table.row import Row, Within
@@ -46,8 +44,6 @@ _REPLACEABLE = ("Conv", "Mod")  # primitives that are not missed much
 _CONTRASTED = 60  # failures of an op
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
 _ATTEMPTS = 4  # at one graph, each with what the last has taught
-_SHARE = 3e-4  # of a result's magnitude that it may be off by, which allows for fast kernels
-_CONVOLUTION_SHARE = 1e-3  # Winograd's method loses more, at sizes that no condition can name
 
 
 class Survey:
@@ -61,7 +57,7 @@ class Survey:
         self.caveats: dict[str, str] = {}  # by op, of faults that no condition can say
         self.notes: dict[str, str] = {}  # by key of the file, why it has its value
         self.unexplained: list[str] = []  # the graphs that still fail
-        self.runs = 0
+        self.trials = Trials(engine)
         self.opset, ir_version = highest_versions(engine)
         self.start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
         self.notes["opset"] = f"The highest that it loads is {self.opset}."
@@ -222,7 +218,9 @@ class Survey:
 
     def _works(self, sample: Sample) -> bool:
         found = self._alone(sample)
-        return found is not None and not self._failure(found[0], sample.feeds, sample.expected)
+        return found is not None and not self.trials.failure_against(
+            found[0], sample.feeds, sample.expected
+        )
 
     def _try_node(self, sample: Sample) -> None:
         """One that fails is tried the other ways too, which shows whether they matter."""
@@ -235,13 +233,13 @@ class Survey:
                 self._fails(replace(sample, stores=not sample.stores))
 
     def _fails(self, sample: Sample) -> bool:
-        if (found := self._alone(sample)) is None or not _can_be_fed(sample):
+        if (found := self._alone(sample)) is None or not sample.can_be_fed:
             return False
         (module, node), feeds = found, sample.feeds
-        failure = self._failure(module, feeds, sample.expected)
+        failure = self.trials.failure_against(module, feeds, sample.expected)
         if failure and any(y.dtype == dtypes.INT64 for y in (sample.expected or {}).values()):
             with contextlib.suppress(LegatoError):
-                failure = self._trial(with_float_outputs(module), feeds) and failure
+                failure = self.trials.failure(with_float_outputs(module), feeds) and failure
         is_finite = _are_finite([*feeds.values(), *(sample.expected or {}).values()])
         if failure and failure.is_silent and not is_finite and primitives.is_primitive(node):
             self.caveats[node.op] = f"with infinities or NaN, {failure.text}"
@@ -261,34 +259,12 @@ class Survey:
         told = failure and failure._replace(text=f"{where}: {failure.text}")
         evidence.add(form, told)
 
-    def _failure(self, module: Module, feeds: Arrays, expected: Arrays | None) -> Failure | None:
-        self.runs += 1
-        try:
-            got = self.engine.run(module, feeds)
-        except EngineError as error:
-            return Failure(False, str(error))
-        convolves = any(node.op in ("Conv", "ConvTranspose") for node in module.graph.nodes)
-        usual = _CONVOLUTION_SHARE if convolves else _SHARE
-        for name, y in (expected or {}).items():
-            if not hasattr(y, "dtype"):
-                continue
-            share = 1e-2 if y.dtype == dtypes.FLOAT16 else usual
-            slack = share * (y.dtype.kind == "f") * max(1 - magnitude(as_array(y)), 0)
-            found = difference(name, got[name], y, Tolerance(share, slack))
-            if not found.agrees:
-                return Failure(True, f"wrong: {found}")
-        return None
-
-    def _trial(self, module: Module, feeds: Arrays) -> Failure | None:
-        given = {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
-        return self._failure(module, given, Oracle().run(module, given))
-
     def _written(self, sample: Sample, is_backward: bool) -> Written | None:
         """What Legato writes for the sample or its gradient, at fixed sizes if it must."""
-        if sample.expected is None or not _can_be_fed(sample):
+        if sample.expected is None or not sample.can_be_fed:
             return None
         try:
-            source, feeds = _backward(sample) if is_backward else (sample.module, sample.feeds)
+            source, feeds = sample.backward() if is_backward else (sample.module, sample.feeds)
             module, _ = carry_out(source, plan(source, self.target))
         except LegatoError:
             fixed = replace(sample, is_static=True)
@@ -301,7 +277,7 @@ class Survey:
         with contextlib.suppress(LegatoError):
             if written is not None:
                 _, module, feeds = written
-                if self._trial(module, feeds):
+                if self.trials.failure(module, feeds):
                     return False
                 self._clear(module.graph.nodes, _integers(module, feeds))
         return True
@@ -332,7 +308,7 @@ class Survey:
             x.dtype.kind in "iu" and (abs(x.astype(float)) > _EXACT).any() for x in values.values()
         ):
             return False
-        found = blame(module, lambda start: self._trial(start, feeds))
+        found = blame(module, lambda start: self.trials.failure(start, feeds))
         if found is None or not self._wants(found.node.op):
             return False
         form = form_of(found.node, values)
@@ -343,7 +319,7 @@ class Survey:
             fault = Fault(conditions, 1, f"{where}: {found.failure.text}")
             self.patterns[op].append(fault)
             with contextlib.suppress(LegatoError):
-                if not self._trial(carry_out(source, plan(source, self.target))[0], feeds):
+                if not self.trials.failure(carry_out(source, plan(source, self.target))[0], feeds):
                     return True
             self.patterns[op].pop()
         self._clear(found.cleared, values)
@@ -382,23 +358,3 @@ def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
 
 def _swept(op: str, start: int, stop: int) -> Iterator[Row]:
     return itertools.islice(sweeps.rows_of(op), start, stop)
-
-
-def _can_be_fed(sample: Sample) -> bool:
-    """Whether NumPy has its dtypes, and no tensor is empty."""
-    arrays = [*sample.feeds.values(), *(sample.expected or {}).values()]
-    return all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays)
-
-
-def _backward(sample: Sample) -> tuple[Module, Arrays]:
-    """The sample with its gradient by every float input and weight, and feeds with seeds."""
-    results, feeds = sample.expected or {}, sample.feeds
-    wrt = [*sample.row.wrt]
-    of = [name for name, y in results.items() if y.dtype.kind == "f"]
-    if not wrt or not of:
-        raise LegatoError("it has no gradient")
-    module = Step(sample.module, StepOptions(wrt=wrt, of=of)).whole()
-    random = np.random.default_rng(0)
-    for name, y in ((name, results[name]) for name in of if results[name].ndim):
-        feeds[f"{name}_grad"] = random.uniform(-1, 1, y.shape).astype(y.dtype)
-    return module, feeds

@@ -42,7 +42,7 @@ def _evidence(fault: Fault) -> str:
 def _lines(survey: Survey) -> Iterator[str]:
     target, title = survey.target, survey.engine.title
     yield from _comment(
-        f"What {title} runs correctly. Written by `legato probe`, from {survey.runs} runs."
+        f"What {title} runs correctly. Written by `legato probe`, from {survey.trials.runs} runs."
     )
     yield f"version = {VERSION}"
     yield f"source = {_quoted(f'probed on {title}')}"

@@ -12,6 +12,7 @@ CASES = {
         'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x)',
         SIGNAL,
     ),
+    "too late": ('Conv<auto_pad = "SAME_UPPER", strides = [4]>(x, w)', noise(1, 1, 12)),
     "too short": ('ConvTranspose<auto_pad = "SAME_UPPER", strides = [3]>(x, x)', noise(1, 1, 2)),
     "a NaN wins": ("ReduceMax(x)", NAN),
     "the mean of nothing": ("ReduceMean(x)", noise(1, 1, 0)),
@@ -21,6 +22,7 @@ CASES = {
 @pytest.mark.parametrize("words", CASES)
 def test_a_known_difference_is_explained_and_still_fails(words):
     call, x = CASES[words]
-    model = parsed(f"(float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {call} }}", opset=22)
+    text = f"(float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {call} }}"
+    model = parsed(text, opset=22, w=noise(1, 1, 1))
     report = legato.conform(model, {"x": x})
     assert not report and words in report.fault.remarks[0]

@@ -146,6 +146,18 @@ def test_a_model_that_the_engine_gets_right_is_left_as_it_is():
     assert list(result.graph.node) == list(source.graph.node)
 
 
+@pytest.mark.parametrize("engine", ["onnxruntime", "tract"])
+def test_an_engine_is_not_held_to_a_fault_of_onnxruntime(engine):
+    pytest.importorskip(engine)
+    node = 'y = Conv<auto_pad = "SAME_UPPER", strides = [4]>(x, w)'
+    source = parsed(
+        f"(float[1, 1, 12] x) => (float[1, 1, 3] y) {{ {node} }}", w=[[[np.float32(1)]]]
+    )
+    result, x = legato.load(source).legalize("onnx", engine=engine), noise(1, 1, 12)
+    with Engine(engine, None, 60) as running:
+        np.testing.assert_array_equal(running.run(result.module, {"x": x})["y"], x[..., ::4])
+
+
 def test_a_flaw_that_must_stay_is_refused():
     source = legato.load(model_of("y = Softplus(x)", 15))
     with pytest.raises(legato.LegatoError, match=r"Softplus of node 'n0'.*no rewrite avoids"):
