@@ -96,10 +96,11 @@ SINGLES = [
       for rank, times in ((1, 3), (2, 2))
       for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
       for mode in ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")),
-    # The sizes are rounded down, so that their ratio is not the scale.
-    *(Row("Resize", floats("n", 2, 7, 5), None, np.array([1, 1, scale, scale], "f4"), mode="linear",
-          coordinate_transformation_mode=transformation, tag=f"by-{scale}-{transformation}")
-      for scale in (0.7, 1.3, 1.5, 2.5)
+    # The sizes are rounded down, so that their ratio is not the scale. The first scale leaves 1.
+    *(Row("Resize", floats("n", 2, *[5] * rank), None, np.array([1, 1, *[scale] * rank], "f4"),
+          mode=mode, coordinate_transformation_mode=transformation,
+          tag=f"by-{scale}-{rank}-{mode}-{transformation}")
+      for scale in (0.3, 0.7, 1.5) for rank in (1, 2) for mode in ("linear", "cubic")
       for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
