@@ -18,7 +18,7 @@ from legato.engines.process import Engine, EngineError
 from legato.probing.samples import one_way
 from legato.probing.sweeps import SWEEPS, rows_of
 
-UNSEEN = 6000  # draws of each op that are skipped
+UNSEEN = 9000  # draws of each op that are skipped
 
 
 def samples():

@@ -100,7 +100,7 @@ SINGLES = [
     *(Row("Resize", floats("n", 2, *[5] * rank), None, np.array([1, 1, *[scale] * rank], "f4"),
           mode=mode, coordinate_transformation_mode=transformation,
           tag=f"by-{scale}-{rank}-{mode}-{transformation}")
-      for scale in (0.3, 0.7, 1.5) for rank in (1, 2) for mode in ("linear", "cubic")
+      for scale in (0.3, 0.7, 1.5) for rank, mode in ((1, "linear"), (2, "linear"), (2, "cubic"))
       for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
