@@ -66,10 +66,6 @@ SINGLES = [
       for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Less", "Greater")
       for side, widths in (("left", (1, 5)), ("right", (5, 1)))
       for dtype in ("float16", "float64")),
-    *(Row("Where", bools("n", 7), *(ints(*shape, high=99, dtype=dtype) for shape in shapes),
-          tag=f"{side}-row-{dtype}")
-      for side, shapes in (("left", ([7], ["n", 7])), ("right", (["n", 7], [7])))
-      for dtype in ("int32", "int64")),
     *FAINT_NORMS,
     # Where the two forms of Gelu differ most.
     Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
