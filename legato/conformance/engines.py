@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from legato.conformance.known import pads_itself
 from legato.errors import LegatoError, LegatoWarning, ModelError, UnsupportedError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets import onnxruntime_kernels
+from legato.legalize.targets.peculiarities import pads_itself
 from legato.legalize.targets.target_file import find_target
 from legato.runtime.program import Program
 

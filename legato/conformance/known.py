@@ -7,6 +7,7 @@ import numpy as np
 
 from legato.frontends.arrays import Arrays
 from legato.ir import Node, dtypes
+from legato.legalize.targets.peculiarities import pads_itself
 
 
 class Known(NamedTuple):
@@ -15,10 +16,6 @@ class Known(NamedTuple):
     what: str
     evidence: str
     tests: tuple[str, ...] = ()  # ONNX's operator tests that Legato fails for this reason
-
-
-def pads_itself(node: Node) -> bool:
-    return node.attrs.get("auto_pad", "").startswith("SAME")
 
 
 def _holds_nan(feeds: Arrays) -> bool:

@@ -63,8 +63,9 @@ def _narrowed(
     if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
         bare = replace(target, symbolic_value_info=False)
         return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
-    if cast := _with_casts(target, module, engine):
-        return cast[0], legalize(cast[0])[0], cast[1]
+    if cure := _with_casts(target, module, engine):
+        casting, finding = cure
+        return casting, legalize(casting)[0], finding
     found = blame(module, judge.failure)
     if found is None:
         cause = f"{engine.title} fails, and no node is the cause: {failure.text}"

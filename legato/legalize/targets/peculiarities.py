@@ -10,6 +10,10 @@ Conditions = dict[str, Callable[[Node], bool]]
 _LONGEST_SIZE_FORMULA = 64  # tensors
 
 
+def pads_itself(node: Node) -> bool:
+    return node.attrs.get("auto_pad", "").startswith("SAME")
+
+
 def _pads_beyond_kernel(node: Node) -> bool:
     pads, kernel = node.attrs.get("pads", ()), node.attrs["kernel_shape"]
     return any(pad >= taps for pad, taps in zip(pads, kernel * 2))
@@ -139,7 +143,7 @@ def _divides_by_sizes(node: Node) -> bool:
 
 _WINDOW: Conditions = {
     "volumetric": lambda node: len(_shape(node, 0)) > 4,
-    "same-padding": lambda node: node.attrs.get("auto_pad", "").startswith("SAME"),
+    "same-padding": pads_itself,
     "stride-over-kernel": _has_gaps,
 }
 _CONV: Conditions = _WINDOW | {
