@@ -13,7 +13,7 @@ import warnings
 from dataclasses import replace
 
 import legato
-from legato.conformance.difference import Tolerance, difference, magnitude
+from legato.comparing.difference import Tolerance, difference, magnitude
 from legato.engines.process import Engine, EngineError
 from legato.probing.samples import one_way
 from legato.probing.sweeps import SWEEPS, rows_of

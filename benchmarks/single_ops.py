@@ -24,7 +24,7 @@ import legato
 from legato.ir.dtypes import BFLOAT16
 from legato.runtime.codegen import Call, Kernel, cpu, kernel
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import dots
 
 Shape = tuple[int, ...]
@@ -61,7 +61,7 @@ def multiply_adds(k: Kernel, element: str) -> None:
 
 def peak_flops(element: str, steps: int = 2**20) -> float:
     call = Call(kernel(multiply_adds, element), [np.zeros(CHAINS * 16, np.float32)])
-    table = Table([Step([call], Grid(steps, 1, steps // THREADS, 1))])
+    table = StepTable([Step([call], Grid(steps, 1, steps // THREADS, 1))])
     operations = 2 * steps * CHAINS * cpu.lanes("float32") * dots.per_word(element)
     return operations / best_seconds(lambda: table.run(threads=THREADS))
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
     from legato.frontends.pytorch import translation_table
-    from legato.legalize.registry import lowering
+    from legato.lowerings.registry import lowering
 
 _HOMES = {
     "Model": "api",
@@ -26,7 +26,7 @@ _HOMES = {
     "probe": "api.engines",
     "train": "api.training",
     "gradient": "autodiff.registry",
-    "lowering": "legalize.registry",
+    "lowering": "lowerings.registry",
     "translation_table": "frontends.pytorch",
 }
 __all__ = [

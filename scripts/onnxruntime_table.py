@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state
 
 from legato.ir import dtypes, schemas
-from legato.legalize.signatures import signature
+from legato.ir.signatures import signature
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 
 OPEN_ENDED = 2**31 - 1

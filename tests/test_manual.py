@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from legato.autodiff import registry as gradients
-from legato.legalize import registry as lowerings
+from legato.lowerings import registry as lowerings
 from tests.commandline import MPIEXEC, legato_command
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,7 @@ import pytest
 import legato
 from legato.frontends.reader import qualified
 from legato.ir import dtypes, primitives, traits
-from legato.legalize import registry
+from legato.lowerings import registry
 from legato.table import ROWS
 from tests import oracles
 from tests.interpreter import Interpreter

@@ -1,5 +1,6 @@
 """The Python interface: thin, over the layers below."""
 
+import legato.autodiff.preview  # noqa: F401 (it registers the lowering of Gradient)
 from legato.api.model import Model, load
 from legato.api.session import Session
 

@@ -6,8 +6,8 @@ import onnx
 
 from legato.autodiff.registry import gradient_rule
 from legato.ir import dtypes, primitives, schemas, traits
-from legato.legalize import registry
-from legato.legalize.signatures import signature
+from legato.ir.signatures import signature
+from legato.lowerings import registry
 
 
 class Entry(NamedTuple):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from legato.api.model import Model, load
-from legato.autodiff.step import Step
+from legato.autodiff.step import StepGraph
+from legato.comparing.difference import Tolerance
 from legato.conformance import zoo
 from legato.conformance.changes import check_changes, outputs_only
 from legato.conformance.compare import Comparison, Named
-from legato.conformance.difference import Tolerance
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.conformance.transforms import check_mode, check_slices
@@ -71,7 +71,7 @@ def conform(
 
 def check_written(
     path: Path,
-    source: Model | Step,
+    source: Model | StepGraph,
     inputs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
     vmap: Sequence[str] | None = None,

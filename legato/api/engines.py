@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from legato.comparing.difference import Tolerance
 from legato.conformance.compare import Comparison
-from legato.conformance.difference import Tolerance
 from legato.conformance.report import Report as Conformance
 from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
 from legato.ir import Module
 from legato.ir.feeds import checked_feeds
-from legato.legalize.driver import Report
-from legato.legalize.spelling import find_ops, known_ops
+from legato.legalize.driver import Legalization
 from legato.legalize.targets.target_file import find_target, target_names
-from legato.probing.fitting import Legalize, Progress, fit
+from legato.lowerings.spelling import find_ops, known_ops
+from legato.probing.fitting import Legalize, fit
 from legato.probing.judge import Judge
-from legato.probing.survey import Survey, Track
+from legato.probing.survey import Survey
 from legato.probing.writing import target_text
+from legato.progress import SILENT, Progress
 
 Location = str | os.PathLike[str]
 
@@ -50,7 +51,7 @@ def probe(
     only: Iterable[str] | None = None,
     extends: str | None = None,
     time_limit: float | None = None,
-    track: Track = lambda items, title: items,
+    progress: Progress = SILENT,
 ) -> Probed:
     """Run samples of every op, or of `only` some, on an engine.
 
@@ -61,7 +62,7 @@ def probe(
     seconds = _TIME_LIMIT_OF_A_SAMPLE if time_limit is None else time_limit
     with Engine(engine, engine_python, seconds) as running:
         survey = Survey(running, base, ops)
-        survey.run(track)
+        survey.run(progress)
     faults = {
         op: [" ".join(sorted(fault.conditions)) for fault in found]
         for op, found in sorted(survey.faults.items())
@@ -83,7 +84,7 @@ def fitted(
     inputs: Mapping[str, Any] | None,
     tolerance: Tolerance,
     progress: Progress,
-) -> tuple[Module, Report]:
+) -> tuple[Module, Legalization]:
     if inputs is None:
         trials = [feeds for _, feeds in Comparison(source, Conformance("")).generated({})]
     else:

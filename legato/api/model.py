@@ -6,7 +6,7 @@ Each rewrite is imported by its method, so that a program which only runs a mode
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +17,14 @@ from legato.api.parts import Parts
 from legato.errors import LegatoError, about
 from legato.frontends import files, writer
 from legato.ir import Module
+from legato.progress import SILENT, Progress
 
 if TYPE_CHECKING:
     from legato.autodiff.options import Losses, Patterns, StepOptions
-    from legato.autodiff.step import Step
+    from legato.autodiff.step import StepGraph
     from legato.convert.driver import Kept
-    from legato.legalize.driver import Report
-    from legato.legalize.legalizer import Job
+    from legato.legalize.driver import Legalization
+    from legato.legalize.legalizer import Request
     from legato.legalize.targets.target import Target
 
 Location = str | os.PathLike[str]
@@ -64,8 +65,8 @@ class Model:
         """
         from legato.conformance.running import OwnRunner
         from legato.convert.driver import Conversion, convert
-        from legato.legalize.ranks import with_ranks_if_needed
-        from legato.legalize.spelling import find_dtype
+        from legato.lowerings.ranks import with_ranks_if_needed
+        from legato.lowerings.spelling import find_dtype
 
         how = Conversion(
             opset, dims or None, _listed(free) or None, _listed(outputs) or None,
@@ -120,13 +121,13 @@ class Model:
         time_limit: float | None = None,
         rtol: float | None = None,
         atol: float | None = None,
-        progress: Callable[[str], object] = lambda line: None,
-    ) -> tuple[Any, Report]:
+        progress: Progress = SILENT,
+    ) -> tuple[Any, Legalization]:
         """As `legalize`, and also what was rewritten, by op. `progress` hears of failed tries."""
-        from legato.conformance.difference import Tolerance
+        from legato.comparing.difference import Tolerance
         from legato.legalize.driver import carry_out, plan
-        from legato.legalize.ranks import with_ranks_if_needed
         from legato.legalize.targets.target_file import find_target
+        from legato.lowerings.ranks import with_ranks_if_needed
 
         settings = (inputs, engine_python, time_limit, rtol, atol)
         if engine is None and any(setting is not None for setting in settings):
@@ -143,10 +144,10 @@ class Model:
             _listed(keep),
         )
 
-        def job(target: Target) -> Job:
+        def job(target: Target) -> Request:
             return plan(source.module, target, opset, named, kept or ())
 
-        def legal(job: Job) -> tuple[Module, Report]:
+        def legal(job: Request) -> tuple[Module, Legalization]:
             return with_ranks_if_needed(source.module, lambda each: carry_out(each, job))
 
         if engine is not None:
@@ -166,7 +167,7 @@ class Model:
             module, report = legal(planned)
             return self._rewritten(module), report
 
-    def _parts(self, job: Job) -> tuple[Parts, Report]:
+    def _parts(self, job: Request) -> tuple[Parts, Legalization]:
         from legato.legalize.driver import in_parts
 
         modules, report = in_parts(self.module, job)
@@ -215,16 +216,19 @@ class Model:
 
     def grad_with_step(
         self, options: StepOptions, target: str, opset: int | None
-    ) -> tuple[Model, Step]:
+    ) -> tuple[Model, StepGraph]:
         """As `grad`, and also what was differentiated by what."""
         from legato.autodiff.modes import step_for
-        from legato.autodiff.precision import opset_for
+        from legato.autodiff.precision import BFLOAT16_OPSET
         from legato.legalize.driver import carry_out, plan
-        from legato.legalize.ranks import with_ranks_if_needed
         from legato.legalize.targets.target_file import find_target
+        from legato.lowerings.ranks import with_ranks_if_needed
 
         found = find_target(target)
-        job = plan(self.module, found, opset or opset_for(self.module, options, found))
+        can_rise = found.opset is None and self.module.opset < BFLOAT16_OPSET <= found.newest_opset
+        if opset is None and options.precision == "bfloat16" and can_rise:
+            opset = BFLOAT16_OPSET
+        job = plan(self.module, found, opset)
         with about(self.source):
             step = with_ranks_if_needed(self.module, lambda each: step_for(each, options))
             return self._rewritten(carry_out(step.whole(), job)[0]), step

@@ -8,13 +8,13 @@ from typing import Any
 
 from legato.api.model import Model, load
 from legato.autodiff.options import Losses, Patterns, StepOptions
+from legato.data.opening import Source
 from legato.errors import warn
 from legato.frontends import files
 from legato.frontends.atomic import require_unread, require_writable
 from legato.messages import some
 from legato.runtime.execute.threads import default_threads
 from legato.training.checkpoint import NAME
-from legato.training.data.opening import Source
 from legato.training.history import History, blank_figure
 from legato.training.job import Job
 from legato.training.loop import Observer, Run

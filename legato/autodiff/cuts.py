@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from legato.autodiff.selection import SIZES_ONLY, Named
+from legato.autodiff.selection import Named
 from legato.errors import warn
-from legato.ir import Node, Tensor, dtypes
+from legato.ir import Node, Tensor, dtypes, traits
 from legato.ir.graph import needed
 from legato.messages import some
 
-_FLAT = ("Floor", "Ceil", "Round", "Sign", "Hardmax", "org.pytorch.aten::trunc")
+_FLAT = traits.ROUNDINGS | {"Sign", "Hardmax", "org.pytorch.aten::trunc"}
 
 
 def warn_of_cuts(nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterable[str]) -> None:
@@ -16,7 +16,7 @@ def warn_of_cuts(nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterab
     path, used = needed(nodes, of.values())
     varying, stops = set(wrt.values()), []
     for node in path:
-        if node.op not in SIZES_ONLY and not varying.isdisjoint(node.reads()):
+        if node.op not in traits.SIZES_ONLY and not varying.isdisjoint(node.reads()):
             carried = _carried(node, used, varying)
             varying.update(carried)
             stops += [] if carried else [node]
@@ -24,7 +24,7 @@ def warn_of_cuts(nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterab
     if cuts := [node for node in stops if any(map(_is_number, used.intersection(node.outputs)))]:
         warn(f"no gradient passes the integer or quantized {some(list(map(_title, cuts)))}")
 
-    passing = [node for node in path if node not in stops and node.op not in SIZES_ONLY]
+    passing = [node for node in path if node not in stops and node.op not in traits.SIZES_ONLY]
     _, smooth = needed(passing, of.values())
     unreached = {*unreached, *(name for name, x in wrt.items() if x not in smooth)}
     if zero := [name for name in wrt if name in unreached]:

@@ -10,8 +10,8 @@ from legato.errors import UnsupportedError
 from legato.ir import Dim, Graph, Module, Node, Tensor
 from legato.ir.builder import Operand
 from legato.ir.control import Body, reads
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.registry import about_rule, as_tensors
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.registry import about_rule, as_tensors
 
 WATCH = "legato::Watch"
 

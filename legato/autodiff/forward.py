@@ -9,9 +9,9 @@ from legato.autodiff.signature import Names, step_counter, stored_value, variabl
 from legato.errors import warn
 from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, traits
 from legato.ir.control import Subgraph
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.registry import has_user_lowering
-from legato.legalize.rules.dropout import UNIFORM
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.registry import has_user_lowering
+from legato.lowerings.rules.dropout import UNIFORM
 
 
 class Forward(Lowerer):

@@ -1,14 +1,14 @@
 """The registry of losses: each is a builder formula, and says what its labels are."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from legato.errors import LegatoError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dims, dtypes, traits
 
 IGNORED = -100
 SIMILARITY_SCALE = 20
@@ -40,11 +40,10 @@ class Loss:
     labels: Labels
     has_classes: bool = False
     flags: tuple[str, ...] = ()  # the others that it heeds
-    before: tuple[str, ...] = ()  # the activations that it applies itself
+    before: Collection[str] = ()  # the activations that it applies itself
 
 
 LOSSES: dict[str, Loss] = {}
-_SOFTMAXES = ("Softmax", "LogSoftmax")
 _WEIGHTS, _SMOOTHING = "--class-weights", "--label-smoothing"
 
 
@@ -53,7 +52,7 @@ def _loss(
     labels: Labels,
     has_classes: bool = False,
     flags: tuple[str, ...] = (),
-    before: tuple[str, ...] = (),
+    before: Collection[str] = (),
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         LOSSES[name] = Loss(formula, labels, has_classes, flags, before)
@@ -96,7 +95,7 @@ def bce_logits(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
     return g.mean(g.op("org.pytorch.aten::binary_cross_entropy_with_logits", y, labels))
 
 
-@_loss("cross-entropy", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+@_loss("cross-entropy", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return _by_class(g, "SoftmaxCrossEntropyLoss", y, labels, classes)
 
@@ -106,7 +105,7 @@ def nll(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return _by_class(g, "NegativeLogLikelihoodLoss", y, labels, classes._replace(smoothing=0))
 
 
-@_loss("next-token", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+@_loss("next-token", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def next_token(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The labels move and not the scores, which are far larger."""
     _require_rank("next-token", y, 3, "(samples, tokens, vocabulary)")
@@ -142,7 +141,7 @@ def _over(g: Builder, summed: Tensor, count: Tensor) -> Tensor:
     return summed / g.where(count > 0, count, 1)
 
 
-@_loss("soft-cross-entropy", Labels.PROBABILITIES, True, (_WEIGHTS, _SMOOTHING), _SOFTMAXES)
+@_loss("soft-cross-entropy", Labels.PROBABILITIES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def soft_cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     axis, smoothing = classes.axis, classes.smoothing
     if smoothing:
@@ -151,7 +150,7 @@ def soft_cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) 
     return -g.mean(g.sum(labels * log_prob, axis))
 
 
-@_loss("kl", Labels.PROBABILITIES, True, before=_SOFTMAXES)
+@_loss("kl", Labels.PROBABILITIES, True, before=traits.SOFTMAXES)
 def kl(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """Labels that are all zero, as for padding, do not count."""
     is_possible = labels > 0
@@ -174,7 +173,7 @@ def unit_length(g: Builder, x: Tensor) -> Tensor:
     return x / g.sqrt(g.maximum(g.sum(x * x, -1, keepdims=True), 1e-24))
 
 
-@_loss("dice", Labels.CLASSES, True, before=("Sigmoid", *_SOFTMAXES))
+@_loss("dice", Labels.CLASSES, True, before=("Sigmoid", *traits.SOFTMAXES))
 def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The mean over samples and classes. Labels like the output are masks, each with a sigmoid."""
     axis = classes.axis
@@ -189,7 +188,7 @@ def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return 1 - g.mean((2 * overlap + 1) / (both + 1))
 
 
-@_loss("ctc", Labels.SEQUENCES, True, before=_SOFTMAXES)
+@_loss("ctc", Labels.SEQUENCES, True, before=traits.SOFTMAXES)
 def ctc(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The forward algorithm of Graves et al., over the labels with a blank around each."""
     _require_rank("ctc", y, 3, "(samples, frames, classes)")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from legato.errors import UnsupportedError
 from legato.ir import Graph, Module, Node, Tensor, dims, primitives
 from legato.ir.dims import Expr, Shape
-from legato.legalize.lowerer import Lowerer
+from legato.lowerings.lowerer import Lowerer
 
 _INDEXING = ("Gather", "GatherElements", "ScatterElements", "Concat")
 

@@ -11,26 +11,29 @@ from legato.autodiff.nested import pull_back
 from legato.autodiff.options import SUFFIX, StepOptions
 from legato.autodiff.per_sample import PerSample
 from legato.autodiff.selection import Named
-from legato.autodiff.step import Step
-from legato.convert.vmap.mapper import vmap
+from legato.autodiff.step import StepGraph
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Graph, Module, Output, Tensor, dims, limits
+from legato.host.memory import memory_limit
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims
 from legato.ir.graph import needed
+from legato.vmap.mapper import vmap
 
 _USUAL_SIZE = 2  # of a symbolic axis, as far as choosing a direction goes
 
 
-def step_for(module: Module, options: StepOptions) -> Step:
+def step_for(module: Module, options: StepOptions) -> StepGraph:
     if options.per_sample:
         return PerSample(module, options)
-    return {"forward": ForwardMode, "jacobian": Jacobian}.get(options.mode, Step)(module, options)
+    return {"forward": ForwardMode, "jacobian": Jacobian}.get(options.mode, StepGraph)(
+        module, options
+    )
 
 
 def tangent_suffix(options: StepOptions) -> str:
     return "_tangent" if options.suffix == SUFFIX else options.suffix
 
 
-class _Linearized(Step):
+class _Linearized(StepGraph):
     """Its backward pass starts from placeholders, and is emitted again for any real seeds."""
 
     def _seeds(self, results: Named) -> list[tuple[Tensor, Tensor]]:
@@ -104,7 +107,7 @@ class Jacobian(_Linearized):
     def _require_room(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
         rows, columns = (_at(sum(x.size for x in each), 1) for each in (ys, xs))
         size = rows * columns * max(x.dtype.itemsize for x in xs)
-        if size > limits.memory_limit():
+        if size > memory_limit():
             raise UnsupportedError(
                 f"the Jacobian would have at least {rows:,} by {columns:,} elements, or "
                 f"{size / 2**30:,.1f} GiB, which is more than the memory; narrow --of or --wrt, or "

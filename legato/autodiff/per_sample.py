@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from legato.autodiff.mixing import in_primitives, require_apart
 from legato.autodiff.options import StepOptions
-from legato.autodiff.step import Step
+from legato.autodiff.step import StepGraph
 from legato.autodiff.terms import read_terms
-from legato.convert.vmap.mapper import Mapper
-from legato.convert.vmap.rules import Sampled
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Dim, Graph, Module, Output, Tensor
 from legato.ir.dims import Expr
 from legato.ir.graph import needed
+from legato.vmap.mapper import Mapper
+from legato.vmap.rules import Sampled
 
 
-class PerSample(Step):
+class PerSample(StepGraph):
     """The loss and the model's outputs are those of the whole batch, and share the forward pass."""
 
     _count: Expr
@@ -50,11 +50,11 @@ class PerSample(Step):
             )
         ]
 
-    def _for_one_sample(self) -> Step:
+    def _for_one_sample(self) -> StepGraph:
         module = _resized(self._batched, {self._count: 1})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LegatoWarning)  # they have been given
-            return Step(module, replace(self.options, wrt=list(self.variables)), in_parts=True)
+            return StepGraph(module, replace(self.options, wrt=list(self.variables)), in_parts=True)
 
     def _axis(self, x: Tensor) -> int | None:
         return x.shape.index(self._count) if self._count in (x.known_shape or ()) else None

@@ -4,24 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from legato.autodiff.driver import WATCH
-from legato.autodiff.options import StepOptions
-from legato.ir import Module, Node, Tensor
+from legato.ir import Module, Node, Tensor, traits
 from legato.ir.dtypes import BFLOAT16, FLOAT32
-from legato.ir.traits import RESHAPES
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.rules.microsoft import DEQUANTIZE_BLOCKS
-from legato.legalize.targets.target import Target
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.rules.microsoft.fused import DEQUANTIZE_BLOCKS
 
-_OPSET = 22  # the first in which every product takes bfloat16
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-_VIEWS = RESHAPES | {"Transpose", "Slice", "Identity", WATCH}
+BFLOAT16_OPSET = 22  # the first in which every product takes bfloat16
+_VIEWS = traits.RESHAPES | {"Transpose", "Slice", "Identity", WATCH}
 _DECODERS = ("DequantizeLinear", "DequantizePacked", DEQUANTIZE_BLOCKS)
-
-
-def opset_for(module: Module, options: StepOptions, target: Target) -> int | None:
-    """A higher one than the model's, if its products need that and the target has it."""
-    is_higher = target.opset is None and module.opset < _OPSET <= target.newest_opset
-    return _OPSET if options.precision == "bfloat16" and is_higher else None
 
 
 def in_bfloat16(module: Module) -> Module:
@@ -48,7 +38,9 @@ class _Narrower(Lowerer):
             self._trained.update(node.results())
 
     def refuses(self, node: Node) -> str | None:
-        if node.op not in _PRODUCTS or not all(x.known_dtype == FLOAT32 for x in node.inputs[:2]):
+        if node.op not in traits.PRODUCTS or not all(
+            x.known_dtype == FLOAT32 for x in node.inputs[:2]
+        ):
             return None
         a, b = node.inputs[:2]
         if a.known_shape is None or b.known_shape is None or (node.op == "MatMul" and b.rank > 2):
@@ -76,4 +68,4 @@ class _Narrower(Lowerer):
 
 
 def _is_matrix(x: Tensor) -> bool:
-    return x.initializer is not None and sum(size > 1 for size in x.initializer.shape) > 1
+    return x.stored is not None and sum(size > 1 for size in x.stored.shape) > 1

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
-from legato.autodiff.driver import Differentiator
-from legato.autodiff.nested import pull_back
 from legato.errors import ModelError
 from legato.ir import Output, Tensor
 from legato.ir.control import Subgraph
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.registry import lowering
-from legato.legalize.rules.preview import TRAINING
+from legato.ir.traits import GRADIENT
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.registry import lowering
 
 
-@lowering("Gradient", domain=TRAINING)
+@lowering(GRADIENT)
 def gradient(
     g: Lowerer, *inputs: Tensor, xs: Sequence[str], y: str, zs: Sequence[str] = (), body: Subgraph
 ) -> list[Tensor]:
     """The reader gives it a `body`: the part of the graph that leads from `xs` and `zs` to `y`."""
+    # Late, since every program that loads a model registers this rule.
+    from legato.autodiff.driver import Differentiator
+    from legato.autodiff.nested import pull_back
+
     if not all(x.is_float for x in inputs[: len(xs)]):
         raise ModelError("each of its xs must be floating-point")
     captured = body.graph.captures()

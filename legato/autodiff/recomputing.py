@@ -12,10 +12,10 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from legato.autodiff.driver import WATCH
-from legato.ir import Graph, Node, Tensor, dims, dtypes, primitives, traits
+from legato.ir import Graph, Node, Tensor, dims, dtypes, traits
 
 _USUAL_SIZE = 64  # of a symbolic axis: only the proportions matter
-_KEPT = {*traits.RANDOM, *primitives.CONTROL_FLOW, WATCH, "Shape", "legato::Uniform"}
+_KEPT = {*traits.RANDOM, *traits.CONTROL_FLOW, WATCH, "Shape", "legato::Uniform"}
 _MARKS = {**dict.fromkeys(dtypes.ORDINARY, "Max"), dtypes.BOOL: "And"}
 
 

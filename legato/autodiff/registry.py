@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from legato.frontends.reader import qualified
-from legato.legalize.registry import Function, has_user_lowering, import_all, is_built_in
+from legato.lowerings.registry import Function, has_user_lowering, import_all, is_built_in
 
 _built_in: dict[str, Callable[..., Any]] = {}
 _users: dict[str, Callable[..., Any]] = {}

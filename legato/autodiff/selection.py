@@ -41,10 +41,6 @@ _FIXED: dict[str, Sequence[int]] = {
     **dict.fromkeys(("Dropout", "CastLike", "OneHot", "RoiAlign", "STFT", "TopK"), _ALL[1:]),
     "Pad": (1,),
 }
-# The ops that read only sizes, or make only them.
-SIZES_ONLY = frozenset(
-    {"Shape", "Size", "ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
-)
 # A mask is fixed if it is stored as such. One that is computed, as from a table of biases, is not.
 _MASKS = {
     "Attention": 3,
@@ -160,7 +156,7 @@ def _sources(nodes: Sequence[Node], results: Iterable[Tensor]) -> set[Tensor]:
 
 def _data_inputs(node: Node) -> Iterator[Tensor]:
     op = node.op
-    fixed = _ALL if op in SIZES_ONLY else _FIXED.get(op, ())
+    fixed = _ALL if op in traits.SIZES_ONLY else _FIXED.get(op, ())
     rescales = op == "Mul" and any(map(_is_integer_product, node.inputs))
     compares = all(y.known_dtype == dtypes.BOOL for y in node.results())
     for index, x in enumerate(node.inputs):

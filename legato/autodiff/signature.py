@@ -44,8 +44,5 @@ def step_counter(g: Builder, names: Names) -> Tensor:
 
 def stored_value(x: Tensor) -> np.ndarray | None:
     """The array that the file holds for a tensor, be it behind an Identity or a Cast."""
-    if x.node is None:
-        return x.initializer
-    if x.node.op in ("Identity", "Cast") and (source := stored_value(x.node.inputs[0])) is not None:
-        return source.astype(x.dtype, copy=False)
-    return x.value if x.node.op == "Constant" else None
+    array = x.behind(("Identity", "Cast")).stored
+    return None if array is None else array.astype(x.dtype, copy=False)

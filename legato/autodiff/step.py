@@ -14,13 +14,14 @@ from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.autodiff.terms import Terms, read_terms, require_heeded
 from legato.errors import LegatoError
-from legato.ir import Dim, Graph, Module, Output, Tensor, dims, limits
+from legato.host.memory import collector_paused
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims
 from legato.ir.graph import needed
 
 Mapping = dict[Tensor, Tensor]
 
 
-class Step:
+class StepGraph:
     """The forward and backward passes in one builder, to which more can be added.
 
     With an optimizer, the tensors in `variables` are inputs of the graph. `gradients` lacks those
@@ -30,7 +31,7 @@ class Step:
 
     _count: Dim | None = None  # the size of the batch, if every input must have all of it
 
-    @limits.collector_paused()
+    @collector_paused()
     def __init__(self, module: Module, options: StepOptions, in_parts: bool = False) -> None:
         terms = read_terms(options)
         require_heeded(terms, options)
@@ -143,7 +144,7 @@ class Step:
         is_static = all(x.is_static for x in tensors)
         return f"{count} of {sum(int(x.size) for x in tensors):,} elements" if is_static else count
 
-    @limits.collector_paused()
+    @collector_paused()
     def whole(self) -> Module:
         """With the gradients as outputs, or with the optimizer's updates."""
         g, options, outputs = self.g, self.options, list(self.outputs)

@@ -15,7 +15,7 @@ from legato.autodiff.selection import Named
 from legato.autodiff.signature import Names
 from legato.errors import LegatoError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.legalize.registry import about_rule, load_rules
+from legato.lowerings.registry import about_rule, load_rules
 from legato.messages import suggestion
 
 LabelType = tuple[dtypes.DType, Sequence[Dim]]

@@ -11,14 +11,14 @@ from legato.cli.output import Result
 
 if TYPE_CHECKING:
     from legato import Model
-    from legato.autodiff.step import Step
+    from legato.autodiff.step import StepGraph
 
 check_flag = click.option(
     "--check", is_flag=True, help="Run the written file and compare it, as `conform` does."
 )
 
 
-def checked(result: Result, out: Path, source: Model | Step, **options: Any) -> Result:
+def checked(result: Result, out: Path, source: Model | StepGraph, **options: Any) -> Result:
     from legato.api.conformance import check_written
 
     report = check_written(out, source, **options)

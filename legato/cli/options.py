@@ -50,7 +50,7 @@ def command(example: str) -> Callable[[Callable[..., Result]], click.Command]:
 
 def _load_rules(paths: Sequence[Path]) -> None:
     if paths:
-        from legato.legalize.registry import load_rules
+        from legato.lowerings.registry import load_rules
 
         for path in paths:
             load_rules(path)

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from legato.conformance.cutting import Piece
-from legato.conformance.difference import SHARES, Difference, Tolerance, as_array, difference, gaps
-from legato.conformance.engines import Engine, Oracle
+from legato.comparing.cutting import Piece
+from legato.comparing.difference import SHARES, Difference, Tolerance, as_array, difference, gaps
+from legato.comparing.runners import Oracle, Runner
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, about
 from legato.frontends.arrays import Arrays
-from legato.inputs.typed import stored
 from legato.ir import dtypes
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
@@ -32,7 +31,7 @@ _EXACT = frozenset(
 class Case:
     ours: Piece
     theirs: Piece  # which gives what is expected
-    engine: Engine  # runs ours
+    engine: Runner  # runs ours
     oracle: Oracle
     tolerance: Tolerance
     other: str | None = None  # what the second model is called, if there is one
@@ -112,7 +111,7 @@ def _nudged(piece: Piece, size: float, random: np.random.Generator) -> Piece:
             moved = np.asarray(x * factors).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
 
-    weights = ((name, stored(x)) for name, x in piece.tensors.items())
+    weights = ((name, x.stored) for name, x in piece.tensors.items())
     arrays = {name: x for name, x in weights if x is not None and x.size > _LARGEST_SETTING}
     floats = ((k, x) for k, x in (arrays | piece.feeds).items() if x.dtype in dtypes.FLOATS)
     return piece.cut(piece.outputs, {name: nudge(x) for name, x in floats})

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from legato.comparing.randomness import random_nodes
+from legato.comparing.runners import Runtime
 from legato.conformance.case import Case
 from legato.conformance.compare import Comparison
-from legato.conformance.engines import Runtime
-from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Trial
 from legato.conformance.trial import precision
-from legato.convert.rounding import in_real_halves
+from legato.convert.precision.rounding import in_real_halves
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
 from legato.inputs.generate import describe, generate_inputs

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import Tolerance
+from legato.comparing.runners import Oracle, Runner, Runtime
 from legato.conformance.case import Case
-from legato.conformance.cutting import Piece, with_names
-from legato.conformance.difference import Tolerance
-from legato.conformance.engines import Engine, Oracle, Runtime
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about
@@ -36,7 +36,7 @@ class Comparison:
     against: Named | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
     every_node: bool = False  # even if the outputs agree
-    engine: Engine | None = None  # in place of Legato's runtime
+    engine: Runner | None = None  # in place of Legato's runtime
 
     def __post_init__(self) -> None:
         self.model = with_names(self.model)

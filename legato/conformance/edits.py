@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from legato.inputs.typed import stored
 from legato.inspection.listing import literal
 from legato.ir import Node, schemas
 
@@ -16,7 +15,7 @@ def edits(ours: Node, theirs: Node) -> list[str]:
         return []
     found = []
     for x, other in zip(ours.inputs, theirs.inputs):
-        a, b = stored(x), stored(other)
+        a, b = x.stored, other.stored
         if a is None or b is None:
             if a is not b or getattr(x, "name", None) != getattr(other, "name", None):
                 return []

@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 
 from legato.autodiff.options import StepOptions
-from legato.autodiff.step import Step
+from legato.autodiff.step import StepGraph
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import Difference
+from legato.comparing.randomness import random_nodes
+from legato.comparing.runners import Runtime
 from legato.conformance.compare import Comparison
-from legato.conformance.cutting import Piece, with_names
-from legato.conformance.difference import Difference
-from legato.conformance.engines import Runtime
-from legato.conformance.randomness import random_nodes
 from legato.conformance.report import Report, Trial
 from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, convert
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends.arrays import Arrays
-from legato.inputs.typed import stored
 from legato.ir import Module, dtypes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target import BUILT_IN
@@ -53,13 +52,13 @@ def check_gradients(comparison: Comparison, title: str, feeds: Mapping[str, Any]
     _add_differences(comparison.report, piece, list(step.variables), seeds)
 
 
-def check_step(report: Report, step: Step, feeds: Arrays) -> None:
+def check_step(report: Report, step: StepGraph, feeds: Arrays) -> None:
     """Hold the gradients of a step's tensors to differences too, where that has a meaning."""
     source = with_names(step.module)
     piece = Piece(
         source, {str(x.name): feeds[x.name] for x in source.graph.inputs if x.name in feeds}
     )
-    wrt = [x for x in step.variables if x in feeds or stored(piece.tensors[x]) is not None]
+    wrt = [x for x in step.variables if x in feeds or piece.tensors[x].stored is not None]
     needed = piece.cut(list(step.of)).tensors
     wrt = [x for x in wrt if x in needed]
     obstacle = "it is in training mode" if step.options.training else _obstacle(piece)
@@ -79,10 +78,12 @@ def _obstacle(piece: Piece) -> str | None:
     return None
 
 
-def _backward(module: Module, wrt: list[str] | None, of: list[str] | None) -> tuple[Step, Module]:
+def _backward(
+    module: Module, wrt: list[str] | None, of: list[str] | None
+) -> tuple[StepGraph, Module]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LegatoWarning)  # of what does not reach the result
-        step = Step(module, StepOptions(wrt, of=of, suffix=_SUFFIX))
+        step = StepGraph(module, StepOptions(wrt, of=of, suffix=_SUFFIX))
         whole = step.whole()
         return step, carry_out(whole, plan(whole, BUILT_IN["onnx"]))[0]
 
@@ -116,7 +117,7 @@ class _Slopes:
     """Of `sum(seed * result)` along random directions, by the gradient and by differences."""
 
     def __init__(self, piece: Piece, wrt: Sequence[str], seeds: Arrays) -> None:
-        values: Any = {name: piece.feeds.get(name, stored(piece.tensors[name])) for name in wrt}
+        values: Any = {name: piece.feeds.get(name, piece.tensors[name].stored) for name in wrt}
         exposed = piece.cut(list(seeds), values)
         used = [name for name in wrt if name in exposed.feeds]
         if not used:

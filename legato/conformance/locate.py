@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from legato.comparing.difference import Difference, Tolerance
 from legato.conformance.case import Case
-from legato.conformance.difference import Difference, Tolerance
 from legato.conformance.edits import edits
-from legato.conformance.report import Fault, NodeResult
+from legato.conformance.report import FaultyNode, NodeResult
 from legato.errors import LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Node, dtypes
@@ -91,13 +91,13 @@ class Search:
     def _edits(self, name: str) -> list[str]:
         return edits(self.makers[name], self.case.theirs.makers[name]) if self.case.other else []
 
-    def first_fault(self) -> Fault | None:
+    def first_fault(self) -> FaultyNode | None:
         for name in self.having("wrong"):
             piece = self._strict.get(name) or self.case.cut([name], self.values)
             return replace(self._fault(piece, self.alone[name]), remarks=self._edits(name))
         return None
 
-    def joint_fault(self) -> Fault | None:
+    def joint_fault(self) -> FaultyNode | None:
         """The fewest consecutive nodes that differ together, though each is right alone."""
         names, count = self.names, len(self.names)
         drawn = {name: x for name, x in self.values.items() if name not in self.status}
@@ -124,10 +124,10 @@ class Search:
         smallest = needed if needed.first_difference() else piece(start, stop)
         return self._fault(smallest, found, is_joint=True)
 
-    def _fault(self, piece: Case, found: Difference, is_joint: bool = False) -> Fault:
+    def _fault(self, piece: Case, found: Difference, is_joint: bool = False) -> FaultyNode:
         node: Node = self.makers[found.name]
         nodes = [each.origin for each in piece.ours.module.graph.nodes if each.op != "Constant"]
-        return Fault(node.origin, node.op, found, nodes, is_joint, piece)
+        return FaultyNode(node.origin, node.op, found, nodes, is_joint, piece)
 
     def results(self, drawn: Arrays) -> list[NodeResult]:
         """With the error that each tensor has gathered, when only random nodes are fed."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from legato.conformance.difference import Difference
+from legato.comparing.difference import Difference
 from legato.conformance.report import NodeResult, Report, Trial
 from legato.errors import LegatoError
 from legato.frontends.atomic import atomic_write

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from legato.comparing.cutting import Piece
 from legato.conformance.case import Case
-from legato.conformance.cutting import Piece
 from legato.errors import LegatoError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays, write_arrays
 from legato.ir import Module, Tensor
-from legato.legalize import functions
+from legato.lowerings import functions
 
 _MOST_ATTEMPTS = 100
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from legato.conformance.difference import Difference
+from legato.comparing.difference import Difference
 from legato.messages import some
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class NodeResult:
 
 
 @dataclass
-class Fault:
+class FaultyNode:
     node: str
     op: str
     difference: Difference
@@ -59,7 +59,7 @@ class Trial:
     agrees: bool = True
     is_rounding: bool = False  # whether outputs are beyond the tolerance by rounding alone
     nodes: list[NodeResult] = field(default_factory=list)
-    fault: Fault | None = None
+    fault: FaultyNode | None = None
     random_nodes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -116,7 +116,7 @@ class Report:
         return all(trial.agrees for trial in self.trials)
 
     @property
-    def fault(self) -> Fault | None:
+    def fault(self) -> FaultyNode | None:
         return next((trial.fault for trial in self.trials if trial.fault), None)
 
     @property

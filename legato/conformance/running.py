@@ -10,7 +10,7 @@ class OwnRunner:
     """Its imports are late, since most conversions run nothing and the runtime loads slowly."""
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
-        from legato.conformance.engines import Runtime
+        from legato.comparing.runners import Runtime
 
         return Runtime().run(module, feeds)
 

@@ -1,23 +1,24 @@
 """The operator tests that ship with the onnx package, on Legato and on stock onnxruntime."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
 
-from legato.conformance.cutting import Piece
-from legato.conformance.difference import Tolerance, as_array, difference
-from legato.conformance.engines import Runtime, StockSession
-from legato.conformance.known import KNOWN
-from legato.conformance.randomness import random_nodes
+from legato.comparing.cutting import Piece
+from legato.comparing.difference import Tolerance, as_array, difference
+from legato.comparing.known import KNOWN
+from legato.comparing.randomness import random_nodes
+from legato.comparing.runners import Runtime, StockSession
 from legato.errors import LegatoError
 from legato.frontends import files
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes
 from legato.messages import suggestion
+from legato.progress import SILENT, Progress
 
 _TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
 _ENGINES: dict[str, Callable[[Module, Arrays], Arrays]] = {
@@ -37,7 +38,7 @@ class Tally:
 
 
 def run_suite(
-    only: Collection[str] | None = None, track: Callable[[list[str]], Iterable[str]] = iter
+    only: Collection[str] | None = None, progress: Progress = SILENT
 ) -> dict[str, dict[str, Tally]]:
     """By op and engine. Left out are random ops, and the tests of ops' function bodies."""
     tests = _tests()
@@ -45,7 +46,7 @@ def run_suite(
         raise LegatoError(f"ONNX has no tests of '{op}'{suggestion(op, tests)}")
     tallies: dict[str, dict[str, Tally]] = {}
     excused = {name for entry in KNOWN for name in entry.tests}
-    for op in track(sorted(set(only or tests))):
+    for op in progress.track(sorted(set(only or tests)), "ops"):
         for test in tests[op]:
             for engine, outcome in _outcomes(test).items():
                 is_known = outcome == "wrong" and engine == "legato" and test.name in excused

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from legato.conformance.engines import on_onnxruntime
+from legato.comparing.runners import on_onnxruntime
 from legato.errors import UnsupportedError, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from legato.autodiff.modes import tangent_suffix
-from legato.autodiff.step import Step
-from legato.conformance.cutting import Piece, with_names
-from legato.conformance.difference import Difference, Tolerance, difference
-from legato.conformance.engines import Runtime
-from legato.conformance.randomness import random_nodes
+from legato.autodiff.step import StepGraph
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import Difference, Tolerance, difference
+from legato.comparing.randomness import random_nodes
+from legato.comparing.runners import Runtime
 from legato.conformance.report import Report, Trial
 from legato.errors import LegatoWarning
 from legato.frontends.arrays import Arrays
@@ -41,14 +41,14 @@ def check_slices(
     _add(report, "each slice, against the model on that sample", found)
 
 
-def check_mode(report: Report, step: Step, written: Module, feeds: Arrays) -> None:
+def check_mode(report: Report, step: StepGraph, written: Module, feeds: Arrays) -> None:
     options = step.options
     if options.training or _is_random(report, written, feeds):
         return
     plain = replace(options, mode="reverse", per_sample=False, wrt=list(step.variables))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LegatoWarning)  # they have been given
-        reverse = Step(step.module, replace(plain, suffix=_SUFFIX, recompute=False)).whole()
+        reverse = StepGraph(step.module, replace(plain, suffix=_SUFFIX, recompute=False)).whole()
     got = Runtime().run(written, feeds)
     compare = _per_sample if options.per_sample else _along_seeds
     tolerance = Tolerance(precision=_coarsest(written))

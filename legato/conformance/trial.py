@@ -4,13 +4,13 @@ import contextlib
 import math
 from dataclasses import replace
 
-from legato.conformance import known
+from legato.comparing import known
+from legato.comparing.difference import SHARES, Difference
+from legato.comparing.randomness import random_nodes
+from legato.comparing.runners import OracleError, Runtime, on_reference
 from legato.conformance.case import Case
-from legato.conformance.difference import SHARES, Difference
-from legato.conformance.engines import OracleError, Runtime, on_reference
 from legato.conformance.locate import Search, inner_values
-from legato.conformance.randomness import random_nodes
-from legato.conformance.report import Fault, Trial
+from legato.conformance.report import FaultyNode, Trial
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
@@ -95,7 +95,7 @@ def _search(trial: Trial, search: Search, drawn: Arrays) -> None:
         trial.notes.append(f"these names stand for other tensors in each model: {some(renamed)}")
 
 
-def _second_opinion(fault: Fault) -> list[str]:
+def _second_opinion(fault: FaultyNode) -> list[str]:
     case = fault.case
     is_ours = isinstance(case.engine, Runtime)
     remarks = known.explanations(case.ours.module.graph.nodes, case.ours.feeds) if is_ours else []

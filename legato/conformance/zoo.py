@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from legato.comparing.runners import OracleError
 from legato.conformance.compare import Comparison
-from legato.conformance.engines import OracleError
 from legato.conformance.report import Report, Trial
 from legato.conformance.trial import precision
 from legato.errors import InputError, ModelError, about

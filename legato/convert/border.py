@@ -11,9 +11,9 @@ from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.frontends import reader, writer
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
-from legato.legalize.legalizer import Job, Legalizer
-from legato.legalize.lowerer import Lowerer
+from legato.legalize.legalizer import Legalizer, Request
 from legato.legalize.retyping import saturated
+from legato.lowerings.lowerer import Lowerer
 from legato.messages import some, suggestion
 
 
@@ -106,7 +106,7 @@ def redeclared(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.Value
 class Retyping(Legalizer):
     """Gives other dtypes to inputs and outputs, by casts at the border."""
 
-    def __init__(self, module: Module, job: Job, wanted: Mapping[str, DType]) -> None:
+    def __init__(self, module: Module, job: Request, wanted: Mapping[str, DType]) -> None:
         super().__init__(module, job)
         _require(wanted, _ends(module.graph), "input or output")
         self.wanted = wanted

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.convert.running import Runner
+from legato.convert.running import Trier
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.graph import needed, users
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.rules import quantization
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.rules import quantization
 
 _MICROSOFT = "com.microsoft::"
 # These are opened up, which leads to the forms that `Dequantizer` knows.
@@ -29,7 +29,7 @@ _PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 _AT_ONCE = 16  # weights that one run computes
 
 
-def dequantized(module: Module, runner: Runner) -> Module:
+def dequantized(module: Module, runner: Trier) -> Module:
     g = Dequantizer(module)
     module = replace(module, graph=g.rebuild(module.graph))
     return replace(module, graph=_with_float_weights(module, g.origins, runner))
@@ -203,7 +203,7 @@ def _equal(a: Tensor | None, b: Tensor | None) -> bool:
     return a is b or (first is not None and second is not None and np.array_equal(first, second))
 
 
-def _with_float_weights(module: Module, origins: set[str], runner: Runner) -> Graph:
+def _with_float_weights(module: Module, origins: set[str], runner: Trier) -> Graph:
     """The floats that the quantized nodes compute from stored tensors alone become weights."""
     graph = module.graph
     fixed, fixed_nodes = set(graph.initializers), []

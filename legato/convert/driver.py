@@ -4,25 +4,26 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from legato.convert import border, precision
-from legato.convert.delicate import needing_float32
+from legato.convert import border
 from legato.convert.dequantizing import dequantized
 from legato.convert.folding import simplified, with_sizes
-from legato.convert.freeing import with_free_axes
-from legato.convert.fusing import fused
-from legato.convert.measuring import measured
-from legato.convert.running import Runner
-from legato.convert.vmap.inputs import with_samples
+from legato.convert.free.freeing import with_free_axes
+from legato.convert.fuse.fusing import fused
+from legato.convert.precision import converter
+from legato.convert.precision.delicate import needing_float32
+from legato.convert.precision.measuring import measured
+from legato.convert.running import Trier
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, dtypes, schemas
 from legato.ir.dtypes import DType
 from legato.ir.feeds import checked_feeds, require_known
-from legato.legalize import registry
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.legalizer import Job
-from legato.legalize.lowerer import Lowerer
+from legato.legalize.legalizer import Request
 from legato.legalize.targets.target import BUILT_IN
+from legato.lowerings import registry
+from legato.lowerings.lowerer import Lowerer
+from legato.vmap.inputs import with_samples
 
 Kept = dict[str, list[str]]  # by reason, the nodes that stay in float32
 
@@ -58,7 +59,7 @@ class Conversion:
                 raise LegatoError(f"cannot give '{name}' the type {dtype}")
 
 
-def convert(module: Module, how: Conversion, runner: Runner) -> tuple[Module, Kept]:
+def convert(module: Module, how: Conversion, runner: Trier) -> tuple[Module, Kept]:
     source = module.graph
     if how.start:
         module = replace(module, graph=border.starting_at(module, how.start))
@@ -120,27 +121,27 @@ def _samples(source: Graph, how: Conversion) -> Arrays:
 
 
 def _in_dtype(
-    module: Module, job: Job, how: Conversion, samples: Arrays, runner: Runner
+    module: Module, job: Request, how: Conversion, samples: Arrays, runner: Trier
 ) -> tuple[Module, Kept]:
     assert how.dtype is not None
     if not how.io_dtype:
         module = replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS, samples))
     module = carry_out(module, job)[0]  # which gives it types
     graph, is_half = module.graph, how.dtype in dtypes.HALVES
-    wide = needing_float32(graph) | precision.unmovable(graph, how.dtype) if is_half else {}
-    wide |= precision.named(graph, how.keep or ())
+    wide = needing_float32(graph) | converter.unmovable(graph, how.dtype) if is_half else {}
+    wide |= converter.named(graph, how.keep or ())
     if is_half and how.inputs is not None:
         inputs = {str(x.name): x for x in graph.inputs}
         feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
         wide = measured(module, how.dtype, wide, feeds, runner)
     if how.opset is None and how.dtype == dtypes.BFLOAT16:  # which old opsets lack
-        job = replace(job, opset=precision.lowest_opset(module, how.dtype, wide))
+        job = replace(job, opset=converter.lowest_opset(module, how.dtype, wide))
     kept: dict[str, dict[str, None]] = {}
-    for node in filter(precision.computes_floats, graph.walk()):
+    for node in filter(converter.computes_floats, graph.walk()):
         if node in wide:
             kept.setdefault(wide[node], {})[node.origin] = None
     builder = functools.partial(
-        precision.Converter, dtype=how.dtype, io_dtype=how.io_dtype, wide=wide
+        converter.Converter, dtype=how.dtype, io_dtype=how.io_dtype, wide=wide
     )
     return carry_out(module, job, builder)[0], {why: list(names) for why, names in kept.items()}
 

@@ -12,7 +12,7 @@ import onnx
 from legato.errors import LegatoError, ModelError
 from legato.frontends import writer
 from legato.ir import Dim, Graph, Module, Node, Output, Shape, Tensor, dims, dtypes, inference
-from legato.legalize.lowerer import Lowerer
+from legato.lowerings.lowerer import Lowerer
 from legato.messages import suggestion
 
 

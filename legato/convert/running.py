@@ -7,7 +7,7 @@ from legato.frontends.arrays import Arrays
 from legato.ir import Module
 
 
-class Runner(Protocol):
+class Trier(Protocol):
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         """The outputs by name, from Legato's runtime."""
 

@@ -22,8 +22,8 @@ from legato.engines.adapters import ADAPTERS
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays
-from legato.inputs.typed import typed_tensors
 from legato.ir import Module, Tensor, dtypes
+from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
 
 TIME_LIMIT = 120.0  # seconds, to load and run one model

@@ -13,7 +13,8 @@ from onnx import AttributeProto, helper
 from legato.errors import ModelError, UnsupportedError
 from legato.frontends.nesting import require_within_limits
 from legato.frontends.weights import Weights
-from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, limits, schemas, traits
+from legato.host.memory import collector_paused
+from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
 
 Names = ChainMap[str, Tensor]
 
@@ -26,7 +27,7 @@ _NO_NAME = ("", "?", "None", "-1")  # what exporters write for a size of which t
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-@limits.collector_paused()
+@collector_paused()
 def read_model(proto: onnx.ModelProto, weights: Weights) -> Module:
     if not proto.HasField("graph"):
         raise ModelError("it holds no graph, so it is not an ONNX model")

@@ -12,7 +12,8 @@ import onnx
 
 from legato.errors import UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Module, dtypes, limits, schemas
+from legato.host.memory import collector_paused
+from legato.ir import Module, dtypes, schemas
 from legato.ir.inference import SMALL
 
 Faults = dict[str, str]  # by the check that found it
@@ -28,7 +29,7 @@ def require_sound(result: Module, source: Module) -> None:
     warn(f"it was not valid ONNX as it was read, and still is not: {next(iter(found.values()))}")
 
 
-@limits.collector_paused()
+@collector_paused()
 def faults(module: Module) -> Faults:
     model = writer.write_model(module, _store_small)
     context = onnx.checker.C.CheckerContext()

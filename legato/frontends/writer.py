@@ -9,7 +9,8 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from legato.errors import ModelError
 from legato.frontends.weights import Weights
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, limits, schemas, traits
+from legato.host.memory import collector_paused
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, schemas, traits
 from legato.ir.dims import Dim, Expr
 
 # Fills in a TensorProto from an array, in the file or outside it.
@@ -33,7 +34,7 @@ def store_inline(array: np.ndarray, proto: onnx.TensorProto) -> None:
         proto.MergeFrom(numpy_helper.from_array(array))
 
 
-@limits.collector_paused()
+@collector_paused()
 def write_model(module: Module, store: Store = store_inline) -> onnx.ModelProto:
     """A header without an IR version gets the lowest that fits."""
     proto = onnx.ModelProto()

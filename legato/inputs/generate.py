@@ -7,12 +7,12 @@ import numpy as np
 
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays
+from legato.host.memory import memory_limit
 from legato.inputs.decoders import find_cache, in_step
 from legato.inputs.feeding import required_inputs
 from legato.inputs.roles import Role, find_roles
 from legato.inputs.sizes import axes_of, choose_sizes
 from legato.ir import Module, dims, dtypes
-from legato.ir.limits import memory_limit
 
 Shape = tuple[int, ...]
 

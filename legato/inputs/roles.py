@@ -15,8 +15,6 @@ from legato.ir.graph import users
 # The ops whose results hold values of their first input, and those that mix several inputs.
 _MOVING = traits.MOVES | traits.CASTS | {"ReduceMax", "ReduceMin"}
 _MIXING = frozenset({"Clip", "Concat", "Max", "Min", "Where"})
-_COMPARING = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-_RECURRENT = ("RNN", "GRU", "LSTM")
 # By op and position, the inputs that are only valid between 0 and 1, or above 0.
 _POSITIVE = {(op, 0) for op in ("Sqrt", "Log", "Log1p", "Reciprocal", "Bernoulli", "ReduceLogSum")}
 _POSITIVE |= {("Asin", 0), ("Acos", 0), ("Atanh", 0), ("Div", 1), ("Mod", 1), ("Dropout", 1)}
@@ -144,7 +142,7 @@ def _indexed(node: Node, position: int) -> Iterator[Dim]:
 def _measured(node: Node, position: int) -> Iterator[Dim]:
     """The sizes of the axes that an input of a node gives a length of."""
     match node.op, position:
-        case op, 4 if op in _RECURRENT:
+        case op, 4 if op in traits.RECURRENT:
             yield node.inputs[0].shape[node.attrs.get("layout", 0)]
         case "ReverseSequence", 1:
             yield node.inputs[0].shape[node.attrs.get("time_axis", 0)]
@@ -152,7 +150,7 @@ def _measured(node: Node, position: int) -> Iterator[Dim]:
             yield node.inputs[1].shape[-2]
         case "TopK", 1:
             yield node.inputs[0].shape[node.attrs.get("axis", -1)]
-        case op, _ if op in _COMPARING:
+        case op, _ if op in traits.INEQUALITIES:
             yield from _counted(node.inputs[1 - position])
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from legato.errors import InputError, LegatoError, ModelError
 from legato.inputs.decoders import Axes, find_cache
 from legato.inputs.feeding import required_inputs
-from legato.inputs.typed import typed, typed_tensors
 from legato.ir import Dim, Graph, Module, Node, dims
+from legato.lowerings.typed import typed, typed_tensors
 from legato.messages import suggestion
 
 Sizes = dict[str, int]

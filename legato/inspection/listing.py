@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from legato.inputs.typed import stored, typed_tensors
 from legato.inspection.overview import type_of
 from legato.ir import Graph, Module, Node, Tensor
+from legato.lowerings.typed import typed_tensors
 
 _SHORT = 8  # a constant with no more elements is written where it is used
 _LONGEST_LIST = 16
@@ -43,7 +43,7 @@ def _call(node: Node) -> str:
 
 def _short(x: Tensor) -> np.ndarray | None:
     """A small constant's value. Weights keep their names, unless they are scalars or integers."""
-    value = stored(x) if x.default is None else None
+    value = x.stored if x.is_stored else None
     if value is None or value.size > _SHORT or value.ndim > 1:
         return None
     return value if x.node or not value.ndim or not x.is_float else None

@@ -3,19 +3,18 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx
 
 from legato.errors import LegatoError
 from legato.frontends.files import weight_bytes
 from legato.frontends.reader import declared_type
 from legato.inputs.sizes import Sizes, axes_of, choose_sizes, symbols
-from legato.inputs.typed import typed
 from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes
+from legato.lowerings.typed import typed
 
 # These are counted by the products that they are made of.
 _HOLDING_PRODUCTS = frozenset(
@@ -59,18 +58,8 @@ def count_ops(graph: Graph) -> dict[str, int]:
 
 def count_parameters(graph: Graph) -> int:
     """The stored elements, but for scalars, shapes, indices and masks."""
-    weights = (x for x in _stored(graph) if x.ndim and x.dtype not in (dtypes.INT64, dtypes.BOOL))
-    return sum(x.size for x in weights)
-
-
-def _stored(graph: Graph) -> Iterator[np.ndarray]:
-    yield from (x.default for x in graph.inputs if x.default is not None)
-    yield from (x.numpy() for x in graph.initializers)
-    for node in graph.nodes:
-        if node.op == "Constant":
-            yield node.attrs["value"]
-        for body in node.subgraphs():
-            yield from _stored(body)
+    arrays = (x.stored for each in graph.graphs() for x in each.tensors() if x.stored is not None)
+    return sum(x.size for x in arrays if x.ndim and x.dtype not in (dtypes.INT64, dtypes.BOOL))
 
 
 def count_flops(module: Module, fixed: Mapping[str, int]) -> Cost | None:

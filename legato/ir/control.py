@@ -184,7 +184,7 @@ def _changed_axes(old: Tensor, new: Tensor, axes: frozenset[int] | None) -> froz
     return axes.union(axis for axis, n in enumerate(old.shape) if n != new.shape[axis])
 
 
-class History:
+class LoopHistory:
     """The state that each step of an emitted Loop began with, as new outputs of that Loop."""
 
     def __init__(self, g: Emitter, loop: Node) -> None:

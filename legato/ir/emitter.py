@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
-from legato.ir import dims, dtypes, inference, limits, primitives, traits
+from legato.host.memory import collector_paused
+from legato.ir import dims, dtypes, inference, primitives, traits
 from legato.ir.control import Body, Changes, Subgraph, trace_subgraphs
 from legato.ir.dims import Dim, Expr, Symbol
 from legato.ir.graph import Graph, Node, Output
@@ -66,7 +67,7 @@ class Emitter:
         if not node.is_typed:
             if _is_plain(node):
                 self.infer(node)
-            elif node.op not in primitives.CONTROL_FLOW:
+            elif node.op not in traits.CONTROL_FLOW:
                 self.describe(node)
             node.is_typed = True
 
@@ -274,7 +275,7 @@ class Emitter:
             new.value, new.pinned = old.value, old.is_float
         return mapping
 
-    @limits.collector_paused()
+    @collector_paused()
     def replay(self, graph: Graph, mapping: dict[Tensor, Tensor]) -> list[Tensor]:
         """Emit a graph again. `mapping` gives its inputs, and gains all its other tensors."""
         for old in graph.initializers:
@@ -357,7 +358,7 @@ def array_key(array: np.ndarray) -> Hashable:
 
 def _is_plain(node: Node) -> bool:
     """Whether it is a primitive that its type rule can read."""
-    is_readable = not (node.is_legacy or node.defect or node.op in primitives.CONTROL_FLOW)
+    is_readable = not (node.is_legacy or node.defect or node.op in traits.CONTROL_FLOW)
     return is_readable and primitives.is_primitive(node)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy import ndarray as Array
 
 from legato.errors import ModelError
-from legato.ir import dtypes, limits, shapes
+from legato.host.memory import require_memory
+from legato.ir import dtypes, shapes
 from legato.ir.window import Window
 
 
@@ -106,7 +107,7 @@ def pad(x: Array, pads: Array, value: Array | None = None, *_: None, **__: str) 
     sides = pads.reshape(2, -1).T
     fill = 0 if value is None or not value.size else value.item()
     widths = zip(x.shape, np.maximum(sides, 0).tolist())
-    limits.require_memory(x.itemsize * math.prod(n + a + b for n, (a, b) in widths))
+    require_memory(x.itemsize * math.prod(n + a + b for n, (a, b) in widths))
     padded = np.pad(x, np.maximum(sides, 0), constant_values=fill) if x.ndim else x
     crops = zip(np.maximum(-sides, 0), padded.shape)
     return padded[tuple(slice(a, n - b) for (a, b), n in crops)]

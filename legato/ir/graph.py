@@ -113,6 +113,10 @@ class Graph:
             for graph in node.subgraphs():
                 yield from graph.walk()
 
+    def graphs(self) -> list[Graph]:
+        """Itself, and all its subgraphs."""
+        return [self, *(body for node in self.walk() for body in node.subgraphs())]
+
     def count_nodes(self) -> int:
         """With those of subgraphs, and without constants."""
         return sum(node.op != "Constant" for node in self.walk())
@@ -175,15 +179,17 @@ class Graph:
     def inner_weights(self) -> dict[str, Tensor]:
         """The floating-point arrays that subgraphs store. A name that is taken gets a number."""
         taken, found = set(self.by_name()), {}
-        for body in (body for node in self.walk() for body in node.subgraphs()):
-            stored = {x: x.numpy() for x in body.initializers}
-            stored |= {n.output: n.attrs["value"] for n in body.nodes if n.op == "Constant"}
-            for x, value in stored.items():
-                if x.name and value.ndim and value.dtype in dtypes.FLOATS:
-                    numbered = (f"{x.name}_{number}" for number in itertools.count(1))
-                    name = next(n for n in itertools.chain([x.name], numbered) if n not in taken)
-                    taken.add(name)
-                    found[name] = x
+        for x in (x for body in self.graphs()[1:] for x in body.tensors() if x.is_stored):
+            if (
+                x.name
+                and x.stored is not None
+                and x.stored.ndim
+                and x.stored.dtype in dtypes.FLOATS
+            ):
+                numbered = (f"{x.name}_{number}" for number in itertools.count(1))
+                name = next(n for n in itertools.chain([x.name], numbered) if n not in taken)
+                taken.add(name)
+                found[name] = x
         return found
 
 

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import dims, dtypes, limits
+from legato.ir import dims, dtypes, limits, traits
 from legato.ir.dims import Dim, Expr
 from legato.ir.graph import Node
 from legato.ir.primitives import PRIMITIVES
 from legato.ir.tensor import Tensor, UnknownType
-from legato.ir.traits import RESHAPES, VIEWS
 
 SMALL = 1024  # the most elements that a value made from nothing but shapes may have
 _SMALL_CONTENT = 64
-_ANY_DTYPE = VIEWS | {"Concat", "Gather"}  # NumPy evaluates them on strings and dimensions too
+_ANY_DTYPE = traits.VIEWS | {
+    "Concat",
+    "Gather",
+}  # NumPy evaluates them on strings and dimensions too
 
 
 def infer(node: Node, fold_weights: bool = False) -> None:
@@ -49,7 +51,7 @@ def compute(node: Node, *arrays: np.ndarray | None) -> list[np.ndarray]:
     """A primitive's results from its inputs' values, in NumPy."""
     x: Any = arrays[0]
     with np.errstate(all="ignore"):
-        if node.op in RESHAPES:
+        if node.op in traits.RESHAPES:
             results = x.reshape(node.output.shape)
         elif node.op == "Range":
             steps = np.arange(int(node.output.size), dtype=dtypes.accumulator(x.dtype))
@@ -67,7 +69,7 @@ def _fold(node: Node, given: list[Tensor], fold_weights: bool) -> None:
     y = node.output
     if node.op == "RandomUniformLike":
         return
-    if node.op in ("Div", "Mod") and not y.is_float and not given[1].numpy().all():
+    if node.op in traits.DIVISIONS and not y.is_float and not given[1].numpy().all():
         return  # a division by zero is for the run to report
     # Rounding to the rare types has rules (saturation, direction) that NumPy does not follow.
     if node.op not in _ANY_DTYPE and (y.dtype not in dtypes.ORDINARY or given[0].dtype == object):
@@ -139,7 +141,7 @@ def _as_extreme(where: Node) -> str | None:
 def _content(node: Node, given: list[Tensor]) -> np.ndarray | None:
     if node.op == "Shape":
         return np.array(given[0].shape[node.attrs.get("start") : node.attrs.get("end")], object)
-    if node.op in RESHAPES:
+    if node.op in traits.RESHAPES:
         given = given[:1]
     op = node.op
     if op == "Where" and (extreme := _as_extreme(node)):
@@ -154,7 +156,7 @@ def _content(node: Node, given: list[Tensor]) -> np.ndarray | None:
     if node.op == "ReduceProd" and node.output.size == 1:
         total = functools.reduce(lambda a, b: a * b, given[0].dims())
         return np.full(node.output.shape, total, object)
-    if node.op == "Concat" or node.op in RESHAPES:
+    if node.op == "Concat" or node.op in traits.RESHAPES:
         return compute(node, *arrays)[0]
     if node.op in _ANY_DTYPE and all(x.value is not None for x in given[1:]):
         return compute(node, arrays[0], *(_value(x) for x in node.inputs[1:]))[0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import dtypes, evaluate, shapes
+from legato.ir import dtypes, evaluate, shapes, traits
 from legato.ir.dims import Shape
 from legato.ir.dtypes import BOOL, INT64, DType
 from legato.ir.graph import Node
@@ -160,12 +160,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "Conv": Primitive(shapes.conv, evaluate.conv, is_plain=_attribute_in("auto_pad", "NOTSET")),
     "RandomUniformLike": Primitive(shapes.like_first, None, _drawn),
 }
-CONTROL_FLOW = ("If", "Loop")
 FREE = ("Constant", "Identity")
-NAMES = frozenset({*PRIMITIVES, *CONTROL_FLOW})
+NAMES = frozenset({*PRIMITIVES, *traits.CONTROL_FLOW})
 
 
 def is_primitive(node: Node) -> bool:
     """Whether a node is a primitive in its plain form, in any opset's spelling."""
     record = PRIMITIVES.get(node.op)
-    return record.is_plain(node) if record else node.op in CONTROL_FLOW or node.op in FREE
+    return record.is_plain(node) if record else node.op in traits.CONTROL_FLOW or node.op in FREE

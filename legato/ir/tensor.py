@@ -80,9 +80,19 @@ class Tensor:
         self.value, self.pinned, self.content = other.value, other.pinned, other.content
 
     @property
-    def initializer(self) -> np.ndarray | None:
-        """The array of a tensor that no node makes, whether or not a caller may override it."""
-        return self.value if self.default is None else self.default
+    def stored(self) -> np.ndarray | None:
+        """The array that the file holds for it: an initializer, an input's default or a Constant.
+
+        Unlike `value`, it needs no typed graph, and it is None for a folded result.
+        """
+        if self.node is None:
+            return self.value if self.default is None else self.default
+        return self.node.attrs.get("value") if self.node.op == "Constant" else None
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the file holds it, and no caller can feed another in its place."""
+        return self.default is None and self.stored is not None
 
     @property
     def dtype(self) -> DType:

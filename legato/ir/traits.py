@@ -1,38 +1,78 @@
-"""What kind of op an op is, for the passes that treat whole kinds alike."""
+"""What kind of op an op is, for the passes that treat whole kinds alike.
+
+A list that only one rule needs stays with that rule. Quantized ops are described in `quantized/`.
+"""
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Movement
 
 # The same elements in the same order.
-RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
+RESHAPES = _ops("Reshape Squeeze Unsqueeze")
 # The result is the first input under other strides.
-VIEWS = RESHAPES | {"Expand", "Identity", "Slice", "Transpose"}
+VIEWS = RESHAPES | _ops("Expand Identity Slice Transpose")
 # The results hold elements of the first input, or padding, and nothing is computed.
-MOVES = VIEWS | {
-    "CenterCropPad", "Compress", "Concat", "DepthToSpace", "Flatten", "Gather", "GatherElements",
-    "GatherND", "Pad", "ReverseSequence", "SpaceToDepth", "Split", "Tile", "Trilu",
-}  # fmt: skip
-# Each element of the result comes from the elements at its place, once the inputs are broadcast.
-ELEMENTWISE = frozenset({
-    "Abs", "Add", "And", "Atan", "BitShift", "BitwiseAnd", "BitwiseXor", "Cast", "Ceil", "Cos",
-    "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual",
-    "HardSigmoid", "HardSwish", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod",
-    "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Softplus",
-    "Sqrt", "Sub", "Tanh", "Where",
-})  # fmt: skip
-CASTS = frozenset({"Cast", "CastLike"})
-LIST_MAKERS = frozenset({
-    "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceMap",
-    "SplitToSequence", "legato::PackedSequence", "legato::RowSequence",
-})  # fmt: skip
+MOVES = VIEWS | _ops("""
+    CenterCropPad Compress Concat DepthToSpace Flatten Gather GatherElements GatherND Pad
+    ReverseSequence SpaceToDepth Split Tile Trilu""")
+GATHERS = _ops("Gather GatherElements GatherND")
+SCATTERS = _ops("ScatterElements ScatterND")
+CASTS = _ops("Cast CastLike")
+RESIZES = _ops("Resize Upsample")
+# They give sizes of their input, and read none of its elements.
+SIZE_READERS = _ops("Shape Size")
+# Their results follow from sizes alone.
+SIZES_ONLY = SIZE_READERS | _ops("ConstantOfShape EyeLike RandomNormalLike RandomUniformLike")
 
+# Arithmetic
+
+# Each element of the result comes from the elements at its place, once the inputs are broadcast.
+ELEMENTWISE = _ops("""
+    Abs Add And Atan BitShift BitwiseAnd BitwiseXor Cast Ceil Cos Div Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg
+    Not Or Pow Reciprocal Relu Round Sigmoid Sin Softplus Sqrt Sub Tanh Where""")
+COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Min Mul Or Xor")
+INEQUALITIES = _ops("Greater GreaterOrEqual Less LessOrEqual")
+# On integers, a divisor of zero is an error.
+DIVISIONS = _ops("Div Mod")
+ROUNDINGS = _ops("Ceil Floor Round")
+# Their results depend only on the order of their operands' values, and on their signs.
+ORDERING = INEQUALITIES | _ops("""
+    ArgMax ArgMin Clip Max MaxPool Min ReduceMax ReduceMin Relu Sign TopK Unique""")
+# Integer arithmetic that wraps around: the low bits of a wider result are the narrow result.
+WRAPPING = _ops("""
+    Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Einsum MatMul Mul Neg ReduceProd
+    ReduceSum ReduceSumSquare Sub""")
+# The reductions that repeat one elementwise op, and that op.
+FOLDS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+EXTREMA = _ops("ReduceMax ReduceMin")
+
+# Layers
+
+MATRIX_PRODUCTS = _ops("Gemm MatMul")
+CONVOLUTIONS = _ops("Conv ConvTranspose")
+PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS
+RECURRENT = _ops("GRU LSTM RNN")
+SOFTMAXES = _ops("LogSoftmax Softmax")
+# What a classifier may end in, after its logits.
+SCORINGS = SOFTMAXES | {"Sigmoid"}
+
+# Control and chance
+
+CONTROL_FLOW = _ops("If Loop")
+LIST_MAKERS = _ops("""
+    SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap SplitToSequence
+    legato::PackedSequence legato::RowSequence""")
 # In each, the ratio is the second input and the switch for training the third.
-DROPOUTS = frozenset({
-    "Dropout", "org.pytorch.aten::alpha_dropout", "org.pytorch.aten::dropout",
-    "org.pytorch.aten::feature_alpha_dropout", "org.pytorch.aten::feature_dropout",
-})  # fmt: skip
+DROPOUTS = _ops("""
+    Dropout org.pytorch.aten::alpha_dropout org.pytorch.aten::dropout
+    org.pytorch.aten::feature_alpha_dropout org.pytorch.aten::feature_dropout""")
 # Two runs may give different results.
-RANDOM = DROPOUTS | {
-    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-    "RandomUniformLike",
-}  # fmt: skip
+RANDOM = DROPOUTS | _ops("""
+    Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike""")
 
 # It names a part of the graph around it, which no rewrite keeps as it is.
 GRADIENT = "ai.onnx.preview.training::Gradient"

@@ -12,9 +12,9 @@ from legato.errors import UnsupportedError, warn
 from legato.frontends import writer
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
-from legato.legalize.lowerer import Lowerer
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
+from legato.lowerings.lowerer import Lowerer
 
 _METADATA_IR_VERSION, _DEVICES_IR_VERSION = 10, 11
 

@@ -16,8 +16,8 @@ from legato.errors import UnsupportedError
 from legato.ir import Node, Tensor, dtypes, primitives, traits
 from legato.ir.emitter import array_key
 from legato.ir.graph import needed
-from legato.legalize import registry, storing
-from legato.legalize.targets.forms import is_stored
+from legato.legalize import storing
+from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.widening import recast
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Results = Sequence[Tensor | None]
 
-_LIMITED = {*primitives.CONTROL_FLOW, "TopK"}  # no formula, and a substitute that names its limit
+_LIMITED = {*traits.CONTROL_FLOW, "TopK"}  # no formula, and a substitute that names its limit
 _DEEPEST = 8  # substitutes within each other
 _SYMBOLIC_SIZE = 32  # that an axis is taken to have
 _CALL = 500  # the cost of a node, beside one for each element that it writes
@@ -47,14 +47,14 @@ _ALIKE_IN_FLOATS = traits.MOVES | {
 }  # fmt: skip
 
 
-class Outcome(NamedTuple):
+class Price(NamedTuple):
     """In the order of preference."""
 
     is_inexact: bool
     cost: float
 
 
-class Rewrite(NamedTuple):
+class Candidate(NamedTuple):
     emit: Callable[[], Results | None]
     inexact: str = ""
 
@@ -78,7 +78,7 @@ class Chooser:
         """If no rewrite ends well, it is the formula, whose illegal nodes tell the user why."""
         g, start = self.g, len(self.g.nodes)
         is_meant = g.target.primitives_only and not primitives.is_primitive(node)
-        if is_meant and not registry.substitutes_for(node.op):
+        if is_meant and not substitutes_for(node.op):
             return g.by_formula(node)
         formula = _once(functools.partial(g.by_formula, node))
         if is_meant:  # the formula has the op's slopes, which a substitute need not have
@@ -106,9 +106,9 @@ class Chooser:
         question: tuple[str, str | None],
         likeness: Hashable,
     ) -> Results | None:
-        rewrites, start = [*self._rewrites(node), Rewrite(formula)], len(self.g.nodes)
+        rewrites, start = [*self._rewrites(node), Candidate(formula)], len(self.g.nodes)
         known = self._winners.get(likeness)
-        found: list[tuple[Outcome, int, Results]] = []
+        found: list[tuple[Price, int, Results]] = []
         for index in sorted(range(len(rewrites)), key=lambda index: index != known):
             emit, inexact = rewrites[index]
             if inexact and any(not outcome.is_inexact for outcome, *_ in found):
@@ -116,7 +116,7 @@ class Chooser:
             results = self._attempt(emit, None if emit is formula else question)
             if not results or not (outcome := self.outcome(results, start)):
                 continue
-            outcome = Outcome(outcome.is_inexact or bool(inexact), outcome.cost)
+            outcome = Price(outcome.is_inexact or bool(inexact), outcome.cost)
             own = _cost(node, results)
             is_drastic = outcome.is_inexact or outcome.cost > _MODEST * own
             if is_drastic and emit is not formula and self.g.waits_for_opset(node):
@@ -156,21 +156,21 @@ class Chooser:
     def _nodes(self, results: Results, start: int) -> tuple[list[Node], set[Tensor]]:
         return needed(self.g.nodes[start:], (y for y in results if y is not None))
 
-    def _rewrites(self, node: Node) -> Iterator[Rewrite]:
+    def _rewrites(self, node: Node) -> Iterator[Candidate]:
         g = self.g
         if primitives.is_primitive(node):
-            yield Rewrite(lambda: storing.stored_results(g, node))
+            yield Candidate(lambda: storing.stored_results(g, node))
         if node.op in g.target.operands or node.op in g.target.faults:
-            yield Rewrite(lambda: self._if_legal(storing.with_stored_operands(g, node)))
-        rules = registry.substitutes_for(node.op)
+            yield Candidate(lambda: self._if_legal(storing.with_stored_operands(g, node)))
+        rules = substitutes_for(node.op)
         for rule in sorted(rules, key=lambda rule: bool(rule.inexact)):
-            yield Rewrite(functools.partial(rule, g, node), rule.inexact)
+            yield Candidate(functools.partial(rule, g, node), rule.inexact)
         given = {x.known_dtype for x in node.inputs if x is not None}
         is_picky = node.op in g.target.operands or node.op in g.target.faults
         for dtype, other, inexact in _DETOURS if is_picky else ():
             is_alike = dtype.kind == other.kind or node.op in _ALIKE_IN_FLOATS
             if dtype in given and is_alike and node.op not in ("BitCast", "Cast", "If", "Loop"):
-                yield Rewrite(functools.partial(self._detour, node, dtype, other), inexact)
+                yield Candidate(functools.partial(self._detour, node, dtype, other), inexact)
 
     def _if_legal(self, twin: Node | None) -> Results | None:
         return None if twin is None or self.g.refuses(twin) else self.g.add(twin)
@@ -181,7 +181,7 @@ class Chooser:
             return None
         return [y if y is None or was is None else y.astype(was) for y, was in zip(results, former)]
 
-    def outcome(self, results: Results, start: int) -> Outcome | None:
+    def outcome(self, results: Results, start: int) -> Price | None:
         """Of the nodes from `start` on that the results need. None if one of them is illegal."""
         g = self.g
         nodes, used = self._nodes(results, start)
@@ -189,8 +189,8 @@ class Chooser:
         if any(node in g.objections and not g.is_passing(node) for node in nodes):
             return None
         is_inexact = any(node in self.inexact for node in nodes)
-        stored = sum(_size(x) for x in used if x.node is None and x.name is None and is_stored(x))
-        return Outcome(is_inexact, stored + sum(_cost(node, node.outputs) for node in nodes))
+        stored = sum(_size(x) for x in used if x.node is None and x.name is None and x.is_stored)
+        return Price(is_inexact, stored + sum(_cost(node, node.outputs) for node in nodes))
 
 
 def _once(emit: Callable[[], Results]) -> Callable[[], Results]:
@@ -220,9 +220,9 @@ def _cost(node: Node, results: Results) -> float:
     if node.op in traits.RESHAPES:
         return 1
     written = sum(map(_size, results))
-    if node.op in ("MatMul", "Gemm"):
+    if node.op in traits.MATRIX_PRODUCTS:
         return _CALL + written * (1 + _size(node.inputs[0], -1) / _PRODUCTS_AT_ONCE)
-    if node.op in ("Conv", "ConvTranspose"):
+    if node.op in traits.CONVOLUTIONS:
         return _CALL + written * (1 + _size(node.inputs[1], 1) / _PRODUCTS_AT_ONCE)
     read = 0 if node.op in traits.MOVES else max(map(_size, node.inputs), default=0)
     return _CALL + max(written, read)

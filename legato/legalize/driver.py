@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from legato.errors import LegatoError, UnsupportedError, warn
-from legato.ir import Graph, Module, Node, limits, schemas
-from legato.ir.tensor import UnknownType
-from legato.legalize import boundary, functions, splitting
-from legato.legalize.legalizer import Job, Legalizer
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.opsets.differences import Unsayable
-from legato.legalize.opsets.downgrade import spell
+from legato.host.memory import collector_paused
+from legato.ir import Graph, Module, Node, schemas
+from legato.legalize import boundary, splitting
+from legato.legalize.legalizer import Legalizer, Request
 from legato.legalize.output_casts import with_cast_outputs
-from legato.legalize.spelling import find_ops, known_ops
 from legato.legalize.targets.target import Target
+from legato.lowerings import functions
+from legato.lowerings.lowerer import refusal
+from legato.lowerings.opsets.differences import Unsayable
+from legato.lowerings.opsets.downgrade import spell
+from legato.lowerings.spelling import find_ops, known_ops
 from legato.messages import some
 
 
@@ -31,7 +32,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
-class Report:
+class Legalization:
     target: str
     opset_before: int
     opset_after: int
@@ -48,13 +49,13 @@ def plan(
     opset: int | None = None,
     only: Iterable[str] | None = None,
     keep: Iterable[str] = (),
-) -> Job:
+) -> Request:
     """Check what was asked for."""
     asked = target.opset if opset is None else opset
     if asked is not None and not schemas.OLDEST_WRITTEN <= asked <= target.newest_opset:
         written = f"{schemas.OLDEST_WRITTEN} to {target.newest_opset}"
         raise LegatoError(f"cannot write opset {asked} for '{target.name}'; choose from {written}")
-    job = Job(target, asked or min(module.opset, target.newest_opset), asked is not None)
+    job = Request(target, asked or min(module.opset, target.newest_opset), asked is not None)
     if not only and not keep:
         return job if only is None else replace(job, only=frozenset())
     present = {node.op for node in module.graph.walk()}
@@ -67,10 +68,10 @@ def plan(
     return replace(job, only=None if only is None else named, keep=kept)
 
 
-@limits.collector_paused()
+@collector_paused()
 def carry_out(
-    module: Module, job: Job, builder: Callable[[Module, Job], Legalizer] = Legalizer
-) -> tuple[Module, Report]:
+    module: Module, job: Request, builder: Callable[[Module, Request], Legalizer] = Legalizer
+) -> tuple[Module, Legalization]:
     module = _prepared(module, job)
     g, graph, left = _settled(module, job, builder)
     misfits = boundary.misfit_ends(graph, job.target) if job.only is None else []
@@ -82,8 +83,8 @@ def carry_out(
     return module, _report(g, module.graph)
 
 
-@limits.collector_paused()
-def in_parts(module: Module, job: Job) -> tuple[list[tuple[bool, Module]], Report]:
+@collector_paused()
+def in_parts(module: Module, job: Request) -> tuple[list[tuple[bool, Module]], Legalization]:
     """The parts in order, each with whether it is the device's. The host takes what is illegal."""
     module = _prepared(module, job)
     g, graph, left = _settled(module, replace(job, splits=True), Legalizer)
@@ -114,7 +115,7 @@ def _can_write(g: Legalizer, node: Node) -> bool:
     return not node.defect
 
 
-def _prepared(module: Module, job: Job) -> Module:
+def _prepared(module: Module, job: Request) -> Module:
     if job.only is not None:
         return module
     boundary.require_fixed_inputs(module.graph, job.target)
@@ -124,7 +125,7 @@ def _prepared(module: Module, job: Job) -> Module:
 
 
 def _settled(
-    module: Module, job: Job, builder: Callable[[Module, Job], Legalizer]
+    module: Module, job: Request, builder: Callable[[Module, Request], Legalizer]
 ) -> tuple[Legalizer, Graph, list[Node]]:
     """With the nodes that stay illegal. An opset that is not fixed moves to where they are not."""
     tried = set()
@@ -201,14 +202,6 @@ def _nearest_opset(opset: int, choices: list[set[int]]) -> int:
     return min(common, key=lambda other: (other < opset, abs(other - opset)), default=opset)
 
 
-def refusal(headline: str, g: Lowerer, nodes: Iterable[Node]) -> UnsupportedError:
-    """Lists the nodes. Those that only failed for want of another's types are left out."""
-    nodes = list(nodes)
-    causes = [node for node in nodes if not isinstance(node.refusal, UnknownType)] or nodes
-    lines = {f"  {node.label}: {g.refuses(node)}, and {node.refusal}": None for node in causes}
-    return UnsupportedError("\n".join([f"{headline}:", *lines]))
-
-
 def _unsayable_constants(g: Legalizer, nodes: list[Node]) -> dict[Node, str]:
     """The builder makes constants without asking, and old opsets lack some of their dtypes."""
     found = {}
@@ -270,7 +263,7 @@ def _module(source: Module, graph: Graph, opset: int) -> Module:
     return replace(source, graph=graph, opsets=opsets, functions=called, header=header)
 
 
-def _report(g: Legalizer, graph: Graph) -> Report:
+def _report(g: Legalizer, graph: Graph) -> Legalization:
     """Constants are not counted."""
     after = Counter(node.origin for node in graph.walk() if node.op != "Constant")
     by_op: dict[str, list[Node]] = {}
@@ -282,7 +275,7 @@ def _report(g: Legalizer, graph: Graph) -> Report:
         )
         for op, nodes in sorted(by_op.items())
     ]
-    return Report(
+    return Legalization(
         g.target.name,
         g.module.opset,
         g.opset,

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from legato.errors import ModelError, UnsupportedError
 from legato.ir import Module, Node, Tensor, schemas, traits
 from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from legato.legalize import functions, registry, storing
+from legato.ir.signatures import named_dtype
+from legato.legalize import storing
 from legato.legalize.choosing import Chooser
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.opsets.differences import Unsayable
-from legato.legalize.opsets.downgrade import spell
 from legato.legalize.retyping import Retyper
-from legato.legalize.signatures import named_dtype
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.targets.target import Target
 from legato.legalize.widening import widened
+from legato.lowerings import functions, registry
+from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.opsets.differences import Unsayable
+from legato.lowerings.opsets.downgrade import spell
 
 Results = Sequence[Tensor | None]
 
@@ -32,7 +33,7 @@ _STAND_INS: dict[DType, tuple[DType, ...]] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     target: Target
     opset: int
     opset_is_fixed: bool = False
@@ -45,7 +46,7 @@ class Job:
 class Legalizer(Lowerer):
     verbatim = True
 
-    def __init__(self, module: Module, job: Job) -> None:
+    def __init__(self, module: Module, job: Request) -> None:
         super().__init__(module)
         self.job, self.target = job, job.target
         self.opset, self.opset_is_fixed = job.opset, job.opset_is_fixed

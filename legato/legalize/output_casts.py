@@ -7,7 +7,6 @@ import numpy as np
 
 from legato.errors import warn
 from legato.ir import Graph, Node, Tensor, dtypes, traits
-from legato.legalize.targets.forms import is_stored
 
 CAST_LIKE_OPSET = 15
 _RESHAPING = traits.RESHAPES | {"Flatten"}
@@ -25,7 +24,7 @@ def outputs_of_kind(graph: Graph, kind: str) -> set[Tensor]:
 
 def _is_cast_like(y: Tensor) -> bool:
     node = y.made_by("CastLike")
-    return node is not None and is_stored(node.inputs[1])
+    return node is not None and node.inputs[1].is_stored
 
 
 def with_cast_outputs(graph: Graph, kinds: Collection[str], opset: int) -> Graph:

@@ -13,7 +13,7 @@ import numpy as np
 from legato.errors import UnsupportedError
 from legato.ir import Builder, Graph, Node, Tensor, dtypes
 from legato.ir.dtypes import DType
-from legato.legalize.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
+from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
 from legato.legalize.widening import recast
 
 Changes = Mapping[DType, DType]

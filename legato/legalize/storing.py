@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Node, Tensor, dtypes, inference, primitives
-from legato.legalize.targets.forms import is_derived, is_stored
+from legato.ir import Builder, Node, Tensor, dtypes, inference, primitives, traits
+from legato.legalize.targets.forms import is_derived
 
 LARGEST_TABLE = 2**24  # elements, of a stored result that is larger than what it is made from
 
@@ -20,7 +20,7 @@ def _computed(node: Node, arrays: list[np.ndarray | None]) -> list[np.ndarray] |
         return None
     if int(node.output.size) > max(LARGEST_TABLE, sum(array.size for array in given)):
         return None
-    if node.op in ("Div", "Mod") and not node.output.is_float and not given[1].all():
+    if node.op in traits.DIVISIONS and not node.output.is_float and not given[1].all():
         return None  # a division by zero is for the run to report
     return inference.compute(node, *arrays)
 
@@ -63,7 +63,7 @@ def stored_results(g: Builder, node: Node) -> list[Tensor] | None:
 
 def with_stored_operands(g: Builder, node: Node) -> Node | None:
     """A twin that reads stored tensors in place of those that are computed from weights."""
-    derived = {x for x in node.reads() if not is_stored(x) and is_derived(x)}
+    derived = {x for x in node.reads() if not x.is_stored and is_derived(x)}
     if not derived:
         return None
     stored = {

@@ -7,33 +7,22 @@ import numpy as np
 
 from legato.ir import Builder, Node, Tensor, dtypes, traits
 from legato.ir.dtypes import DType
-from legato.legalize.signatures import formal_at, signature
-
-
-def _ops(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from legato.ir.signatures import formal_at, signature
 
 # These only copy elements, or tell whether they are equal.
-_MOVING = traits.MOVES | _ops("Equal NonZero OneHot ScatterElements ScatterND Where")
-_ORDERING = _ops("""
-    ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max MaxPool Min ReduceMax ReduceMin
-    Relu Sign TopK Unique""")
-# Integer arithmetic that wraps around: the low bits of a wider result are the narrow result.
-_WRAPPING = _ops("""
-    Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Einsum MatMul Mul Neg ReduceProd
-    ReduceSum ReduceSumSquare Sub""")
-_DIVIDING = _ops("Abs BitShift Div Mod Pow Range")
+_MOVING = traits.MOVES | traits.SCATTERS | {"Equal", "NonZero", "OneHot", "Where"}
+_DIVIDING = traits.DIVISIONS | {"Abs", "BitShift", "Pow", "Range"}
 # Their results depend on the dtype itself, or have one that no type variable tells.
-_NEVER = _ops("""
-    Bernoulli BitCast Cast CastLike DequantizeLinear EyeLike If Loop QuantizeLinear RandomNormalLike
-    RandomUniformLike Scan""")
+_NEVER = traits.CASTS | traits.CONTROL_FLOW | {
+    "Bernoulli", "BitCast", "DequantizeLinear", "EyeLike", "QuantizeLinear", "RandomNormalLike",
+    "RandomUniformLike", "Scan",
+}  # fmt: skip
 _INTEGERS = tuple(map(np.dtype, ("uint8", "int32", "uint32", "int64", "uint64")))
 
 
 def _wider(node: Node, dtype: DType, through_floats: bool) -> Iterator[DType]:
     op, reduction = node.op, node.attrs.get("reduction", "none")
-    orders = op in _ORDERING or reduction in ("max", "min")
+    orders = op in traits.ORDERING or reduction in ("max", "min")
     selects = orders or (op in _MOVING and reduction == "none")
     if dtype in dtypes.HALVES:
         yield dtypes.FLOAT32
@@ -42,7 +31,7 @@ def _wider(node: Node, dtype: DType, through_floats: bool) -> Iterator[DType]:
     elif through_floats:
         if selects and dtype.itemsize < 8:
             yield from (dtypes.FLOAT32, dtypes.FLOAT64)[dtype.itemsize > 2 :]
-    elif selects or op in _MOVING | _WRAPPING | _DIVIDING:
+    elif selects or op in _MOVING | traits.WRAPPING | _DIVIDING:
         holding = [wide for wide in _INTEGERS if wide != dtype and np.can_cast(dtype, wide)]
         yield from holding if selects else (wide for wide in holding if wide.itemsize > 1)
         if dtype == np.uint64 and not orders and op not in _DIVIDING and reduction != "mean":
@@ -90,7 +79,7 @@ def _imagined(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _narrowed(g: Builder, node: Node, y: Tensor, dtype: DType) -> Tensor:
-    if node.op in ("ReduceMax", "ReduceMin") and dtype not in dtypes.FLOATS:
+    if node.op in traits.EXTREMA and dtype not in dtypes.FLOATS:
         # Over no elements, the result is the end of the wider type's range.
         low, high = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
         y = g.maximum(y, low) if node.op == "ReduceMax" else g.minimum(y, high)

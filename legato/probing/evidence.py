@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from legato.conformance.difference import Difference
+from legato.comparing.difference import Difference
 from legato.legalize.targets.forms import Form
 from legato.probing.merging import merged
 
@@ -44,7 +44,7 @@ class Failure(NamedTuple):
     difference: Difference | None = None  # of a wrong result
 
 
-class Fault(NamedTuple):
+class Explanation(NamedTuple):
     conditions: Form
     samples: int
     example: str
@@ -62,7 +62,7 @@ class Evidence:
         elif failure.is_silent or form not in self.failures:
             self.failures[form] = failure
 
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[Explanation]:
         """Few and short conditions that cover the failures, and no form that works."""
         failures = {
             form: failure
@@ -134,11 +134,13 @@ class Evidence:
         return bad / (bad + sum(word in form for form in self.passes) + 2)
 
 
-def _with_evidence(conditions: Form, kept: list[Form], failures: dict[Form, Failure]) -> Fault:
+def _with_evidence(
+    conditions: Form, kept: list[Form], failures: dict[Form, Failure]
+) -> Explanation:
     """Its example is the failure that the fewest of the others explain."""
     covered = [form for form in failures if conditions <= form]
     telling = min(covered, key=lambda form: sum(words <= form for words in kept))
-    return Fault(conditions, len(covered), failures[telling].text)
+    return Explanation(conditions, len(covered), failures[telling].text)
 
 
 def _loosest(explanations: list[Form]) -> list[Form]:

@@ -10,7 +10,7 @@ from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.ir import Module, Node
 from legato.legalize.boundary import declared_symbolic, dim_flags
-from legato.legalize.driver import Report
+from legato.legalize.driver import Legalization
 from legato.legalize.output_casts import CAST_LIKE_OPSET, outputs_of_kind
 from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import OUTPUT_KINDS, Target
@@ -19,16 +19,16 @@ from legato.probing import drift, objections, versions
 from legato.probing.blame import Blame, blame, known_causes
 from legato.probing.evidence import UNUSUAL, Evidence, Failure
 from legato.probing.judge import Judge
+from legato.progress import Progress
 
-Legalize = Callable[[Target], tuple[Module, Report]]
-Progress = Callable[[str], object]
+Legalize = Callable[[Target], tuple[Module, Legalization]]
 
 _MOST_ROUNDS = 100
 
 
 def fit(
     source: Module, legalize: Legalize, target: Target, judges: Sequence[Judge], progress: Progress
-) -> tuple[Module, Report]:
+) -> tuple[Module, Legalization]:
     """The source, legalized so far that it satisfies each judge. All have the same engine."""
     title, findings = judges[0].engine.title, list[str]()
     with warnings.catch_warnings(action="ignore", category=LegatoWarning):
@@ -38,7 +38,7 @@ def fit(
             judge, failure = next((each for each in verdicts if each[1]), (judges[0], None))
             if failure is None:
                 break
-            progress(f"try {number} fails on {title}, so its cause is sought: {failure.text}")
+            progress.note(f"try {number} fails on {title}, so its cause is sought: {failure.text}")
             target, module, finding = _narrowed(module, legalize, target, judge, failure)
             findings.append(finding)
         else:

@@ -10,15 +10,15 @@ from functools import cached_property
 import numpy as np
 
 from legato.autodiff.options import StepOptions
-from legato.autodiff.step import Step
-from legato.conformance.engines import Oracle
+from legato.autodiff.step import StepGraph
+from legato.comparing.runners import Oracle
 from legato.engines.process import PASSABLE
 from legato.errors import LegatoError
 from legato.frontends import files
 from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes
+from legato.ir import Module, dtypes, traits
+from legato.ir.signatures import formal_at, signature
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.signatures import formal_at, signature
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN
 from legato.table.row import Fed, Row, Within
@@ -81,7 +81,7 @@ class Sample:
         of = [name for name, y in results.items() if y.dtype.kind == "f"]
         if not wrt or not of:
             raise LegatoError("it has no gradient")
-        module = Step(self.module, StepOptions(wrt=wrt, of=of)).whole()
+        module = StepGraph(self.module, StepOptions(wrt=wrt, of=of)).whole()
         generator = np.random.default_rng(0)
         for name, y in ((name, results[name]) for name in of if results[name].ndim):
             feeds[f"{name}_grad"] = generator.uniform(-1, 1, y.shape).astype(y.dtype)
@@ -97,7 +97,7 @@ def _with_inputs(row: Row, inputs: list[object]) -> Row:
 
 def one_way(row: Row) -> Sample:
     dice = random.Random(row.id)
-    has_weights = row.op in ("Conv", "ConvTranspose", "LSTM", "GRU", "RNN") or "Norm" in row.op
+    has_weights = row.op in traits.CONVOLUTIONS | traits.RECURRENT or "Norm" in row.op
     stores = row.op != "Attention" and dice.random() < (0.65 if has_weights else 0.4)
     return Sample(row, dice.random() < 0.4, stores)
 

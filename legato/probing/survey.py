@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from legato.conformance.engines import Oracle
+from legato.comparing.runners import Oracle
 from legato.engines.process import Engine
 from legato.errors import LegatoError, LegatoWarning
 from legato.frontends.arrays import Arrays
@@ -20,14 +20,14 @@ from legato.legalize.targets.forms import Form, form_of
 from legato.legalize.targets.target import BUILT_IN, Target
 from legato.probing import objections, patterns, sweeps
 from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
-from legato.probing.evidence import Evidence, Failure, Fault, at_any_shape
+from legato.probing.evidence import Evidence, Explanation, Failure, at_any_shape
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
 from legato.probing.trials import Trials
 from legato.probing.versions import highest_versions
+from legato.progress import Progress
 from legato.table import ROWS
 from legato.table.row import Row, Within
 
-Track = Callable[[Sequence[object], str], Iterable]  # shows the progress through a sequence
 Written = tuple[Module, Module, Arrays]  # a source, what is written for it, and inputs
 
 _OPSETS = (21, 19, 18, 17, 16, 13, 11)  # that are weighed against the highest
@@ -52,8 +52,8 @@ class Survey:
     def __init__(self, engine: Engine, base: Target | None, only: frozenset[str] | None) -> None:
         self.engine, self.base, self.only = engine, base, only
         self.evidence: dict[str, Evidence] = defaultdict(Evidence)
-        self._learned: dict[str, list[Fault]] = {}  # from the evidence
-        self.patterns: dict[str, list[Fault]] = defaultdict(list)  # that harm other nodes
+        self._learned: dict[str, list[Explanation]] = {}  # from the evidence
+        self.patterns: dict[str, list[Explanation]] = defaultdict(list)  # that harm other nodes
         self.caveats: dict[str, str] = {}  # by op, of faults that no condition can say
         self.notes: dict[str, str] = {}  # by key of the file, why it has its value
         self.unexplained: list[str] = []  # the graphs that still fail
@@ -70,7 +70,7 @@ class Survey:
             self.notes["cast_outputs"] = " ".join(told)
 
     @property
-    def faults(self) -> dict[str, list[Fault]]:
+    def faults(self) -> dict[str, list[Explanation]]:
         ops = [*self._learned, *self.patterns]
         return {op: [*self._learned.get(op, ()), *self.patterns.get(op, ())] for op in ops}
 
@@ -85,7 +85,7 @@ class Survey:
         allow = frozenset(self.evidence.keys() - failing | {"Constant"})
         return replace(self.start, opset=self.opset, allow=allow, faults=faults)
 
-    def run(self, track: Track) -> None:
+    def run(self, progress: Progress) -> None:
         with warnings.catch_warnings(action="ignore", category=LegatoWarning):
             rows = [
                 row
@@ -94,24 +94,24 @@ class Survey:
             ]
             swept = {op: count for op, (count, _) in sweeps.SWEEPS.items() if self._wants(op)}
             if self.base is None:
-                self._choose_opset(track)
+                self._choose_opset(progress)
                 self._find_dtypes()
-            for sample in track(list(self._first_samples(rows, swept)), "nodes"):
+            for sample in progress.track(list(self._first_samples(rows, swept)), "nodes"):
                 self._try_node(sample)
             doubtful = [op for op in swept if self.evidence.get(op, Evidence()).failures]
             more = [r for op in doubtful for r in _swept(op, swept[op], (1 + _MORE) * swept[op])]
-            for row in track(more, "nodes of the ops that fail"):
+            for row in progress.track(more, "nodes of the ops that fail"):
                 self._try_node(one_way(row))
             self._keep_a_comparison()
             self._learned = {op: found.faults() for op, found in self.evidence.items()}
             # All that works is seen first, or one early failure would ban too much.
-            graphs = track(list(self._graphs(rows, swept)), "graphs")
+            graphs = progress.track(list(self._graphs(rows, swept)), "graphs")
             failing = [graph for graph in graphs if not self._passes(self._written(*graph))]
-            for sample, is_backward in track(failing, "graphs that fail"):
+            for sample, is_backward in progress.track(failing, "graphs that fail"):
                 self._mend(sample, is_backward)
-            self._confirm(swept, track)
+            self._confirm(swept, progress)
 
-    def _confirm(self, swept: dict[str, int], track: Track) -> None:
+    def _confirm(self, swept: dict[str, int], progress: Progress) -> None:
         """Try the target on draws that it was not fitted to, until no op is wrong in them."""
         ops = list(swept)
         for number in range(_CONFIRMATIONS):
@@ -120,7 +120,7 @@ class Survey:
                 count = max(swept[op], _FEWEST_FRESH if self._was_wrong(op) else 0)
                 start = (1 + _MORE) * swept[op] + number * max(swept[op], _FEWEST_FRESH)
                 rows += _swept(op, start, start + count)
-            samples = map(one_way, track(rows, "fresh nodes"))
+            samples = map(one_way, progress.track(rows, "fresh nodes"))
             failing = [s for s in samples if not self._passes(self._written(s, False))]
             known = self.target
             for sample in failing:
@@ -149,13 +149,15 @@ class Survey:
         op = qualified(row.domain, row.op)
         return self._wants(op) and (not row.domain or self.base is not None)
 
-    def _choose_opset(self, track: Track) -> None:
+    def _choose_opset(self, progress: Progress) -> None:
         """An engine may load an opset and not know how it spells the primitives."""
         rows = (
             row for op in primitives.PRIMITIVES if op in sweeps.SWEEPS for row in _swept(op, 0, 2)
         )
         samples, scores = [Sample(row, True, True) for row in (*rows, patterns.DRAW)], {}
-        for opset in track([self.opset, *(n for n in _OPSETS if n < self.opset)], "opsets"):
+        for opset in progress.track(
+            [self.opset, *(n for n in _OPSETS if n < self.opset)], "opsets"
+        ):
             self.opset = opset
             scores[opset] = sum(self._works(sample) for sample in samples)
             if scores[opset] == len(samples):
@@ -252,7 +254,7 @@ class Survey:
         return failure is not None
 
     def _record(self, node: Node, form: Form, failure: Failure | None, where: str) -> None:
-        if failure and failure.is_silent and node.op in ("Div", "Mod") and "negative" in form:
+        if failure and failure.is_silent and node.op in traits.DIVISIONS and "negative" in form:
             form = at_any_shape(form)  # how it rounds does not depend on where it stands
         evidence = self.evidence[node.op]
         evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op not in _REPLACEABLE
@@ -316,7 +318,7 @@ class Survey:
         if is_known and found.failure.is_silent and "repeated-input" not in form:
             return False
         for op, conditions in known_causes(module, found.node):
-            fault = Fault(conditions, 1, f"{where}: {found.failure.text}")
+            fault = Explanation(conditions, 1, f"{where}: {found.failure.text}")
             self.patterns[op].append(fault)
             with contextlib.suppress(LegatoError):
                 if not self.trials.failure(carry_out(source, plan(source, self.target))[0], feeds):

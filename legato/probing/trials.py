@@ -1,10 +1,10 @@
 """A probe's runs on an engine, and what counts as right in them."""
 
-from legato.conformance.difference import Tolerance, as_array, difference, magnitude
-from legato.conformance.engines import CorrectedOracle
+from legato.comparing.difference import Tolerance, as_array, difference, magnitude
+from legato.comparing.runners import CorrectedOracle
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes
+from legato.ir import Module, dtypes, traits
 from legato.probing.evidence import Failure
 
 _SHARE = 3e-4  # of a result's magnitude that it may be off by, which allows for fast kernels
@@ -24,7 +24,7 @@ class Trials:
             got = self.engine.run(module, feeds)
         except EngineError as error:
             return Failure(False, str(error))
-        convolves = any(node.op in ("Conv", "ConvTranspose") for node in module.graph.nodes)
+        convolves = any(node.op in traits.CONVOLUTIONS for node in module.graph.nodes)
         usual = _CONVOLUTION_SHARE if convolves else _SHARE
         for name, y in (expected or {}).items():
             if not hasattr(y, "dtype"):

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from legato.legalize.targets.target_file import VERSION
-from legato.probing.evidence import Fault
+from legato.probing.evidence import Explanation
 from legato.probing.survey import Survey
 
 _WIDTH, _LONGEST_EVIDENCE = 100, 190
@@ -32,7 +32,7 @@ def _names(key: str, names: Iterable[str]) -> list[str]:
     return [f"{key} = [{text}]"] if len(text) < _WIDTH - 20 else [f"{key} = [", *rows, "]"]
 
 
-def _evidence(fault: Fault) -> str:
+def _evidence(fault: Explanation) -> str:
     example = fault.example
     if len(example) > _LONGEST_EVIDENCE:
         example = f"{example[:60]} ... {example[65 - _LONGEST_EVIDENCE :]}"

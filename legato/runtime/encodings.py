@@ -19,14 +19,14 @@ BLOCKS = "legato::DequantizeBlocks"  # the weights of a MatMulNBits
 _GGUF_BLOCKS = 2**12  # that are decoded at a time
 
 
-class Weight(NamedTuple):
+class EncodedWeight(NamedTuple):
     op: str
     attrs: tuple[tuple[str, Any], ...]
     is_transposed: bool
     inputs: tuple[Tensor, ...]
 
     @classmethod
-    def of(cls, x: Tensor | None) -> Weight | None:
+    def of(cls, x: Tensor | None) -> EncodedWeight | None:
         node = None if x is None else x.made_by(WEIGHT)
         return None if node is None else cls(**node.attrs, inputs=node.inputs)
 
@@ -170,8 +170,8 @@ def _blocks(
 
 
 def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np.ndarray:
-    from legato.legalize.lowerer import Lowerer  # a stored plan seldom needs the rules
-    from legato.legalize.rules import gguf
+    from legato.lowerings.lowerer import Lowerer
+    from legato.lowerings.rules import gguf
 
     class Evaluator(Lowerer):
         def refuses(self, node: Node) -> str | None:

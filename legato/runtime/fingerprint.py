@@ -13,7 +13,7 @@ from legato.runtime.source import Source
 from legato.runtime.weights import Recipe, Workshop, release
 
 
-class Names:
+class ArrayNames:
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
         self._names: dict[int, str] = {}
@@ -65,7 +65,7 @@ class Names:
 class _Describer:
     """Tensors and symbols are numbered as they appear."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: ArrayNames) -> None:
         self.digest, self._names = xxhash.xxh3_128(), names
         self._numbers: dict[Any, int] = {None: -1}
 

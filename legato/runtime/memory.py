@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from legato.ir import limits
+from legato.host.memory import release_unused_memory
 from legato.ir.dtypes import DType
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen.cpu import CACHE_LINE
@@ -36,7 +36,7 @@ class Memory:
         if self._arena.size < size:
             self._arena = np.empty(0, np.uint8)  # frees the old one first
             if size >= _LARGE_ARENA:
-                limits.release_unused_memory()
+                release_unused_memory()
             self._arena = aligned_empty((_rounded(size),), np.uint8)
             self._start = address(self._arena)
         return self._start

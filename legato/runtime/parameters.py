@@ -4,11 +4,10 @@ from legato.errors import ModelError
 from legato.ir import Node, Tensor, dims, shapes, traits
 from legato.ir.dims import Dim, Shape
 
-_REDUCTIONS = [f"Reduce{kind}" for kind in ("Sum", "Prod", "Max", "Min")]
 # By op, the inputs that may be symbolic sizes, and those that must be plain numbers.
 SIZES = dict.fromkeys(("Reshape", "Expand", "Pad", "TopK"), slice(1, 2))
 SIZES |= {"Slice": slice(1, 3), "Range": slice(0, 2)}
-NUMBERS = dict.fromkeys((*(traits.RESHAPES - {"Reshape"}), *_REDUCTIONS, "CumSum"), slice(1, 2))
+NUMBERS = dict.fromkeys((*(traits.RESHAPES - {"Reshape"}), *traits.FOLDS, "CumSum"), slice(1, 2))
 NUMBERS |= {"Slice": slice(3, 5), "Range": slice(2, 3)}
 LARGEST_PARAMETER = 64  # elements
 _NONE = slice(0)

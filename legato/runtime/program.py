@@ -14,7 +14,7 @@ import numpy as np
 from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Graph, Module, dtypes, primitives, schemas
 from legato.ir.feeds import checked_feeds, require_known
-from legato.legalize.lowerer import Lowerer, without_carried_lists
+from legato.lowerings.lowerer import Lowerer, without_carried_lists
 from legato.runtime.execute.threads import default_threads, use_numba_from_now
 from legato.runtime.routine import Resources, Routine
 from legato.runtime.source import Source

@@ -15,12 +15,12 @@ from legato.ir import Node, Tensor, dims, dtypes, inference, shapes
 from legato.ir.dtypes import FLOAT32, INT32
 from legato.ir.simplify import permutation
 from legato.ir.window import Window
-from legato.legalize.rules import gguf
-from legato.legalize.rules.quantization import along, is_integer
+from legato.lowerings.rules import gguf
+from legato.lowerings.rules.quantization import along, is_integer
 from legato.runtime import recipes
-from legato.runtime.encodings import BLOCKS, WEIGHT, Weight
+from legato.runtime.encodings import BLOCKS, WEIGHT, EncodedWeight
 from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
-from legato.runtime.ops.integers import CONV, MATMUL
+from legato.runtime.translating.integers import CONV, MATMUL
 
 if TYPE_CHECKING:
     from legato.runtime.specialize import Specializer
@@ -44,7 +44,7 @@ def describe(g: Specializer, node: Node) -> None:
     """Type one of the `OPS`."""
     y = node.output
     if node.op == WEIGHT:
-        weight = Weight(**node.attrs, inputs=node.inputs)
+        weight = EncodedWeight(**node.attrs, inputs=node.inputs)
         y.learn(_typed(g, weight))
         y.known_shape = y.shape[::-1] if weight.is_transposed else y.shape
     else:
@@ -63,7 +63,7 @@ def rewritten(g: Specializer, node: Node) -> Tensor | None:
     if not all(map(g.is_sized, node.reads())) or not g.waiting.isdisjoint(node.inputs):
         return None
     if _is_encoded(node):
-        weight = Weight(node.op, tuple(sorted(node.attrs.items())), False, node.inputs)
+        weight = EncodedWeight(node.op, tuple(sorted(node.attrs.items())), False, node.inputs)
         return _emitted(g, weight) if _typed(g, weight).is_static else None
     rewrite = _REWRITES.get(node.op)
     return None if rewrite is None else rewrite(g, *node.inputs, node=node)
@@ -71,18 +71,18 @@ def rewritten(g: Specializer, node: Node) -> Tensor | None:
 
 def is_read_encoded(node: Node, index: int) -> bool:
     """Whether an input of a node that stays may be a `WEIGHT`."""
-    x, weight = node.inputs[index], Weight.of(node.inputs[index])
+    x, weight = node.inputs[index], EncodedWeight.of(node.inputs[index])
     if weight is None or (node.op, index) != ("MatMul", 1):
         return False
     return x.rank == 2 and weight.is_packable and dtypes.accumulator(x.dtype) == FLOAT32
 
 
-def _emitted(g: Specializer, weight: Weight) -> Tensor:
+def _emitted(g: Specializer, weight: EncodedWeight) -> Tensor:
     op, attrs, is_transposed, inputs = weight
     return g.op(WEIGHT, *inputs, op=op, attrs=attrs, is_transposed=is_transposed)
 
 
-def _typed(g: Specializer, weight: Weight) -> Tensor:
+def _typed(g: Specializer, weight: EncodedWeight) -> Tensor:
     """By the op's own rule, which also checks it, but on inputs that have no values to fold."""
     key = (weight.op, weight.attrs, *((x.dtype, x.shape) for x in weight.inputs))
     if (y := g.recall(key)) is None:
@@ -108,7 +108,7 @@ def _is_encoded(node: Node) -> bool:
 
 
 def _transposed(g: Specializer, x: Tensor, node: Node) -> Tensor | None:
-    weight = Weight.of(x)
+    weight = EncodedWeight.of(x)
     if weight is None or list(permutation(node)) != [1, 0]:
         return None
     return _emitted(g, weight._replace(is_transposed=not weight.is_transposed))
@@ -116,7 +116,7 @@ def _transposed(g: Specializer, x: Tensor, node: Node) -> Tensor | None:
 
 def _looked_up(g: Specializer, table: Tensor, indices: Tensor, node: Node) -> Tensor | None:
     """Rows are decoded after they are gathered."""
-    weight = Weight.of(table)
+    weight = EncodedWeight.of(table)
     if weight is None or weight.is_transposed or node.attrs.get("axis", 0) % table.rank:
         return None
     (x, *parameters), attrs, flat = weight.inputs, dict(weight.attrs), indices.reshape(-1)
@@ -163,7 +163,7 @@ def _pooled(g: Specializer, x: Tensor, node: Node) -> Tensor | None:
 
 def _between_quantizers(g: Specializer, x: Tensor, w: Tensor, *bias: Tensor, node: Node) -> Any:
     """A MatMul or a Conv, both of whose operands come from DequantizeLinear."""
-    weight, parts, is_conv = Weight.of(w), _quantized_parts(g, x), node.op == "Conv"
+    weight, parts, is_conv = EncodedWeight.of(w), _quantized_parts(g, x), node.op == "Conv"
     if weight is None or parts is None or weight.op != "DequantizeLinear" or weight.block:
         return None
     outputs = 0 if is_conv else 1

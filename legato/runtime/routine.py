@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from legato.errors import LegatoError, UnsupportedError
-from legato.ir import Module, limits
+from legato.host.memory import collector_paused
+from legato.ir import Module
 from legato.runtime.execute.binding import SizeProgram
-from legato.runtime.fingerprint import Names
+from legato.runtime.fingerprint import ArrayNames
 from legato.runtime.memory import Memory
 from legato.runtime.planning.plan import Timing
 from legato.runtime.planning.views import NoView
@@ -37,7 +38,7 @@ class Resources:
     def __init__(self, module: Module, threads: int) -> None:
         self.module, self.threads = module, threads
         self.memory, self.workshop = Memory(), Workshop()
-        self.names = Names(self.workshop)
+        self.names = ArrayNames(self.workshop)
         self.timings: list[Timing] | None = None  # collects them while it is a list
         self.on_plan: Watcher | None = None
         # By name. Stages for different sizes mostly leave the same rest, and then share it.
@@ -144,7 +145,7 @@ class Routine:
 
         resources, source = self.resources, self._source()
         guards = Guards(signature.numbers.tolist(), is_symbolic)
-        with limits.collector_paused(), guards.recording():
+        with collector_paused(), guards.recording():
             yield Staging(resources.module, source, signature, guards, Share(resources.workshop))
 
     def _child(self, source: Source) -> Routine:

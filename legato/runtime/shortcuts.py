@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes
-from legato.legalize.registry import in_float32
-from legato.legalize.rules.guards import REQUIRE, require_now
+from legato.lowerings.registry import in_float32
+from legato.lowerings.rules.guards import REQUIRE, require_now
 
 
 def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:

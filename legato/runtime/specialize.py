@@ -14,16 +14,15 @@ from legato.errors import ModelError
 from legato.ir import Graph, Module, Node, Tensor, dims, dtypes, inference, primitives, traits
 from legato.ir.dims import Dim, Symbol
 from legato.ir.graph import needed
+from legato.ir.signatures import operand_dtypes
 from legato.ir.tensor import UnknownValue
 from legato.ir.window import Window
-from legato.legalize import registry
-from legato.legalize.driver import refusal
-from legato.legalize.lowerer import Lowerer
-from legato.legalize.rules.lists import PACKED, ROWS
-from legato.legalize.rules.transposed_convolution import check_operands
-from legato.legalize.signatures import operand_dtypes
+from legato.lowerings import registry
+from legato.lowerings.lowerer import Lowerer, refusal
+from legato.lowerings.rules.control.lists import PACKED, ROWS
+from legato.lowerings.rules.windows.transposed_convolution import check_operands
 from legato.runtime import quantized, recipes
-from legato.runtime.encodings import WEIGHT, Weight
+from legato.runtime.encodings import WEIGHT, EncodedWeight
 from legato.runtime.parameters import (
     LARGEST_PARAMETER,
     NUMBERS,
@@ -32,9 +31,9 @@ from legato.runtime.parameters import (
     is_known,
     parameters,
 )
-from legato.runtime.planning.translate import LISTED
 from legato.runtime.shortcuts import SHORTCUTS
 from legato.runtime.sizes import Guards
+from legato.runtime.translating.translator import LISTED
 from legato.runtime.weights import Share
 
 # Beside the primitives, the runtime has these.
@@ -125,7 +124,7 @@ class Specializer(Lowerer):
         return results
 
     def _decoded(self, x: Tensor) -> Tensor:
-        if (weight := Weight.of(x)) is None:
+        if (weight := EncodedWeight.of(x)) is None:
             return x
         y: Any = super().add(self.draft(weight.op, 1, *weight.inputs, **dict(weight.attrs)))[0]
         return y.mT if weight.is_transposed else y
@@ -300,7 +299,7 @@ class Specializer(Lowerer):
             return False
         if node.refusal is not None or not all(map(self.is_sized, node.results())):
             return True
-        if node.op in primitives.CONTROL_FLOW:
+        if node.op in traits.CONTROL_FLOW:
             return not self.guards.is_symbolic or not all(
                 map(self._fits_in_table, node.subgraphs())
             )

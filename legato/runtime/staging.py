@@ -7,12 +7,10 @@ import numpy as np
 
 from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes
 from legato.ir.graph import needed
-from legato.legalize.registry import import_all
+from legato.lowerings.registry import import_all
 from legato.runtime.encodings import WEIGHT
-from legato.runtime.planning import control  # noqa: F401
 from legato.runtime.planning.arena import FIRST_SLOT
 from legato.runtime.planning.plan import Draft, Plan
-from legato.runtime.planning.translate import LISTED, Translator
 from legato.runtime.planning.updates import write_in_place
 from legato.runtime.planning.views import Buffer, View
 from legato.runtime.planning.worklist import Worklist
@@ -20,11 +18,12 @@ from legato.runtime.sizes import Guards
 from legato.runtime.source import Signature, Source
 from legato.runtime.specialize import Specializer
 from legato.runtime.stage import Callee, Continuation, Stage, SteppedLoop
+from legato.runtime.translating.translator import LISTED, Translator
 from legato.runtime.weights import Share
 
 Watcher = Callable[[Sequence[Node], Draft], None]
 
-import_all("legato.runtime.ops")  # which registers their translations
+import_all("legato.runtime.translating")  # which registers their translations
 
 
 class Staging:

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 
 from legato.ir import Graph, Module
-from legato.legalize import registry
+from legato.lowerings import registry
 from legato.runtime.codegen import cache
 from legato.runtime.execute.binding import SizeProgram
-from legato.runtime.fingerprint import Names
+from legato.runtime.fingerprint import ArrayNames
 from legato.runtime.stage import Stage
 from legato.runtime.weights import Share
 
@@ -52,7 +52,7 @@ def _built_in_ops() -> set[str]:
 class Shelf:
     """The stages of one routine for one kind of inputs."""
 
-    def __init__(self, names: Names, description: str) -> None:
+    def __init__(self, names: ArrayNames, description: str) -> None:
         self._names, self._description = names, description
         self._free = 0
 
@@ -82,7 +82,7 @@ class Shelf:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, names: Names, routines: Mapping[Any, Any]) -> None:
+    def __init__(self, file: io.BytesIO, names: ArrayNames, routines: Mapping[Any, Any]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._names, self._recipes = names, names.recipes()
         self._routines = {id(routine): place for routine, place in routines.items()}

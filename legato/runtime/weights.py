@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import Graph, dtypes, limits
+from legato.host.memory import release_freed_memory
+from legato.ir import Graph, dtypes
 from legato.ir.emitter import array_key
 from legato.runtime.codegen import cache
 
@@ -66,7 +67,7 @@ def map_from_disk(graph: Graph) -> None:
             mapped = np.asarray(np.memmap(file, np.uint8, "r"))
         for x, start in zip(moved, starts):
             x.value = mapped[start : start + x.numpy().nbytes].view(x.dtype).reshape(x.static_shape)
-        limits.release_freed_memory()
+        release_freed_memory()
 
 
 Workshop = weakref.WeakValueDictionary[Hashable, Made]

@@ -8,7 +8,7 @@ import numpy as np
 
 from legato.ir import Graph, Node, Tensor, dtypes
 from legato.ir.dtypes import FLOAT32, HALVES
-from legato.legalize.signatures import DTYPE_ATTRIBUTES
+from legato.ir.signatures import DTYPE_ATTRIBUTES
 
 _HALF_CODES = set(map(dtypes.to_onnx, HALVES))
 

@@ -6,20 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.autodiff.losses import unit_length
+from legato.data.tokens import TokenInputs
+from legato.editing.layers import ROUNDING, Layers
+from legato.editing.weights import fresh_name, with_initializers
 from legato.errors import LegatoError
 from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
 from legato.ir.graph import needed
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.lowerer import Lowerer
 from legato.legalize.targets.target_file import find_target
-from legato.training.data.tokens import TokenInputs
-from legato.training.layers import ROUNDING, Layers
+from legato.lowerings.lowerer import Lowerer
 from legato.training.options import Adaptation
 from legato.training.typed import Typed
-from legato.training.weights import fresh_name, with_initializers
 
 OUTPUTS = {"classify": "logits", "regress": "prediction", "embed": "embedding"}
-_ACTIVATIONS = {"Softmax", "LogSoftmax", "Sigmoid", "com.microsoft::QLinearSoftmax"}
+_ACTIVATIONS = traits.SCORINGS | {"com.microsoft::QLinearSoftmax"}
 _AFTER_LAST_LAYER = traits.RESHAPES | ROUNDING | _ACTIVATIONS | {"Cast", "Flatten", "Identity"}
 
 

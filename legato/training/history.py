@@ -10,7 +10,7 @@ from typing import Any
 
 from legato.errors import LegatoError
 from legato.frontends.atomic import atomic_write, require_writable
-from legato.training.plan import Plan
+from legato.training.plan import DryRun
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class History:
     epochs: list[Epoch] = field(default_factory=list)
     # What each loss of the present epoch is the mean over, such as samples or tokens.
     counts: list[float] = field(default_factory=list, compare=False, repr=False)
-    plan: Plan | None = field(default=None, compare=False, repr=False)
+    plan: DryRun | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         epochs = list(map(dataclasses.asdict, self.epochs))

@@ -8,15 +8,16 @@ import numpy as np
 from legato.autodiff.losses import Labels
 from legato.autodiff.options import StepOptions
 from legato.autodiff.terms import Term, read_terms
+from legato.data import metadata
+from legato.data.dataset import LABELS, Batch, Dataset, Reading, chunks
+from legato.data.opening import Data, Source, column_roles, open_data, title
+from legato.data.streams import Stream
+from legato.data.tokens import role
 from legato.errors import InputError, LegatoError, about
 from legato.ir import Module, Tensor
 from legato.ir.graph import needed
 from legato.messages import some
-from legato.training import heads, metadata
-from legato.training.data.dataset import LABELS, Batch, Dataset, Reading, chunks
-from legato.training.data.opening import Data, Source, column_roles, open_data, title
-from legato.training.data.streams import Stream
-from legato.training.data.tokens import role
+from legato.training import heads
 from legato.training.objective import Objective, takes_teacher
 from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
 from legato.training.teacher import Teacher

@@ -13,20 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from legato.autodiff.step import Step
+from legato.autodiff.step import StepGraph
+from legato.data.dataset import Batch, Picked
+from legato.data.opening import Source
 from legato.errors import LegatoError, about, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
+from legato.progress import Progress
 from legato.training import order, settings
 from legato.training.checkpoint import Checkpoint, difference
-from legato.training.data.dataset import Batch, Picked
-from legato.training.data.opening import Source
 from legato.training.history import Epoch, History
 from legato.training.job import Job
 from legato.training.options import Adaptation, RunOptions
-from legato.training.plan import Plan
+from legato.training.plan import DryRun
 from legato.training.rates import choose_rates
-from legato.training.steppers import Part, Stepper, SummingStepper
+from legato.training.steppers import MicroBatch, Stepper, SummingStepper
 from legato.training.trainee import Trainee
 from legato.training.typed import Typed
 from legato.training.validation import score
@@ -35,11 +36,8 @@ from legato.training.world import World
 _BEST = "best:"  # before the names of the best epoch's weights, in a checkpoint
 
 
-class Observer:
+class Observer(Progress):
     """Is told how a run goes, on rank 0. This one does nothing with it."""
-
-    def note(self, text: str) -> None:
-        """A choice that was made for the user."""
 
     def step(self, done: int, steps: int, samples: int, loss: float) -> None:
         """`done` of `steps` are over, and the last had that many samples."""
@@ -78,12 +76,12 @@ class Run:
         self._saved = (0, time.monotonic())  # the step of the last checkpoint, and when
         self._batches: Iterator[Picked] | None = None  # the rest of the epoch's
 
-    def _step_graph(self, in_parts: bool) -> Step:
+    def _step_graph(self, in_parts: bool) -> StepGraph:
         terms = [goal.term for goal in self.job.objective.goals]
         settled = dataclasses.replace(
             self.job.options, wrt=list(self.trainee.trained), freeze=None, loss=terms
         )
-        step = Step(self.trainee.working, settled, in_parts)
+        step = StepGraph(self.trainee.working, settled, in_parts)
         if not step.gradients:
             raise LegatoError("none of the chosen weights can influence the loss")
         if bare := [x.name for x in (*step.variables.values(), *step.next) if x.default is None]:
@@ -103,13 +101,13 @@ class Run:
             remedy = "--freeze-statistics keeps them"
             warn(f"the running statistics of {what} will change, and so the features; {remedy}")
 
-    def plan(self) -> Plan:
+    def plan(self) -> DryRun:
         picked = next(self.job.data.batches(self.batch))
         mine = picked.samples[: picked.data.fixed_batch]
         feeds, labels, _ = self.job.batch(picked.data, mine)
         shapes = {name: array.shape for name, array in (feeds | labels).items()}
         trainee, description = self.trainee, self.job.objective.description
-        return Plan(description, self.job.data.count, shapes, trainee.trained, trainee.frozen)
+        return DryRun(description, self.job.data.count, shapes, trainee.trained, trainee.frozen)
 
     def announce(self, observer: Observer) -> None:
         job, plan = self.job, self.plan()
@@ -207,7 +205,7 @@ class Run:
             counts = [objective.counts(batch.labels, samples) for batch, _, samples in shards]
             self.world.add_up(totals := sum(counts, np.zeros(len(objective.goals))))
             parts = [
-                Part(self._feeds(batch), first, objective.shares(count, totals))
+                MicroBatch(self._feeds(batch), first, objective.shares(count, totals))
                 for (batch, first, _), count in zip(shards, counts)
             ]
             rates = {

@@ -8,14 +8,13 @@ from legato.autodiff.losses import BLANK, IGNORED, LOSSES, Labels, class_axis
 from legato.autodiff.options import StepOptions
 from legato.autodiff.selection import Named
 from legato.autodiff.terms import Term, require_heeded
+from legato.data.dataset import LABELS, Dataset, chunks
+from legato.editing.layers import ROUNDING
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
-from legato.ir import Dim, Node, Tensor, dims, dtypes
-from legato.training.data.dataset import LABELS, Dataset, chunks
-from legato.training.layers import ROUNDING
+from legato.ir import Dim, Node, Tensor, dims, dtypes, traits
 from legato.training.typed import Typed
 
-_ACTIVATIONS = ("Sigmoid", "Softmax", "LogSoftmax")
 _BY_HEAD = {"regress": "mse", "embed": "contrastive"}
 
 
@@ -237,7 +236,7 @@ def _last_activation(y: Tensor) -> Node | None:
     if y.node is not None and y.node.op == "Concat" and len(y.node.inputs) == 2:
         rest, p = y.node.inputs
         y = p if rest.node and rest.node.op == "Sub" and rest.node.inputs[1] is p else y
-    return y.node if y.node is not None and y.node.op in _ACTIVATIONS else None
+    return y.node if y.node is not None and y.node.op in traits.SCORINGS else None
 
 
 def logits_of(y: Tensor) -> Tensor:

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 from legato.messages import some
 
 
-class Weight(NamedTuple):
+class TrainedWeight(NamedTuple):
     dtype: str  # in the file
     shape: tuple[int, ...]
     elements: int  # several of which may be packed into a byte
 
 
 @dataclass(frozen=True)
-class Plan:
+class DryRun:
     objective: str
     samples: int
     shapes: dict[str, tuple[int, ...]]  # of the first batch
-    trained: dict[str, Weight]
-    frozen: dict[str, Weight]
+    trained: dict[str, TrainedWeight]
+    frozen: dict[str, TrainedWeight]
 
     @staticmethod
-    def summary(weights: dict[str, Weight]) -> str:
+    def summary(weights: dict[str, TrainedWeight]) -> str:
         """Names that differ only in their numbers are shown once."""
         if not weights:
             return "nothing"

@@ -10,7 +10,7 @@ from legato.ir.graph import needed
 from legato.runtime.program import Program
 
 
-class Runner:
+class PrunedProgram:
     """So what lies off the loss's path may be anything, and need not be fed."""
 
     def __init__(self, module: Module, threads: int) -> None:

@@ -16,9 +16,9 @@ from legato.errors import UnsupportedError
 from legato.ir import Graph, Module, Node, Tensor, inference, primitives, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.graph import needed
-from legato.legalize.rules import quantization
-from legato.legalize.rules.microsoft import DEQUANTIZE_BLOCKS
-from legato.training.codes import Code, unpacked
+from legato.lowerings.rules import quantization
+from legato.lowerings.rules.microsoft.fused import DEQUANTIZE_BLOCKS
+from legato.quantized.codes import Code, unpacked
 
 # The inputs in which each op, of any domain, takes quantized weights.
 _WEIGHTS: dict[str, Sequence[int]] = {
@@ -46,7 +46,7 @@ def quantized_weights(graph: Graph, results: Named) -> dict[Tensor, int]:
     for node in Graph([], [], needed(graph.nodes, results.values())[0]).walk():
         operands = map(node.input, _WEIGHTS.get(node.op_type, ()))
         for x in (operand.behind(traits.MOVES) for operand in operands if operand is not None):
-            if (value := _stored(x)) is not None and value.ndim and x.name and not x.is_float:
+            if (value := x.stored) is not None and value.ndim and x.name and not x.is_float:
                 is_packed = value.dtype == np.uint8 and "block_size" in node.attrs and node.domain
                 found[x] = value.size * (8 // node.attrs.get("bits", 4) if is_packed else 1)
     return found
@@ -85,7 +85,7 @@ class _Trainable(Dequantizer):
     def _trains(self, q: Tensor) -> bool:
         q = q.behind(traits.RESHAPES)
         is_integer = q.known_dtype is not None and quantization.is_integer(q.dtype)
-        return is_integer and q.name in self.trained and _stored(q) is not None
+        return is_integer and q.name in self.trained and q.stored is not None
 
     def _kept(self, op: str, *inputs: Tensor | None, **attrs: int) -> Tensor:
         self._keeps = True
@@ -155,9 +155,7 @@ class _Trainable(Dequantizer):
     ) -> Tensor:
         q = q.behind(traits.RESHAPES)
         name = str(q.name)
-        code = Code(
-            np.asarray(_stored(q)), shape, scale.astype(FLOAT32), zero.astype(FLOAT32), bits
-        )
+        code = Code(np.asarray(q.stored), shape, scale.astype(FLOAT32), zero.astype(FLOAT32), bits)
         if name not in self.codes:
             self.codes[name] = code
             self._copies[name] = self.initializer(name, code.copy(name, self.seed))
@@ -170,13 +168,9 @@ class _Trainable(Dequantizer):
         return self.op(STRAIGHT_THROUGH, rounded, copy)
 
 
-def _stored(x: Tensor) -> np.ndarray | None:
-    return x.initializer if x.node is None else x.value if x.node.op == "Constant" else None
-
-
 def _value(x: Tensor) -> np.ndarray:
     """Of a scale or a zero point, which may be computed from stored ones."""
-    if (known := x.initializer) is not None:
+    if (known := x.stored) is not None:
         return known
     node = x.node
     if node is None or not primitives.is_primitive(node) or node.is_legacy:

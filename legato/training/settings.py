@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from legato.autodiff.options import StepOptions, listed
-from legato.training import weights
+from legato.editing import weights
 from legato.training.job import Job
 from legato.training.options import Adaptation, RunOptions
 from legato.training.rates import ChosenRates

@@ -9,17 +9,17 @@ import numpy as np
 
 from legato.autodiff import optimizers
 from legato.autodiff.signature import Names, variable
-from legato.autodiff.step import Step
+from legato.autodiff.step import StepGraph
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, Tensor, dtypes
-from legato.legalize.lowerer import Lowerer
-from legato.training.programs import Runner
+from legato.lowerings.lowerer import Lowerer
+from legato.training.programs import PrunedProgram
 from legato.training.world import World
 
 _LINE = 64  # bytes
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """Samples that go through the graph together."""
 
     feeds: Arrays
@@ -57,12 +57,12 @@ def _in_place(names: Names, arrays: Arrays) -> Arrays:
 class Stepper:
     """Runs the graph that `legato grad --optimizer` writes, for a step that has one part."""
 
-    def __init__(self, step: Step, threads: int) -> None:
-        self.names, self.program = step.names, Runner(step.whole(), threads)
+    def __init__(self, step: StepGraph, threads: int) -> None:
+        self.names, self.program = step.names, PrunedProgram(step.whole(), threads)
         self.state = _initial(x for x, y in step.next.items() if x is not y)
         self.into = _in_place(self.names, self.state)
 
-    def __call__(self, parts: Iterable[Part], rates: dict[str, float]) -> float:
+    def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
         """Update the state, and return this rank's part of the loss."""
         (part,) = parts
         return self._run(part.feeds | self.state | self._rates(rates))
@@ -79,7 +79,7 @@ class Stepper:
 class SummingStepper(Stepper):
     """The same graph cut in two, so that gradients are summed over parts and ranks in between."""
 
-    def __init__(self, step: Step, threads: int, world: World) -> None:
+    def __init__(self, step: StepGraph, threads: int, world: World) -> None:
         self.names, self.world, g = step.names, world, step.g
         counter = self.names.given.get("step")
         step.next = {x: y for x, y in step.next.items() if x.name != counter}
@@ -90,17 +90,17 @@ class SummingStepper(Stepper):
             weight, dtype = step.variables[name], dtypes.accumulator(gradient.dtype)
             total = sums[weight] = g.input(self.names.claim(f"{name}_sum"), dtype, weight.shape)
             step.next[total] = total + gradient.astype(dtype)
-        self.program = Runner(step.finish(step.outputs), threads)
+        self.program = PrunedProgram(step.finish(step.outputs), threads)
 
         update, changed = _update_graph(step, sums, counter)
-        self.update, self.updated = Runner(update, threads), _initial(changed)
+        self.update, self.updated = PrunedProgram(update, threads), _initial(changed)
         self.state = self.updated | self.statistics
         shapes = {str(x.name): (x.dtype, tuple(map(int, x.shape))) for x in sums.values()}
         self.sums, self.buffers = _packed(shapes)
         self.into = _in_place(self.names, self.sums | self.statistics)
         self.weights = {str(x.name): x for x in step.g.inputs if x.name in self.state}
 
-    def __call__(self, parts: Iterable[Part], rates: dict[str, float]) -> float:
+    def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
         given, loss = self.names.given, 0.0
         for buffer in self.buffers:
             buffer.fill(0)
@@ -127,7 +127,7 @@ class SummingStepper(Stepper):
 
 
 def _update_graph(
-    step: Step, sums: dict[Tensor, Tensor], counter: str | None
+    step: StepGraph, sums: dict[Tensor, Tensor], counter: str | None
 ) -> tuple[Module, list[Tensor]]:
     """The optimizer alone, and the inputs that it changes."""
     g, names = Lowerer(step.module), step.names

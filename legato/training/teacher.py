@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from legato.autodiff.losses import Labels
+from legato.data.dataset import Batch
+from legato.data.tokens import TokenInputs
 from legato.errors import LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, dims
-from legato.training.data.dataset import Batch
-from legato.training.data.tokens import TokenInputs
 from legato.training.objective import Goal, logits_of
-from legato.training.programs import Runner
+from legato.training.programs import PrunedProgram
 from legato.training.typed import Typed
 
 
@@ -27,7 +27,9 @@ class Teacher:
                 shapes = f"{dims.show(scores.shape)}, and the model's {dims.show(goal.y.shape)}"
                 raise LegatoError(f"the teacher's output has the shape {shapes}")
             outputs.append(Output(f"target {len(outputs)}", scores))
-        self._run = Runner(replace(module, graph=replace(model.graph, outputs=outputs)), threads)
+        self._run = PrunedProgram(
+            replace(module, graph=replace(model.graph, outputs=outputs)), threads
+        )
         self._inputs = [x for x in self._run.inputs.values() if x.default is None]
         self._tokens = TokenInputs(model.graph, self._inputs)
 

@@ -6,17 +6,18 @@ from dataclasses import replace
 from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.selection import Named, answers_to, choose_variables, trainable
+from legato.editing import lora
+from legato.editing.layers import Layers
+from legato.editing.weights import with_weights
 from legato.errors import LegatoError, warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, dims
 from legato.messages import some, suggestion
-from legato.training import halves, lora, quantized
-from legato.training.codes import Code
-from legato.training.layers import Layers
+from legato.quantized.codes import Code
+from legato.training import halves, quantized
 from legato.training.options import Adaptation
-from legato.training.plan import Weight
+from legato.training.plan import TrainedWeight
 from legato.training.typed import Typed
-from legato.training.weights import with_weights
 
 
 class Trainee:
@@ -45,10 +46,10 @@ class Trainee:
         if not chosen:
             raise LegatoError("none of the chosen weights can be trained")
 
-        def described(name: str) -> Weight:
+        def described(name: str) -> TrainedWeight:
             x = chosen[name] if name in chosen else weights[name]
             shape = x.static_shape if x.known_shape and dims.is_static(x.shape) else ()
-            return Weight(str(x.known_dtype), shape, counts.get(x, math.prod(shape)))
+            return TrainedWeight(str(x.known_dtype), shape, counts.get(x, math.prod(shape)))
 
         self.trained = {name: described(name) for name in chosen}
         self.frozen = {name: described(name) for name in weights if name not in chosen}
@@ -93,7 +94,7 @@ class Trainee:
             module, self.codes = quantized.with_copies(module, chosen, seed)
         return replace(module, graph=halves.widened(module.graph, chosen)) if has_halves else module
 
-    def _matching(self, pattern: str, names: Named | dict[str, Weight]) -> list[str]:
+    def _matching(self, pattern: str, names: Named | dict[str, TrainedWeight]) -> list[str]:
         return [n for n in names if answers_to(pattern, {n, *self._aliases.get(n, ())})]
 
     def matching(self, flag: str, pattern: str) -> list[str]:

@@ -9,12 +9,12 @@ from legato.autodiff.forward import Forward
 from legato.autodiff.losses import IGNORED
 from legato.autodiff.signature import Names
 from legato.autodiff.terms import Terms
+from legato.data.opening import Data
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, dims
-from legato.training.data.opening import Data
 from legato.training.job import Job
 from legato.training.objective import Goal
-from legato.training.programs import Runner
+from legato.training.programs import PrunedProgram
 from legato.training.typed import Typed
 from legato.training.world import World
 
@@ -36,8 +36,8 @@ def score(model: Typed, job: Job, data: Data, batch: int, world: World) -> Score
     goals = job.objective.goals
     names = list(job.objective.results)
     graph = replace(model.graph, outputs=[Output(name, model.named[name]) for name in names])
-    run = Runner(replace(model.module, graph=graph), job.threads)
-    losses = Runner(_loss_graph(model.module, job), job.threads)
+    run = PrunedProgram(replace(model.module, graph=graph), job.threads)
+    losses = PrunedProgram(_loss_graph(model.module, job), job.threads)
     judge = next((goal for goal in goals if goal.term.name in _JUDGES), None)
     classes = _class_names(judge, job.classes)
     totals, answers = np.zeros((2, len(goals))), np.zeros(2)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import legato
-from legato.conformance import engines
+from legato.comparing import runners
 from tests import oracles
 from tests.commandline import in_subprocess, legato_command
 from tests.textual import noise, parsed
@@ -52,27 +52,27 @@ def test_a_wrong_gradient_is_traced_to_the_tensors_before_it(tmp_path):
 
 
 def test_nodes_that_are_only_wrong_together_are_not_taken_for_rounding(monkeypatch):
-    honest = engines.Runtime.run
+    honest = runners.Runtime.run
 
     def badly_fused(self, module, feeds):
         nodes = module.graph.nodes
         is_fused = any(n.op == "Exp" and n.inputs[0].made_by("Softsign") for n in nodes)
         return {name: y + 0.01 * is_fused for name, y in honest(self, module, feeds).items()}
 
-    monkeypatch.setattr(engines.Runtime, "run", badly_fused)
+    monkeypatch.setattr(runners.Runtime, "run", badly_fused)
     fault = legato.conform(parsed(CHAIN)).fault
     assert fault.is_joint and fault.nodes == ["n1", "n2"]
 
 
 def test_one_wrong_element_among_many_is_not_taken_for_rounding(monkeypatch):
-    honest = engines.Runtime.run
+    honest = runners.Runtime.run
 
     def off_at_a_border(self, module, feeds):
         results = honest(self, module, feeds)
         results["y"].flat[-1] += 1e-3
         return results
 
-    monkeypatch.setattr(engines.Runtime, "run", off_at_a_border)
+    monkeypatch.setattr(runners.Runtime, "run", off_at_a_border)
     report = legato.conform(parsed("(float[300, 300] x) => (float[300, 300] y) { y = Sin(x) }"))
     assert not report and report.fault.difference.index == (299, 299)
 

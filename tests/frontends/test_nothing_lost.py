@@ -12,7 +12,7 @@ from onnx import numpy_helper
 import legato
 from legato.frontends.arrays import read_arrays
 from legato.frontends.atomic import atomic_write
-from legato.legalize import registry
+from legato.lowerings import registry
 from tests import oracles
 from tests.commandline import legato_command
 from tests.textual import assert_alike, noise, parsed

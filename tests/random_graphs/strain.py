@@ -11,7 +11,8 @@ from legato.runtime.execute import worker
 from legato.runtime.kernels import gemm, winograd
 from legato.runtime.memory import Memory
 from legato.runtime.ops import products
-from legato.runtime.planning import fusion, schedule, worklist
+from legato.runtime.planning import schedule, worklist
+from legato.runtime.translating import fusion
 
 _POISON = 0xFF  # every float made of these bytes is NaN
 _MARGIN = 4096

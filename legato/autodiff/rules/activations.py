@@ -5,8 +5,8 @@ import math
 from legato.autodiff.registry import gradient
 from legato.autodiff.rules.elementwise import gated
 from legato.ir import Builder, Node, Tensor
-from legato.legalize.rules import activations
-from legato.legalize.rules.arithmetic import blend, clamp, widened
+from legato.lowerings.rules import activations
+from legato.lowerings.rules.arithmetic import blend, clamp, widened
 
 
 @gradient("Relu")

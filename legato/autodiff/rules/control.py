@@ -9,9 +9,9 @@ from legato.autodiff.nested import pull_back
 from legato.autodiff.registry import gradient
 from legato.errors import UnsupportedError
 from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, traits
-from legato.ir.control import History, Subgraph
+from legato.ir.control import LoopHistory, Subgraph
 from legato.ir.graph import needed
-from legato.legalize.rules.sequences import construct, elements
+from legato.lowerings.rules.control.sequences import construct, elements
 
 
 def _varying(g: Differentiator, captured: Iterable[Tensor]) -> list[Tensor]:
@@ -73,7 +73,7 @@ def loop(g: Differentiator, node: Node, *dys: Tensor | None) -> dict[Tensor, Ten
     summed = _varying(g, rest.captures())
     states = [body.inputs[2 + k] for k in active]
     leaves = [*states, *summed, *(read.output for read in reads)]
-    history, start = History(g, node), len(g.nodes)
+    history, start = LoopHistory(g, node), len(g.nodes)
 
     def step(i: Tensor, *carried: Tensor) -> list[Tensor]:
         t = history.steps - 1 - i

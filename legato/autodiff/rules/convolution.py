@@ -6,9 +6,9 @@ from dataclasses import replace
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Dim, Node, Tensor, dims
 from legato.ir.window import Window
-from legato.legalize.rules import taps
-from legato.legalize.rules.convolution import convolve
-from legato.legalize.rules.transposed_convolution import by_phase
+from legato.lowerings.rules.windows import taps
+from legato.lowerings.rules.windows.convolution import convolve
+from legato.lowerings.rules.windows.transposed_convolution import by_phase
 
 
 def input_gradient(

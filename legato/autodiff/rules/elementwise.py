@@ -4,7 +4,7 @@ import math
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor
-from legato.legalize.rules.arithmetic import widened
+from legato.lowerings.rules.arithmetic import widened
 
 Pair = tuple[Tensor, Tensor]
 

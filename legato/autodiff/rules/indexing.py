@@ -4,8 +4,8 @@ from functools import partial
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims, dtypes
-from legato.legalize.rules.indexing import group_sizes
-from legato.legalize.rules.movement import from_the_front
+from legato.lowerings.rules.indexing import group_sizes
+from legato.lowerings.rules.movement import from_the_front
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor
-from legato.legalize.rules.losses import SURPRISAL
+from legato.lowerings.rules.losses import SURPRISAL
 
 
 @gradient(SURPRISAL)

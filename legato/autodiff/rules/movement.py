@@ -8,8 +8,8 @@ from legato.autodiff.registry import gradient
 from legato.ir import Builder, Dim, Node, Tensor, dims, dtypes, shapes
 from legato.ir.builder import END
 from legato.ir.simplify import permutation
-from legato.legalize.rules.movement import cut, split_lengths
-from legato.legalize.rules.padding import on_every_axis, with_borders
+from legato.lowerings.rules.movement import cut, split_lengths
+from legato.lowerings.rules.padding import on_every_axis, with_borders
 
 
 @gradient("Reshape", "Squeeze", "Unsqueeze")

@@ -2,7 +2,7 @@
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims
-from legato.legalize.rules.normalization import STANDARDIZE
+from legato.lowerings.rules.normalization import STANDARDIZE
 
 
 @gradient(STANDARDIZE)

@@ -3,8 +3,8 @@
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims, dtypes
 from legato.ir.window import Window
-from legato.legalize.rules import taps
-from legato.legalize.rules.pooling import divisors
+from legato.lowerings.rules.windows import taps
+from legato.lowerings.rules.windows.pooling import divisors
 
 
 @gradient("MaxPool")

@@ -7,7 +7,7 @@ they are, and a mark after them opens a path around them.
 from legato.autodiff.registry import gradient
 from legato.errors import ModelError
 from legato.ir import Builder, Node, Tensor
-from legato.legalize.rules.quantization import levels, limits, spread, steps
+from legato.lowerings.rules.quantization import levels, limits, spread, steps
 
 STRAIGHT_THROUGH = "legato::StraightThrough"
 

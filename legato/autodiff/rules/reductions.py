@@ -2,8 +2,8 @@
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims
-from legato.legalize.rules.arithmetic import widened
-from legato.legalize.rules.reductions import reduced_axes
+from legato.lowerings.rules.arithmetic import widened
+from legato.lowerings.rules.reductions import reduced_axes
 
 
 def _axes(node: Node) -> list[int]:

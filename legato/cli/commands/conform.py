@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -123,17 +122,11 @@ def _result(
 
 
 def _suite(only: list[str] | None) -> Result:
-    from rich.console import Console
-    from rich.progress import track
-
+    from legato.cli.progress import Display
     from legato.conformance.suite import run_suite
 
-    bar: Any = {
-        "console": Console(stderr=True),
-        "transient": True,
-        "disable": not sys.stderr.isatty(),
-    }
-    tallies = run_suite(only, lambda ops: track(ops, "ops", **bar))
+    with Display() as shown:
+        tallies = run_suite(only, shown)
     rows: list[tuple[Any, ...]] = []
     for op, engines in tallies.items():
         counts = [(len(t.passed), len(t.wrong + t.known), len(t.refused)) for t in engines.values()]

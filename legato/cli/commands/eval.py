@@ -22,10 +22,10 @@ _WIDEST = 16  # classes in a full table
 def eval(model: Path, data: Path, **flags: Any) -> Result:
     """Score a model on labelled data."""
     from legato.api.training import evaluate
-    from legato.cli import progress
+    from legato.cli.epochs import TrainingDisplay
     from legato.training.world import find_world
 
-    with progress.display() as shown:
+    with TrainingDisplay() as shown:
         scores = evaluate(model, data, observer=shown, **flags)
     if find_world().rank:
         click.get_current_context().exit()

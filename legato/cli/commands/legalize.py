@@ -11,10 +11,10 @@ import click
 
 from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
-from legato.cli.output import Result, note, table
+from legato.cli.output import Result, table
 
 if TYPE_CHECKING:
-    from legato.legalize.driver import Report
+    from legato.legalize.driver import Legalization
 
 
 @options.command(
@@ -43,6 +43,7 @@ def legalize(
 ) -> Result:
     """Rewrite the ops that a target lacks."""
     import legato
+    from legato.cli.progress import Display
     from legato.frontends.atomic import require_unread, require_writable
 
     misuses = {
@@ -58,7 +59,8 @@ def legalize(
         require_unread(written, [Path(flags["engine"]), *feeds.files(inputs)])
     source = legato.load(model)
     given = feeds.read_feeds(source, inputs, {})
-    legal, report = source.legalize_with_report(**flags, inputs=given, progress=note)
+    with Display() as shown:
+        legal, report = source.legalize_with_report(**flags, inputs=given, progress=shown)
     files = [] if written is None else legal.save(written) or [written]
     data = {**dataclasses.asdict(report), "output": written}
     lines = [_summary(report), *(f"wrote {file}" for file in files)]
@@ -71,7 +73,7 @@ def legalize(
     return checked(done, written, source.convert(dims=flags["dims"]) if flags["dims"] else source)
 
 
-def _summary(report: Report) -> str:
+def _summary(report: Legalization) -> str:
     rows = [dataclasses.astuple(rewrite) for rewrite in report.rewritten]
     ops = table(("op", "nodes", "became", "because"), rows) if rows else "nothing to rewrite"
     nodes = f"{report.nodes_before} -> {report.nodes_after} nodes"

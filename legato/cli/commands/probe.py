@@ -1,14 +1,12 @@
 """`legato probe`."""
 
-import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from legato.cli import options
-from legato.cli.output import Result, note
+from legato.cli.output import Result
 from legato.messages import some
 
 
@@ -25,11 +23,13 @@ def probe(engine: str, out: Path, **flags: Any) -> Result:
     run(path, feeds).
     """
     import legato
+    from legato.cli.progress import Display
     from legato.frontends.atomic import require_unread, require_writable
 
     require_writable(out)
     require_unread(out, [Path(engine), Path(flags["extends"] or "")])
-    found = legato.probe(engine, **flags, track=_track)
+    with Display() as shown:
+        found = legato.probe(engine, **flags, progress=shown)
     found.save(out)
     lines = [
         f"{found.engine}: opset {found.opset}, IR version {found.ir_version}, {found.runs} runs",
@@ -39,13 +39,3 @@ def probe(engine: str, out: Path, **flags: Any) -> Result:
     ]
     data = {key: value for key, value in vars(found).items() if key != "text"}
     return Result(data | {"output": out}, "\n".join(lines))
-
-
-def _track(items: Sequence[Any], title: str) -> Iterable[Any]:
-    from rich.console import Console
-    from rich.progress import track
-
-    if sys.stderr.isatty():
-        return track(items, title, console=Console(stderr=True), transient=True)
-    note(f"trying {len(items)} {title}")
-    return items

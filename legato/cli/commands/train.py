@@ -12,7 +12,7 @@ from legato.cli.step_flags import step_flags
 from legato.training.options import HEADS, POOLS, SCHEDULES, RunOptions
 
 if TYPE_CHECKING:
-    from legato.training.plan import Plan
+    from legato.training.plan import DryRun
 
 
 def _number(flag: str, help: str, kind: type = int) -> Any:
@@ -79,10 +79,10 @@ def train(
     if out is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
     from legato.api import training
-    from legato.cli import progress
+    from legato.cli.epochs import TrainingDisplay, scores
     from legato.training.world import find_world
 
-    with progress.display() as shown:
+    with TrainingDisplay() as shown:
         if out is None or dry_run:
             plan = training.train(model, data, observer=shown, dry_run=True, **flags)[1].plan
             if plan is None or find_world().rank:
@@ -92,11 +92,11 @@ def train(
     if history is None:
         click.get_current_context().exit()
     epoch = (flags["keep_best"] and history.best) or history.epochs[-1]
-    summary = f"wrote {out} after {epoch.steps:,} steps: {progress.scores(epoch)}"
+    summary = f"wrote {out} after {epoch.steps:,} steps: {scores(epoch)}"
     return Result({"output": out, **history.to_json()}, summary)
 
 
-def _listing(plan: "Plan") -> str:
+def _listing(plan: "DryRun") -> str:
     weights = [
         (state, name, weight.dtype, list(weight.shape), weight.elements)
         for state, group in (("trained", plan.trained), ("frozen", plan.frozen))

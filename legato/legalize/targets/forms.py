@@ -20,9 +20,7 @@ Values = Mapping[Tensor, np.ndarray]
 # What a list attribute holds for each axis when it is left out. The schemas say it only in prose.
 _IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 # Ops that take another path if their second input, of indices or pads, is negative.
-_HEEDING_SIGNS = (
-    "Gather", "GatherElements", "GatherND", "OneHot", "Pad", "ScatterElements", "ScatterND",
-)  # fmt: skip
+_HEEDING_SIGNS = traits.GATHERS | traits.SCATTERS | {"OneHot", "Pad"}
 # Ops with a switch, or with zero points.
 _WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
 _EXTREME = 30  # beyond which a naive formula overflows or cancels
@@ -82,11 +80,6 @@ def _prefixes(op: str, opset: int, count: int) -> list[str]:
     return ["", *(f"{name}." for name in names[1:])] if names else []
 
 
-def is_stored(x: Tensor) -> bool:
-    """Whether it is an initializer or a Constant."""
-    return x.value is not None and (x.node is None or x.node.op == "Constant")
-
-
 def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
     """Whether its value follows from the weights alone."""
     node = x.node
@@ -104,7 +97,7 @@ def _of_node(node: Node) -> Iterator[str]:
     yield from (f"inputs>{n}" for n in range(1, min(len(given), 4)))
     if not all(x.is_static for x in given):
         yield "any-symbolic"
-    if all(map(is_stored, given)):
+    if all(x.is_stored for x in given):
         yield "all-constant"
     if len(set(given)) < len(given):
         yield "repeated-input"
@@ -140,7 +133,7 @@ def _may_be_negative(node: Node, x: Tensor, values: Values | None) -> bool:
         return False
     if x.value is not None:
         return bool((x.value < 0).any())
-    if not (node.op in ("Div", "Mod") or (node.op in _HEEDING_SIGNS and x is node.inputs[1])):
+    if not (node.op in traits.DIVISIONS or (node.op in _HEEDING_SIGNS and x is node.inputs[1])):
         return False
     return bool((values[x] < 0).any()) if values and x in values else not _is_from_front(x)
 
@@ -167,7 +160,7 @@ def _of_operand(node: Node, x: Tensor | None, values: Values | None) -> Iterator
         yield "symbolic-channels"
     if shape and not isinstance(shape[-1], int):
         yield "symbolic-last"
-    if is_stored(x):
+    if x.is_stored:
         yield "constant"
     else:
         yield "computed"

@@ -5,8 +5,8 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from legato.ir import Node, dtypes
-from legato.legalize.signatures import operand_dtypes, signature
+from legato.ir import Node, dtypes, traits
+from legato.ir.signatures import operand_dtypes, signature
 
 NEWEST_OPSET = 28
 # It has no kernel for them. It cannot run SwiGLU's body, and Bernoulli's draws 1 with 1 - p.
@@ -47,7 +47,7 @@ def lacks_dtype(node: Node, opset: int) -> str | None:
         return f"onnxruntime has no {node.op} that reduces {node.inputs[0].dtype}"
     if node.op in ("GRU", "LSTM") and node.inputs[0].known_dtype == dtypes.FLOAT64:  # likewise
         return f"onnxruntime has no {node.op} in float64"
-    if node.op in ("ReduceMax", "ReduceMin") and node.inputs[0].known_dtype == dtypes.BOOL:
+    if node.op in traits.EXTREMA and node.inputs[0].known_dtype == dtypes.BOOL:
         x = node.inputs[0]
         if not x.is_static or not x.size:
             return f"onnxruntime has no {node.op} of bools that may be empty"

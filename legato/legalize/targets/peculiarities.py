@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from legato.ir import Node, dims
-from legato.legalize.opsets.differences import has_short_mask
+from legato.ir import Node, dims, traits
+from legato.lowerings.opsets.differences import has_short_mask
 
 Conditions = dict[str, Callable[[Node], bool]]
 
@@ -134,7 +134,7 @@ def _divides_by_sizes(node: Node) -> bool:
         seen.add(x)
         if x.node is None or len(seen) > _LONGEST_SIZE_FORMULA:
             return False
-        if x.node.op in ("Shape", "Size"):
+        if x.node.op in traits.SIZE_READERS:
             has_size = True
         else:
             waiting += x.node.reads()

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas
+from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas, traits
 from legato.ir.dtypes import DType
-from legato.legalize.signatures import operand_dtypes, signature
+from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, onnxruntime_kernels
 from legato.legalize.targets.forms import Form
 
@@ -77,7 +77,7 @@ class Target:
             return None
         what = self._beyond_limits(node, opset) or self._odd_operand(node) or self._fault(node)
         if what is None and (self.static_shapes or self.max_rank or self.max_dim):
-            is_typed = node.is_typed and node.op not in primitives.CONTROL_FLOW
+            is_typed = node.is_typed and node.op not in traits.CONTROL_FLOW
             tensors = (*node.inputs, *(node.outputs if is_typed else ()))
             what = next(filter(None, (self.misfit(x) for x in tensors if x is not None)), None)
         return None if what is None else f"the target has no {node.op} with {what}"
@@ -104,7 +104,7 @@ class Target:
         if legal.dtypes is not None and first.known_dtype not in legal.dtypes:
             return f"an input of {first.known_dtype}"
         for index in legal.constant:
-            if (x := node.input(index)) is not None and not forms.is_stored(x):
+            if (x := node.input(index)) is not None and not x.is_stored:
                 return f"a computed input {index}"
         return None
 

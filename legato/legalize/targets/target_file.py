@@ -12,9 +12,9 @@ from typing import Any
 from legato.errors import LegatoError, about
 from legato.frontends.formats import decode
 from legato.ir import schemas
-from legato.legalize.spelling import find_dtype, find_ops, known_ops
 from legato.legalize.targets.forms import Form, is_condition
 from legato.legalize.targets.target import BUILT_IN, OUTPUT_KINDS, Operands, Span, Target
+from legato.lowerings.spelling import find_dtype, find_ops, known_ops
 from legato.messages import suggestion
 
 VERSION = 1

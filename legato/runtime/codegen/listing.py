@@ -13,7 +13,7 @@ from typing import Protocol
 from legato.runtime.codegen import cpu
 
 
-class Typed(Protocol):
+class TypedValue(Protocol):
     """Anything that can be an instruction's operand. It prints as its type and its name."""
 
     @property
@@ -58,14 +58,14 @@ class Listing:
         self._function.allocations.append(f"{name} = alloca {type}, align {alignment}")
         return name
 
-    def call(self, result: str, callee: str, arguments: Sequence[Typed]) -> str:
+    def call(self, result: str, callee: str, arguments: Sequence[TypedValue]) -> str:
         instruction = f"call {result} {callee}({', '.join(map(str, arguments))})"
         if result != "void":
             return self.let(instruction)
         self.do(instruction)
         return ""
 
-    def call_external(self, result: str, name: str, *arguments: Typed) -> str:
+    def call_external(self, result: str, name: str, *arguments: TypedValue) -> str:
         """Call an intrinsic or a C function, declaring it first."""
         types = ", ".join(argument.type for argument in arguments)
         self._declarations[name] = f"declare {result} @{name}({types})"
@@ -73,7 +73,7 @@ class Listing:
 
     @contextmanager
     def define(
-        self, name: str, parameters: Sequence[Typed], *, internal: bool = False
+        self, name: str, parameters: Sequence[TypedValue], *, internal: bool = False
     ) -> Iterator[Function]:
         """Write to a new function, and then go back to the one that was being written."""
         outer, function = self._function, Function()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from legato.ir.limits import require_memory
+from legato.host.memory import require_memory
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Compiled, Kernel, Pointer, kernel
 from legato.runtime.codegen.abi import Status, Tile
@@ -18,14 +18,14 @@ from legato.runtime.execute import worker
 from legato.runtime.execute.binding import KERNEL
 from legato.runtime.execute.layout import WORD, Image, NestField, Step, image
 from legato.runtime.execute.threads import launch, yield_address
-from legato.runtime.execute.worker import FUEL, LINE, Run
+from legato.runtime.execute.worker import FUEL, LINE, RunWord
 from legato.runtime.sizes import Guards
 
 _YIELD = yield_address()
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
 _CLOCK = ctypes.cast(_clock, ctypes.c_void_p).value or 0
-_ERROR, _NOT_FINITE = Run.STATUS + Status.ERROR, Run.STATUS + Status.NOT_FINITE
-_FUEL, _TILE_BYTES = int(Run.FUEL), WORD * len(Tile)
+_ERROR, _NOT_FINITE = RunWord.STATUS + Status.ERROR, RunWord.STATUS + Status.NOT_FINITE
+_FUEL, _TILE_BYTES = int(RunWord.FUEL), WORD * len(Tile)
 
 
 class Outcome(NamedTuple):
@@ -47,7 +47,7 @@ class _Patching(IntEnum):
     OFFSETS = 7
 
 
-class Table:
+class StepTable:
     """An image with the memory to run it in. It serves one run at a time."""
 
     def __init__(self, source: Image | Sequence[Step]) -> None:
@@ -84,18 +84,21 @@ class Table:
         """One allocation, in this order: the run, the workers' tiles, and the bases."""
         held = [x.address if isinstance(x, Compiled) else x.ctypes.data for x in self.image.held]
         own = [*reversed(held), self._offsets.ctypes.data, self.image.words.ctypes.data]
-        tiles = Run.OFFERS + threads * LINE
+        tiles = RunWord.OFFERS + threads * LINE
         first_base = tiles + (threads + 1) * len(Tile) + len(own)
         state = aligned_empty((first_base + slots,), np.int64)
         state.fill(0)
         self._start = start = state.ctypes.data
         state[first_base - len(own) : first_base] = own
-        state[[Run.WORDS, Run.STEP_COUNT]] = self.image.words.ctypes.data, self.image.step_count
-        state[[Run.THREADS, Run.YIELD, Run.FUEL]] = threads, _YIELD, FUEL
+        state[[RunWord.WORDS, RunWord.STEP_COUNT]] = (
+            self.image.words.ctypes.data,
+            self.image.step_count,
+        )
+        state[[RunWord.THREADS, RunWord.YIELD, RunWord.FUEL]] = threads, _YIELD, FUEL
         for number in range(threads):
             tile = state[tiles + number * len(Tile) :]
             tile[Tile.WORKER], tile[Tile.BASES] = number, start + WORD * first_base
-            tile[Tile.STATUS] = start + WORD * Run.STATUS
+            tile[Tile.STATUS] = start + WORD * RunWord.STATUS
         # For a small model, NumPy is too slow at writing a few words.
         self._run, self._state = state[:tiles], state.data
         self._run_bytes, self._fresh = self._run.data.cast("B"), self._run.tobytes()
@@ -113,10 +116,10 @@ class Table:
         if timed:
             times = np.zeros(self.image.step_count, np.int64)
             clocking = _CLOCK, times.ctypes.data, time.perf_counter_ns()
-            run[[Run.CLOCK, Run.TIMES, Run.LAST_TIME]] = clocking
+            run[[RunWord.CLOCK, RunWord.TIMES, RunWord.LAST_TIME]] = clocking
         launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         while run.item(_FUEL) < 0 and not run.item(_ERROR):  # a loop has paused
-            run[Run.STARTED], run[Run.FUEL], run[Run.OFFERS :] = 0, FUEL, 0
+            run[RunWord.STARTED], run[RunWord.FUEL], run[RunWord.OFFERS :] = 0, FUEL, 0
             launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         seconds = None if times is None else times / 1e9
         return Outcome(run.item(_ERROR), run.item(_NOT_FINITE) != 0, seconds)

@@ -8,7 +8,8 @@ import sys
 import threading
 from types import ModuleType
 
-from legato.ir import cgroups, limits
+from legato.host import cgroups
+from legato.host.memory import collector_paused
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _callable = functools.cache(_KERNEL)
@@ -60,7 +61,7 @@ def launch(function: int, args: int, tiles: int, tile_bytes: int, threads: int) 
 @functools.cache
 def _numba_region() -> ModuleType | None:
     try:
-        with limits.collector_paused():
+        with collector_paused():
             from legato.runtime.execute import parallel
     except Exception:  # no threading layer, a numba that does not fit NumPy...
         return None

@@ -43,7 +43,7 @@ class Record(IntEnum):
     JUMP_COST = 12  # in fuel
 
 
-class Run(IntEnum):
+class RunWord(IntEnum):
     """The words of a run. The status follows, and then a line for each worker's offer."""
 
     WORDS = 0  # the address of the table, which begins with its records
@@ -62,12 +62,12 @@ class Run(IntEnum):
 
 
 def worker(k: Kernel) -> None:
-    run, threads = k.args, k.args[Run.THREADS]
+    run, threads = k.args, k.args[RunWord.THREADS]
     tile = k.array(np.int64, len(Tile))
     tile.store(k.tile.load(len(Tile)))
     do_part, following = k.function(_do_part), k.function(_following)
-    is_first = (run + Run.STARTED).atomic_exchange(1) == 0
-    duty = k.variable(where(is_first, run[Run.POSITION], _IDLE))  # the step that it is to begin
+    is_first = (run + RunWord.STARTED).atomic_exchange(1) == 0
+    duty = k.variable(where(is_first, run[RunWord.POSITION], _IDLE))  # the step that it is to begin
 
     def goes_alone() -> Value:
         is_within = duty.value < _end(run)
@@ -93,16 +93,16 @@ def worker(k: Kernel) -> None:
                     position = claim >> _HALF
                     parts = _record(run, position)[Record.PARTS]
                     do_part(k, run, position, parts * (owner + 1) // threads - _left(claim), tile)
-                    with k.when((run + Run.DONE).atomic_add(1) == parts - 1):
+                    with k.when((run + RunWord.DONE).atomic_add(1) == parts - 1):
                         duty.value = following(k, run, position)
 
 
 def _record(run: Pointer, position: Value) -> Pointer:
-    return Pointer.at(run[Run.WORDS], np.int64) + position * len(Record)
+    return Pointer.at(run[RunWord.WORDS], np.int64) + position * len(Record)
 
 
 def _offer_to(run: Pointer, owner: Value) -> Pointer:
-    return run + Run.OFFERS + owner * LINE
+    return run + RunWord.OFFERS + owner * LINE
 
 
 def _left(offer: Value) -> Value:
@@ -111,19 +111,19 @@ def _left(offer: Value) -> Value:
 
 def _end(run: Pointer) -> Value:
     """The position from which no step is begun."""
-    has_failed = (run + Run.STATUS + Status.ERROR).atomic_load() != 0
-    return where(has_failed | (run[Run.FUEL] < 0), 0, run[Run.STEP_COUNT])
+    has_failed = (run + RunWord.STATUS + Status.ERROR).atomic_load() != 0
+    return where(has_failed | (run[RunWord.FUEL] < 0), 0, run[RunWord.STEP_COUNT])
 
 
 def _offer(k: Kernel, run: Pointer, position: Value) -> None:
-    threads = run[Run.THREADS]
+    threads = run[RunWord.THREADS]
     with k.when(position >= _end(run)):
-        run[Run.POSITION] = position
+        run[RunWord.POSITION] = position
         for owner in k.range(threads):
             _offer_to(run, owner).atomic_exchange(_ENDED << _HALF | _NONE_LEFT)
         k.leave()
     parts = _record(run, position)[Record.PARTS]
-    run[Run.DONE] = 0
+    run[RunWord.DONE] = 0
     for owner in k.range(threads):
         share = parts * (owner + 1) // threads - parts * owner // threads
         with k.when(share > 0):  # the step could end before an empty one is written
@@ -138,19 +138,22 @@ def _await_offer(k: Kernel, run: Pointer) -> None:
         spins.value += 1
         k.pause()
         with k.when(spins.value > _SPINS_BEFORE_YIELDING):
-            k.call(run[Run.YIELD])
+            k.call(run[RunWord.YIELD])
 
 
 def _following(k: Kernel, run: Pointer, position: Value) -> Value:
     """Close a step, and find the next."""
-    with k.when(run[Run.CLOCK] != 0):
-        now, times = k.evaluate(run[Run.CLOCK], np.int64), Pointer.at(run[Run.TIMES], np.int64)
-        times[position] += now - run[Run.LAST_TIME]
-        run[Run.LAST_TIME] = now
+    with k.when(run[RunWord.CLOCK] != 0):
+        now, times = (
+            k.evaluate(run[RunWord.CLOCK], np.int64),
+            Pointer.at(run[RunWord.TIMES], np.int64),
+        )
+        times[position] += now - run[RunWord.LAST_TIME]
+        run[RunWord.LAST_TIME] = now
     record, result = _record(run, position), k.variable(position + 1)
-    with k.when(run[Run.STATUS + Status.JUMP] != 0):
-        run[Run.STATUS + Status.JUMP] = 0
-        run[Run.FUEL] -= record[Record.JUMP_COST]
+    with k.when(run[RunWord.STATUS + Status.JUMP] != 0):
+        run[RunWord.STATUS + Status.JUMP] = 0
+        run[RunWord.FUEL] -= record[Record.JUMP_COST]
         result.value = record[Record.JUMP]
     return result.value
 
@@ -161,7 +164,7 @@ def nth_tile(index: Value, count: Value) -> Value:
 
 
 def _do_part(k: Kernel, run: Pointer, position: Value, part: Value, tile: Pointer) -> None:
-    words, record = Pointer.at(run[Run.WORDS], np.int64), _record(run, position)
+    words, record = Pointer.at(run[RunWord.WORDS], np.int64), _record(run, position)
     calls, bases = words + record[Record.CALLS], Pointer.at(tile[Tile.BASES], np.int64)
     units, parts, each = record[Record.UNITS], record[Record.PARTS], record[Record.UNIT_TILES]
     bands, height, width = record[Record.BANDS], record[Record.HEIGHT], record[Record.WIDTH]
@@ -176,5 +179,5 @@ def _do_part(k: Kernel, run: Pointer, position: Value, part: Value, tile: Pointe
         tile[Tile.COLUMN_START] = column
         tile[Tile.COLUMN_STOP] = minimum(column + width, record[Record.COLUMNS])
         for call in k.range(record[Record.CALL_COUNT]):
-            with k.when((run + Run.STATUS + Status.ERROR).atomic_load() == 0):
+            with k.when((run + RunWord.STATUS + Status.ERROR).atomic_load() == 0):
                 k.call(bases[calls[2 * call]], words + calls[2 * call + 1], tile)

@@ -36,8 +36,8 @@ from legato.runtime.codegen import (
     minimum,
     where,
 )
-from legato.runtime.kernels.gemm import Matrix, Result
-from legato.runtime.kernels.microkernel import Left, Panel, Target, multiply_panel, panel_width
+from legato.runtime.kernels.gemm import Destination, Matrix
+from legato.runtime.kernels.microkernel import CornerOfC, Left, Panel, multiply_panel, panel_width
 from legato.runtime.kernels.transpose import copy_block, offsets
 from legato.runtime.sizes import Size
 
@@ -139,7 +139,13 @@ class _Arguments(NamedTuple):
 
 
 def call(
-    a: Matrix, b: Any, header: Header, is_transposed: bool, c: Result, scratch: Any, scale: Size
+    a: Matrix,
+    b: Any,
+    header: Header,
+    is_transposed: bool,
+    c: Destination,
+    scratch: Any,
+    scale: Size,
 ) -> Call:
     """`b` points to the packed array. Tiles are as for `gemm.call`, with one batch and plane."""
     n, depth = (header.depth, header.columns) if is_transposed else (header.columns, header.depth)
@@ -161,8 +167,10 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
     with k.when(rows <= 0):
         k.leave()
 
-    def target(j: Value, adds: Value) -> Target:
-        return Target(args.c + j, args.c_rows + first, adds, Pointer.at(k.constant(0), FLOAT32), j)
+    def target(j: Value, adds: Value) -> CornerOfC:
+        return CornerOfC(
+            args.c + j, args.c_rows + first, adds, Pointer.at(k.constant(0), FLOAT32), j
+        )
 
     if not is_transposed:
         left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)
@@ -250,7 +258,7 @@ def _rows(
 
 
 def _few_rows(
-    k: Kernel, format: Format, height: int, a: Left, b: _Encoded, panel: Value, c: Target,
+    k: Kernel, format: Format, height: int, a: Left, b: _Encoded, panel: Value, c: CornerOfC,
     columns: Value,
 ) -> None:  # fmt: skip
     lanes = cpu.lanes(FLOAT32)

@@ -32,9 +32,9 @@ from legato.runtime.codegen.vector import maximum, minimum, where
 from legato.runtime.kernels import dots
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
+    CornerOfC,
     Left,
     Panel,
-    Target,
     multiply_panel,
     panel_width,
 )
@@ -67,7 +67,7 @@ class Matrix(NamedTuple):
     plane: Size = 0
 
 
-class Packed(NamedTuple):
+class PackedMatrix(NamedTuple):
     """A B of `n` columns, whose matrix `[b, p]` is packed at `data[batches[b] + p * plane]`."""
 
     data: Any
@@ -76,7 +76,7 @@ class Packed(NamedTuple):
     plane: Size = 0
 
 
-class Result(NamedTuple):
+class Destination(NamedTuple):
     """A C, whose element `[b, p, i, j]` is `data[batches[b] + p * plane + rows[i] + j]`."""
 
     data: Any
@@ -128,8 +128,8 @@ class _Arguments(NamedTuple):
 def call(
     dtype: DTypeLike,
     a: Matrix,
-    b: Matrix | Packed,
-    c: Result,
+    b: Matrix | PackedMatrix,
+    c: Destination,
     scratch: Any,
     *,
     planes: Size = 1,
@@ -144,19 +144,19 @@ def call(
     """
     element, dtype = np.dtype(dtype), dots.word(dtype)
     a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), offsets(c.batches).size
-    packed, a_stride = isinstance(b, Packed), _depth_stride(a_rows, a_depth) * dtype.itemsize
+    packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a_rows, a_depth) * dtype.itemsize
 
-    def stack(x: Matrix | Packed | Result) -> _Stack:
+    def stack(x: Matrix | PackedMatrix | Destination) -> _Stack:
         return _Stack(x.data, offsets(x.batches), x.plane)
 
     arguments = _Arguments(
         batches=batches, planes=planes, m=a_rows.size, depth=a_depth.size, scale=scale,
-        n=b.n if isinstance(b, Packed) else offsets(b.columns).size,
+        n=b.n if isinstance(b, PackedMatrix) else offsets(b.columns).size,
         pass_depth=_STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH,
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
         a=stack(a), a_rows=a_rows, a_depth=a_depth, c=stack(c), c_rows=offsets(c.rows),
-        b=stack(b), b_depth=offsets(Nest() if isinstance(b, Packed) else b.rows),
-        b_columns=offsets(Nest() if isinstance(b, Packed) else b.columns),
+        b=stack(b), b_depth=offsets(Nest() if isinstance(b, PackedMatrix) else b.rows),
+        b_columns=offsets(Nest() if isinstance(b, PackedMatrix) else b.columns),
         finish=c.finish, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
     return Call(kernel(gemm, element.name), [arguments])
@@ -311,7 +311,7 @@ def gemm(k: Kernel, element: str) -> None:
             stride = where(packed, minimum(n - j, width), width)
             data = _either(packed, b + (j * depth + d * stride), scratch.data)
             finish = Pointer.at(where(d + deep >= depth, args.finish.address, 0), dtype)
-            target = Target(c + j, args.c_rows + i, along_depth | (d > 0), finish, j)
+            target = CornerOfC(c + j, args.c_rows + i, along_depth | (d > 0), finish, j)
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
             multiply(k, element, left, Panel(data, stride, columns, deep), target, rows, *ahead)
 

@@ -42,7 +42,7 @@ class Panel(NamedTuple):
     depth: Value
 
 
-class Target(NamedTuple):
+class CornerOfC(NamedTuple):
     """`C[i, j]` is `data[rows[i] + j]`. Nothing past the panel's columns is read or written."""
 
     data: Pointer
@@ -66,7 +66,7 @@ def panel_width(dtype: DTypeLike) -> int:
 
 
 def multiply_panel(
-    k: Kernel, element: str, a: Left, b: Panel, c: Target, rows: Value, ahead: Pointer,
+    k: Kernel, element: str, a: Left, b: Panel, c: CornerOfC, rows: Value, ahead: Pointer,
     length: Value,
 ) -> None:  # fmt: skip
     """Multiply `rows` of A by one panel, and prefetch `length` elements from `ahead` meanwhile."""
@@ -89,7 +89,7 @@ def multiply_panel(
 
 
 def _multiply_block(
-    k: Kernel, shape: Block, a: Left, b: Panel, c: Target, ahead: Pointer, pace: Value
+    k: Kernel, shape: Block, a: Left, b: Panel, c: CornerOfC, ahead: Pointer, pace: Value
 ) -> None:
     """The first `height` rows of C, of which each is `vectors` registers wide.
 

@@ -124,8 +124,8 @@ class Winograd(NamedTuple):
     def product_call(self, v: Any, u: Any, m: Any, scale: Size = 1) -> Call:
         v_rows, m_rows = (Nest(((self.squares, step),)) for step in (self.v_stride, self.m_stride))
         a = gemm.Matrix(v, v_rows, Nest(((self.channels, 1),)), plane=_whole_lines(self.channels))
-        b = gemm.Packed(u, self.outputs, plane=self.u_stride)
-        c = gemm.Result(m, m_rows, plane=_whole_lines(self.outputs))
+        b = gemm.PackedMatrix(u, self.outputs, plane=self.u_stride)
+        c = gemm.Destination(m, m_rows, plane=_whole_lines(self.outputs))
         return gemm.call(_FLOAT, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
     def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: Size = 1) -> Call:

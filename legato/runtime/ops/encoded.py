@@ -22,7 +22,7 @@ _WORTH_HALVING = 2**18  # elements: fewer stay in the cache as they are
 
 def packed(work: Worklist, b: Tensor) -> tuple[np.ndarray, bool] | None:
     """An encoded form of a right operand, if it has one, and whether that is transposed."""
-    if weight := encodings.Weight.of(b):
+    if weight := encodings.EncodedWeight.of(b):
         depth_axis = weight.depth_axis
         array = work.shared(encodings.pack, weight.op, weight.attrs, depth_axis, *weight.arrays)
         return array, depth_axis != int(weight.is_transposed)

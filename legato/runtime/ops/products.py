@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from legato.host.memory import require_memory
 from legato.ir import dims
 from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
-from legato.ir.limits import require_memory
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import dots, gemm
 from legato.runtime.ops import words
@@ -131,15 +131,15 @@ def matrix(view: View) -> gemm.Matrix:
     return gemm.Matrix(view.place, offsets(rows), offsets(columns), offsets(batch), view.stride(1))
 
 
-def result(view: View, place: Place) -> gemm.Result:
-    return gemm.Result(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
+def result(view: View, place: Place) -> gemm.Destination:
+    return gemm.Destination(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
 
 
 def _is_packable(b: View) -> bool:
     return b.is_weight and is_fixed(*b.shape[1:])
 
 
-def _packed(work: Worklist, b: View) -> gemm.Packed:
+def _packed(work: Worklist, b: View) -> gemm.PackedMatrix:
     """Matrices that a batch only repeats are packed once."""
     distinct = tuple(factor for factor in b.axes[0] if factor[1] != 0)
     packed = work.shared(_pack, b.buffer.array, b.offset, (distinct, *b.axes[1:]))
@@ -149,7 +149,7 @@ def _packed(work: Worklist, b: View) -> gemm.Packed:
     for count, stride in reversed(b.axes[0]):
         batches.insert(0, (count, 0 if stride == 0 else step))
         step *= 1 if stride == 0 else count
-    return gemm.Packed(View.of(packed).place, b.shape[3], offsets(batches), size)
+    return gemm.PackedMatrix(View.of(packed).place, b.shape[3], offsets(batches), size)
 
 
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
@@ -168,7 +168,7 @@ def work_of(m: Size, depth: Size, n: Size) -> Size:
 
 
 def _task(
-    a: View, b: View, right: gemm.Matrix | gemm.Packed, c: gemm.Result,
+    a: View, b: View, right: gemm.Matrix | gemm.PackedMatrix, c: gemm.Destination,
     along_depth: bool, **fields: Any,
 ) -> Task:  # fmt: skip
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
@@ -245,7 +245,7 @@ def _even_rows(m: Size, most: Size) -> Size:
 
 
 def _add_along_depth(
-    work: Worklist, a: View, b: View, total: gemm.Result, height: Size, sharing: Sharing
+    work: Worklist, a: View, b: View, total: gemm.Destination, height: Size, sharing: Sharing
 ) -> None:
     """Its bands are steps in depth, and each tile adds its share to `total`."""
     n = b.shape[3]

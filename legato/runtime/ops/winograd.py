@@ -9,7 +9,7 @@ from legato.ir.window import Window
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Call
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import gemm, winograd
 from legato.runtime.kernels.winograd import Winograd
 from legato.runtime.planning import formulas
@@ -73,7 +73,7 @@ def _transform(chosen: Winograd, array: np.ndarray, offset: int, strides: Any) -
     u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
     u.fill(0)
     call = chosen.weight_call(array.ctypes.data + offset * array.itemsize, strides, u)
-    Table(
+    StepTable(
         [Step([call], Grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs))]
     ).run()
     return u

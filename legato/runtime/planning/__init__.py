@@ -1,1 +1,1 @@
-"""From nodes to a table of steps: formulas, tasks, their order and their memory."""
+"""From tasks to a table of steps: their formulas, their order and their memory."""

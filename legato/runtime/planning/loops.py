@@ -23,7 +23,7 @@ _TURNED_TILE, _TURNED_WIDTH = 2**15, 512  # the elements and the columns of a tr
 _TURNING_COST = 8  # elementwise operations for each element
 
 
-class Recipe:
+class LoopRecipe:
     """A formula as instructions over numbered operands, with equal parts merged."""
 
     def __init__(self, *formulas: Formula) -> None:
@@ -75,7 +75,7 @@ def merged(loops: Sequence[Level]) -> list[Level]:
 class Loop(NamedTuple):
     """Evaluates a recipe into `target`. The strides of `levels` start with the target's."""
 
-    recipe: Recipe
+    recipe: LoopRecipe
     target: Place
     levels: Sequence[Level]
     combine: str | None = None  # the op that joins each value with what the target holds

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.errors import InputError, about_node
+from legato.host.memory import require_memory
 from legato.ir import Tensor
-from legato.ir.limits import require_memory
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call
 from legato.runtime.codegen.control import leaves
 from legato.runtime.execute.layout import Jump, Step, image
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.planning.arena import Layout
 from legato.runtime.planning.finishing import with_finishes
 from legato.runtime.planning.schedule import PlannedStep, grids, schedule
 from legato.runtime.planning.tasks import Turn
 from legato.runtime.planning.views import Place
-from legato.runtime.planning.worklist import Fault, Worklist
+from legato.runtime.planning.worklist import RunFailure, Worklist
 from legato.runtime.sizes import Guards, Size, is_fixed, typical
 
 
@@ -79,9 +79,9 @@ class Plan:
         self._sizes: list[int] = []
 
     @functools.cached_property
-    def _table(self) -> Table:
+    def _table(self) -> StepTable:
         held = [aligned(x) if isinstance(x, np.ndarray) else x for x in self._image.held]
-        return Table(self._image._replace(held=held))
+        return StepTable(self._image._replace(held=held))
 
     def _place(self, size: Size) -> int:
         return self._places.setdefault(size, len(self._places))
@@ -105,7 +105,7 @@ class Plan:
             timings += map(Timing, self._origins, flops, seconds.tolist())
         return not not_finite
 
-    def _error(self, fault: Fault) -> InputError:
+    def _error(self, fault: RunFailure) -> InputError:
         sizes = [self._sizes[place] for place in fault.sizes]
         return InputError(fault.message.format(*sizes) if sizes else fault.message).at(fault.origin)
 

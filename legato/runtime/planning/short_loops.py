@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from legato.runtime.planning import views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.loops import Loop, Recipe, merged
+from legato.runtime.planning.loops import Loop, LoopRecipe, merged
 from legato.runtime.planning.views import Level, View
 from legato.runtime.sizes import Size, divides, typical
 
@@ -21,7 +21,7 @@ def widened(formula: Formula, add: Callable[[Loop], None]) -> Formula:
     """The same values. `add` receives the loops that make the repeated copies."""
     if len(formula.parts) < 3:
         return formula
-    recipe = Recipe(formula)
+    recipe = LoopRecipe(formula)
     loops = recipe.loops()
     *_, middle, inner = [Level(1, ()), Level(1, ()), *merged(loops)]
     if typical(inner.size) >= SHORT_LOOP or middle.size == 1:
@@ -47,6 +47,6 @@ def _repeated(
     rank = len(operand.shape)
     target, strides = views.laid_out(operand.dtype, rank, kept)
     pairs = [x._replace(strides=(s, x.strides[index])) for x, s in zip(kept, strides)]
-    add(Loop(Recipe(operand), target.place, merged(pairs)))
+    add(Loop(LoopRecipe(operand), target.place, merged(pairs)))
     along = dict(zip(kept, strides))
     return views.through(target.buffer, rank, loops, [along.get(x, 0) for x in loops])

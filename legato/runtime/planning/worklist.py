@@ -13,7 +13,7 @@ from legato.runtime.kernels import transpose
 from legato.runtime.kernels.loop import identity
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.loops import Loop, Recipe, merged, transposition
+from legato.runtime.planning.loops import Loop, LoopRecipe, merged, transposition
 from legato.runtime.planning.short_loops import SHORT_LOOP, widened
 from legato.runtime.planning.tasks import Sharing, Task
 from legato.runtime.planning.views import Buffer, Level, NoView, Place, View
@@ -27,7 +27,7 @@ _MOST_PARTS = 1024
 _FEW_LANES = 8
 
 
-class Fault(NamedTuple):
+class RunFailure(NamedTuple):
     message: str
     origin: str = ""
     sizes: tuple[Size, ...] = ()
@@ -40,7 +40,7 @@ class Worklist:
         self.exact = exact  # whether to avoid algorithms that spread infinity and NaN
         self.tasks: list[Task] = []
         self.copies: dict[object, View] = {}  # that products made of their operands, to use again
-        self.errors = [Fault("")]  # by code
+        self.errors = [RunFailure("")]  # by code
         self.origin = ""
 
     def add(self, task: Task) -> None:
@@ -70,14 +70,14 @@ class Worklist:
 
     def error(self, message: str, *sizes: Size) -> int:
         """The code that a kernel fails with. The sizes go into the message's braces."""
-        self.errors.append(Fault(message, self.origin, sizes))
+        self.errors.append(RunFailure(message, self.origin, sizes))
         return len(self.errors) - 1
 
     def store(self, formula: Formula) -> View:
         """The formula's values in memory, laid out like its largest operand."""
         if formula.op == "Load" and formula.view:
             return formula.view
-        recipe = Recipe(widened(formula, self.add_loop))
+        recipe = LoopRecipe(widened(formula, self.add_loop))
         loops = recipe.loops()
         view, strides = views.laid_out(formula.dtype, len(formula.shape), loops)
         self.add_loop(Loop(recipe, view.place, merged(_with_target(loops, strides))))
@@ -116,7 +116,7 @@ class Worklist:
         if 0 in target.shape:
             return
         formula = self.expand(formula, target.shape)
-        recipe = Recipe(widened(formula, self.add_loop))
+        recipe = LoopRecipe(widened(formula, self.add_loop))
         loops = views.in_memory_order(views.nest([target, *recipe.views]), 0)
         source = 1 + recipe.dominant()
         crosses = (
@@ -173,7 +173,7 @@ class Worklist:
     def reduce(self, op: str, formula: Formula, axes: Sequence[int]) -> Formula:
         """The result keeps the reduced axes, with size 1."""
         dtype = dtypes.accumulator(formula.dtype)
-        recipe = Recipe(widened(formula, self.add_loop).astype(dtype))
+        recipe = LoopRecipe(widened(formula, self.add_loop).astype(dtype))
         loops = recipe.loops()
         kept = [level for level in loops if level.axis not in axes]
         if len(kept) == len(loops):
@@ -193,13 +193,17 @@ class Worklist:
         result = formulas.load(view)
         return (self.reduce(op, result, axes) if in_two_steps else result).astype(formula.dtype)
 
-    def _reduce_in_bands(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
+    def _reduce_in_bands(
+        self, op: str, recipe: LoopRecipe, target: Buffer, loops: list[Level]
+    ) -> None:
         bands = _free_bands(loops)
         overwrites = bands == target.size and all(level.strides[0] != 0 for level in loops[:-1])
         target.fill = None if overwrites else identity(op, target.dtype)
         self.add_loop(Loop(recipe, Place(target), loops, op, overwrites), bands)
 
-    def _reduce_in_parts(self, op: str, recipe: Recipe, target: Buffer, loops: list[Level]) -> None:
+    def _reduce_in_parts(
+        self, op: str, recipe: LoopRecipe, target: Buffer, loops: list[Level]
+    ) -> None:
         """Where the outermost loop is reduced, each part of the step gets a result of its own."""
         count = typical(math.prod(level.size for level in loops) // target.size)
         one_by_one = count if loops[-1].strides[0] != 0 else count // typical(loops[-1].size)
@@ -224,7 +228,7 @@ class Worklist:
         """Update `target`, which has a single stride along every axis, in place."""
         index = self.expand(index, updates.shape)
         place = Formula("Place", dtypes.INT64, (index,), parameters=picking(target, axis, code))
-        recipe = Recipe(updates, place)
+        recipe = LoopRecipe(updates, place)
         reached = across(target, axis, updates.shape)
         loops = views.in_memory_order(views.nest([reached, *recipe.views]), 1 + recipe.dominant())
         loops = merged(loops)
@@ -244,7 +248,7 @@ def across(view: View, axis: int, shape: Sequence[Size]) -> View:
 
 def axis_order(formula: Formula) -> list[int]:
     """The formula's axes, outermost in memory first."""
-    order = list(dict.fromkeys(level.axis for level in Recipe(formula).loops()))
+    order = list(dict.fromkeys(level.axis for level in LoopRecipe(formula).loops()))
     for axis in range(len(formula.shape)):
         if axis not in order:  # it has size 1
             order.insert(order.index(axis - 1) + 1 if axis else 0, axis)

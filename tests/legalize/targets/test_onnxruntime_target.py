@@ -11,7 +11,7 @@ import pytest
 
 import legato
 from legato.ir import dtypes
-from legato.legalize.signatures import formal_at, signature
+from legato.ir.signatures import formal_at, signature
 from legato.legalize.targets import onnxruntime_kernels
 from legato.table import ROWS
 from scripts import onnxruntime_table

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import legato
-from legato.legalize import registry
+from legato.lowerings import registry
 from tests import oracles
 from tests.textual import assert_alike, noise, op_types, opset_of, parsed
 

@@ -7,7 +7,7 @@ import pytest
 
 from legato.runtime.codegen import Call, cpu, fma, kernel, libm, maximum, minimum, where
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float32", "float64"]
@@ -16,7 +16,7 @@ SIZE = 37
 
 
 def run(write, *args):
-    return Table([Step([Call(kernel(write), args)], Grid(1, 1, 1, 1))]).run()
+    return StepTable([Step([Call(kernel(write), args)], Grid(1, 1, 1, 1))]).run()
 
 
 def sample(dtype, seed):

@@ -11,7 +11,7 @@ import pytest
 
 from legato.runtime.codegen import Address, Call, kernel
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.execute.threads import use_numba_from_now
 
 SIZE = 1000
@@ -42,7 +42,7 @@ def chain():
     for i, rows in enumerate([7, SIZE, SIZE, SIZE, 100, 1, SIZE, 333] * 5):
         args = [Address(1 + i % 2), Address(2 - i % 2), SIZE]
         steps.append(Step([Call(kernel(reverse_and_count), args)], Grid(SIZE, 1, rows, 1)))
-    return Table(steps)
+    return StepTable(steps)
 
 
 def check_chain(threads, timed=False):
@@ -78,14 +78,16 @@ def test_a_timed_run_has_a_time_for_each_step():
 
 
 def test_empty_tables_and_steps():
-    assert Table([]).run(threads=2).error == 0
-    assert Table([Step([Call(kernel(report), [1])], Grid(0, 1, 1, 1))]).run(threads=2).error == 0
+    assert StepTable([]).run(threads=2).error == 0
+    assert (
+        StepTable([Step([Call(kernel(report), [1])], Grid(0, 1, 1, 1))]).run(threads=2).error == 0
+    )
 
 
 def test_a_part_has_its_own_address():
     totals = np.zeros(3, np.int64)
     call = Call(kernel(sum_rows), [Address(0, totals.ctypes.data, per_part=8)])
-    Table([Step([call], Grid(10, 1, 2, 1, parts=3))]).run(threads=2)
+    StepTable([Step([call], Grid(10, 1, 2, 1, parts=3))]).run(threads=2)
     assert totals.tolist() == [1, 14, 30]
 
 
@@ -93,9 +95,9 @@ def test_a_part_has_its_own_address():
 def test_only_a_failure_skips_later_steps(code):
     total, tiles = np.zeros(1, np.int64), Grid(4, 1, 1, 1)
     first = Step([Call(kernel(report), [code])], tiles)
-    outcome = Table([first, Step([Call(kernel(sum_rows), [total])], tiles._replace(parts=1))]).run(
-        threads=2
-    )
+    outcome = StepTable(
+        [first, Step([Call(kernel(sum_rows), [total])], tiles._replace(parts=1))]
+    ).run(threads=2)
     assert (outcome.error, outcome.not_finite, total[0]) == (code, True, 0 if code else 6)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from legato.runtime.codegen import Address, cpu, kernel
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import gemm
 
 THREADS = 2
@@ -42,14 +42,16 @@ def operand(x, layout):
     if layout != "packed":
         return lay_out(x, layout)
     data = gemm.pack(x)
-    return gemm.Packed(data, x.shape[-1], np.arange(len(x)) * data[0].size, data.shape[-1])
+    return gemm.PackedMatrix(data, x.shape[-1], np.arange(len(x)) * data[0].size, data.shape[-1])
 
 
 def check(m, k, n, layouts, dtype="float32", along_depth=False, tile_rows=None, scale=1):
     batches, planes = 3, 2
     a, b = sample((batches, planes, m, k), dtype, 0), sample((batches, planes, k, n), dtype, 1)
     c = np.full((batches, planes, m + 1, n + 1), UNTOUCHED, dtype)
-    result = gemm.Result(c, np.arange(m) * (n + 1), np.arange(batches) * c[0].size, c[0, 0].size)
+    result = gemm.Destination(
+        c, np.arange(m) * (n + 1), np.arange(batches) * c[0].size, c[0, 0].size
+    )
     scratch = np.empty((THREADS, gemm.scratch_bytes(dtype)), np.uint8)
     call = gemm.call(
         dtype,
@@ -64,7 +66,7 @@ def check(m, k, n, layouts, dtype="float32", along_depth=False, tile_rows=None, 
     rows, columns = gemm.blocking(batches, m, n, k, layouts[1] == "packed", THREADS, dtype)
     tiles = Grid(batches * (k if along_depth else m), n + 9, tile_rows or rows, columns)
     step = Step([call], tiles._replace(parts=1) if along_depth else tiles)
-    Table([step]).run([0, scratch.ctypes.data], THREADS)
+    StepTable([step]).run([0, scratch.ctypes.data], THREADS)
 
     expected = np.einsum("...ik,...kj", a.astype(np.float64), b) + UNTOUCHED * along_depth
     tolerance = 1e-5 if dtype == "float32" else 1e-13

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import transpose
 
 VIEWS = {
@@ -27,5 +27,5 @@ def test_copies(shape, view, dtype):
     target = np.zeros_like(expected, order="C")
     tables = picks[:, 0], picks[0] - picks[0, 0]
     call = transpose.call(source.itemsize, target, np.arange(rows) * (columns + 1), source, *tables)
-    Table([Step([call], Grid(rows, columns, 100, 40))]).run(threads=2)
+    StepTable([Step([call], Grid(rows, columns, 100, 40))]).run(threads=2)
     np.testing.assert_array_equal(target, expected)

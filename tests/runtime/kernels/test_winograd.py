@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from legato.runtime.codegen import Address
 from legato.runtime.execute.layout import Grid, Step
-from legato.runtime.execute.table import Table
+from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import gemm, winograd
 
 THREADS = 2
@@ -48,7 +48,7 @@ def convolve(side, x, w, pads):
         Step([plan.weight_call(w, strides(w), u)], weights),
         Step(calls, Grid(plan.squares, plan.outputs, squares, columns)),
     ]
-    outcome = Table(steps).run(threads=THREADS)
+    outcome = StepTable(steps).run(threads=THREADS)
     assert not (y[:, -1].any() or y[:, :, -1].any() or y[..., -1].any())
     return y[:, :-1, :-1, :-1], outcome.not_finite
 

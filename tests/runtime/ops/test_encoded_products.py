@@ -7,8 +7,8 @@ import pytest
 
 import legato
 from legato.autodiff.options import StepOptions
-from legato.autodiff.step import Step
-from legato.legalize.rules.gguf import FORMATS
+from legato.autodiff.step import StepGraph
+from legato.lowerings.rules.gguf import FORMATS
 from tests import oracles
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
@@ -25,7 +25,7 @@ def check(model, weights, element, gradient=True):
         oracles.assert_close(forward.run(x=x), [np.float32(x.astype(float) @ weights)])
     assert forward.products == {f"product with {element}"}
     if gradient:
-        step = Step(legato.load(model).module, StepOptions(wrt=["x"]))
+        step = StepGraph(legato.load(model).module, StepOptions(wrt=["x"]))
         backward, dy = Watched(legato.Model(step.whole())), noise(9, n)
         dx = backward.run(x=noise(9, depth), y_grad=dy)[1]
         oracles.assert_close([dx], [np.float32(dy.astype(float) @ weights.T)])

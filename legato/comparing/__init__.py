@@ -1,0 +1,1 @@
+"""The comparer, the oracle and the bisection, for all that check their own work."""

@@ -1,0 +1,1 @@
+"""`--free`: making a fixed axis symbolic."""

@@ -1,0 +1,1 @@
+"""`--fuse`: fewer and larger nodes."""

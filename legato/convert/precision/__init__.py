@@ -1,0 +1,1 @@
+"""`--dtype`: another floating-point type."""

@@ -1,0 +1,211 @@
+"""Which nodes half precision would spoil, as far as a graph's structure tells."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from legato.ir import Graph, Node, Tensor, dtypes, primitives, traits
+from legato.ir.dtypes import FLOAT16
+from legato.ir.signatures import named_dtype
+
+Reasons = dict[Node, str]
+
+_SUMS = frozenset(
+    """CumProd CumSum GlobalAveragePool GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
+)
+# Norms, losses, and ops whose operands are coordinates or scales.
+_DELICATE = frozenset(
+    """DFT DequantizeLinear Det DynamicQuantizeLinear GroupNormalization InstanceNormalization LRN
+    LayerNormalization LpNormalization MeanVarianceNormalization NegativeLogLikelihoodLoss
+    QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RoiAlign STFT
+    SoftmaxCrossEntropyLoss""".split()  # noqa: SIM905
+)
+# What a sum's terms go through in an exported norm or softmax.
+_GROWING = frozenset({"Abs", "Exp", "Mul", "Pow"})
+# Beside the elementwise primitives, the ops whose results are as large as their operands.
+_PASSING = traits.MOVES | {"Abs", "Ceil", "Clip", "Reciprocal", "ReduceMax", "ReduceMin", "Sum"}
+_LAYERS = traits.PRODUCTS | traits.RECURRENT | {"Attention", "Einsum"}
+_SHALLOW = 4  # a product no deeper than this is geometry, or positions times frequencies
+_ANGLE = "it computes an angle for Sin, Cos or Tan"
+_BOXES = "it leads into NonMaxSuppression"
+_INDEX = "it computes an index, a size or a coordinate"
+# By op, the inputs that must be exact, and why.
+_EXACT: dict[str, tuple[slice, str]] = {
+    **dict.fromkeys(("Sin", "Cos", "Tan"), (slice(1), _ANGLE)),
+    "NonMaxSuppression": (slice(None), _BOXES),
+    **dict.fromkeys((*traits.ROUNDINGS, "Mod", "Range"), (slice(None), _INDEX)),
+    **dict.fromkeys(("Resize", "Upsample"), (slice(1, None), _INDEX)),
+    **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool"), (slice(1, 2), _INDEX)),
+    "OneHot": (slice(2), _INDEX),
+}
+_TAKE_HALVES_OF_DATA = traits.RESIZES  # their coordinates have a type of their own
+
+
+def needing_float32(graph: Graph) -> Reasons:
+    nodes = list(_inner_first(graph))
+    reasons = _spectra(nodes) | _wide_ranges(nodes) | _leading_to_exact_inputs(nodes)
+    for node in nodes:
+        if any(x.known_dtype is None for x in (*node.reads(), *node.results())):
+            reasons[node] = "it meets a sequence, or a tensor whose type is not known"
+    return reasons
+
+
+def _wide_ranges(nodes: list[Node]) -> Reasons:
+    """A sum, a count or an epsilon needs the range until it meets ordinary data.
+
+    The division that ends a norm is such a place. A mask's huge value stays huge whatever it is
+    combined with, until a softmax.
+    """
+    wide: Reasons = {}
+    large: set[Tensor] = set()
+    huge: set[Tensor] = set()
+    for node in nodes:
+        floats = [x for x in node.inputs if x is not None and x.is_float]
+        data = [x for x in floats if x.value is None]
+        extremes = [x.value for x in floats if x.value is not None and _is_extreme(x.value)]
+        if node.op == "ConstantOfShape" and _is_extreme(node.attrs.get("value", np.zeros(1))):
+            extremes.append(node.attrs["value"])
+        ends = {output.tensor for body in node.subgraphs() for output in body.outputs}
+        is_huge = not huge.isdisjoint([*floats, *ends]) or any(map(_is_huge, extremes))
+        takes_large = _passes(node) and not large.isdisjoint(floats)
+        makes_large = node.op in _SUMS or _counts(node)
+        if is_huge or extremes:
+            wide[node] = "it meets a constant that float16 cannot hold"
+        elif makes_large or takes_large:
+            wide[node] = "it holds a sum or a count"
+        elif node.op in _DELICATE:
+            wide[node] = "it is a norm, a loss, a transform or a quantization"
+        if makes_large or (takes_large and large.issuperset(data)) or (extremes and _passes(node)):
+            large.update(node.results())
+        if is_huge and (ends or _passes(node)) and node.op not in ("Clip", "Max", "Min"):
+            huge.update(node.results())
+        term = node.inputs[0].node if node.op in _SUMS else None
+        while term is not None and term.op in _GROWING:
+            wide[term] = "it holds a sum or a count"
+            term = term.inputs[0].node
+    return wide
+
+
+def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
+    """Back to the nearest learned layer. A first layer that makes angles is taken too."""
+    deep: set[Tensor] = set()
+    for node in nodes:
+        if _is_layer(node) or not deep.isdisjoint(node.reads()):
+            deep.update(y for y in node.results() if y.is_float)
+    starts: dict[str, list[Tensor]] = defaultdict(list)
+    found: Reasons = {}
+    for node in nodes:
+        is_index = node.op in traits.CASTS and node.output.known_dtype in dtypes.INTEGERS
+        where, reason = (slice(1), _INDEX) if is_index else _EXACT.get(node.op, (slice(0), ""))
+        if node.op == "Sub" and any(x.node and x.node.op in traits.ROUNDINGS for x in node.inputs):
+            where, reason = slice(None), _INDEX  # the fraction between two indices
+        if exact := [x for x in node.inputs[where] if x is not None and x.is_float]:
+            starts[reason] += exact
+            found |= {} if node.op in _TAKE_HALVES_OF_DATA else {node: reason}
+
+    def is_first(node: Node) -> bool:
+        return not _is_layer(node) or deep.isdisjoint(node.reads())
+
+    for reason, tensors in starts.items():
+        passes = is_first if reason == _ANGLE else lambda node: not _is_layer(node)
+        found = dict.fromkeys(_behind(nodes, tensors, passes), reason) | found
+    return found
+
+
+def _spectra(nodes: list[Node]) -> Reasons:
+    """Squares have twice the range of their operands, until a logarithm or a root ends that."""
+    powers: set[Node] = set()
+    for node in nodes:
+        data = [x for x in node.inputs if x is not None and x.is_float and x.value is None]
+        is_linear = _passes(node) or node.op in _SUMS or node.op == "MatMul"
+        goes_on = (
+            is_linear and node.op not in ("Log", "Sqrt") and all(x.node in powers for x in data)
+        )
+        if _is_square(node) or (data and goes_on):
+            powers.add(node)
+    ends = [node for node in nodes if node.op in ("Log", "Sqrt") and node.inputs[0].node in powers]
+    squares = _behind(nodes, [node.inputs[0] for node in ends], powers.__contains__)
+    return dict.fromkeys([*squares, *ends], "it holds squares, as of a power spectrum")
+
+
+def _behind(nodes: list[Node], tensors: list[Tensor], passes: Callable[[Node], bool]) -> list[Node]:
+    """The nodes that floats pass on their way to some tensors, into and out of subgraphs too."""
+    links = _links(nodes)
+    seen, waiting, found = set(tensors), list(tensors), dict[Node, None]()
+    while waiting:
+        x = waiting.pop()
+        sources = links.get(x, [])
+        if x.node is not None and not x.node.subgraphs() and passes(x.node):
+            found[x.node], sources = None, x.node.reads()
+        waiting += (new := {each for each in sources if each.is_float} - seen)
+        seen |= new
+    return list(found)
+
+
+def _links(nodes: list[Node]) -> dict[Tensor, list[Tensor]]:
+    """Where the results of If and Loop, and the inputs of a body, get their values."""
+    links: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in nodes:
+        skipped = int(node.op == "Loop")  # its condition
+        for body in node.subgraphs():
+            results = [y.tensor for y in body.outputs[skipped:]]
+            pairs = [*zip(node.outputs, results), *zip(body.inputs, node.inputs)]
+            for target, source in [*pairs, *zip(body.inputs[2 * skipped :], results)]:
+                links[target] += [] if source is None else [source]
+    return links
+
+
+def _inner_first(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        for body in node.subgraphs():
+            yield from _inner_first(body)
+        yield node
+
+
+def _is_layer(node: Node) -> bool:
+    if node.op in traits.MATRIX_PRODUCTS and (shape := node.inputs[0].known_shape):
+        depth = shape[0 if node.attrs.get("transA") else -1]
+        return not isinstance(depth, int) or depth > _SHALLOW
+    if node.op == "Einsum":
+        terms, _, result = node.attrs["equation"].partition("->")
+        return any(letter.isalpha() and letter not in result for letter in terms)
+    return node.op in _LAYERS or bool(node.domain)
+
+
+def _is_square(node: Node) -> bool:
+    if node.op == "Pow":
+        exponent = node.inputs[1].value
+        return exponent is not None and bool((exponent == 2).all())
+    return node.op == "ReduceSumSquare" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
+
+
+def _passes(node: Node) -> bool:
+    if node.op == "MatMul":  # an outer product, as of positions and frequencies
+        return (node.inputs[0].known_shape or ())[-1:] == (1,)
+    record = primitives.PRIMITIVES.get(node.op)
+    return node.op in (*_PASSING, "ConstantOfShape") or bool(record and record.is_elementwise)
+
+
+def _counts(node: Node) -> bool:
+    """Whether it makes floats of sizes, positions or integer sums, which halves cannot hold."""
+    if node.op == "Cast" and named_dtype(node) in dtypes.FLOATS:
+        return node.inputs[0].known_dtype in (dtypes.INT32, dtypes.INT64)
+    return node.op == "Range" and node.inputs[0].is_float
+
+
+def _is_huge(array: np.ndarray) -> bool:
+    """Whether a finite element is beyond float16. In bfloat16, float32's largest overflows too."""
+    largest = float(np.finfo(FLOAT16).max)
+    if not array.size or (-largest <= float(array.min()) and float(array.max()) <= largest):
+        return False
+    return bool((np.isfinite(array) & (np.abs(array.astype(np.float64)) > largest)).any())
+
+
+def _is_extreme(array: np.ndarray) -> bool:
+    """Whether it is huge, or is an epsilon that float16 would round away."""
+    if array.dtype not in dtypes.FLOATS:
+        return False
+    is_tiny = array.size == 1 and 0 < abs(array.item()) < float(np.finfo(FLOAT16).smallest_normal)
+    return bool(is_tiny) or _is_huge(array)

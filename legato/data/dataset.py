@@ -1,0 +1,178 @@
+"""What every kind of data has in common: numbered samples, their labels, and batches of them."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from legato.autodiff.losses import IGNORED
+from legato.data.tokens import Tokens
+from legato.errors import InputError
+from legato.frontends.arrays import Arrays
+from legato.ir import Dim, Tensor, dims
+from legato.ir.feeds import require_castable, shape_fits
+from legato.training.typed import Typed
+
+LABELS = "labels"
+_CHUNK = 1 << 18  # elements that are looked at together
+
+Order = Callable[[np.ndarray], np.ndarray]  # from places in an epoch to samples
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the data is to feed, and how it is to be read."""
+
+    model: Typed
+    inputs: list[Tensor]  # those that the loss needs
+    path: Path | None = None  # of the model
+    columns: Mapping[str, str] = field(default_factory=dict)
+    tokenizer: Path | None = None
+    max_length: int | None = None
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as the model was trained
+    classes: list[str] | None = None
+    head: str | None = None
+    in_pairs: bool = False  # whether each sample is a text and its positive
+    has_labels: bool = True  # whether the loss may read a column of labels
+
+
+class Batch(NamedTuple):
+    feeds: Arrays
+    labels: Arrays
+    tokens: Tokens | None = None
+
+
+class Picked(NamedTuple):
+    """A batch that has not been read yet."""
+
+    data: "Dataset"
+    samples: np.ndarray
+
+
+class Dataset:
+    """A subclass sets `count` and `labels`, and gives `_read`."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.inputs, self.count = reading.inputs, 0
+        self.labels: Arrays = {}  # all that there are, by name
+        self.classes: list[str] | None = None  # their names, if the labels were names
+        self.notes: list[str] = []  # the choices that were made for the user
+        self.preprocessing: dict[str, Any] = {}  # to be stored in the model
+        self.has_tokens = False
+        self.is_bound = False  # whether its labels have been checked against the loss
+        self.longest: int | None = None  # of a text, in tokens
+        leading = [x.shape[0] for x in self.inputs if x.known_shape]
+        self.fixed_batch = int(leading[0]) if leading and dims.is_static(leading) else None
+        self._expected: dict[str, Tensor] = {}
+        self._sizes: dict[Dim, tuple[str, int]] = {}
+
+    def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, Tokens | None]:
+        raise NotImplementedError
+
+    def _identity(self) -> str:
+        """What tells it from other data, beside some of its samples."""
+        raise NotImplementedError
+
+    def place(self, sample: int) -> str:
+        """Where the user finds a sample."""
+        return f"sample {sample}"
+
+    def size_of(self, dim: Dim) -> int | None:
+        """A size of the model's, if it is fixed or the arrays settle it."""
+        return dim if isinstance(dim, int) else self._sizes.get(dim, ("", None))[1]
+
+    def require_labels(self, name: str) -> np.ndarray:
+        if name not in self.labels:
+            raise InputError(f"it has no '{name}'")
+        return self.labels[name]
+
+    @property
+    def first(self) -> "Dataset":
+        return self
+
+    def pieces(self) -> Iterator["Dataset"]:
+        yield self
+
+    def batch_count(self, size: int) -> int:
+        return -(-self.count // size)
+
+    def batches(self, size: int, order: Order | None = None, skip: int = 0) -> Iterator[Picked]:
+        """With an order, a last batch of a fixed size is filled from the epoch's start."""
+        for start in range(skip * size, self.count, size):
+            is_filled = order is not None and self.fixed_batch is not None
+            end = start + size if is_filled else min(start + size, self.count)
+            places = np.arange(start, end) % self.count
+            yield Picked(self, places if order is None else order(places))
+
+    def expect(self, name: str, labels: Tensor, are_tokens: bool) -> None:
+        """Have batches bring these labels. If `are_tokens`, they may be the text itself."""
+        if not (are_tokens and self.has_tokens and name not in self.labels):
+            array = self.require_labels(name)
+            require_castable(name, array, labels)
+            if labels.known_shape and array.ndim in (1, 2) and _one_each(array.shape, labels.shape):
+                array = array.reshape(-1, *map(int, labels.shape[1:]))  # (N,) for (N, 1), or back
+            self._require_fit(name, array, labels)
+            if len(array) != self.count:
+                first = self.inputs[0].name
+                raise InputError(
+                    f"'{name}' has {len(array)} samples, but '{first}' has {self.count}"
+                )
+            self.labels[name] = array
+        self._expected[name] = labels
+
+    def _require_fit(self, name: str, array: np.ndarray, x: Tensor) -> None:
+        shape = x.known_shape if x.known_shape is not None else array.shape
+        if not shape or not array.ndim or not shape_fits(array.shape[1:], shape[1:]):
+            wanted = dims.show(("samples", *shape[1:]) if shape else ())  # type: ignore[arg-type]
+            raise InputError(f"'{name}' has the shape {dims.show(array.shape)}, not {wanted}")
+        for dim, size in zip(shape[1:], array.shape[1:]):
+            other, known = self._sizes.setdefault(dim, (name, size))
+            if known != size:
+                raise InputError(
+                    f"the size '{dim}' is {size} in '{name}', but {known} in '{other}'"
+                )
+
+    def batch(self, samples: np.ndarray, among: np.ndarray | None = None) -> Batch:
+        """Texts are padded to the longest of `among`, the batch of which this is a rank's shard.
+
+        A model whose batch size is fixed gets a short batch filled up with repeats.
+        """
+        if self.fixed_batch is not None:
+            samples = np.resize(samples, self.fixed_batch)
+        feeds, tokens = self._read(samples, samples if among is None else among)
+        labels = {}
+        for name, x in self._expected.items():
+            if name in self.labels or tokens is None:
+                labels[name] = np.ascontiguousarray(self.labels[name][samples], x.dtype)
+            else:
+                labels[name] = np.where(tokens.mask, tokens.ids.astype(x.dtype), IGNORED)
+        return Batch(feeds, labels, tokens)
+
+    def fingerprint(self) -> str:
+        """Of no more than 64 samples, since the whole may take long to read."""
+        digest = hashlib.sha256(self._identity().encode(errors="backslashreplace"))
+        for sample in np.linspace(0, self.count - 1, min(self.count, 64)).astype(np.int64):
+            feeds, labels, _ = self.batch(sample[None])
+            for array in (*feeds.values(), *labels.values()):
+                digest.update(array.tobytes())
+        return digest.hexdigest()
+
+
+def _one_each(*shapes: Sequence[Dim]) -> bool:
+    return all(tuple(shape[1:]) in ((), (1,)) for shape in shapes)
+
+
+def chunks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Runs of samples, each with the number of its first."""
+    rows = max(1, _CHUNK // max(1, array[:1].size))
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
+
+
+def only_input(inputs: Sequence[Tensor], what: str) -> Tensor:
+    if len(inputs) != 1:
+        names = ", ".join(f"'{x.name}'" for x in inputs)
+        raise InputError(f"{what} can feed one input, and the model needs {names}; use an .npz")
+    return inputs[0]

@@ -1,0 +1,68 @@
+"""Which kind of data `--data` is."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from legato.data import tables
+from legato.data.arrays import ArrayData
+from legato.data.dataset import Dataset, Reading
+from legato.data.images import Images
+from legato.data.rows import Features
+from legato.data.streams import Stream
+from legato.data.texts import Texts
+from legato.data.tokens import TokenInputs
+from legato.errors import InputError, LegatoError
+from legato.frontends.arrays import is_collection, read_arrays
+from legato.messages import require_choice
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+Data = Dataset | Stream
+
+_KINDS = "an .npz, a .csv, .tsv or .jsonl table, a .txt file, nor a folder of .npy files or images"
+
+
+def open_data(source: Source, reading: Reading) -> Data:
+    tokens = TokenInputs(reading.model.graph, reading.model.fed_inputs())
+    if isinstance(source, Mapping):
+        return ArrayData(source, reading, tokens)
+    if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, Iterable):
+            kind = type(source).__name__
+            raise InputError(f"it must be a path, a dict of arrays or batches, not a {kind}")
+        return Stream(source, reading, tokens)
+    path = Path(source)
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix in tables.SUFFIXES:
+        table = tables.Table(path, reading.columns)
+        is_text = tokens.ids is not None and tokens.table_size(tokens.ids) is not None
+        if is_text or "text" in table.roles or reading.in_pairs:
+            return Texts(table, reading, tokens)
+        return Features(table, reading)
+    if suffix == ".txt":
+        return Texts(path, reading, tokens)
+    if not is_collection(path) or suffix in (".xlsx", ".ods"):
+        raise InputError(f"it is neither {_KINDS}")
+    if arrays := read_arrays(path):
+        return ArrayData(arrays, reading, tokens)
+    return Images(path, reading) if path.is_dir() else ArrayData({}, reading, tokens)
+
+
+def title(source: Source | None, otherwise: str) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
+
+
+def column_roles(given: str | Iterable[str] | Mapping[str, str] | None) -> dict[str, str]:
+    """`--columns`: the name of the column for each role."""
+    if isinstance(given, Mapping):
+        given = {str(role): str(name) for role, name in given.items()}
+    else:
+        texts = [given] if isinstance(given, str) else given or ()
+        pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
+        if bad := [role for role, _, name in pairs if not name.strip()]:
+            raise LegatoError(f"--columns takes ROLE=NAME, as in text=body, not '{bad[0]}'")
+        given = {role.strip(): name for role, _, name in pairs}
+    for role in given:
+        require_choice("--columns role", role, tables.ROLES)
+    return given

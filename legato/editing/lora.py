@@ -1,0 +1,117 @@
+"""Low-rank updates of linear layers (Hu et al., 2021): `x @ W + x @ A @ B * alpha / rank`."""
+
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from legato.editing.layers import Layer
+from legato.editing.weights import fresh_name, with_initializers, with_weights
+from legato.frontends.arrays import Arrays
+from legato.ir import Graph, Module, Node, Tensor
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Of one weight, which several layers may share."""
+
+    layers: list[Layer]
+    a: Tensor  # (depth, rank)
+    b: Tensor  # (rank, width)
+    scale: float
+
+
+def make_adapters(
+    module: Module, chosen: list[list[Layer]], rank: int, alpha: float, seed: int
+) -> list[Adapter]:
+    """A starts as PyTorch's linear layers do, and B at zero, so the model starts as it is."""
+    taken, adapters = set(module.graph.by_name()), []
+    for layers in chosen:
+        layer, stem = layers[0], f"{layers[0].weight.name}.lora"
+        random = np.random.default_rng([seed % 2**64, zlib.crc32(stem.encode())])
+        a = random.uniform(-1, 1, (layer.depth, rank)) / np.sqrt(layer.depth)
+        matrices = {"A": a, "B": np.zeros((rank, layer.width))}
+        first, second = (
+            Tensor.holding(matrix.astype(layer.dtype), fresh_name(f"{stem}_{role}", taken))
+            for role, matrix in matrices.items()
+        )
+        adapters.append(Adapter(layers, first, second, alpha / rank))
+    return adapters
+
+
+def with_branches(module: Module, adapters: list[Adapter]) -> Module:
+    if not adapters:
+        return module
+    grown: dict[Node, list[Node]] = {}
+    stored = [x for adapter in adapters for x in (adapter.a, adapter.b)]
+    for adapter in adapters:
+        for layer in adapter.layers:
+            branch = _Branch(layer, adapter)
+            grown[layer.last] = branch.nodes
+            stored += branch.constants
+    return with_initializers(replace(module, graph=_replaced(module.graph, grown)), stored)
+
+
+def with_updates(module: Module, adapters: list[Adapter], state: Arrays) -> Module:
+    """The updates of float weights are merged, and those of quantized ones stay side branches."""
+    branches = [adapter for adapter in adapters if adapter.layers[0].is_quantized]
+    weights = dict(state)
+    for adapter in adapters:
+        layer = adapter.layers[0]
+        if not layer.is_quantized:
+            a, b = (state[str(x.name)] for x in (adapter.a, adapter.b))
+            merged = b.T @ (a.T * adapter.scale) if layer.is_transposed else a * adapter.scale @ b
+            merged += np.asarray(layer.weight.stored)
+            weights[str(layer.weight.name)] = merged
+    return with_weights(with_branches(module, branches), weights)
+
+
+class _Branch:
+    """The nodes that take the place of a layer's last. Every opset spells them alike."""
+
+    def __init__(self, layer: Layer, adapter: Adapter) -> None:
+        self.layer = layer
+        self.nodes: list[Node] = []
+        self.constants: list[Tensor] = []
+        last = layer.last
+        if layer.is_fused:
+            update = self._op("MatMul", self._scaled(adapter.a, adapter.scale), adapter.b)
+            update = self._op("Transpose", update) if layer.is_transposed else update
+            inputs = (last.inputs[0], self._op("Add", last.inputs[1], update), *last.inputs[2:])
+            self.nodes.append(replace(last, inputs=inputs))
+            return
+        plain = Tensor()
+        self.nodes.append(replace(last, outputs=(plain,)))
+        plain.node = self.nodes[0]
+        narrow = self._op("MatMul", self._real(layer.x, layer.x_encoding), adapter.a)
+        update = self._op("MatMul", self._scaled(narrow, adapter.scale * layer.gain), adapter.b)
+        y = self._op("Add", self._real(plain, layer.y_encoding), update)
+        if layer.y_encoding:
+            self._op("QuantizeLinear", y, *layer.y_encoding)
+        self.nodes[-1].outputs = last.outputs
+
+    def _op(self, op: str, *inputs: Tensor) -> Tensor:
+        source = self.layer.node
+        name = f"{source.name or source.origin}/lora/{op}_{len(self.nodes)}"
+        node = Node(op, inputs, {}, (Tensor(),), source.opset, name, name)
+        node.output.node = node
+        self.nodes.append(node)
+        return node.output
+
+    def _real(self, x: Tensor, encoding: tuple[Tensor, ...]) -> Tensor:
+        return self._op("DequantizeLinear", x, *encoding) if encoding else x
+
+    def _scaled(self, x: Tensor, factor: float) -> Tensor:
+        if factor == 1:
+            return x
+        self.constants.append(Tensor.holding(np.array(factor, self.layer.dtype)))
+        return self._op("Mul", x, self.constants[-1])
+
+
+def _replaced(graph: Graph, grown: dict[Node, list[Node]]) -> Graph:
+    def within(node: Node) -> Node:
+        bodies = {k: _replaced(v, grown) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        return replace(node, attrs=node.attrs | bodies) if bodies else node
+
+    nodes = [new for node in graph.nodes for new in grown.get(node) or [within(node)]]
+    return replace(graph, nodes=nodes)

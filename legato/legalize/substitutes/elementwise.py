@@ -1,0 +1,204 @@
+"""Elementwise primitives in terms of other ops, for a target that lacks them."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from legato.ir import Builder, Tensor, dtypes, shapes
+from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.registry import in_float32
+
+_LARGEST_EXPONENT = 64
+
+substitute("Neg")(lambda g, x: x * -1)
+substitute("Neg")(lambda g, x: 0 - x)
+substitute("Sub")(lambda g, a, b: a + -b)
+substitute("Add")(lambda g, a, b: a - -b)
+substitute("Div")(lambda g, a, b: a * g.op("Reciprocal", b) if a.is_float else None)
+substitute("Div")(lambda g, a, b: a * b**-1 if a.is_float else None)
+substitute("Sqrt")(lambda g, x: x**0.5)
+substitute("Cos")(in_float32(lambda g, x: 1 - 2 * g.sin(x / 2) * g.sin(x / 2)))
+substitute("Floor")(lambda g, x: -g.op("Ceil", -x))
+substitute("Less")(lambda g, a, b: g.op("Greater", b, a))
+substitute("Equal")(lambda g, a, b: (a <= b) & (a >= b) if a.dtype != dtypes.BOOL else None)
+substitute("Not")(lambda g, x: g.equal(x, False))
+substitute("Not")(lambda g, x: (1 - x.astype(dtypes.FLOAT32)).astype(dtypes.BOOL))
+substitute("And")(lambda g, a, b: ~(~a | ~b))
+substitute("And")(lambda g, a, b: (a.astype(np.float32) * b.astype(np.float32)).astype(bool))
+substitute("BitCast")(lambda g, x, to: g.op("Cast", x, to=to) if x.dtype == dtypes.BOOL else None)
+substitute("Sigmoid")(in_float32(lambda g, x: 1 / (1 + g.exp(-x))))
+substitute("Sigmoid")(in_float32(lambda g, x: 0.5 * g.tanh(0.5 * x) + 0.5))
+substitute("Exp")(lambda g, x: g.const(math.e, x.dtype) ** x)
+substitute("ReduceMax")(
+    lambda g, x, *axes, **attrs: -g.op("ReduceMin", -x, *axes, **attrs) if x.is_float else None
+)
+
+
+def _is_fixed(x: Tensor) -> bool:
+    """Exporters store literals as initializers of rank 0, which are not trained."""
+    return x.is_constant or (x.value is not None and not x.rank)
+
+
+def _is_nan_or(g: Builder, x: Tensor, condition: Tensor) -> Tensor:
+    return condition | g.op("IsNaN", x) if x.is_float else condition
+
+
+def _is_pair(inputs: Sequence[Tensor]) -> bool:
+    return len(inputs) == 2 and inputs[0].dtype == inputs[1].dtype
+
+
+@substitute("Max")
+def max_by_relu(g: Builder, a: Tensor, *others: Tensor) -> Tensor | None:
+    is_zero = all(_is_fixed(b) and not b.rank and b.item() == 0 for b in others)
+    return g.op("Relu", a) if _is_pair([a, *others]) and is_zero else None
+
+
+@substitute("Max", "Min")
+def extreme_by_the_other(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    """An integer's mirror image is taken about -1/2, so that it cannot overflow."""
+    other = "Min" if op_type == "Max" else "Max"
+    if not _is_pair(inputs) or inputs[0].dtype.kind in "ub":
+        return None
+    if inputs[0].is_float:
+        return -g.op(other, *(-x for x in inputs))
+    return -1 - g.op(other, *(-1 - x for x in inputs))
+
+
+@substitute("Max", "Min")
+def extreme_by_where(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    if not _is_pair(inputs):
+        return None
+    a, b = inputs
+    return g.where(_is_nan_or(g, a, b < a if op_type == "Max" else a < b), a, b)
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The coefficients go from the highest power down."""
+    first, second, *others = coefficients
+    return functools.reduce(lambda y, c: y * x + c, others, x * first + second)
+
+
+@substitute("Tanh")
+@in_float32
+def tanh(g: Builder, x: Tensor) -> Tensor:
+    """A series near 0, where the formula would cancel."""
+    near = x * _polynomial(x * x, (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1))
+    limit = 0.04 if x.dtype == dtypes.FLOAT64 else 0.25
+    return g.where(x * x < limit**2, near, 2 * g.sigmoid(2 * x) - 1)
+
+
+substitute("Tanh", inexact="in the last digits of results near 0")(
+    in_float32(lambda g, x: 2 * g.sigmoid(2 * x) - 1)
+)
+
+
+@substitute("Erf")
+@in_float32
+def erf(g: Builder, x: Tensor) -> Tensor:
+    """x times a polynomial in 1 / (1 + x^2 / 9), which is as accurate as the dtype."""
+    degree, end = (30, 6.0) if x.dtype == dtypes.FLOAT64 else (13, 4.0)
+    x = g.minimum(g.maximum(x, -end), end)
+    low = 1 / (1 + end**2 / 9)
+
+    def ratio(u: float) -> float:
+        at = 3 * math.sqrt(1 / (low + (u + 1) / 2 * (1 - low)) - 1)
+        return math.erf(at) / at
+
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(ratio), degree)
+    u = (18 / (1 - low)) / (9 + x * x) - (1 + low) / (1 - low)
+    return x * _polynomial(u, np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist())
+
+
+@substitute("Atan")
+@in_float32
+def atan(g: Builder, x: Tensor) -> Tensor:
+    """Three halvings of the angle bring it to where a short series is exact."""
+    x = g.minimum(g.maximum(x, -1e17), 1e17)
+    for _ in range(3):
+        x = x / (1 + g.sqrt(1 + x * x))
+    terms = range(12 if x.dtype == dtypes.FLOAT64 else 5)
+    return 8 * x * _polynomial(x * x, [(-1) ** n / (2 * n + 1) for n in reversed(terms)])
+
+
+@substitute("Log", inexact="at 0 and at infinity, and in the last digits of results near 0")
+@in_float32
+def log_by_newton(g: Builder, x: Tensor) -> Tensor:
+    """A high root is nearly 1 plus the logarithm over its degree. Newton's method does the rest."""
+    root, degree = x, 2 ** (13 if x.dtype == dtypes.FLOAT64 else 10)
+    for _ in range(degree.bit_length() - 1):
+        root = g.sqrt(root)
+    y = (root - 1 / root) * (degree / 2)
+    for _ in range(6 if x.dtype == dtypes.FLOAT64 else 3):
+        half = g.exp(y * -0.5)  # in two factors, each of which is finite
+        y = y + (x * half * half - 1)
+    return y
+
+
+@substitute("Pow")
+@in_float32
+def power_by_products(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None:
+    """For a constant that is a whole number or a half."""
+    if not _is_fixed(exponent) or exponent.size != 1 or x.dtype != exponent.dtype:
+        return None
+    n = float(exponent.item())
+    if not abs(n) <= _LARGEST_EXPONENT or n % 0.5 or (n < 0 and not x.is_float):
+        return None
+    factors, square, whole = [g.sqrt(x)] if n % 1 else [], x, int(abs(n))
+    while whole:
+        factors += [square] * (whole % 2)
+        whole //= 2
+        square = square * square if whole else square
+    y = functools.reduce(operator.mul, factors) if factors else g.full(x.shape, 1, x.dtype)
+    return g.expand(1 / y if n < 0 else y, shapes.elementwise(x, exponent))
+
+
+@substitute("Pow")
+@in_float32
+def power_by_logarithm(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None:
+    """Right if the base is positive, or if the exponent is no whole number."""
+    is_fraction = _is_fixed(exponent) and bool(np.all(exponent.numpy() % 1))
+    is_positive = _is_fixed(x) and bool(np.all((x.numpy() > 0) & (x.numpy() != 1)))
+    is_possible = x.is_float and x.dtype == exponent.dtype and (is_fraction or is_positive)
+    return g.exp(exponent * g.log(x)) if is_possible else None
+
+
+@substitute("Round")
+@in_float32
+def round_to_even(g: Builder, x: Tensor) -> Tensor:
+    low = g.floor(x)
+    is_odd = 2 * g.floor(low / 2) < low
+    return low + ((x - low > 0.5) | (is_odd & ~(x - low < 0.5))).astype(x.dtype)
+
+
+@substitute("Floor")
+@in_float32
+def floor_by_round(g: Builder, x: Tensor) -> Tensor:
+    nearest = g.round(x)
+    return nearest - (x < nearest).astype(x.dtype)
+
+
+@substitute("Mod")
+def floored_mod(g: Builder, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
+    """From the truncated remainder. Floats have only that one before opset 28."""
+    if a.is_float and fmod:
+        return None
+    rest = g.op("Mod", a, b, fmod=1) if a.is_float else a - a / b * b
+    if fmod or a.dtype.kind == "u":
+        return rest
+    return g.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+@substitute("BitShift")
+def signed_shift(g: Builder, x: Tensor, count: Tensor, *, direction: str) -> Tensor | None:
+    """On the unsigned type, which is all that opsets before 28 shift."""
+    if x.dtype.kind != "i":
+        return None
+    unsigned, bits = np.dtype(f"u{x.dtype.itemsize}"), 8 * x.dtype.itemsize
+    flips = x < 0 if direction == "RIGHT" else g.const(False)  # ~(~x >> n) brings ones in
+    operands = (g.where(flips, -1 - x, x).astype(unsigned), count.astype(unsigned))
+    y = g.op("BitShift", *operands, direction=direction).astype(x.dtype)
+    y = g.where((count < 0) | (count >= bits), 0, y)
+    return g.where(flips, -1 - y, y)

@@ -1,0 +1,116 @@
+"""Reductions as pools and as elementwise ops, and ArgMax and TopK as reductions."""
+
+from typing import Any
+
+from legato.errors import UnsupportedError
+from legato.ir import Builder, Tensor, dims, dtypes, shapes, traits
+from legato.legalize.substitutes.axes import by_runs, viewed
+from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.rules.movement import counts
+
+_MOST_RANKED = 4096  # elements, each of which is compared with every other
+
+
+def _has_fixed_axes(
+    x: Tensor, axes: Tensor | None, noop_with_empty_axes: int = 0, **_: int
+) -> bool:
+    given = None if axes is None or axes.size == 0 else axes.ints()
+    sizes = (x.shape[axis] for axis in shapes.reduced_axes(x.rank, given, noop_with_empty_axes))
+    return all(isinstance(n, int) and n > 0 for n in sizes)
+
+
+@substitute(*traits.FOLDS, "ReduceMean")
+def reduce_keeping_axes(
+    g: Builder, x: Tensor, axes: Tensor | None = None, *, op_type: str, **attrs: int
+) -> Tensor:
+    """With the axes spelled out from the front."""
+    given = None if axes is None or axes.size == 0 else axes.ints()
+    chosen = sorted(shapes.reduced_axes(x.rank, given, attrs.get("noop_with_empty_axes", 0)))
+    y = g.op(op_type, x, g.const(chosen)) if chosen else x
+    return y if attrs.get("keepdims", 1) else g.squeeze(y, chosen)
+
+
+@substitute(*traits.FOLDS)
+def reduce_by_halves(
+    g: Builder, x: Tensor, axes: Tensor | None = None, *, op_type: str, **attrs: int
+) -> Tensor | None:
+    """Each step combines one half of an axis with the other."""
+    op = traits.FOLDS[op_type]
+    may_overlap = op in ("Max", "Min")
+
+    def halve(y: Tensor) -> Tensor:
+        while (n := int(y.shape[1])) > 1:
+            half = (n + 1) // 2 if may_overlap else n // 2
+            both = g.op(op, g.narrow(y, 1, 0, half), g.narrow(y, 1, n - half, half))
+            y = g.concat([both, g.narrow(y, 1, half, 1)], 1) if 2 * half < n else both
+        return y
+
+    is_possible = x.dtype != dtypes.BOOL and _has_fixed_axes(x, axes, **attrs)
+    return by_runs(x, axes, halve, **attrs) if is_possible else None
+
+
+def _by_pool(g: Builder, op: str, x: Tensor, axes: Tensor | None, **attrs: int) -> Tensor | None:
+    def pool(part: Tensor) -> Tensor:
+        image = viewed(part, 1, *part.shape)
+        if part.shape[2] == 1 and g.accepts(f"Global{op}", image):  # type: ignore[attr-defined]
+            return g.op(f"Global{op}", image)
+        return g.op(op, image, kernel_shape=(part.shape[1], 1))
+
+    is_possible = x.is_float and _has_fixed_axes(x, axes, **attrs)
+    return by_runs(x, axes, pool, **attrs) if is_possible else None
+
+
+@substitute("ReduceMean")
+def mean_by_pool(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
+    return _by_pool(g, "AveragePool", x, axes, **attrs)
+
+
+@substitute("ReduceMax", inexact="at NaN, and where all elements are minus infinity")
+def max_by_pool(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
+    return _by_pool(g, "MaxPool", x, axes, **attrs)
+
+
+@substitute("ReduceSum")
+def sum_by_mean(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
+    if not x.is_float or not _has_fixed_axes(x, axes, **attrs):
+        return None
+    return by_runs(x, axes, lambda part: g.mean(part, 1, keepdims=True) * part.shape[1], **attrs)
+
+
+@substitute("GlobalMaxPool")
+def global_max(g: Builder, x: Tensor) -> Tensor:
+    return g.max(x, range(2, x.rank), keepdims=True)
+
+
+@substitute("ArgMax", inexact="at NaN")
+def arg_max_by_max(
+    g: Builder, x: Tensor, *, axis: int = 0, keepdims: int = 1, **attrs: Any
+) -> Tensor | None:
+    """The maximum that lies furthest from the end."""
+    size = x.shape[axis]
+    if attrs.get("select_last_index") or dims.at_least(size, 2**24):
+        return None
+    is_top = g.equal(x, g.max(x, axis, keepdims=True)).astype(dtypes.FLOAT32)
+    last = g.tensor(size - 1, dtypes.FLOAT32)
+    from_end = g.max(is_top * (last - g.iota(x.shape, axis, dtypes.FLOAT32)), axis, keepdims)
+    return (last - from_end).astype(dtypes.INT64)
+
+
+@substitute("TopK", inexact="at NaN")
+def top_by_ranks(
+    g: Builder, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **_: int
+) -> list[Tensor]:
+    """An element's rank is the number of those that beat it. Of equals, the earlier one wins."""
+    size = x.shape[axis]
+    if not isinstance(size, int) or size > _MOST_RANKED:
+        raise UnsupportedError(f"only a fixed axis of up to {_MOST_RANKED} is ranked without it")
+    rows = g.moveaxis(x, axis, -1)
+    own, other = g.unsqueeze(rows, -1), g.unsqueeze(rows, -2)
+    places = g.arange(size, dtypes.FLOAT32)
+    is_better = own < other if largest else other < own
+    wins_tie = g.equal(own, other) & (places < g.unsqueeze(places, -1))
+    ranks = g.sum((is_better | wins_tie).astype(dtypes.FLOAT32), -1)
+    wanted = g.unsqueeze(g.arange(counts(g, k)[0], dtypes.FLOAT32), -1)
+    is_chosen = g.equal(g.unsqueeze(ranks, -2), wanted).astype(dtypes.FLOAT32)
+    indices = g.moveaxis(g.sum(is_chosen * places, -1), -1, axis).astype(dtypes.INT64)
+    return [g.op("GatherElements", x, indices, axis=axis), indices]

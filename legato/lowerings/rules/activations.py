@@ -1,0 +1,189 @@
+"""Activations. At its corners, each formula has the slope that PyTorch gives the op."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from legato.errors import ModelError
+from legato.ir import Builder, Tensor
+from legato.ir.builder import Operand
+from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.arithmetic import blend
+from legato.lowerings.rules.transcendental import log1p_residue
+
+SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
+# Gelu's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+@lowering("Relu")
+def relu(g: Builder, x: Tensor) -> Tensor:
+    y = g.maximum(x, 0)
+    return y * (x > 0).astype(x.dtype) if x.is_float else y  # Max alone has a slope of 1/2 at 0
+
+
+@lowering("Clip")
+def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    for op, bound, outward in (("Max", low, -1), ("Min", high, 1)):
+        if bound is None:
+            continue
+        bound = bound.reshape()
+        if x.is_float:  # the bound steps aside from a tie, so that x gets the whole gradient
+            far = outward * float(ml_dtypes.finfo(x.dtype).max)
+            bound = bound + g.equal(x, bound).astype(x.dtype) * far
+        x = g.op(op, x, bound)
+    return x
+
+
+def leaky_slope(x: Tensor, slope: Operand) -> Tensor:
+    return blend(x > 0, 1, slope, x.dtype)
+
+
+@lowering("LeakyRelu")
+def leaky_relu(g: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return x * leaky_slope(x, alpha)
+
+
+@lowering("PRelu")
+def prelu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    return g.assume(x * leaky_slope(x, slope), x.shape)
+
+
+@lowering("ThresholdedRelu")
+def thresholded_relu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return g.where(x > alpha, x, 0)
+
+
+@lowering("Shrink")
+def shrink(g: Builder, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.is_float else x.astype(float)
+    y = g.where(real < -lambd, real + bias, g.where(real > lambd, real - bias, 0))
+    return y.astype(x.dtype)
+
+
+def _exponential_unit(g: Builder, x: Tensor, slope: float, depth: float, width: float) -> Tensor:
+    below = g.op("Clip", x, None, g.const(0, x.dtype))  # keeps exp in range
+    return slope * g.op("Relu", x) + depth * g.op("Expm1", below / width)
+
+
+@lowering("Elu")
+@in_float32
+def elu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _exponential_unit(g, x, 1, alpha, 1)
+
+
+@lowering("Selu")
+@in_float32
+def selu(g: Builder, x: Tensor, *, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Tensor:
+    return _exponential_unit(g, x, gamma, gamma * alpha, 1)
+
+
+@lowering("Celu")
+@in_float32
+def celu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise ModelError("Celu's alpha is 0")
+    return _exponential_unit(g, x, 1, alpha, alpha)
+
+
+def gelu_gate(g: Builder, x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return g.sigmoid(x * (GELU_LINEAR + GELU_CUBIC * (x * x)))
+    if approximate != "none":
+        raise ModelError(f"approximate is '{approximate}', not 'none' or 'tanh'")
+    return (g.erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+@lowering("Gelu")
+@in_float32
+def gelu(g: Builder, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return x * gelu_gate(g, x, approximate)
+
+
+@lowering("Swish")
+@in_float32
+def swish(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * g.sigmoid(x * alpha)
+
+
+@lowering("GeGLU")
+@in_float32
+def geglu(g: Builder, gate: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return g.assume(g.op("Gelu", gate, **attrs) * x, gate.shape)
+
+
+@lowering("SwiGLU")
+@in_float32
+def swiglu(g: Builder, gate: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return g.assume(swish(g, gate, **attrs) * x, gate.shape)
+
+
+def _ramp(g: Builder, x: Tensor) -> Tensor:
+    """`x` within [0, 1], with no slope at either end."""
+    return blend(x < 1, g.minimum(g.op("Relu", x), 1), 1, x.dtype)
+
+
+@lowering("HardSigmoid")
+@in_float32
+def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return _ramp(g, x * alpha + beta)
+
+
+@lowering("HardSwish")
+@in_float32
+def hard_swish(g: Builder, x: Tensor) -> Tensor:
+    return x * _ramp(g, (x + 3) / 6)
+
+
+@lowering("Softplus")
+@in_float32
+def softplus(g: Builder, x: Tensor) -> Tensor:
+    small = g.exp(x * blend(x > 0, -1, 1, x.dtype))  # exp(-|x|), with the left side's slope at 0
+    return g.op("Relu", x) + (g.log(1 + small) + log1p_residue(small))
+
+
+def mish_gate(g: Builder, x: Tensor) -> Tensor:
+    """`tanh(softplus(x))`, which is a ratio of polynomials in `exp(x)`, and 1 beyond 20."""
+    power = g.exp(g.minimum(x, 20))
+    numerator = power * (power + 2)
+    return numerator / (numerator + 2)
+
+
+@lowering("Mish")
+@in_float32
+def mish(g: Builder, x: Tensor) -> Tensor:
+    return x * mish_gate(g, x)
+
+
+@lowering("Softsign")
+@in_float32
+def softsign(g: Builder, x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@lowering("Softmax")
+@in_float32
+def softmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
+    powers = g.exp(x - g.stop_gradient(g.max(x, axis, keepdims=True)))  # keeps exp in range
+    return powers / g.sum(powers, axis, keepdims=True)
+
+
+@lowering("LogSoftmax")
+@in_float32
+def log_softmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
+    shifted = x - g.stop_gradient(g.max(x, axis, keepdims=True))
+    # The maximum's term of 1 is kept out of the sum, where it would swamp a tiny remainder.
+    is_top = g.equal(shifted, 0).astype(x.dtype)
+    ties = g.sum(is_top, axis, keepdims=True) - 1
+    rest = g.sum(g.exp(shifted) - is_top, axis, keepdims=True) + ties
+    return shifted - (g.log(1 + rest) + log1p_residue(rest))
+
+
+@lowering("Hardmax")
+@in_float32
+def hardmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
+    if x.size == 0:
+        return x
+    return g.equal(g.iota(x.shape, axis), g.op("ArgMax", x, axis=axis)).astype(x.dtype)

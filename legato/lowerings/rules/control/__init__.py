@@ -1,0 +1,1 @@
+"""Ops that become a Loop, and the lists that pass through one."""

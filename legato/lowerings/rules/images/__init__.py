@@ -1,0 +1,1 @@
+"""Ops that resample images, and those of object detection."""

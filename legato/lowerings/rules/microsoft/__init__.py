@@ -1,0 +1,1 @@
+"""onnxruntime's own ops, of the domain `com.microsoft`."""

@@ -1,0 +1,1 @@
+"""The classical models of the domain `ai.onnx.ml`."""

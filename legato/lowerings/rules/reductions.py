@@ -1,0 +1,177 @@
+"""Reductions, and their running forms."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
+from legato.lowerings.registry import in_float32, lowering
+
+
+def reduced_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> list[int]:
+    given = None if axes is None or axes.size == 0 else axes.ints()
+    return shapes.reduced_axes(x.rank, given, noop_with_empty_axes)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_float else x.astype(dtypes.FLOAT64)
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    """In the opposite order, without overflow. It is its own inverse."""
+    if x.is_float:
+        return -x
+    if x.dtype == dtypes.BOOL:
+        return ~x
+    return dtypes.lowest(x.dtype) + dtypes.highest(x.dtype) - x
+
+
+@lowering("ReduceMean")
+@in_float32
+def reduce_mean(
+    g: Builder,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    chosen = reduced_axes(x, axes, noop_with_empty_axes)
+    count = dims.product(x.shape[axis] for axis in chosen)
+    if x.is_float:
+        return g.sum(x, chosen, keepdims) / count
+    return _integer_mean(g, x, chosen, keepdims, dims.maximum(count, 1))
+
+
+def _integer_mean(g: Builder, x: Tensor, axes: list[int], keepdims: int, count: Dim) -> Tensor:
+    """Rounds toward zero. Quotients and remainders are summed apart, so that nothing overflows."""
+    wide = x if x.dtype.itemsize == 8 else x.astype(dtypes.INT64)
+    quotients = wide / count
+    rest = g.sum((wide - quotients * count).astype(dtypes.INT64), axes, keepdims)
+    fraction = rest % count
+    floor = g.sum(quotients, axes, keepdims) + ((rest - fraction) / count).astype(wide.dtype)
+    return (floor + ((floor < 0) & (fraction > 0)).astype(wide.dtype)).astype(x.dtype)
+
+
+@lowering("ReduceMin")
+def reduce_min(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    return _mirrored(g.op("ReduceMax", _mirrored(x), axes, **attrs))
+
+
+@lowering("ReduceL1")
+def reduce_l1(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    return g.op("ReduceSum", abs(x), axes, **attrs)
+
+
+@lowering("ReduceSumSquare")
+@in_float32
+def reduce_sum_square(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    return g.op("ReduceSum", x * x, axes, **attrs)
+
+
+@lowering("ReduceL2")
+@in_float32
+def reduce_l2(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    total = g.op("ReduceSumSquare", _real(x), axes, **attrs)
+    is_zero = g.equal(total, 0)  # where the root's slope is infinite, and the norm's is 0
+    return g.where(is_zero, 0, g.sqrt(g.where(is_zero, 1, total))).astype(x.dtype)
+
+
+@lowering("ReduceLogSum")
+@in_float32
+def reduce_log_sum(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    return g.log(g.op("ReduceSum", _real(x), axes, **attrs)).astype(x.dtype)
+
+
+def _shift(g: Builder, largest: Tensor) -> Tensor:
+    """What to subtract to keep exp in range. Subtracting an infinity would make NaN."""
+    largest = g.stop_gradient(largest)
+    return g.where(abs(largest) < np.inf, largest, 0)
+
+
+@lowering("ReduceLogSumExp")
+@in_float32
+def reduce_log_sum_exp(
+    g: Builder,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    chosen, real = reduced_axes(x, axes, noop_with_empty_axes), _real(x)
+    shift = _shift(g, g.max(real, chosen, keepdims=True))
+    y = g.log(g.sum(g.exp(real - shift), chosen, keepdims=True)) + shift
+    return (y if keepdims else g.squeeze(y, chosen)).astype(x.dtype)
+
+
+@lowering("ArgMin")
+def arg_min(g: Builder, x: Tensor, **attrs: int) -> Tensor:
+    return g.op("ArgMax", _mirrored(x), **attrs)
+
+
+@lowering("ArgMax")
+def arg_max(
+    g: Builder, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor | None:
+    if not select_last_index:
+        return None
+    from_end = g.op("ArgMax", g.flip(x, axis), axis=axis, keepdims=keepdims)
+    return g.size(x.shape[axis] - 1) - from_end
+
+
+def _delayed(g: Builder, x: Tensor, axis: int, distance: Tensor, fill: float) -> Tensor:
+    """`x` moved along an axis toward its end."""
+    source = g.iota(x.shape, axis) - distance
+    before_start = source < 0
+    moved = g.gather(x, g.where(before_start, 0, source).reshape(x.shape[axis]), axis)
+    return g.where(before_start, fill, moved)
+
+
+def _running(
+    g: Builder, x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: float
+) -> Tensor:
+    """Every prefix under an associative op, in log2(n) rounds that each double the reach."""
+    reaches = g.const(2 ** np.arange(40, dtype=np.int64))
+    rounds = g.sum((reaches < x.shape[axis]).astype(dtypes.INT64))
+
+    def double(i: Tensor, y: Tensor) -> list[Tensor]:
+        return [combine(y, _delayed(g, y, axis, g.gather(reaches, i), neutral))]
+
+    return g.loop(rounds, [x], double)[0]
+
+
+def _around(g: Builder, x: Tensor, axis: Tensor) -> Tensor:
+    """`x` as (before, along, after) an axis that is only known at run time."""
+    place, sizes = axis.astype(dtypes.INT64).reshape() % x.rank, g.sizes(x.shape)
+    positions = g.arange(x.rank)
+    parts = g.stack([positions < place, g.equal(positions, place), positions > place], 0)
+    return g.op("Reshape", x, g.prod(g.where(parts, sizes, 1), 1), allowzero=1)
+
+
+@lowering("CumProd")
+@in_float32
+def cum_prod(
+    g: Builder, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    if axis.value is None:
+        y = g.op("CumProd", _around(g, x, axis), g.size(1), exclusive=exclusive, reverse=reverse)
+        return g.reshape(y, x.shape)
+    along = dims.axis_index(axis.item(), x.rank)
+    flipped = [along] if reverse else []
+    factors = g.flip(x, flipped)
+    if exclusive:
+        factors = _delayed(g, factors, along, g.size(1), 1)
+    return g.flip(_running(g, factors, along, lambda a, b: a * b, 1), flipped)
+
+
+@lowering("LogCumSumExp")
+@in_float32
+def log_cum_sum_exp(g: Builder, x: Tensor, *, axis: int = 0) -> Tensor:
+    """One shift for the whole axis would lose the prefixes that lie far below its maximum."""
+
+    def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+        shift = _shift(g, g.maximum(a, b))
+        return g.log(g.exp(a - shift) + g.exp(b - shift)) + shift
+
+    return _running(g, x, dims.axis_index(axis, x.rank), log_add_exp, -np.inf)

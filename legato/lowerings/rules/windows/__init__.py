@@ -1,0 +1,1 @@
+"""Ops over a sliding window: convolution and pooling."""

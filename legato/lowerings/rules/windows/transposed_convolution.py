@@ -1,0 +1,100 @@
+"""ConvTranspose by output phase: one Conv computes all phases as channels, to be interleaved."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from legato.errors import ModelError
+from legato.ir import Builder, Dim, Tensor, dims
+from legato.ir.phases import Phases
+from legato.ir.window import Window
+from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.windows import taps
+from legato.lowerings.rules.windows.convolution import convolve
+
+
+class _Axis(Phases):
+    @property
+    def taps(self) -> Dim:
+        return dims.ceil_div(self.kernel, self.period)
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the phases follow each other in the output."""
+        return self.dilation == 1 or self.phases == 1
+
+    @property
+    def pads(self) -> tuple[Dim, Dim]:
+        """Of the phases' Conv. Where they are in order, it skips the steps that are cropped."""
+        halo = (self.taps - 1) * self.spacing
+        if not self.is_in_order:
+            return halo, halo
+        end = dims.ceil_div(self.before + self.outputs, self.stride)
+        return halo - self.before // self.stride, end - self.inputs
+
+    def place(self, g: Builder, y: Tensor, axis: int) -> Tensor:
+        """Turn an axis of interleaved phases into the output's."""
+        if self.is_in_order:
+            return g.narrow(y, axis, self.before % self.stride, self.outputs)
+        # Each position belongs to one phase at most; the others read an added 0.
+        position = g.arange(self.outputs) + self.before
+        divisor = self.stride // self.period
+        phase = position / divisor * pow(self.spacing, -1, self.period) % self.period
+        offset = position - phase * self.dilation
+        source, count = offset / self.stride * self.phases + phase, y.shape[axis]
+        valid = g.equal(offset % self.stride, 0) & (phase < self.phases) & (offset > -1)
+        none = (0,) * y.rank
+        y = g.pad(y, none, dims.replaced(none, axis, 1))
+        return g.gather(y, g.where(valid & (source < count), source, count), axis)
+
+
+def _phase_filters(g: Builder, w: Tensor, axes: Sequence[_Axis], group: int) -> Tensor:
+    """From (channels, filters of a group, *kernel) to (filters * phases, channels, *taps)."""
+    rank, channels, filters = len(axes), w.shape[0] // group, w.shape[1]
+    w = g.pad(w, [0] * rank, [a.taps * a.phases - a.kernel for a in axes])
+    w = w.reshape(group, channels, filters, *(n for a in axes for n in (a.taps, a.phases)))
+    w = w.transpose(0, 2, *range(4, w.rank, 2), 1, *range(3, w.rank, 2))
+    count = group * filters * math.prod(a.phases for a in axes)
+    w = w.reshape(count, channels, *(a.taps for a in axes))
+    return g.flip(w, [axis for axis, a in enumerate(axes, 2) if a.taps != 1])
+
+
+def by_phase(
+    g: Builder, x: Tensor, w: Tensor, window: Window, group: int, sizes: Sequence[Dim]
+) -> Tensor:
+    """The transposed convolution with the spatial sizes `sizes`."""
+    columns = (x.shape[2:], sizes, window.kernel, window.strides, window.dilations, window.before)
+    axes = [_Axis(*fields) for fields in zip(*columns, strict=True)]
+    before, after = zip(*(a.pads for a in axes))
+    inner = Window.of([a.taps for a in axes], None, [a.spacing for a in axes], before + after)
+    y = convolve(g, x, _phase_filters(g, w, axes, group), inner, group)
+    if max(window.strides) == 1:
+        return y
+    rank, planes, steps = window.rank, (x.shape[0], w.shape[1] * group), y.shape[2:]
+    widths = [a.stride if a.is_in_order else a.phases for a in axes]
+    y = y.reshape(*planes, *(a.phases for a in axes), *steps)
+    y = g.pad(y, [0] * 2 * rank, [n - a.phases for n, a in zip(widths, axes)] + [0] * rank)
+    y = y.transpose(0, 1, *(i for axis in range(2, 2 + rank) for i in (axis + rank, axis)))
+    y = y.reshape(*planes, *(n * width for n, width in zip(steps, widths)))
+    for axis, a in enumerate(axes, 2):
+        y = a.place(g, y, axis)
+    return y
+
+
+def check_operands(x: Tensor, w: Tensor, bias: Tensor | None, group: int) -> None:
+    channels = dims.same(x.shape[1], w.shape[0], "the input's and the weights' channel counts")
+    if group < 1 or (isinstance(channels, int) and channels % group):
+        raise ModelError(f"group {group} does not divide {channels} input channels")
+    if bias is not None:
+        dims.same(bias.size, w.shape[1] * group, "the bias's and the weights' channel counts")
+
+
+@lowering("ConvTranspose")
+@in_float32
+def conv_transpose(
+    g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **attrs: Any
+) -> Tensor:
+    window, sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **attrs)
+    check_operands(x, w, bias, group)
+    y = by_phase(g, x, w, window, group, sizes)
+    return y if bias is None else y + taps.per_channel(bias, window.rank)

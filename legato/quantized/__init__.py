@@ -1,0 +1,1 @@
+"""Quantized weights and layers, whatever their spelling: reading, decoding and encoding them."""

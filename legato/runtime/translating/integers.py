@@ -1,0 +1,66 @@
+"""Products of bytes with exact 32-bit sums."""
+
+import numpy as np
+
+from legato.ir import Node
+from legato.ir.window import Window
+from legato.runtime import recipes
+from legato.runtime.kernels import dots
+from legato.runtime.ops import convolution, products
+from legato.runtime.planning import formulas
+from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.views import View
+from legato.runtime.planning.worklist import Worklist
+from legato.runtime.sizes import Size, divides
+from legato.runtime.translating.translator import Translator, translation
+
+MATMUL, CONV = "legato::ByteMatMul", "legato::ByteConv"
+_PER_WORD = dots.per_word(dots.LEFT_BYTES)
+
+
+@translation(MATMUL)
+def matmul(translator: Translator, node: Node) -> Formula:
+    (a, b), work = node.inputs, translator.work
+    extra, order = -b.numpy().shape[0] % _PER_WORD, range(a.rank)
+    left = None if extra else translator.stored(a)
+    if left is None or not _is_in_words(left, a.rank - 1):
+        left = work.pad(translator[a], [0], [extra], formulas.constant(0, a.dtype, ()), order)
+    product = products.matmul(work, left, _weights(work, b.numpy(), 0, extra))
+    return product.moved(lambda view: view.reshape(node.output.shape))
+
+
+@translation(CONV)
+def conv(translator: Translator, node: Node) -> Formula:
+    """The third input is what the border holds."""
+    (x, w, zero), work = node.inputs, translator.work
+    window, groups = Window.for_conv(x.shape[2:], w.shape[2:], **node.attrs), node.attrs["group"]
+    is_folded = convolution.is_folded(groups, w.shape[0] // groups)
+    extra = 0 if is_folded else -w.numpy().shape[1] % _PER_WORD
+    before, after = (0, *window.before), (extra, *convolution.border_after(window, x.shape[2:]))
+    spatial = range(3, x.rank + 1)
+    padded = None
+    if all(n == 0 for n in (*before, *after)):
+        translator.stored(x)
+        padded = work.plain(convolution.grouped(work, translator[x], 1, groups), spatial)
+    if padded is None or not (is_folded or _is_in_words(padded, 2)):
+        fill = formulas.load(translator.stored(zero).reshape(()))
+        source = convolution.grouped(work, translator[x], 1, groups)
+        padded = work.pad(source, before, after, fill, (0, *spatial, 1, 2))
+    filters = _weights(work, w.numpy(), 1, extra)
+    filters = filters.reshape((groups, w.shape[0] // groups, *filters.shape[1:]))
+    counts: tuple[Size, ...] = window.output(x.shape[2:])
+    return convolution.correlate(work, padded, filters, window, counts, None)
+
+
+def _is_in_words(x: View, axis: int) -> bool:
+    """Whether the elements along an axis fill whole words of their buffer."""
+    *outer, (size, stride) = x.axes[axis] or [(1, 0)]
+    others = (*outer, *(f for i, each in enumerate(x.axes) if i != axis for f in each))
+    steps = [size, x.offset, x.buffer.size, *(step for _, step in others)]
+    return stride == 1 and x.buffer.array is None and all(divides(_PER_WORD, n) for n in steps)
+
+
+def _weights(work: Worklist, array: np.ndarray, axis: int, extra: int) -> View:
+    if extra:
+        array = work.shared(recipes.lengthened, array, axis, extra, dots.bias_of(array.dtype))
+    return View.of(array)
