@@ -63,7 +63,6 @@ class Model:
         `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
         result's `kept`.
         """
-        from legato.conformance.running import OwnRunner
         from legato.convert.driver import Conversion, convert
         from legato.lowerings.ranks import with_ranks_if_needed
         from legato.lowerings.spelling import find_dtype
@@ -76,7 +75,7 @@ class Model:
             dequantize, _listed(vmap) or None,
         )  # fmt: skip
         with about(self.source):
-            module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how, OwnRunner()))
+            module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how))
             result = self._rewritten(module)
         result.kept = kept
         return result

@@ -1,18 +1,17 @@
-"""The steps of a conversion, in order."""
+"""The steps of a conversion, in order.
+
+Those that run the model are imported late, since the runtime loads slowly.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from legato.convert import border
-from legato.convert.dequantizing import dequantized
 from legato.convert.folding import simplified, with_sizes
-from legato.convert.free.freeing import with_free_axes
 from legato.convert.fuse.fusing import fused
 from legato.convert.precision import converter
 from legato.convert.precision.delicate import needing_float32
-from legato.convert.precision.measuring import measured
-from legato.convert.running import Trier
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, dtypes, schemas
@@ -59,7 +58,7 @@ class Conversion:
                 raise LegatoError(f"cannot give '{name}' the type {dtype}")
 
 
-def convert(module: Module, how: Conversion, runner: Trier) -> tuple[Module, Kept]:
+def convert(module: Module, how: Conversion) -> tuple[Module, Kept]:
     source = module.graph
     if how.start:
         module = replace(module, graph=border.starting_at(module, how.start))
@@ -79,10 +78,15 @@ def convert(module: Module, how: Conversion, runner: Trier) -> tuple[Module, Kep
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:
-        module = with_free_axes(module, how.free, runner)
+        from legato.convert.free.freeing import with_free_axes
+
+        module = with_free_axes(module, how.free)
     if how.dequantize:
+        from legato.comparing.runners import Runtime
+        from legato.convert.dequantizing import dequantized
+
         module = dequantized(
-            replace(module, graph=border.unlisted(module.graph, dtypes.ORDINARY)), runner
+            replace(module, graph=border.unlisted(module.graph, dtypes.ORDINARY)), Runtime()
         )
         if any(
             node.op == "QuantizeLinear" for node in module.graph.walk()
@@ -102,7 +106,7 @@ def convert(module: Module, how: Conversion, runner: Trier) -> tuple[Module, Kep
     if how.dtype is None:
         module = carry_out(module, job)[0]
     else:
-        module, kept = _in_dtype(module, job, how, _samples(source, how), runner)
+        module, kept = _in_dtype(module, job, how, _samples(source, how))
     if how.retype:
         job = replace(job, opset=module.opset)
         module = carry_out(module, job, functools.partial(border.Retyping, wanted=how.retype))[0]
@@ -121,7 +125,7 @@ def _samples(source: Graph, how: Conversion) -> Arrays:
 
 
 def _in_dtype(
-    module: Module, job: Request, how: Conversion, samples: Arrays, runner: Trier
+    module: Module, job: Request, how: Conversion, samples: Arrays
 ) -> tuple[Module, Kept]:
     assert how.dtype is not None
     if not how.io_dtype:
@@ -131,9 +135,11 @@ def _in_dtype(
     wide = needing_float32(graph) | converter.unmovable(graph, how.dtype) if is_half else {}
     wide |= converter.named(graph, how.keep or ())
     if is_half and how.inputs is not None:
+        from legato.convert.precision.measuring import measured
+
         inputs = {str(x.name): x for x in graph.inputs}
         feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
-        wide = measured(module, how.dtype, wide, feeds, runner)
+        wide = measured(module, how.dtype, wide, feeds)
     if how.opset is None and how.dtype == dtypes.BFLOAT16:  # which old opsets lack
         job = replace(job, opset=converter.lowest_opset(module, how.dtype, wide))
     kept: dict[str, dict[str, None]] = {}

@@ -1,6 +1,5 @@
 """What a conversion needs of the layers above it, to try a model out."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from legato.frontends.arrays import Arrays
@@ -10,6 +9,3 @@ from legato.ir import Module
 class Trier(Protocol):
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         """The outputs by name, from Legato's runtime."""
-
-    def generate(self, module: Module, sizes: Mapping[str, int], variant: int) -> Arrays:
-        """Seeded inputs."""

@@ -9,7 +9,6 @@ from legato.convert.folding import input_axis, with_sizes
 from legato.convert.free.length import LengthMender
 from legato.convert.free.mending import RECURRENT, Mender
 from legato.convert.free.second_size import check_freed
-from legato.convert.running import Trier
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.ir import Graph, Module, Shape, Tensor, dims, dtypes
 
@@ -17,7 +16,7 @@ _TRIAL_SIZES = (7, 13)
 _LENGTH_NAMES = re.compile("seq|len|time|frame|token|step", re.IGNORECASE)
 
 
-def with_free_axes(module: Module, axes: Sequence[str], runner: Trier) -> Module:
+def with_free_axes(module: Module, axes: Sequence[str]) -> Module:
     """Each is INPUT:AXIS or INPUT:AXIS=NAME. Those with one name get one size."""
     groups: dict[str, list[str]] = {}
     for text in axes:
@@ -26,7 +25,7 @@ def with_free_axes(module: Module, axes: Sequence[str], runner: Trier) -> Module
         groups.setdefault(name or "batch", []).append(input_name + colon + axis)
     module = replace(module, graph=unlisted(module.graph, dtypes.ORDINARY, _sizeless(module.graph)))
     for name, places in groups.items():
-        module = _freed(module, name, places, runner)
+        module = _freed(module, name, places)
     return module
 
 
@@ -37,7 +36,7 @@ def _sizeless(graph: Graph) -> set[str]:
     return {str(x.name) for x in others}
 
 
-def _freed(module: Module, name: str, places: list[str], runner: Trier) -> Module:
+def _freed(module: Module, name: str, places: list[str]) -> Module:
     batch, sizes = dims.named(name), set()
     may_be_length = bool(_LENGTH_NAMES.search(name))
     new_shapes: dict[Tensor, Shape] = {}
@@ -55,11 +54,11 @@ def _freed(module: Module, name: str, places: list[str], runner: Trier) -> Modul
     (old,) = sizes
     try:
         try:
-            return _as_batch(Mender(module, batch, old), new_shapes, runner, not may_be_length)
+            return _as_batch(Mender(module, batch, old), new_shapes, not may_be_length)
         except LegatoError:
             if not may_be_length:
                 raise
-        return _as_length(LengthMender(module, batch, old), new_shapes, runner)
+        return _as_length(LengthMender(module, batch, old), new_shapes)
     except LegatoError as error:
         others = [
             str(x.name) for x in module.graph.inputs if x not in new_shapes and x.default is None
@@ -72,21 +71,21 @@ def _freed(module: Module, name: str, places: list[str], runner: Trier) -> Modul
         ) from error
 
 
-def _as_batch(g: Mender, shapes: dict[Tensor, Shape], runner: Trier, is_sure: bool) -> Module:
+def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
     freed = g.resized(shapes)
     if g.mixes_samples and not is_sure:
         raise UnsupportedError("a node works along the axis")
     for size in _TRIAL_SIZES:
         with_sizes(freed, {str(g.batch): size})
     sizes, is_by_sample = (g.fixed_size, g.fixed_size + 1), is_sure and not g.mixes_samples
-    check_freed(g.module, freed, g.batch, sizes, runner, is_by_sample)
+    check_freed(g.module, freed, g.batch, sizes, is_by_sample)
     return freed
 
 
-def _as_length(g: LengthMender, shapes: dict[Tensor, Shape], runner: Trier) -> Module:
+def _as_length(g: LengthMender, shapes: dict[Tensor, Shape]) -> Module:
     freed = g.resized(shapes)
     other = g.fixed_size - 1 if g.tables else 2 * g.fixed_size
-    check_freed(g.module, freed, g.batch, (g.fixed_size, other), runner, is_by_sample=False)
+    check_freed(g.module, freed, g.batch, (g.fixed_size, other), is_by_sample=False)
     if g.tables:
         warn(f"'{g.batch}' is bounded by the positions that are stored: {', '.join(g.tables)}")
     return freed

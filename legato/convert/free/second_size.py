@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from legato.convert.running import Trier
+from legato.comparing.runners import Runtime
 from legato.errors import LegatoError, UnsupportedError, warn
 from legato.frontends.arrays import Arrays
+from legato.inputs.generate import generate_inputs
 from legato.ir import Module, dims, dtypes, traits
 
 _PARTS = 3  # the second size is so many times the first
@@ -12,21 +13,20 @@ _SHARES = {"float16": 2e-2, "bfloat16": 1e-1}  # of the largest value; else 1e-3
 
 
 def check_freed(
-    fixed: Module, freed: Module, batch: dims.Dim, sizes: tuple[int, int], runner: Trier,
-    is_by_sample: bool,
-) -> None:  # fmt: skip
+    fixed: Module, freed: Module, batch: dims.Dim, sizes: tuple[int, int], is_by_sample: bool
+) -> None:
     """It must give what it gave at the old size, and run at another.
 
     With `is_by_sample`, it must also give for several batches at once what it gave for each.
     """
     try:
-        parts = [runner.generate(fixed, {}, 0)]
-        results = [runner.run(fixed, parts[0])]
+        parts = [generate_inputs(fixed)]
+        results = [Runtime().run(fixed, parts[0])]
     except LegatoError as error:
         return warn(f"'{batch}' was not tried at a second size, as the model did not run: {error}")
     is_random = any(node.op in traits.RANDOM - traits.DROPOUTS for node in fixed.graph.walk())
     if not is_random:
-        _require_same(runner.run(freed, parts[0]), results[0], f"at the old size of {sizes[0]}")
+        _require_same(Runtime().run(freed, parts[0]), results[0], f"at the old size of {sizes[0]}")
     axes = {
         str(x.name): [axis for axis, n in enumerate(x.known_shape or ()) if n == batch]
         for x in freed.graph.inputs
@@ -34,12 +34,12 @@ def check_freed(
     is_simple = all(len(found) < 2 for found in axes.values())
     if is_random or not is_by_sample or not is_simple:
         resized = {name: _resized(x, axes[name], sizes[1]) for name, x in parts[0].items()}
-        runner.run(freed, resized)
+        Runtime().run(freed, resized)
         return None
     random = np.random.default_rng(0)
     for _ in range(_PARTS - 1):
         parts.append({k: _varied(x, random) if axes[k] else x for k, x in parts[0].items()})
-        results.append(runner.run(fixed, parts[-1]))
+        results.append(Runtime().run(fixed, parts[-1]))
     whole = {
         name: np.concatenate([part[name] for part in parts], axes[name][0]) if axes[name] else x
         for name, x in parts[0].items()
@@ -50,7 +50,7 @@ def check_freed(
             expected[str(name)] = np.concatenate(
                 [r[str(name)] for r in results], shape.index(batch)
             )
-    return _require_same(runner.run(freed, whole), expected, f"at size {_PARTS * sizes[0]}")
+    return _require_same(Runtime().run(freed, whole), expected, f"at size {_PARTS * sizes[0]}")
 
 
 def _resized(x: np.ndarray, axes: list[int], size: int) -> np.ndarray:

@@ -10,10 +10,10 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from legato.comparing.runners import Runtime
 from legato.convert.precision.converter import computes_floats
 from legato.convert.precision.delicate import Reasons
 from legato.convert.precision.rounding import with_roundings
-from legato.convert.running import Trier
 from legato.errors import warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
@@ -30,14 +30,14 @@ _MASKED = 1e30  # a larger value stands for infinity
 Values = dict[Tensor, np.ndarray]
 
 
-def measured(module: Module, dtype: DType, wide: Reasons, feeds: Arrays, runner: Trier) -> Reasons:
+def measured(module: Module, dtype: DType, wide: Reasons, feeds: Arrays) -> Reasons:
     """`wide`, with the nodes that the inputs show to need float32 too."""
     graph = module.graph
     watched = _activations(graph)
     probed = replace(module, graph=replace(graph, outputs=_outputs(watched)))
 
     def run(variant: Module) -> Values:
-        return dict(zip(watched, runner.run(variant, feeds).values()))
+        return dict(zip(watched, Runtime().run(variant, feeds).values()))
 
     exact = run(probed)
     fed = {x: feeds[str(x.name)] for x in graph.inputs if x.name in feeds}
