@@ -139,7 +139,7 @@ def lowering(*ops: str, domain: str = "", first: bool = False) -> Callable[[Func
 
 @functools.cache
 def _all_rules() -> dict[str, list[Rule]]:
-    import_all("legato.legalize.rules")
+    import_all("legato.lowerings.rules")
     return _rules
 
 
