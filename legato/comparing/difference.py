@@ -130,3 +130,22 @@ def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             errors[huge & np.isclose(a, b, rtol=SHARES[wide], equal_nan=True)] = 0
     errors[np.isnan(errors)] = np.inf
     return errors
+
+
+def passing_flags(found: list[Difference]) -> str:
+    return " or ".join(f"--{key} {value:g}" for key, value in least_tolerances(found).items())
+
+
+def least_tolerances(found: list[Difference]) -> dict[str, float]:
+    """The least `rtol`, and the least `atol`, that would pass. Some differences pass none."""
+    least = {
+        "rtol": max((each.relative for each in found), default=0),
+        "atol": max((each.error for each in found), default=0),
+    }
+    return {key: _rounded_up(value) for key, value in least.items() if value < math.inf}
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 0
+    return float(f"{(math.floor(value / unit) + 1) * unit:.2g}") if unit else 0

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from legato.comparing.case import Case
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
-from legato.conformance.case import Case
 from legato.conformance.compare import Comparison
 from legato.conformance.report import Trial
 from legato.conformance.trial import precision

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
 from legato.comparing.runners import Oracle, Runner, Runtime
-from legato.conformance.case import Case
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about

@@ -1,12 +1,12 @@
 """Node by node: each is fed the oracle's own values, so that no error can reach it from another."""
 
-import bisect
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from legato.comparing.bisection import frontier, shortest_failing
+from legato.comparing.case import Case
 from legato.comparing.difference import Difference, Tolerance
-from legato.conformance.case import Case
 from legato.conformance.edits import edits
 from legato.conformance.report import FaultyNode, NodeResult
 from legato.errors import LegatoError
@@ -99,30 +99,29 @@ class Search:
 
     def joint_fault(self) -> FaultyNode | None:
         """The fewest consecutive nodes that differ together, though each is right alone."""
-        names, count = self.names, len(self.names)
-        drawn = {name: x for name, x in self.values.items() if name not in self.status}
-
-        def piece(start: int, stop: int) -> Case:
-            within = {self.makers[name] for name in names[:stop]}
-            read = {x.name for n in self.makers.values() if n not in within for x in n.reads()}
-            read.update([*self.case.ours.outputs, names[stop - 1]])
-            given = drawn | {name: self.values[name] for name in names[:start]}
-            return self.case.cut([name for name in names[start:stop] if name in read], given)
-
-        def differs(start: int, stop: int) -> bool:
-            return piece(start, stop).first_difference() is not None
-
-        stop = bisect.bisect_left(range(count + 1), True, 1, key=lambda stop: differs(0, stop))
-        if stop > count:
+        nodes = list(dict.fromkeys(self.makers[name] for name in self.names))
+        start = shortest_failing(nodes, lambda some: self._together(some, some))
+        if start is None:
             return None
-        start = bisect.bisect_left(range(stop), True, 1, key=lambda at: not differs(at, stop)) - 1
-        found = piece(start, stop).first_difference()
-        if found is None:
+        prefix = start[0]
+        end = shortest_failing(prefix[::-1], lambda some: self._together(some, prefix))
+        if end is None:  # the engine does not always give the same
             return None
-        given = drawn | {name: self.values[name] for name in names[:start]}
-        needed = self.case.cut([found.name], given)
-        smallest = needed if needed.first_difference() else piece(start, stop)
-        return self._fault(smallest, found, is_joint=True)
+        piece, found = end[1]
+        needed = piece.cut([found.name])
+        return self._fault(needed if needed.first_difference() else piece, found, is_joint=True)
+
+    def _together(
+        self, nodes: Collection[Node], prefix: Sequence[Node]
+    ) -> tuple[Case, Difference] | None:
+        """The last nodes of a prefix as a model, fed the oracle's values, if it differs."""
+        within = set(nodes)
+        computed = {name for name in self.names if self.makers[name] in within}
+        asked = [str(y.name) for y in frontier(self.case.ours.module.graph, prefix)]
+        given = {name: x for name, x in self.values.items() if name not in computed}
+        piece = self.case.cut([name for name in asked if name in computed], given)
+        found = piece.first_difference() if piece.ours.outputs else None
+        return found and (piece, found)
 
     def _fault(self, piece: Case, found: Difference, is_joint: bool = False) -> FaultyNode:
         node: Node = self.makers[found.name]

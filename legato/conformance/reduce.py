@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from legato.comparing.case import Case
 from legato.comparing.cutting import Piece
-from legato.conformance.case import Case
 from legato.errors import LegatoError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays, write_arrays

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from legato.comparing.difference import Difference
+from legato.comparing.case import Case
+from legato.comparing.difference import Difference, least_tolerances, passing_flags
 from legato.messages import some
-
-if TYPE_CHECKING:
-    from legato.conformance.case import Case
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ class Trial:
             "nodes": [asdict(row) for row in self.nodes if row.status != "right"],
             "nodes_compared": len({row.node for row in self.nodes}),
             "fault": self.fault and self.fault.as_dict(),
-            "passing": _passing(self.differences()),
+            "passing": least_tolerances(self.differences()),
         }
 
 
@@ -137,22 +135,3 @@ class Report:
         trials = [trial.as_dict() for trial in self.trials]
         node = self.fault and self.fault.node
         return vars(self) | {"trials": trials, "agrees": bool(self), "first_wrong_node": node}
-
-
-def passing_flags(found: list[Difference]) -> str:
-    return " or ".join(f"--{key} {value:g}" for key, value in _passing(found).items())
-
-
-def _passing(found: list[Difference]) -> dict[str, float]:
-    """The least `rtol`, and the least `atol`, that would pass. Some differences pass none."""
-    least = {
-        "rtol": max((each.relative for each in found), default=0),
-        "atol": max((each.error for each in found), default=0),
-    }
-    return {key: _rounded_up(value) for key, value in least.items() if value < math.inf}
-
-
-def _rounded_up(value: float) -> float:
-    """To two digits."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 0
-    return float(f"{(math.floor(value / unit) + 1) * unit:.2g}") if unit else 0

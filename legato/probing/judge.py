@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import CorrectedOracle
-from legato.conformance.case import Case
 from legato.conformance.trial import precision
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
