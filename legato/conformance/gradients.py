@@ -16,7 +16,6 @@ from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.compare import Comparison
 from legato.conformance.report import Report, Trial
-from legato.conformance.running import OwnRunner
 from legato.convert.driver import Conversion, convert
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends.arrays import Arrays
@@ -124,7 +123,7 @@ class _Slopes:
             raise UnsupportedError(f"{some(list(seeds))} does not depend on {some(wrt)}")
         backward = _backward(exposed.module, used, list(seeds))[1]
         self.program = Program(
-            convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True), OwnRunner())[0]
+            convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True))[0]
         )
         self.seeds, self.feeds = _widened(seeds), _widened(exposed.feeds | _cotangents(seeds))
         self.random = np.random.default_rng(1)
