@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from legato.api import Model, Session, load
     from legato.api.conformance import conform
     from legato.api.engines import probe
+    from legato.api.inspection import inspect
     from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
     from legato.frontends.pytorch import translation_table
     from legato.lowerings.registry import lowering
+
+__version__ = "0.3.0"
 
 _HOMES = {
     "Model": "api",
@@ -23,6 +26,7 @@ _HOMES = {
     "load": "api",
     "conform": "api.conformance",
     "evaluate": "api.training",
+    "inspect": "api.inspection",
     "probe": "api.engines",
     "train": "api.training",
     "gradient": "autodiff.registry",
@@ -37,6 +41,7 @@ __all__ = [
     "conform",
     "evaluate",
     "gradient",
+    "inspect",
     "load",
     "lowering",
     "probe",

@@ -6,6 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from legato.errors import LegatoError
 
+Names = str | Iterable[str] | None
+
+
+def listed(names: Names) -> list[str] | None:
+    """A single string serves wherever a list of names is taken."""
+    return None if names is None else [names] if isinstance(names, str) else list(names)
+
 
 def some(items: Sequence[str], shown: int = 3) -> str:
     """The first few, for a message."""

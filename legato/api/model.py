@@ -6,7 +6,7 @@ Each rewrite is imported by its method, so that a program which only runs a mode
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,11 @@ import onnx
 from numpy.typing import DTypeLike
 
 from legato.api.parts import Parts
-from legato.errors import LegatoError, about
+from legato.api.signature import Argument, ModelMetadata, inputs_of, outputs_of
+from legato.errors import about
 from legato.frontends import files, writer
 from legato.ir import Module
+from legato.messages import Names, listed, some
 from legato.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -24,11 +26,8 @@ if TYPE_CHECKING:
     from legato.autodiff.step import StepGraph
     from legato.convert.driver import Kept
     from legato.legalize.driver import Legalization
-    from legato.legalize.legalizer import Request
-    from legato.legalize.targets.target import Target
 
 Location = str | os.PathLike[str]
-Names = str | Iterable[str] | None
 
 
 class Model:
@@ -38,6 +37,26 @@ class Model:
         self.module = module
         self.source = source  # the file that it came from, for messages
         self.kept: Kept = {}  # by reason, the nodes that `convert` left in float32
+
+    @property
+    def inputs(self) -> list[Argument]:
+        """Those that must be fed."""
+        return inputs_of(self.module.graph)
+
+    @property
+    def outputs(self) -> list[Argument]:
+        return outputs_of(self.module.graph)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """A copy of the file's `metadata_props`."""
+        return ModelMetadata.of(self.module).custom_metadata_map
+
+    def __repr__(self) -> str:
+        name = "" if self.source is None else f" from {self.source!r}"
+        size = f"opset {self.module.opset}, {self.module.graph.count_nodes():,} nodes"
+        inputs, outputs = (some(list(map(str, ends)), 4) for ends in (self.inputs, self.outputs))
+        return f"<Model{name}: {size}; {inputs} -> {outputs}>"
 
     def convert(
         self,
@@ -68,12 +87,22 @@ class Model:
         from legato.lowerings.spelling import find_dtype
 
         how = Conversion(
-            opset, dims or None, _listed(free) or None, _listed(outputs) or None,
-            None if dtype is None else find_dtype(dtype), io_dtype, simplify,
-            None if inputs is None else dict(inputs), _listed(keep) or None, _listed(start) or None,
-            rename or None, {k: find_dtype(v) for k, v in (retype or {}).items()} or None, fuse,
-            dequantize, _listed(vmap) or None,
-        )  # fmt: skip
+            opset=opset,
+            dims=dims or None,
+            free=listed(free) or None,
+            outputs=listed(outputs) or None,
+            dtype=None if dtype is None else find_dtype(dtype),
+            io_dtype=io_dtype,
+            simplify=simplify,
+            inputs=None if inputs is None else dict(inputs),
+            keep=listed(keep) or None,
+            start=listed(start) or None,
+            rename=rename or None,
+            retype={name: find_dtype(each) for name, each in (retype or {}).items()} or None,
+            fuse=fuse,
+            dequantize=dequantize,
+            vmap=listed(vmap) or None,
+        )
         with about(self.source):
             module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how))
             result = self._rewritten(module)
@@ -107,75 +136,20 @@ class Model:
         )[0]  # fmt: skip
 
     def legalize_with_report(
-        self,
-        target: Location | None = None,
-        only: Names = None,
-        keep: Names = None,
-        opset: int | None = None,
-        dims: Mapping[str, int] | None = None,
-        engine: Location | None = None,
-        inputs: Mapping[str, Any] | None = None,
-        split: bool = False,
-        engine_python: Location | None = None,
-        time_limit: float | None = None,
-        rtol: float | None = None,
-        atol: float | None = None,
-        progress: Progress = SILENT,
+        self, *args: Any, progress: Progress = SILENT, **keywords: Any
     ) -> tuple[Any, Legalization]:
         """As `legalize`, and also what was rewritten, by op. `progress` hears of failed tries."""
-        from legato.comparing.difference import Tolerance
-        from legato.legalize.driver import carry_out, plan
-        from legato.legalize.targets.target_file import find_target
-        from legato.lowerings.ranks import with_ranks_if_needed
+        from legato.api.legalizing import LegalizeOptions, Legalizing
 
-        settings = (inputs, engine_python, time_limit, rtol, atol)
-        if engine is None and any(setting is not None for setting in settings):
-            raise LegatoError(
-                "--input, --engine-python, --time-limit, --rtol and --atol go with --engine"
-            )
-        if engine is not None and split:
-            raise LegatoError(
-                "--split cannot go with --engine; `probe` it, and split for that target"
-            )
-        source, named, kept = (
-            self.convert(dims=dims) if dims else self,
-            _listed(only),
-            _listed(keep),
-        )
-
-        def job(target: Target) -> Request:
-            return plan(source.module, target, opset, named, kept or ())
-
-        def legal(job: Request) -> tuple[Module, Legalization]:
-            return with_ranks_if_needed(source.module, lambda each: carry_out(each, job))
-
-        if engine is not None:
-            from legato.api.engines import Engine, fitted
-
-            running, tolerance = Engine(engine, engine_python, time_limit), Tolerance(rtol, atol)
-            with about(self.source):
-                module, report = fitted(
-                    source.module, lambda t: legal(job(t)), target, running, inputs,
-                    tolerance, progress,
-                )  # fmt: skip
-                return self._rewritten(module), report
-        planned = job(find_target("primitives" if target is None else target))
+        options = LegalizeOptions(*args, **keywords)
+        source = self.convert(dims=options.dims) if options.dims else self
+        work = Legalizing(source.module, options)
         with about(self.source):
-            if split:
-                return source._parts(planned)
-            module, report = legal(planned)
+            if options.split:
+                parts, report = work.parts()
+                return Parts({name: source._rewritten(m) for name, m in parts.items()}), report
+            module, report = work.whole(progress)
             return self._rewritten(module), report
-
-    def _parts(self, job: Request) -> tuple[Parts, Legalization]:
-        from legato.legalize.driver import in_parts
-
-        modules, report = in_parts(self.module, job)
-        width = max(2, len(str(len(modules) - 1)))
-        parts = {
-            f"{number:0{width}}-{'device' if is_on_device else 'host'}": self._rewritten(module)
-            for number, (is_on_device, module) in enumerate(modules)
-        }
-        return Parts(parts), report
 
     def grad(
         self,
@@ -248,10 +222,6 @@ class Model:
         from such a file or pass 2 GB.
         """
         files.save_module(self.module, Path(path), external_data)
-
-
-def _listed(names: Names) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 def load(source: files.Source | Model) -> Model:

@@ -3,12 +3,10 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from rich.cells import cell_len
-
+from legato.columns import table as table
 from legato.messages import printable
 
 
@@ -51,16 +49,3 @@ def _plain(data: Any) -> Any:
         return list(map(_plain, data))
     is_number = isinstance(data, int) or (isinstance(data, float) and math.isfinite(data))
     return data if is_number or data is None else str(data)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns, never cut or wrapped. Those that hold numbers align to the right."""
-    rows = list(rows)
-    columns = []
-    for title, *values in zip(header, *rows):
-        cells = list(map(printable, (title, *values)))
-        width = max(map(cell_len, cells))
-        gaps = [" " * (width - cell_len(cell)) for cell in cells]
-        is_numeric = all(isinstance(value, int | float) for value in values)
-        columns.append([gap + c if is_numeric else c + gap for c, gap in zip(cells, gaps)])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns))

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from legato import __version__
 from legato.cli import commands, output
 from legato.cli.compiling import CompileProgress
 from legato.errors import LegatoError, LegatoWarning
@@ -38,7 +39,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="onnx-legato")
+@click.version_option(__version__)
 @click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 def program() -> None:
     """Legalize, differentiate, run and fine-tune ONNX models.

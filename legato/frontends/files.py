@@ -85,6 +85,19 @@ def _data_files(path: Path) -> set[Path]:
     return {file for pattern in patterns for file in path.parent.glob(pattern)}
 
 
+def _with_tensors_outside(
+    module: Module, file: BinaryIO, external: list[onnx.TensorProto]
+) -> onnx.ModelProto:
+    """Large tensors go to `file`, and are listed in `external`."""
+    proto = write_model(module, lambda *entry: _store_outside(file, external, *entry))
+    for message in (*proto.functions, *proto.training_info):
+        for tensor in tensors_within(message, sparse=False):
+            array = Weights().array(tensor)
+            clear_values(tensor)
+            _store_outside(file, external, array, tensor)
+    return proto
+
+
 def _save_with_data(module: Module, path: Path, foreign: set[Path]) -> Path | None:
     """Returns the data file, if any tensor was large enough to need one.
 
@@ -106,12 +119,7 @@ def _save_with_data(module: Module, path: Path, foreign: set[Path]) -> Path | No
             file.write(formats.serialize(proto, formats.format_of(path)))
 
     with atomic_write(data) as file:
-        proto = write_model(module, lambda *entry: _store_outside(file, external, *entry))
-        for message in (*proto.functions, *proto.training_info):
-            for tensor in tensors_within(message, sparse=False):
-                array = Weights().array(tensor)
-                clear_values(tensor)
-                _store_outside(file, external, array, tensor)
+        proto = _with_tensors_outside(module, file, external)
         if real.exists():
             file.flush()
             os.fsync(file.fileno())

@@ -5,7 +5,7 @@ is blamed only for one that its source passed.
 """
 
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Container, Iterator, MutableMapping
 
 import numpy as np
 import onnx
@@ -73,6 +73,10 @@ def _in_graph(
         if fault := None if bodies else _against_schema(node, context):
             yield f"{node.domain} {node.op_type}", f"{label}: {fault}"
         yield from _defined(node, tensors)
+    yield from _in_declarations(graph, tensors)
+
+
+def _in_declarations(graph: onnx.GraphProto, tensors: Container[str]) -> Iterator[tuple[str, str]]:
     for info in (*graph.input, *graph.output, *graph.value_info):
         if info.type.HasField("tensor_type") and not info.type.tensor_type.elem_type:
             yield "declarations", f"'{info.name}' is declared without an element type"

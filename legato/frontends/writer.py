@@ -164,8 +164,7 @@ class _Writer:
                 self.names[tensor] = self.tensor_names.claim(tensor.name)
         self.labels = {node: self.node_names.claim(node.name) for node in main.walk() if node.name}
         # A rewrite moves the weights of a subgraph to the main graph, so their notes are pooled.
-        graphs = [*(body for node in main.walk() for body in node.subgraphs()), main]
-        headers = (graph.header for graph in graphs if graph.header is not None)
+        headers = (graph.header for graph in [*main.graphs()[1:], main] if graph.header is not None)
         self.notes = {tensor.name: tensor for header in headers for tensor in header.initializer}
 
     def name(self, tensor: Tensor | None, hint: str = "value") -> str:
@@ -200,7 +199,11 @@ class _Writer:
         made = {tensor: None for node in graph.nodes for tensor in node.results()}
         for output in graph.outputs:
             self.output(output, proto, is_main, made)
-        for tensor in [*graph.initializers, *made]:
+        self.value_infos([*graph.initializers, *made], proto)
+
+    def value_infos(self, tensors: list[Tensor], proto: onnx.GraphProto) -> None:
+        """For those that the source declared."""
+        for tensor in tensors:
             if (declared := tensor.declared) is None:
                 continue
             if declared.HasField("type") or declared.doc_string or declared.metadata_props:

@@ -17,12 +17,12 @@ from legato.ir import dims, dtypes
 from legato.ir.control import Body
 from legato.ir.dims import Dim, Expr, Symbol, axis_index
 from legato.ir.emitter import Emitter
+from legato.ir.subscripts import END, subscripted
 from legato.ir.tensor import Tensor
 
 Operand: TypeAlias = Tensor | Dim | float | np.ndarray
 Axes: TypeAlias = int | Iterable[int] | None
 
-END = np.iinfo(np.int64).max
 STOP_GRADIENT = "legato::StopGradient"
 
 
@@ -35,9 +35,13 @@ def _binary(op: str) -> Callable[[Builder, Operand, Operand], Tensor]:
 
 
 def _reduction(op: str) -> Callable[..., Tensor]:
-    def reduce(g: Builder, x: Tensor, axes: Axes = None, keepdims: bool | int = False) -> Tensor:
-        """Over all axes for None, and over none for an empty list."""
-        chosen = axis_list(axes, x.rank)
+    def reduce(
+        g: Builder, x: Tensor, axes: Axes = None, keepdims: bool | int = False, *, axis: Axes = None
+    ) -> Tensor:
+        """Over all axes for None, and over none for an empty list. `axis` is NumPy's name."""
+        if axes is not None and axis is not None:
+            raise TypeError("give axes or axis, not both")
+        chosen = axis_list(axes if axis is None else axis, x.rank)
         return g.op(op, x, g.const(chosen), keepdims=int(keepdims)) if chosen else x
 
     return reduce
@@ -56,6 +60,7 @@ class Builder(Emitter):
     sum, prod, mean = map(_reduction, ("ReduceSum", "ReduceProd", "ReduceMean"))
     max, min = map(_reduction, ("ReduceMax", "ReduceMin"))
     stop_gradient = _unary(STOP_GRADIENT)
+    subscripted = staticmethod(subscripted)
 
     def tensor(self, value: Operand, dtype: Any = None) -> Tensor:
         """A number, an array or a dimension as a tensor. A tensor stays as it is."""
@@ -163,14 +168,14 @@ class Builder(Emitter):
             return x
         return self.assume(self.op("Expand", x, self.sizes(shape)), shape)
 
-    def unsqueeze(self, x: Tensor, axes: int | Iterable[int]) -> Tensor:
+    def unsqueeze(self, x: Tensor, axis: int | Iterable[int]) -> Tensor:
         """The axes count in the result."""
-        added = list(axes) if isinstance(axes, Iterable) else [axes]
+        added = list(axis) if isinstance(axis, Iterable) else [axis]
         chosen = axis_list(added, x.rank + len(added))
         return self.op("Unsqueeze", x, self.const(chosen)) if chosen else x
 
-    def squeeze(self, x: Tensor, axes: int | Iterable[int]) -> Tensor:
-        chosen = axis_list(axes, x.rank)
+    def squeeze(self, x: Tensor, axis: int | Iterable[int]) -> Tensor:
+        chosen = axis_list(axis, x.rank)
         return self.op("Squeeze", x, self.const(chosen)) if chosen else x
 
     def moveaxis(self, x: Tensor, source: int, destination: int) -> Tensor:
@@ -186,8 +191,8 @@ class Builder(Emitter):
         y = self.op("Slice", x, *(self.sizes([bound]) for bound in bounds))
         return self.assume(y, dims.replaced(x.shape, axis, length))
 
-    def flip(self, x: Tensor, axes: Axes) -> Tensor:
-        chosen = axis_list(axes, x.rank)
+    def flip(self, x: Tensor, axis: Axes) -> Tensor:
+        chosen = axis_list(axis, x.rank)
         starts, ends = self.const([-1] * len(chosen)), self.const([-END] * len(chosen))
         return self.op("Slice", x, starts, ends, self.const(chosen), starts) if chosen else x
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from legato.ir import traits
 from legato.ir.graph import Node
 from legato.ir.tensor import Tensor
-from legato.ir.traits import RESHAPES
 
 if TYPE_CHECKING:
     from legato.ir.builder import Builder
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # The operand that changes nothing, and whether it may also come first.
 _NEUTRAL = {"Add": (0, True), "Sub": (0, False), "Mul": (1, True), "Div": (1, False)}
 _NEUTRAL |= {"Pow": (1, False), "And": (1, True)}
+_IDLE_AT_SAME_SHAPE = traits.RESHAPES | {"Expand", "ReduceSum", "ReduceMax", "ReduceProd"}
 
 
 def _is_scalar(x: Tensor, number: int) -> bool:
@@ -25,38 +26,55 @@ def simplified(g: Builder, node: Node) -> Tensor | None:
     op, x, y = node.op, node.input(0), node.output
     if x is None or (op != "Identity" and (x.known_shape is None or y.known_shape is None)):
         return None
-    if op == "Identity" or (op in ("Cast", "BitCast") and x.known_dtype == y.dtype):
-        return x
-    if op in (*RESHAPES, "Expand", "ReduceSum", "ReduceMax", "ReduceProd") and x.shape == y.shape:
+    if op == "Identity" or _changes_nothing(node):
         return x
     if op in _NEUTRAL:
-        (number, commutes), other = _NEUTRAL[op], node.inputs[1]
-        if _is_scalar(other, number) and x.shape == y.shape:
-            return x
-        if commutes and _is_scalar(x, number) and other.known_shape == y.shape:
-            return other
+        return _without_neutral(node)
     if op in ("Neg", "Not") and (inner := x.made_by(op)):
         return inner.inputs[0]
     if op == "Where" and (_is_scalar(x, 0) or _is_scalar(x, 1)):
         taken = node.inputs[1 if x.item() else 2]
         return taken if taken.known_shape == y.shape else None
-    if op == "Concat" and len(node.inputs) == 1:
-        return x
-    if op == "Pad" and node.inputs[1].is_constant and not any(node.inputs[1].ints()):
-        return x
-    if op == "Slice" and x.shape == y.shape:
-        steps = node.input(4)
-        return x if steps is None or (steps.is_constant and min(steps.ints()) > 0) else None
     if op == "Transpose":
-        perm = permutation(node)
-        if inner := x.made_by("Transpose"):
-            return inner.inputs[0].transpose(*(permutation(inner)[axis] for axis in perm))
-        return x if perm == tuple(range(x.rank)) else None
-    if op in RESHAPES and x.node and x.node.op in RESHAPES:
+        return _transposed_once(node)
+    if op in traits.RESHAPES and x.node and x.node.op in traits.RESHAPES:
         source = x.node.inputs[0]
         if source.known_shape == y.shape or (source.is_static and y.is_static):
             return g.reshape(source, y.shape)
     return None
+
+
+def _changes_nothing(node: Node) -> bool:
+    x, y = node.inputs[0], node.output
+    match node.op:
+        case "Cast" | "BitCast":
+            return x.known_dtype == y.dtype
+        case "Concat":
+            return len(node.inputs) == 1
+        case "Pad":
+            return node.inputs[1].is_constant and not any(node.inputs[1].ints())
+        case "Slice":
+            steps = node.input(4)
+            return x.shape == y.shape and (
+                steps is None or (steps.is_constant and min(steps.ints()) > 0)
+            )
+    return node.op in _IDLE_AT_SAME_SHAPE and x.shape == y.shape
+
+
+def _without_neutral(node: Node) -> Tensor | None:
+    (a, b), (neutral, commutes) = node.inputs, _NEUTRAL[node.op]
+    if _is_scalar(b, neutral) and a.shape == node.output.shape:
+        return a
+    if commutes and _is_scalar(a, neutral) and b.known_shape == node.output.shape:
+        return b
+    return None
+
+
+def _transposed_once(node: Node) -> Tensor | None:
+    x, perm = node.inputs[0], permutation(node)
+    if inner := x.made_by("Transpose"):
+        return inner.inputs[0].transpose(*(permutation(inner)[axis] for axis in perm))
+    return x if perm == tuple(range(x.rank)) else None
 
 
 def permutation(transpose: Node) -> tuple[int, ...]:

@@ -37,6 +37,13 @@ def _binary(op: str, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
     return apply
 
 
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def reduce(self: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return getattr(self.g, name)(self, axis, keepdims)
+
+    return reduce
+
+
 class Tensor:
     """`==` is identity; `Builder.equal` compares elements. Literals take the tensor's dtype."""
 
@@ -192,6 +199,12 @@ class Tensor:
     __lt__, __gt__ = _binary("Less"), _binary("Less", swapped=True)
     __le__, __ge__ = _binary("LessOrEqual"), _binary("LessOrEqual", swapped=True)
     __and__, __or__ = _binary("And"), _binary("Or")
+    sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.g.subscripted(self, key)
+
+    __iter__ = None  # or Python would count through `__getitem__` for ever
 
     def __neg__(self) -> Tensor:
         return self.g.op("Neg", self)

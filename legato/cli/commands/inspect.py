@@ -1,15 +1,11 @@
 """`legato inspect`."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from legato.cli import options
-from legato.cli.output import Result, printable, table
-from legato.errors import about
-
-_MOST_OPTIONAL = 8  # inputs with a default that are listed
+from legato.cli.output import Result
 
 
 @options.command(example="legato inspect model.onnx --target primitives --dim batch=8")
@@ -20,59 +16,6 @@ _MOST_OPTIONAL = 8  # inputs with a default that are listed
 def inspect(model: Path, target: str | None, dims: dict[str, int], graph: bool) -> Result:
     """Show the signature, ops, FLOPs and what a target would refuse."""
     import legato
-    from legato.inspection.listing import listing
-    from legato.inspection.overview import overview
-    from legato.inspection.refusals import refusals
 
-    source = legato.load(model)
-    with about(source.source):
-        data = {"model": source.source, **overview(source.module, dims)}
-    parts = [
-        f"{model}: {_summary(data)}",
-        table(("", "name", "type"), _signature_rows(data)),
-        table(("op", "nodes"), data["ops"].items()),
-    ]
-    if target is not None:
-        data |= refusals(source.module, source.source, target)
-        parts.append(_refusals_text(data))
-    if graph:
-        data["graph"] = listing(source.module)
-        parts.append("\n".join(map(printable, data["graph"])))
-    return Result(data, "\n\n".join(parts))
-
-
-def _summary(data: dict[str, Any]) -> str:
-    from legato.inputs.sizes import show_sizes
-
-    opsets = ", ".join(f"{domain} {version}" for domain, version in data["opsets"].items())
-    producer = f"; from {data['producer']}" if data["producer"] else ""
-    cost = "its FLOPs are not known, as its shapes are not"
-    if data["flops"] is not None:
-        sizes = f" at {show_sizes(data['flops_at'])}" if data["flops_at"] else ""
-        bound = "" if data["flops_are_whole"] else "at least "
-        cost = f"{bound}{_scaled(data['flops'])}FLOP{sizes}"
-    weights = f"{data['parameters']:,} parameters in {_scaled(data['weight_bytes'])}B"
-    versions = f"{opsets}; IR {data['ir_version']}{producer}"
-    return f"{versions}\n{data['nodes']:,} nodes; {weights}; {cost}"
-
-
-def _scaled(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.4g} {('', 'k', 'M', 'G', 'T')[power]}"
-
-
-def _signature_rows(data: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Old files list every weight among the inputs, so many defaults are only counted."""
-    rows = [("input", x["name"], x["type"]) for x in data["inputs"] if not x["has_default"]]
-    optional = [("optional", x["name"], x["type"]) for x in data["inputs"] if x["has_default"]]
-    if len(optional) > _MOST_OPTIONAL:
-        optional = [("optional", f"{len(optional)} with defaults", "")]
-    return rows + optional + [("output", y["name"], y["type"]) for y in data["outputs"]]
-
-
-def _refusals_text(data: dict[str, Any]) -> str:
-    rows = [(entry["op"], len(entry["nodes"]), entry["reason"]) for entry in data["refused"]]
-    if not rows and not data["obstacle"]:
-        return f"target '{data['target']}' refuses nothing"
-    listed = table((f"refused by '{data['target']}'", "nodes", "because"), rows)
-    return f"{listed}\n{data['obstacle'] or '`legato legalize` can rewrite them all'}"
+    found = legato.inspect(model, target, dims, graph)
+    return Result(found, str(found))

@@ -1,0 +1,89 @@
+"""What `Model.legalize` does: for a target, in parts, or against an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from legato.errors import LegatoError
+from legato.ir import Module
+from legato.legalize.driver import Legalization, carry_out, in_parts, plan
+from legato.legalize.legalizer import Request
+from legato.legalize.targets.target import Target
+from legato.legalize.targets.target_file import find_target
+from legato.lowerings.ranks import with_ranks_if_needed
+from legato.messages import Names, listed
+from legato.progress import Progress
+
+if TYPE_CHECKING:
+    from legato.api.model import Location
+
+
+@dataclass(frozen=True)
+class LegalizeOptions:
+    """The flags of `legato legalize`, in the order of `Model.legalize`."""
+
+    target: Location | None = None
+    only: Names = None
+    keep: Names = None
+    opset: int | None = None
+    dims: Mapping[str, int] | None = None
+    engine: Location | None = None
+    inputs: Mapping[str, Any] | None = None
+    split: bool = False
+    engine_python: Location | None = None
+    time_limit: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        settings = (self.inputs, self.engine_python, self.time_limit, self.rtol, self.atol)
+        if self.engine is None and any(setting is not None for setting in settings):
+            raise LegatoError(
+                "--input, --engine-python, --time-limit, --rtol and --atol go with --engine"
+            )
+        if self.engine is not None and self.split:
+            raise LegatoError(
+                "--split cannot go with --engine; `probe` it, and split for that target"
+            )
+
+
+class Legalizing:
+    """One model and one set of options. Making it checks them, and rewrites nothing."""
+
+    def __init__(self, module: Module, options: LegalizeOptions) -> None:
+        self.module, self.options = module, options
+        self._only, self._keep = listed(options.only), listed(options.keep) or ()
+        if options.engine is None:
+            target = "primitives" if options.target is None else options.target
+            self.request = self._request(find_target(target))
+
+    def whole(self, progress: Progress) -> tuple[Module, Legalization]:
+        if (name := self.options.engine) is None:
+            return self._carried_out(self.request)
+        from legato.api.engines import Engine, fitted
+        from legato.comparing.difference import Tolerance
+
+        options = self.options
+        engine = Engine(name, options.engine_python, options.time_limit)
+        return fitted(
+            self.module, lambda target: self._carried_out(self._request(target)), options.target,
+            engine, options.inputs, Tolerance(options.rtol, options.atol), progress,
+        )  # fmt: skip
+
+    def parts(self) -> tuple[dict[str, Module], Legalization]:
+        """By name, in the order in which they run."""
+        modules, report = in_parts(self.module, self.request)
+        width = max(2, len(str(len(modules) - 1)))
+        named = {
+            f"{number:0{width}}-{'device' if is_on_device else 'host'}": module
+            for number, (is_on_device, module) in enumerate(modules)
+        }
+        return named, report
+
+    def _request(self, target: Target) -> Request:
+        return plan(self.module, target, self.options.opset, self._only, self._keep)
+
+    def _carried_out(self, request: Request) -> tuple[Module, Legalization]:
+        return with_ranks_if_needed(self.module, lambda each: carry_out(each, request))
