@@ -1,4 +1,4 @@
-"""Writes decoder.onnx, attention.onnx and segmenter.onnx, with seeded random weights.
+"""Writes spotter.onnx, decoder.onnx, attention.onnx and segmenter.onnx, with seeded random weights.
 
 Usage: python samples/make_samples.py [FOLDER]
 """
@@ -80,6 +80,20 @@ def floats(name, *shape):
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
+def spotter(width=16, words=10):
+    """A keyword spotter: one residual block that keeps every fifth frame, with SAME padding."""
+    net = Net(seed=4)
+
+    def strided(name, size):
+        parameters = net.parameters(name, (width, 13, size), 13 * size, width)
+        return net.op(name, "Conv", "frames", *parameters, strides=[5], auto_pad="SAME_UPPER")
+
+    x = net.op("residual", "Add", strided("block", 9), strided("shortcut", 1))
+    x = net.op("pool", "GlobalMaxPool", net.op("relu", "Relu", x))
+    net.op("scores", "Softmax", net.linear("head", net.op("flat", "Flatten", x), width, words))
+    return net.model("spotter", [floats("frames", 1, 13, 100)], [floats("scores", 1, words)])
+
+
 def decoder():
     """Features of any height and width become an image of 12 by 12."""
     net = Net(seed=1)
@@ -134,7 +148,7 @@ def segmenter(width=16, classes=5):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
-    for make in (decoder, attention, segmenter):
+    for make in (spotter, decoder, attention, segmenter):
         model = make()
         onnx.checker.check_model(model, full_check=True)
         onnx.save(model, folder / f"{make.__name__}.onnx")

@@ -44,10 +44,10 @@ def test_a_tensor_is_indexed_and_reduced_as_an_array_is(formula, shape):
     assert session.run(["loss"], {"x": x, "labels": x})[0] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("formula", FORMULAS)
-def test_the_shape_is_numpys(formula):
+@pytest.mark.parametrize("key", KEYS)
+def test_the_shape_is_numpys(key):
     x = Builder().input("x", np.float32, (3, 5, 4))
-    assert formula(x).shape == formula(noise(3, 5, 4)).shape
+    assert x[key].shape == noise(3, 5, 4)[key].shape
 
 
 @pytest.mark.parametrize(
