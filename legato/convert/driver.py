@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from legato.convert import border
 from legato.convert.folding import simplified, with_sizes
-from legato.convert.fuse.fusing import fused
+from legato.convert.fuse.fuser import fused
 from legato.convert.precision import converter
 from legato.convert.precision.delicate import needing_float32
 from legato.errors import LegatoError, UnsupportedError
