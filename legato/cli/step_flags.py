@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from legato.autodiff.options import OPTIMIZERS, PRECISIONS
+from legato.autodiff.options import OPTIMIZERS, PRECISIONS, StepOptions
 
 _LOSSES = (
     "cross-entropy, nll, soft-cross-entropy, kl, bce-logits, mse, l1, next-token, contrastive, "
@@ -40,7 +40,7 @@ def loss_flags(function: Any) -> Any:
             help="How much each class counts.",
         ),
         click.option(
-            "--label-smoothing", type=float, default=0.0, metavar="X",
+            "--label-smoothing", type=float, default=StepOptions.label_smoothing, metavar="X",
             help="The share of a label that is spread over all classes.",
         ),
     ]  # fmt: skip
@@ -66,7 +66,10 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
             "--weight-decay", type=float, metavar="X", help="[default: 0.01 for adamw, else 0]"
         ),
         click.option("--clip-norm", type=float, metavar="X", help="Limit the gradients' norm."),
-        click.option("--seed", type=int, default=0, metavar="N", help="Seeds all that is random."),
+        click.option(
+            "--seed", type=int, default=StepOptions.seed, metavar="N",
+            help="Seeds all that is random.",
+        ),
         click.option(
             "--freeze-statistics", is_flag=True,
             help="Batch normalization stays in inference mode, while dropout trains.",
@@ -76,7 +79,8 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
             help="Keep fewer activations, and compute them again on the way back.",
         ),
         click.option(
-            "--precision", type=click.Choice(PRECISIONS), default="float32", show_default=True,
+            "--precision", type=click.Choice(PRECISIONS), default=StepOptions.precision,
+            show_default=True,
             help="Of the layers' products. Weights, sums and the optimizer stay as they are.",
         ),
     ]  # fmt: skip

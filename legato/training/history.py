@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from legato.errors import LegatoError
 from legato.frontends.atomic import atomic_write, require_writable
 from legato.training.plan import DryRun
@@ -38,7 +40,17 @@ class History:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> History:
         epochs = [Epoch(**entry) for entry in data["epochs"]]
-        return cls(data["objective"], data["losses"], epochs, data.get("counts", []))
+        return cls(data["objective"], data["losses"], epochs, data["counts"])
+
+    def end_epoch(self, validation_loss: float | None, accuracy: float | None) -> None:
+        losses = self.losses[-len(self.counts) :]
+        loss = float(np.average(losses, weights=self.counts if any(self.counts) else None))
+        self.epochs.append(Epoch(len(self.epochs) + 1, self.steps, loss, validation_loss, accuracy))
+        self.counts.clear()
+
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
 
     @property
     def best(self) -> Epoch | None:

@@ -1,11 +1,12 @@
-"""How a run goes, beyond what its step graph computes."""
+"""The options of training, with their defaults. Each field is a keyword and a flag."""
 
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
+from legato.autodiff.options import StepOptions
 from legato.errors import LegatoError
 from legato.messages import require_choice, require_number
 
@@ -25,6 +26,22 @@ def _require_count(name: str, count: int | None, least: int = 1) -> None:
     if count is not None and not (isinstance(count, Integral) and int(count) >= least):
         flag = name.replace("_", "-")
         raise LegatoError(f"--{flag} must be a whole number from {least} up, not {count}")
+
+
+@dataclass(frozen=True)
+class TrainingStep(StepOptions):
+    """What a step computes. These are the defaults that differ from those of `legato grad`."""
+
+    optimizer: str = "adamw"
+    training: bool = True
+    # The user never sees the step graph, so these are fixed.
+    suffix: str = field(default=":train", init=False)
+    mode: str = field(default="reverse", init=False)
+    per_sample: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "optimizer", self.optimizer or TrainingStep.optimizer)
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
@@ -78,7 +95,7 @@ def read_rates(given: Rates) -> tuple[float | None, dict[str, float]]:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The flags of the loop."""
+    """How the loop goes."""
 
     lr: Rates = None
     epochs: int = 1

@@ -1,36 +1,37 @@
 """What a run's weights depend on, but for the order of sums. Checkpoints and ranks compare it."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from legato.autodiff.options import StepOptions, listed
+from legato.autodiff.options import listed
 from legato.editing import weights
-from legato.training.job import Job
-from legato.training.options import Adaptation, RunOptions
-from legato.training.rates import ChosenRates
+from legato.training.run import Run
 
-_STEP = ("optimizer", "momentum", "weight_decay", "clip_norm", "training", "seed")
-_RUN = ("accumulate", "warmup", "schedule", "shuffle")
-# These count only where they are not the default, since the first checkpoints lack them.
-_LATER: dict[type, tuple[str, ...]] = {
-    StepOptions: ("precision", "class_weights", "label_smoothing", "freeze_statistics"),
-    Adaptation: ("head", "features", "pool", "lora", "lora_alpha"),
-    RunOptions: ("keep_best",),
+Settings = dict[str, Any]
+
+_STEP = (
+    "optimizer", "momentum", "weight_decay", "clip_norm", "training", "seed", "precision",
+    "class_weights", "label_smoothing", "freeze_statistics",
+)  # fmt: skip
+_RUN = ("accumulate", "warmup", "schedule", "shuffle", "keep_best")
+_DIGESTS = {
+    "model": "another model",
+    "data": "other data",
+    "teacher": "another teacher",
+    "validate": "other validation data",
 }
 
 
-def of_run(
-    job: Job, how: Adaptation, options: RunOptions, rates: ChosenRates, batch: int
-) -> dict[str, Any]:
-    terms, step = [goal.term for goal in job.objective.goals], job.options
-    found: dict[str, Any] = {
-        key: value
-        for given in (step, how, options)
-        for key in _LATER[type(given)]
-        if np.any((value := getattr(given, key)) != getattr(type(given), key))
-    }
+def of_run(run: Run) -> Settings:
+    """As JSON gives it back."""
+    job, step, options, rates = run.job, run.job.options, run.options, run.rates
+    terms = [goal.term for goal in job.objective.goals]
+    found = asdict(run.how)
+    found |= {key: getattr(step, key) for key in _STEP}
+    found |= {key: getattr(options, key) for key in _RUN}
     found |= {
         "model": weights.fingerprint(job.source),
         "data": job.data.fingerprint(),
@@ -40,12 +41,21 @@ def of_run(
         "loss": " + ".join(term.fingerprint() for term in terms),
         "class_axis": terms[0].axis if len(terms) == 1 else [term.axis for term in terms],
         "lr": [rates.values["lr"], *rates.by_glob] if rates.by_glob else rates.values["lr"],
-        "batch_size": batch,
+        "batch_size": run.batch,
     }
-    found |= {key: getattr(step, key) for key in _STEP}
-    found |= {key: getattr(options, key) for key in _RUN}
     if options.schedule != "constant":
         found["epochs"] = options.epochs
     if job.teacher_module is not None:
         found["teacher"] = weights.fingerprint(job.teacher_module)
+    if run.held_out is not None and options.keep_best:
+        found["validate"] = run.held_out.fingerprint()
     return json.loads(json.dumps(found, default=lambda value: np.asarray(value).tolist()))
+
+
+def difference(ours: Settings, theirs: Settings) -> str | None:
+    """The first setting that differs, in words."""
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            flag = key.replace("_", "-")
+            return _DIGESTS.get(key, f"--{flag} {theirs.get(key)}, not {ours.get(key)}")
+    return None

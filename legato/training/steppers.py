@@ -23,6 +23,7 @@ class MicroBatch(NamedTuple):
     """Samples that go through the graph together."""
 
     feeds: Arrays
+    labels: Arrays
     first_sample: int  # their place among all samples of the step
     shares: np.ndarray  # for each term of the loss, their weight in the step's
 
@@ -65,7 +66,10 @@ class Stepper:
     def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
         """Update the state, and return this rank's part of the loss."""
         (part,) = parts
-        return self._run(part.feeds | self.state | self._rates(rates))
+        return self._run(self._feeds(part) | self.state | self._rates(rates))
+
+    def _feeds(self, part: MicroBatch) -> Arrays:
+        return part.feeds | {self.names.given[name]: array for name, array in part.labels.items()}
 
     def _rates(self, rates: dict[str, float]) -> Arrays:
         given = self.names.given
@@ -98,14 +102,15 @@ class SummingStepper(Stepper):
         shapes = {str(x.name): (x.dtype, tuple(map(int, x.shape))) for x in sums.values()}
         self.sums, self.buffers = _packed(shapes)
         self.into = _in_place(self.names, self.sums | self.statistics)
-        self.weights = {str(x.name): x for x in step.g.inputs if x.name in self.state}
+        read = {x.name for x in g.inputs}
+        self.weights = {name: array for name, array in self.state.items() if name in read}
 
     def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
         given, loss = self.names.given, 0.0
         for buffer in self.buffers:
             buffer.fill(0)
         for part in parts:
-            feeds = part.feeds | self.sums | {name: self.state[name] for name in self.weights}
+            feeds = self._feeds(part) | self.sums | self.weights
             feeds |= {given[f"share_{i}"]: np.array(x) for i, x in enumerate(part.shares)}
             if "first_sample" in given:
                 feeds[given["first_sample"]] = np.array(part.first_sample, np.int64)

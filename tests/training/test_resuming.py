@@ -102,23 +102,56 @@ class StepCounter(Observer):
         self.done.append(done)
 
 
-def test_a_released_checkpoint_of_version_1_goes_on_as_an_unbroken_run_does(tmp_path):
-    """Release 0.1.0 wrote it, after two epochs with these flags."""
-    shutil.copytree(Path(__file__).parent / "version_1", tmp_path, dirs_exist_ok=True)
-    model, data = tmp_path / "model.onnx", tmp_path / "data.npz"
-    flags = {"epochs": 3, "batch_size": 4, "lr": 0.05, "validate": data}
+RELEASED = Path(__file__).parent / "version_1"
+WITH_HEAD = {
+    "head": "classify", "lora": 2, "class_weights": [1, 2, 5], "label_smoothing": 0.1,
+    "keep_best": True,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "flags"),
+    [("checkpoint.npz", 6, {}), ("within_an_epoch.npz", 5, WITH_HEAD)],
+    ids=["first release", "second release"],
+)
+def test_a_released_checkpoint_goes_on_as_an_unbroken_run_does(tmp_path, name, steps, flags):
+    """Each was written after so many steps with these flags."""
+    shutil.copy(RELEASED / name, tmp_path / "checkpoint.npz")
+    model, data = RELEASED / "model.onnx", RELEASED / "data.npz"
+    flags = flags | {"epochs": 3, "batch_size": 4, "lr": 0.05, "validate": data}
     released, counter = header(tmp_path), StepCounter()
     resumed, history = legato.train(
         model, data, checkpoint=tmp_path, resume=True, observer=counter, **flags
     )
-    assert (released["version"], counter.done) == (1, [7, 8, 9])
-    assert history.losses[:6] == released["history"]["losses"]
-    assert history.to_json()["epochs"][:2] == released["history"]["epochs"]
-    got, expected = (
-        stored(resumed.to_onnx()),
-        stored(legato.train(model, data, **flags)[0].to_onnx()),
-    )
+    assert (released["version"], counter.done) == (1, list(range(steps + 1, 10)))
+    assert history.losses[:steps] == released["history"]["losses"]
+    assert history.to_json()["epochs"][: steps // 3] == released["history"]["epochs"]
+    whole, unbroken = legato.train(model, data, **flags)
+    got, expected = stored(resumed.to_onnx()), stored(whole.to_onnx())
     oracles.assert_close([got[name] for name in expected], list(expected.values()))
+    means = [epoch.loss for epoch in unbroken.epochs]
+    assert [epoch.loss for epoch in history.epochs] == pytest.approx(means, rel=1e-5)
+
+
+def test_a_setting_that_a_released_checkpoint_lacks_is_still_compared(tmp_path):
+    shutil.copy(RELEASED / "checkpoint.npz", tmp_path)
+    job = RELEASED / "model.onnx", RELEASED / "data.npz"
+    flags = {"batch_size": 4, "lr": 0.05, "label_smoothing": 0.1}
+    with pytest.raises(legato.LegatoError, match=r"--label-smoothing 0, not 0\.1"):
+        legato.train(*job, checkpoint=tmp_path, resume=True, **flags)
+
+
+def test_steps_that_a_checkpoint_did_not_count_weigh_as_full_batches(tmp_path):
+    """As in one that the first release wrote within an epoch."""
+    job, flags = (classifier(), samples(14)), {"batch_size": 4, "checkpoint": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        legato.train(*job, observer=Interrupter(1), **flags)
+    old, entries = header(tmp_path), dict(np.load(tmp_path / "checkpoint.npz"))
+    del old["history"]["counts"]
+    entries["header"] = np.frombuffer(json.dumps(old).encode(), np.uint8)
+    np.savez(tmp_path / "checkpoint.npz", **entries)
+    history = legato.train(*job, resume=True, **flags)[1]
+    assert history.epochs[0].loss == pytest.approx(np.dot(history.losses, [4, 4, 4, 2]) / 14)
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(folder):

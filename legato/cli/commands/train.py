@@ -9,7 +9,7 @@ from legato.cli import options, output
 from legato.cli.data_flags import data_flags
 from legato.cli.output import Result
 from legato.cli.step_flags import step_flags
-from legato.training.options import HEADS, POOLS, SCHEDULES, RunOptions
+from legato.training.options import HEADS, POOLS, SCHEDULES, Adaptation, RunOptions, TrainingStep
 
 if TYPE_CHECKING:
     from legato.training.plan import DryRun
@@ -36,12 +36,12 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
     help="Where the head attaches.  [default: before a final linear layer, or at the output]",
 )  # fmt: skip
 @click.option(
-    "--pool", type=click.Choice(POOLS), default="mean", show_default=True,
+    "--pool", type=click.Choice(POOLS), default=Adaptation.pool, show_default=True,
     help="How the head pools over tokens or pixels.",
 )  # fmt: skip
 @click.option("--lora", type=int, metavar="RANK", help="Train low-rank updates of linear layers.")
 @click.option("--lora-alpha", type=float, metavar="X", help="[default: the rank]")
-@step_flags(optimizer="adamw")
+@step_flags(optimizer=TrainingStep.optimizer)
 @click.option(
     "--lr", multiple=True, metavar="[GLOB=]X",
     help="The learning rate, of all weights or of some. May be repeated.  "
@@ -54,8 +54,14 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
     "--schedule", type=click.Choice(SCHEDULES), default=RunOptions.schedule, show_default=True,
     help="The learning rate after the warm-up.",
 )  # fmt: skip
-@click.option("--training/--no-training", default=True, help="The mode of dropout and batch norm.")
-@click.option("--shuffle/--no-shuffle", default=True, help="Reorder the samples each epoch.")
+@click.option(
+    "--training/--no-training",
+    default=TrainingStep.training,
+    help="The mode of dropout and batch norm.",
+)
+@click.option(
+    "--shuffle/--no-shuffle", default=RunOptions.shuffle, help="Reorder the samples each epoch."
+)
 @click.option("--validate", type=options.FILE, help="Held-out data, scored after each epoch.")
 @click.option("--keep-best", is_flag=True, help="Write the epoch of the lowest validation loss.")
 @_number("--patience", "Stop after this many epochs without a lower validation loss.")

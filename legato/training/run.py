@@ -1,0 +1,95 @@
+"""A run before its first step: what is trained, on which step graph, and for how many steps."""
+
+import dataclasses
+import math
+
+from legato.autodiff.step import StepGraph
+from legato.data.opening import Source
+from legato.errors import LegatoError, warn
+from legato.progress import Progress
+from legato.training.job import Job
+from legato.training.options import Adaptation, RunOptions
+from legato.training.plan import DryRun
+from legato.training.rates import choose_rates
+from legato.training.steppers import Stepper, SummingStepper
+from legato.training.trainee import Trainee
+from legato.training.world import World
+
+
+class Run:
+    """Making one checks everything that can be checked before the first step."""
+
+    def __init__(
+        self, job: Job, held_out: Source | None, how: Adaptation, options: RunOptions, world: World
+    ) -> None:
+        if held_out is None and (options.keep_best or options.patience):
+            raise LegatoError("--keep-best and --patience need --validate")
+        self.job, self.how, self.options, self.world = job, how, options, world
+        self.held_out = None if held_out is None else job.held_out(held_out)
+        self.batch = job.batch_size(options.batch_size, world.size)
+        self.steps_per_epoch = math.ceil(job.data.batch_count(self.batch) / options.accumulate)
+        self.steps = self.steps_per_epoch * options.epochs
+        self.trainee = Trainee(job.model, job.objective.results, job.options, how)
+        self.rates = choose_rates(options.lr, self.trainee, job, how)
+
+        in_parts = world.size > 1 or options.accumulate > 1
+        step = self._step_graph(in_parts)
+        self.stepper = (
+            SummingStepper(step, job.threads, world) if in_parts else Stepper(step, job.threads)
+        )
+        self._warn_of_statistics()
+        self.plan = self._plan()
+
+    def _step_graph(self, in_parts: bool) -> StepGraph:
+        terms = [goal.term for goal in self.job.objective.goals]
+        settled = dataclasses.replace(
+            self.job.options, wrt=list(self.trainee.trained), freeze=None, loss=terms
+        )
+        step = StepGraph(self.trainee.working, settled, in_parts)
+        if not step.gradients:
+            raise LegatoError("none of the chosen weights can influence the loss")
+        if bare := [x.name for x in (*step.variables.values(), *step.next) if x.default is None]:
+            raise LegatoError(f"the input '{bare[0]}' has no stored value, so it cannot be trained")
+        step.outputs, step.rates = step.outputs[-1:], self.rates.groups  # the loss alone
+        return step
+
+    def _warn_of_statistics(self) -> None:
+        layers = (node for node in self.job.model.graph.nodes if node.op == "BatchNormalization")
+        moving = sum(
+            node.inputs[3].name in self.stepper.state
+            and node.inputs[1].behind({"Identity", "Cast"}).name not in self.trainee.trained
+            for node in layers
+        )
+        if moving:
+            what = f"{moving} frozen batch normalization{'s' * (moving > 1)}"
+            remedy = "--freeze-statistics keeps them"
+            warn(f"the running statistics of {what} will change, and so the features; {remedy}")
+
+    def _plan(self) -> DryRun:
+        picked = next(self.job.data.batches(self.batch))
+        mine = picked.samples[: picked.data.fixed_batch]
+        feeds, labels, _ = self.job.batch(picked.data, mine)
+        shapes = {name: array.shape for name, array in (feeds | labels).items()}
+        trainee, description = self.trainee, self.job.objective.description
+        return DryRun(description, self.job.data.count, shapes, trainee.trained, trainee.frozen)
+
+    def announce(self, progress: Progress) -> None:
+        job, plan = self.job, self.plan
+        accumulate, ranks = self.options.accumulate, self.world.size
+        notes = [
+            *job.notes,
+            f"loss: {plan.objective}",
+            f"trained: {plan.summary(plan.trained)}",
+            f"frozen: {plan.summary(plan.frozen)}",
+            f"training with {job.options.optimizer}, at the rate {self.rates.description}",
+            f"samples: {job.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
+            + (f" x {accumulate}" if accumulate > 1 else "")
+            + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")
+            + f": {job.threads}",
+        ]
+        if job.data.first.fixed_batch is not None:
+            notes.append(job.fixed_batch())
+        if job.objective.needs_whole_batches and accumulate < ranks:
+            notes.append(f"each rank takes whole batches of pairs; --accumulate {ranks} uses all")
+        for note in notes:
+            progress.note(note)
