@@ -1,6 +1,5 @@
 """`--start`, `--outputs`, `--retype` and `--rename`: a model's inputs and outputs."""
 
-import contextlib
 import copy
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +8,11 @@ import onnx
 
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.frontends import reader, writer
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
+from legato.ir import Graph, Module, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
 from legato.legalize.legalizer import Legalizer, Request
 from legato.legalize.retyping import saturated
-from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.typed import typed_tensors
 from legato.messages import some, suggestion
 
 
@@ -31,42 +30,44 @@ def _read(graph: Graph) -> set[Tensor]:
     return {x for node in graph.nodes for x in node.reads()} | {y.tensor for y in graph.outputs}
 
 
-def ending_at(graph: Graph, names: Sequence[str]) -> Graph:
+def cut(module: Module, start: Sequence[str], outputs: Sequence[str]) -> Module:
+    """From the tensors in `start` to those in `outputs`. Either may be empty."""
+    graph = _starting_at(module, start) if start else module.graph
+    if outputs:
+        graph = _ending_at(graph, outputs)
+    if start:
+        graph = graph.pruned()
+        needless = _read(module.graph) - _read(graph)  # an input that was never read stays
+        graph = replace(graph, inputs=[x for x in graph.inputs if x not in needless])
+    return replace(module, graph=graph)
+
+
+def _ending_at(graph: Graph, names: Sequence[str]) -> Graph:
     """With the named tensors as its outputs, and without what they do not need."""
     tensors, outputs = graph.by_name(), {output.name: output for output in graph.outputs}
     _require(names, tensors, "tensor")
     chosen = [outputs.get(name) or Output(name, tensors[name]) for name in dict.fromkeys(names)]
-    cut = replace(graph, outputs=chosen).pruned()
-    used = _read(cut)
-    return replace(cut, inputs=[x for x in graph.inputs if x in used])
+    graph = replace(graph, outputs=chosen).pruned()
+    used = _read(graph)
+    return replace(graph, inputs=[x for x in graph.inputs if x in used])
 
 
-class _Typer(Lowerer):
-    verbatim = True
-
-    def refuses(self, node: Node) -> str | None:
-        return None
-
-
-def starting_at(module: Module, names: Sequence[str]) -> Graph:
-    """With the named tensors as inputs. What only they needed is left for `without_unused`."""
-    graph, g = module.graph, _Typer(module)
-    tensors, types = graph.by_name(), g.adopt_inputs(graph)
+def _starting_at(module: Module, names: Sequence[str]) -> Graph:
+    """With the named tensors as inputs, and still with the nodes that made them."""
+    graph, tensors = module.graph, module.graph.by_name()
     _require(names, tensors, "tensor")
-    with contextlib.suppress(LegatoError):  # the fault may lie in what is to be cut off
-        g.replay(graph, types)
-    twins = {tensors[name]: _as_input(name, tensors[name], types) for name in names}
-    cut = graph.substituted(twins)
-    for node in cut.nodes:  # one that has other outputs may stay
+    typed = tensors | typed_tensors(module)
+    twins = {tensors[name]: _as_input(name, tensors[name], typed[name]) for name in names}
+    graph = graph.substituted(twins)
+    for node in graph.nodes:  # one that has other outputs may stay
         node.outputs = tuple(Tensor() if y in twins else y for y in node.outputs)
-    inputs = list(dict.fromkeys([*cut.inputs, *twins.values()]))
-    return replace(
-        cut, inputs=inputs, initializers=[x for x in graph.initializers if x not in twins]
-    )
+    inputs = list(dict.fromkeys([*graph.inputs, *twins.values()]))
+    initializers = [x for x in module.graph.initializers if x not in twins]
+    return replace(graph, inputs=inputs, initializers=initializers)
 
 
-def _as_input(name: str, x: Tensor, types: Mapping[Tensor, Tensor]) -> Tensor:
-    info = writer.value_info(name, types.get(x, x))
+def _as_input(name: str, x: Tensor, typed: Tensor) -> Tensor:
+    info = writer.value_info(name, typed)
     if x.declared is not None and not info.type.tensor_type.HasField("shape"):
         info = x.declared
     if not info.HasField("type"):
@@ -74,30 +75,25 @@ def _as_input(name: str, x: Tensor, types: Mapping[Tensor, Tensor]) -> Tensor:
     return reader.declared_type(info)
 
 
-def without_unused(cut: Graph, whole: Graph) -> Graph:
-    """Without what the cut has made needless. An input that was never read stays."""
-    cut = cut.pruned()
-    gone = _read(whole) - _read(cut)
-    return replace(cut, inputs=[x for x in cut.inputs if x not in gone])
-
-
-def unlisted(graph: Graph, kinds: Container[object], spared: Collection[str] = ()) -> Graph:
+def unlisted(module: Module, kinds: Container[object], spared: Collection[str] = ()) -> Module:
     """With weights in place of those inputs that have a stored value of one of these types."""
+    graph = module.graph
     twins = {
         x: Tensor.holding(x.default, x.name)
         for x in graph.inputs
         if x.default is not None and x.default.dtype in kinds and x.name not in spared
     }
     if not twins:
-        return graph
+        return module
     names = some([f"'{x.name}'" for x in twins])
     warn(f"what was both stored and listed as an input is now only stored: {names}")
     inputs = [x for x in graph.inputs if x not in twins]
     initializers = [*graph.initializers, *twins.values()]
-    return replace(graph.substituted(twins), inputs=inputs, initializers=initializers)
+    graph = replace(graph.substituted(twins), inputs=inputs, initializers=initializers)
+    return replace(module, graph=graph)
 
 
-def redeclared(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.ValueInfoProto | None:
+def _with_dtype(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.ValueInfoProto | None:
     if (info := copy.deepcopy(declared)) is not None:
         info.type.tensor_type.elem_type = dtypes.to_onnx(dtype)
     return info
@@ -115,13 +111,13 @@ class Retyping(Legalizer):
         mapping = self.adopt_inputs(graph)
         for old, new in mapping.items():
             if (dtype := self.wanted.get(str(old.name))) is not None and dtype != old.dtype:
-                new.known_dtype, new.declared = dtype, redeclared(old.declared, dtype)
+                new.known_dtype, new.declared = dtype, _with_dtype(old.declared, dtype)
                 new.default = None if old.default is None else saturated(old.default, dtype)
                 new.value, mapping[old] = None, self.retyper.back(new, old.dtype)
         outputs = []
         for (name, _, declared), y in zip(graph.outputs, self.replay(graph, mapping)):
             if (dtype := self.wanted.get(str(name))) is not None:
-                y, declared = self.retyper.forth(y, dtype), redeclared(declared, dtype)
+                y, declared = self.retyper.forth(y, dtype), _with_dtype(declared, dtype)
             outputs.append(Output(name, y, declared))
         return self.finish(outputs, graph)
 
@@ -131,13 +127,11 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     ends = list(dict.fromkeys(_ends(graph)))
     _require(names, ends, "input or output")
     new = [names.get(name, name) for name in ends]
+    if "" in new:
+        raise LegatoError("a name cannot be empty")
     for name in new:
-        if not name or new.count(name) > 1:
-            raise LegatoError(
-                f"two inputs or outputs would be named '{name}'"
-                if name
-                else "a name cannot be empty"
-            )
+        if new.count(name) > 1:
+            raise LegatoError(f"two inputs or outputs would be named '{name}'")
     taken, changes = {*graph.by_name(), *new}, dict(names)
     for name in graph.by_name().keys() & set(new) - set(ends):  # an inner tensor gives way
         changes[name] = name

@@ -11,7 +11,7 @@ from legato.convert import border
 from legato.convert.folding import simplified, with_sizes
 from legato.convert.fuse.fuser import fused
 from legato.convert.precision import converter
-from legato.convert.precision.delicate import needing_float32
+from legato.convert.precision.delicate import Reasons, needing_float32
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, dtypes, schemas
@@ -58,61 +58,66 @@ class Conversion:
                 raise LegatoError(f"cannot give '{name}' the type {dtype}")
 
 
-def convert(module: Module, how: Conversion) -> tuple[Module, Kept]:
-    source = module.graph
-    if how.start:
-        module = replace(module, graph=border.starting_at(module, how.start))
-    if how.outputs:
-        module = replace(module, graph=border.ending_at(module.graph, how.outputs))
-    if how.start:
-        module = replace(module, graph=border.without_unused(module.graph, source))
+def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
+    module = border.cut(source, how.start or (), how.outputs or ())
     _refuse_unknown_ops(module.graph)
     if how.dtype is None and how == Conversion():  # NumPy takes None to equal float64
         return module, {}
     job = plan(module, BUILT_IN["onnx"], how.opset, only=())
-    changes_weights = how.fuse or how.dequantize or how.dtype is not None
-    if module.functions and (how.free or changes_weights):
-        module = carry_out(module, replace(job, inlines=True))[0]
-    if how.simplify or how.free or changes_weights:
-        module = replace(module, graph=module.graph.with_weights_apart())
+    module = _prepared(module, job, how)
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:
-        from legato.convert.free.freeing import with_free_axes
-
-        module = with_free_axes(module, how.free)
+        module = _freed(module, how.free)
     if how.dequantize:
-        from legato.comparing.runners import Runtime
-        from legato.convert.dequantizing import dequantized
-
-        module = dequantized(
-            replace(module, graph=border.unlisted(module.graph, dtypes.ORDINARY)), Runtime()
-        )
-        if any(
-            node.op == "QuantizeLinear" for node in module.graph.walk()
-        ):  # for an integer output
-            module = carry_out(
-                module, plan(module, BUILT_IN["primitives"], only=["QuantizeLinear"])
-            )[0]
+        module = _dequantized(module)
     if how.simplify:
         module = simplified(module)
     if how.fuse:
-        module = fused(
-            replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS)), job.opset
-        )
+        module = fused(border.unlisted(module, dtypes.FLOATS), job.opset)
     if how.vmap:
         module = with_samples(module, how.vmap)
-    kept: Kept = {}
     if how.dtype is None:
-        module = carry_out(module, job)[0]
+        module, kept = carry_out(module, job)[0], Kept()
     else:
-        module, kept = _in_dtype(module, job, how, _samples(source, how))
+        module, kept = _in_dtype(module, job, how, _samples(source.graph, how))
+    return _with_new_border(module, job, how), kept
+
+
+def _prepared(module: Module, job: Request, how: Conversion) -> Module:
+    """With its functions inlined and its weights apart, if a step will rewrite what they hold."""
+    rewrites_weights = how.free or how.fuse or how.dequantize or how.dtype is not None
+    if rewrites_weights and module.functions:
+        module = carry_out(module, replace(job, inlines=True))[0]
+    if rewrites_weights or how.simplify:
+        module = replace(module, graph=module.graph.with_weights_apart())
+    return module
+
+
+def _freed(module: Module, axes: Sequence[str]) -> Module:
+    from legato.convert.free.freeing import with_free_axes
+
+    return with_free_axes(module, axes)
+
+
+def _dequantized(module: Module) -> Module:
+    from legato.comparing.runners import Runtime
+    from legato.convert.dequantizing import dequantized
+
+    module = dequantized(border.unlisted(module, dtypes.ORDINARY), Runtime())
+    if all(node.op != "QuantizeLinear" for node in module.graph.walk()):
+        return module
+    # One is left where an output is an integer.
+    return carry_out(module, plan(module, BUILT_IN["primitives"], only=["QuantizeLinear"]))[0]
+
+
+def _with_new_border(module: Module, job: Request, how: Conversion) -> Module:
     if how.retype:
-        job = replace(job, opset=module.opset)
-        module = carry_out(module, job, functools.partial(border.Retyping, wanted=how.retype))[0]
+        retyping = functools.partial(border.Retyping, wanted=how.retype)
+        module = carry_out(module, replace(job, opset=module.opset), retyping)[0]
     if how.rename:
         module = replace(module, graph=border.renamed(module.graph, how.rename))
-    return module, kept
+    return module
 
 
 def _samples(source: Graph, how: Conversion) -> Arrays:
@@ -129,7 +134,7 @@ def _in_dtype(
 ) -> tuple[Module, Kept]:
     assert how.dtype is not None
     if not how.io_dtype:
-        module = replace(module, graph=border.unlisted(module.graph, dtypes.FLOATS, samples))
+        module = border.unlisted(module, dtypes.FLOATS, samples)
     module = carry_out(module, job)[0]  # which gives it types
     graph, is_half = module.graph, how.dtype in dtypes.HALVES
     wide = needing_float32(graph) | converter.unmovable(graph, how.dtype) if is_half else {}
@@ -142,14 +147,18 @@ def _in_dtype(
         wide = measured(module, how.dtype, wide, feeds)
     if how.opset is None and how.dtype == dtypes.BFLOAT16:  # which old opsets lack
         job = replace(job, opset=converter.lowest_opset(module, how.dtype, wide))
-    kept: dict[str, dict[str, None]] = {}
-    for node in filter(converter.computes_floats, graph.walk()):
-        if node in wide:
-            kept.setdefault(wide[node], {})[node.origin] = None
     builder = functools.partial(
         converter.Converter, dtype=how.dtype, io_dtype=how.io_dtype, wide=wide
     )
-    return carry_out(module, job, builder)[0], {why: list(names) for why, names in kept.items()}
+    return carry_out(module, job, builder)[0], _by_reason(graph, wide)
+
+
+def _by_reason(graph: Graph, wide: Reasons) -> Kept:
+    origins: dict[str, dict[str, None]] = {}
+    for node in filter(converter.computes_floats, graph.walk()):
+        if node in wide:
+            origins.setdefault(wide[node], {})[node.origin] = None
+    return {reason: list(names) for reason, names in origins.items()}
 
 
 def _refuse_unknown_ops(graph: Graph) -> None:

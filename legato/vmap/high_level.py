@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from legato.ir import Tensor
+from legato.ir import Tensor, traits
 from legato.vmap.rules import (
+    ALL,
     BatchedNode,
     along,
     batched,
@@ -20,10 +21,7 @@ batching(
     "Reciprocal", "Relu", "Selu", "Shrink", "Sign", "Sinh", "Softplus", "Softsign", "Swish", "Tan",
     "ThresholdedRelu", "legato::StopGradient", "legato::Watch",
 )(elementwise)  # fmt: skip
-batching(
-    "BitwiseOr", "Greater", "GreaterOrEqual", "LessOrEqual", "Mean", "Or", "Sum", "Xor",
-    maps=range(2**31),
-)(elementwise)  # fmt: skip
+batching("BitwiseOr", "Mean", "Or", "Sum", "Xor", *traits.INEQUALITIES, maps=ALL)(elementwise)
 batching(
     "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceMin",
     "ReduceSumSquare",

@@ -1,5 +1,6 @@
 """`--vmap`: some inputs and every output get a new first axis."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,9 +39,8 @@ def with_samples(module: Module, names: Sequence[str]) -> Module:
 
 def _free_name(module: Module) -> str:
     graph = module.graph
-    declared = filter(
-        None, [x.declared for x in graph.inputs] + [y.declared for y in graph.outputs]
-    )
+    ends = [x.declared for x in graph.inputs] + [y.declared for y in graph.outputs]
+    declared = filter(None, ends)
     taken = {dim.dim_param for info in declared for dim in info.type.tensor_type.shape.dim}
     numbered = (f"{_NAMES[-1]}_{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain(_NAMES, numbered) if name not in taken)
@@ -49,6 +49,6 @@ def _free_name(module: Module) -> str:
 def _with_first_axis(declared: onnx.ValueInfoProto | None, name: str) -> onnx.ValueInfoProto | None:
     if declared is None or not declared.type.tensor_type.HasField("shape"):
         return declared
-    info = onnx.ValueInfoProto.FromString(declared.SerializeToString())
+    info = copy.deepcopy(declared)
     info.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension(dim_param=name))
     return info

@@ -114,11 +114,10 @@ class Mapper:
             g.unwanted = None
         self._under_way.append("" if node.is_legacy else node.op)
         try:
-            results = dict(
-                zip(wanted, self._inner(graph, dict(zip(graph.inputs, mapped.values()))))
-            )
+            found = self._inner(graph, dict(zip(graph.inputs, mapped.values())))
         finally:
             self._under_way.pop()
+        results = dict(zip(wanted, found))
         return [results.get(index) for index in range(len(node.outputs))]  # type: ignore[misc]
 
     def _branch(self, node: Node, operands: list[Any], read: Any) -> list[Sampled]:
@@ -147,9 +146,9 @@ class Mapper:
         ]
 
     def _guarded(self, body: Graph, takes: Tensor, read: Any, like: list[Sampled]) -> list[Tensor]:
-        """A branch may fail, or have no finite slope, on the samples that do not take it.
+        """A branch for the whole batch, in which a sample that takes it replaces those that do not.
 
-        So one that does stands in for them. If there is none, the results are zeros.
+        On those it may fail, or have no finite slope. If no sample takes it, it gives zeros.
         """
         g, flags = self.g, takes.astype("int32")
 

@@ -63,7 +63,7 @@ class BatchingRule(NamedTuple):
 
 
 RULES: dict[str, BatchingRule] = {}
-_ALL = range(2**31)
+ALL = range(2**31)  # every operand
 
 
 def batching(*ops: str, maps: Container[int] = (0,)) -> Callable[[Function], Function]:
@@ -84,7 +84,7 @@ def _shifted_axes(g: Builder, axes: Tensor) -> Tensor:
     return g.where(axes < 0, axes, axes + 1)
 
 
-@batching(*(op for op, x in primitives.PRIMITIVES.items() if x.is_elementwise), maps=_ALL)
+@batching(*(op for op, x in primitives.PRIMITIVES.items() if x.is_elementwise), maps=ALL)
 @batching("Identity", "RandomUniformLike")
 def elementwise(call: BatchedNode) -> Sequence[Tensor]:
     rank = max(x.rank for x in call.operands if x)
@@ -172,13 +172,13 @@ def pad(call: BatchedNode) -> Sequence[Tensor] | None:
     return [g.where(inside, g.op("Pad", x.for_each(call.count), widths), value)]
 
 
-@batching("Concat", "GatherElements", "ScatterElements", maps=_ALL)
+@batching("Concat", "GatherElements", "ScatterElements", maps=ALL)
 def all_alike(call: BatchedNode) -> Sequence[Tensor]:
     operands = (x.for_each(call.count) for x in call.operands)
     return call.again(*operands, axis=shifted(call.node.attrs.get("axis", 0)))
 
 
-@batching("Gather", maps=_ALL)
+@batching("Gather", maps=ALL)
 def gather(call: BatchedNode) -> Sequence[Tensor]:
     (x, indices), g = call.operands, call.g
     axis = dims.axis_index(call.node.attrs.get("axis", 0), x.rank)
@@ -193,7 +193,7 @@ def gather(call: BatchedNode) -> Sequence[Tensor]:
     return [y.reshape(call.count, *dims.replaced(x.shape, axis, *indices.shape))]
 
 
-@batching("MatMul", maps=_ALL)
+@batching("MatMul", maps=ALL)
 def matmul(call: BatchedNode) -> Sequence[Tensor]:
     """Where one factor is a plain matrix, the samples are more rows of a single product."""
     (a, b), g = call.operands, call.g

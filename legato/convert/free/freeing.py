@@ -1,8 +1,8 @@
 """`--free`: making a fixed axis symbolic, as a batch or as the length of a sequence."""
 
+import contextlib
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 from legato.convert.border import unlisted
 from legato.convert.folding import input_axis, with_sizes
@@ -10,7 +10,7 @@ from legato.convert.free.length import LengthMender
 from legato.convert.free.mending import RECURRENT, Mender
 from legato.convert.free.second_size import check_freed
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
-from legato.ir import Graph, Module, Shape, Tensor, dims, dtypes
+from legato.ir import Dim, Graph, Module, Shape, Tensor, dims, dtypes
 
 _TRIAL_SIZES = (7, 13)
 _LENGTH_NAMES = re.compile("seq|len|time|frame|token|step", re.IGNORECASE)
@@ -23,7 +23,7 @@ def with_free_axes(module: Module, axes: Sequence[str]) -> Module:
         input_name, colon, rest = text.rpartition(":")
         axis, _, name = rest.partition("=")
         groups.setdefault(name or "batch", []).append(input_name + colon + axis)
-    module = replace(module, graph=unlisted(module.graph, dtypes.ORDINARY, _sizeless(module.graph)))
+    module = unlisted(module, dtypes.ORDINARY, _sizeless(module.graph))
     for name, places in groups.items():
         module = _freed(module, name, places)
     return module
@@ -37,38 +37,40 @@ def _sizeless(graph: Graph) -> set[str]:
 
 
 def _freed(module: Module, name: str, places: list[str]) -> Module:
-    batch, sizes = dims.named(name), set()
-    may_be_length = bool(_LENGTH_NAMES.search(name))
-    new_shapes: dict[Tensor, Shape] = {}
-    for place in places:
-        x, axis = input_axis(module.graph, place)
-        if not isinstance(size := x.shape[axis], int) or not size:
-            raise ModelError(f"{place} is {size}, which is no fixed size to set free")
-        new_shapes[x] = dims.replaced(new_shapes.get(x, x.shape), axis, batch)
-        sizes.add(size)
-        may_be_length |= axis > 0
-    if len(sizes) > 1:
-        raise LegatoError(f"{' and '.join(places)} differ in size; name them as INPUT:AXIS=NAME")
+    """The axis is first taken for a batch, and then for a length if it may be one."""
+    batch, axes = dims.named(name), [input_axis(module.graph, place) for place in places]
+    size = _common_size(places, [x.shape[axis] for x, axis in axes])
     if any(batch in (x.known_shape or ()) for x in module.graph.inputs):
         raise ModelError(f"it has a dimension '{name}' already; choose a name by {places[0]}=NAME")
-    (old,) = sizes
+    shapes: dict[Tensor, Shape] = {}
+    for x, axis in axes:
+        shapes[x] = dims.replaced(shapes.get(x, x.shape), axis, batch)
+    may_be_length = _LENGTH_NAMES.search(name) or any(axis > 0 for _, axis in axes)
     try:
-        try:
-            return _as_batch(Mender(module, batch, old), new_shapes, not may_be_length)
-        except LegatoError:
-            if not may_be_length:
-                raise
-        return _as_length(LengthMender(module, batch, old), new_shapes)
+        if not may_be_length:
+            return _as_batch(Mender(module, batch, size), shapes, is_sure=True)
+        with contextlib.suppress(LegatoError):
+            return _as_batch(Mender(module, batch, size), shapes, is_sure=False)
+        return _as_length(LengthMender(module, batch, size), shapes)
     except LegatoError as error:
-        others = [
-            str(x.name) for x in module.graph.inputs if x not in new_shapes and x.default is None
-        ]
-        hint = f"; if {' or '.join(others)} has the axis too, free it as well" if others else ""
-        names = ",".join(str(x.name) for x in new_shapes)
-        hint += f"; --vmap {names} would give it a new first axis instead"
-        raise UnsupportedError(
-            f"cannot be sure how to free {', '.join(places)}: {error}{hint}"
-        ) from error
+        problem = f"cannot be sure how to free {', '.join(places)}: {error}"
+        raise UnsupportedError(problem + _remedies(module.graph, shapes)) from error
+
+
+def _common_size(places: list[str], sizes: list[Dim]) -> int:
+    for place, size in zip(places, sizes):
+        if not isinstance(size, int) or not size:
+            raise ModelError(f"{place} is {size}, which is no fixed size to set free")
+    if len(set(sizes)) > 1:
+        raise LegatoError(f"{' and '.join(places)} differ in size; name them as INPUT:AXIS=NAME")
+    return int(sizes[0])
+
+
+def _remedies(graph: Graph, freed: Collection[Tensor]) -> str:
+    others = [str(x.name) for x in graph.inputs if x not in freed and x.default is None]
+    hint = f"; if {' or '.join(others)} has the axis too, free it as well" if others else ""
+    names = ",".join(str(x.name) for x in freed)
+    return f"{hint}; --vmap {names} would give it a new first axis instead"
 
 
 def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:

@@ -13,9 +13,9 @@ import numpy as np
 
 from legato.convert.folding import Folder
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Module, Node, Shape, Tensor, dims, primitives, shapes, traits
+from legato.ir import Dim, Module, Node, Shape, Tensor, dims, shapes, traits
 
-_COMPARISONS = ("Greater", "GreaterOrEqual", "LessOrEqual", "Or", "Xor")  # that are no primitives
+_BROADCASTING = traits.ELEMENTWISE | {"BitCast", "Xor"}
 _MAY_END_THE_BATCH = ("Shape", "Size", "Reduce", "NegativeLogLikelihood", "SoftmaxCrossEntropy")
 RECURRENT = traits.RECURRENT | {"com.microsoft::DynamicQuantizeLSTM"}
 
@@ -34,11 +34,8 @@ class Mender(Folder):
 
     def _axes(self, x: Tensor | None) -> list[int]:
         """Those that hold the batch."""
-        return (
-            [i for i, n in enumerate(x.known_shape or ()) if self._holds(n)]
-            if x is not None
-            else []
-        )
+        shape = None if x is None else x.known_shape
+        return [axis for axis, n in enumerate(shape or ()) if self._holds(n)]
 
     def _as_before(self, dim: Dim) -> Dim:
         return dims.substituted(dim, dict.fromkeys(self.batch.atoms, self.fixed_size))
@@ -92,51 +89,67 @@ class Mender(Folder):
         return x.value is not None or self.fixed_size == 1
 
     def _mended(self, node: Node) -> Node | Tensor:
-        if node.op in RECURRENT:
-            return self._with_states(node)
+        """The node with its constants mended, or a tensor to take the place of its result."""
         if node.op == "If":
             raise UnsupportedError("each sample would have a condition of its own")
-        if node.op == "Concat" or _is_elementwise(node):
+        if node.op in RECURRENT:
+            return self._with_states(node)
+        if node.op == "Concat" or node.op in _BROADCASTING:
             return replace(node, inputs=tuple(self._spread(node, x) for x in node.inputs))
-        if node.op == "Attention" and (mask := node.input(3)) is not None:
-            is_shared = (
-                mask.rank == 4 and mask.shape[0] == self.fixed_size and _is_uniform(mask, -4)
-            )
-            mask = self.narrow(mask, 0, 0, 1) if is_shared else mask
-            return replace(node, inputs=(*node.inputs[:3], mask, *node.inputs[4:]))
-        if node.op == "GatherElements" and not self._axes(node.inputs[0]):
-            table, indices = node.inputs
-            is_across = self._axes(indices) == [0] and node.attrs.get("axis", 0) % table.rank
-            if is_across and table.shape[0] == self.fixed_size and _is_uniform(table, -table.rank):
-                table = self.expand(self.narrow(table, 0, 0, 1), (self.batch, *table.shape[1:]))
-            return replace(node, inputs=(table, indices))
+        if node.op == "Attention":
+            return self._with_shared_mask(node)
+        if node.op == "GatherElements":
+            return self._with_spread_table(node)
         if node.op in ("Gather", "GatherND"):
             picked = self._picked_per_sample(node)
             return node if picked is None else picked
-        x, sizes = node.inputs[0], node.inputs[-1]
-        if node.op not in ("Reshape", "Expand", "Resize") or sizes.is_float:
+        if node.op == "Reshape" and self._is_for_old_size(node.inputs[1]):
+            return self._reshaped(node.inputs[0], node.inputs[1], node.attrs.get("allowzero", 0))
+        if node.op in ("Expand", "Resize") and self._is_for_old_size(node.inputs[-1]):
+            return self._with_new_sizes(node)
+        return node
+
+    def _is_for_old_size(self, sizes: Tensor) -> bool:
+        """Whether it is a known shape that does not follow the batch."""
+        is_known = sizes.value is not None or sizes.content is not None
+        return is_known and not sizes.is_float and not any(map(self._holds, sizes.dims()))
+
+    def _repeats_one_row(self, x: Tensor) -> bool:
+        """Whether its first axis has the old size, with the same values for each sample."""
+        return x.shape[0] == self.fixed_size and _is_uniform(x, -x.rank)
+
+    def _with_shared_mask(self, attention: Node) -> Node:
+        mask = attention.input(3)
+        if mask is None or mask.rank < 4 or not self._repeats_one_row(mask):
+            return attention
+        inputs = attention.inputs
+        return replace(attention, inputs=(*inputs[:3], self.narrow(mask, 0, 0, 1), *inputs[4:]))
+
+    def _with_spread_table(self, gather: Node) -> Node:
+        """GatherElements does not broadcast, so its table needs a row for each sample."""
+        table, indices = gather.inputs
+        if self._axes(table) or self._axes(indices) != [0]:
+            return gather
+        if gather.attrs.get("axis", 0) % table.rank and self._repeats_one_row(table):
+            table = self.expand(self.narrow(table, 0, 0, 1), (self.batch, *table.shape[1:]))
+        return replace(gather, inputs=(table, indices))
+
+    def _with_new_sizes(self, node: Node) -> Node:
+        """Expand and Resize, whose last input lines up with the last axes of their first."""
+        if "axes" in node.attrs:
             return node
-        if (sizes.value is None and sizes.content is None) or any(map(self._holds, sizes.dims())):
-            return node
-        if node.op == "Reshape":
-            return self._reshaped(x, sizes, node.attrs.get("allowzero", 0))
-        wanted = list(sizes.dims())
-        for axis in self._axes(x) if "axes" not in node.attrs else ():
-            if axis - x.rank >= -len(wanted) and wanted[axis - x.rank] == self._as_before(
-                x.shape[axis]
-            ):
-                wanted[axis - x.rank] = x.shape[axis]
+        x, wanted = node.inputs[0], list(node.inputs[-1].dims())
+        for axis in (i - x.rank for i in self._axes(x)):
+            if -axis <= len(wanted) and wanted[axis] == self._as_before(x.shape[axis]):
+                wanted[axis] = x.shape[axis]
         return replace(node, inputs=(*node.inputs[:-1], self.sizes(wanted)))
 
     def _spread(self, node: Node, x: Tensor) -> Tensor:
         """An operand that has the old batch size, and is the same for each sample, gets the new."""
         batched = next(other for other in node.inputs if self._axes(other))
         for axis in (i - batched.rank for i in self._axes(batched)):
-            if (
-                x.known_shape is None
-                or -axis > x.rank
-                or x.shape[axis] != self._as_before(batched.shape[axis])
-            ):
+            has_axis = x.known_shape is not None and -axis <= x.rank
+            if not has_axis or x.shape[axis] != self._as_before(batched.shape[axis]):
                 continue
             if node.op == "Concat" and (node.attrs["axis"] - axis) % x.rank == 0:
                 continue
@@ -151,10 +164,8 @@ class Mender(Folder):
     def _repeated(self, x: Tensor, axis: int, size: Dim) -> Tensor:
         """Along an axis that merges the batch with another, as a bias for each head does."""
         outer = self._outer.get(size, 1)
-        before, after = (
-            (*x.shape[:axis], outer),
-            (size // self.batch // outer, *x.shape[axis + 1 :]),
-        )
+        before = (*x.shape[:axis], outer)
+        after = (size // self.batch // outer, *x.shape[axis + 1 :])
         apart = self.reshape(x, (*before, self.fixed_size, *after))
         if not _is_uniform(apart, -1 - len(after)):
             return x
@@ -238,15 +249,10 @@ def _is_uniform(x: Tensor, axis: int) -> bool:
         return bool((x.value == x.value.take([0], axis)).all())
     if (part := x.made_by("Slice")) and _is_uniform(part.inputs[0], axis):  # one layer's state
         return True
-    if x.node is None or not (x.node.op == "Expand" or _is_elementwise(x.node)):
+    if x.node is None or x.node.op not in {*_BROADCASTING, "Expand"}:
         return False
     sources = x.node.inputs[:1] if x.node.op == "Expand" else x.node.inputs
     return all(
         source.known_shape is not None and (-axis > source.rank or _is_uniform(source, axis))
         for source in sources
     )
-
-
-def _is_elementwise(node: Node) -> bool:
-    record = primitives.PRIMITIVES.get(node.op)
-    return record.is_elementwise if record else node.op in _COMPARISONS

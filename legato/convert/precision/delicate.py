@@ -1,12 +1,13 @@
 """Which nodes half precision would spoil, as far as a graph's structure tells."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from legato.ir import Graph, Node, Tensor, dtypes, primitives, traits
 from legato.ir.dtypes import FLOAT16
+from legato.ir.match import ANY, KNOWN, Pattern, op, var
 from legato.ir.signatures import named_dtype
 
 Reasons = dict[Node, str]
@@ -25,7 +26,8 @@ _DELICATE = frozenset(
 # What a sum's terms go through in an exported norm or softmax.
 _GROWING = frozenset({"Abs", "Exp", "Mul", "Pow"})
 # Beside the elementwise primitives, the ops whose results are as large as their operands.
-_PASSING = traits.MOVES | {"Abs", "Ceil", "Clip", "Reciprocal", "ReduceMax", "ReduceMin", "Sum"}
+_PASSING = traits.MOVES | {"Abs", "Ceil", "Clip", "Reciprocal", "Sum"} | traits.EXTREMA
+_ROOTS = frozenset({"Log", "Sqrt"})  # they bring a square back into range
 _LAYERS = traits.PRODUCTS | traits.RECURRENT | {"Attention", "Einsum"}
 _SHALLOW = 4  # a product no deeper than this is geometry, or positions times frequencies
 _ANGLE = "it computes an angle for Sin, Cos or Tan"
@@ -36,11 +38,13 @@ _EXACT: dict[str, tuple[slice, str]] = {
     **dict.fromkeys(("Sin", "Cos", "Tan"), (slice(1), _ANGLE)),
     "NonMaxSuppression": (slice(None), _BOXES),
     **dict.fromkeys((*traits.ROUNDINGS, "Mod", "Range"), (slice(None), _INDEX)),
-    **dict.fromkeys(("Resize", "Upsample"), (slice(1, None), _INDEX)),
+    **dict.fromkeys(traits.RESIZES, (slice(1, None), _INDEX)),
     **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool"), (slice(1, 2), _INDEX)),
     "OneHot": (slice(2), _INDEX),
 }
-_TAKE_HALVES_OF_DATA = traits.RESIZES  # their coordinates have a type of their own
+_FRACTION = ANY - op(traits.ROUNDINGS) | op(traits.ROUNDINGS) - ANY  # between two indices
+_TWOS = KNOWN.where(lambda x: (x.numpy() == 2).all())
+_SQUARE = var("x") * var("x") | ANY**_TWOS
 
 
 def needing_float32(graph: Graph) -> Reasons:
@@ -53,10 +57,10 @@ def needing_float32(graph: Graph) -> Reasons:
 
 
 def _wide_ranges(nodes: list[Node]) -> Reasons:
-    """A sum, a count or an epsilon needs the range until it meets ordinary data.
+    """The nodes whose values may leave the range of float16.
 
-    The division that ends a norm is such a place. A mask's huge value stays huge whatever it is
-    combined with, until a softmax.
+    A sum, a count or an epsilon is `large` until it meets ordinary data, as in the division that
+    ends a norm. A mask's value stays `huge` whatever it is combined with, until a softmax.
     """
     wide: Reasons = {}
     large: set[Tensor] = set()
@@ -89,7 +93,10 @@ def _wide_ranges(nodes: list[Node]) -> Reasons:
 
 
 def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
-    """Back to the nearest learned layer. A first layer that makes angles is taken too."""
+    """The nodes that compute an angle, a box or an index, back to the nearest learned layer.
+
+    A first layer that makes angles is taken too.
+    """
     deep: set[Tensor] = set()
     for node in nodes:
         if _is_layer(node) or not deep.isdisjoint(node.reads()):
@@ -97,13 +104,11 @@ def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
     starts: dict[str, list[Tensor]] = defaultdict(list)
     found: Reasons = {}
     for node in nodes:
-        is_index = node.op in traits.CASTS and node.output.known_dtype in dtypes.INTEGERS
-        where, reason = (slice(1), _INDEX) if is_index else _EXACT.get(node.op, (slice(0), ""))
-        if node.op == "Sub" and any(x.node and x.node.op in traits.ROUNDINGS for x in node.inputs):
-            where, reason = slice(None), _INDEX  # the fraction between two indices
-        if exact := [x for x in node.inputs[where] if x is not None and x.is_float]:
+        inputs, reason = _exact_inputs(node)
+        if exact := [x for x in inputs if x is not None and x.is_float]:
             starts[reason] += exact
-            found |= {} if node.op in _TAKE_HALVES_OF_DATA else {node: reason}
+            if node.op not in traits.RESIZES:  # whose coordinates have a type of their own
+                found[node] = reason
 
     def is_first(node: Node) -> bool:
         return not _is_layer(node) or deep.isdisjoint(node.reads())
@@ -114,18 +119,27 @@ def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
     return found
 
 
+def _exact_inputs(node: Node) -> tuple[Sequence[Tensor | None], str]:
+    """Those that a rounding would spoil, and why."""
+    if node.op in traits.CASTS and node.output.known_dtype in dtypes.INTEGERS:
+        return node.inputs[:1], _INDEX
+    if _makes(node, _FRACTION):
+        return node.inputs, _INDEX
+    where, reason = _EXACT.get(node.op, (slice(0), ""))
+    return node.inputs[where], reason
+
+
 def _spectra(nodes: list[Node]) -> Reasons:
-    """Squares have twice the range of their operands, until a logarithm or a root ends that."""
+    """The nodes from a square to the Log or Sqrt that ends it. They need twice the range."""
     powers: set[Node] = set()
     for node in nodes:
         data = [x for x in node.inputs if x is not None and x.is_float and x.value is None]
         is_linear = _passes(node) or node.op in _SUMS or node.op == "MatMul"
-        goes_on = (
-            is_linear and node.op not in ("Log", "Sqrt") and all(x.node in powers for x in data)
-        )
-        if _is_square(node) or (data and goes_on):
+        takes_powers = data and all(x.node in powers for x in data)
+        is_square = node.op == "ReduceSumSquare" or _makes(node, _SQUARE)
+        if is_square or (is_linear and takes_powers and node.op not in _ROOTS):
             powers.add(node)
-    ends = [node for node in nodes if node.op in ("Log", "Sqrt") and node.inputs[0].node in powers]
+    ends = [node for node in nodes if node.op in _ROOTS and node.inputs[0].node in powers]
     squares = _behind(nodes, [node.inputs[0] for node in ends], powers.__contains__)
     return dict.fromkeys([*squares, *ends], "it holds squares, as of a power spectrum")
 
@@ -174,11 +188,8 @@ def _is_layer(node: Node) -> bool:
     return node.op in _LAYERS or bool(node.domain)
 
 
-def _is_square(node: Node) -> bool:
-    if node.op == "Pow":
-        exponent = node.inputs[1].value
-        return exponent is not None and bool((exponent == 2).all())
-    return node.op == "ReduceSumSquare" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
+def _makes(node: Node, pattern: Pattern) -> bool:
+    return any(pattern.match(y) is not None for y in node.results())
 
 
 def _passes(node: Node) -> bool:
