@@ -15,6 +15,7 @@ from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
 from legato.ir.control import Body, Subgraph
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import has_user_lowering
+from legato.vmap import high_level  # noqa: F401  (it registers its rules)
 from legato.vmap.rules import RULES, BatchedNode, Sampled
 
 
