@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from legato.ir import Graph, Node, Tensor, traits
 from legato.ir.graph import users
+from legato.quantized.formats import ROUNDING
 
 # A weight is still itself after these. An Identity gives it a name of its own.
-_PASSING = (traits.VIEWS | traits.CASTS | {"QuantizeLinear", "DequantizeLinear"}) - {"Identity"}
+_PASSING = (traits.VIEWS | traits.CASTS | ROUNDING) - {"Identity"}
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, then its name
 
 

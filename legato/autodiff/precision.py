@@ -7,11 +7,10 @@ from legato.autodiff.driver import WATCH
 from legato.ir import Module, Node, Tensor, traits
 from legato.ir.dtypes import BFLOAT16, FLOAT32
 from legato.lowerings.lowerer import Lowerer
-from legato.lowerings.rules.microsoft.fused import DEQUANTIZE_BLOCKS
+from legato.quantized.formats import DEQUANTIZERS
 
 BFLOAT16_OPSET = 22  # the first in which every product takes bfloat16
 _VIEWS = traits.RESHAPES | {"Transpose", "Slice", "Identity", WATCH}
-_DECODERS = ("DequantizeLinear", "DequantizePacked", DEQUANTIZE_BLOCKS)
 
 
 def in_bfloat16(module: Module) -> Module:
@@ -46,7 +45,7 @@ class _Narrower(Lowerer):
         if a.known_shape is None or b.known_shape is None or (node.op == "MatMul" and b.rank > 2):
             return None
         sources = [x.behind(_VIEWS) for x in (a, b)]
-        if any(x.node and x.node.op in _DECODERS for x in sources):
+        if any(x.node and x.node.op in DEQUANTIZERS for x in sources):
             return None
         is_layer = any(map(_is_matrix, sources)) or not self._trained.isdisjoint((a, b))
         return "it is to be in bfloat16" if is_layer else None

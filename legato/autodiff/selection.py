@@ -11,11 +11,12 @@ from legato.autodiff.options import Patterns, StepOptions, listed
 from legato.errors import LegatoError
 from legato.ir import Graph, Node, Tensor, dtypes, traits
 from legato.messages import suggestion
+from legato.quantized.operands import encoding_inputs
 
 Named = dict[str, Tensor]
 
 _ALL = range(16)
-# The inputs that hold no trained weight, however they are computed.
+# Beside scales and zero points, these inputs hold no trained weight, however they are computed.
 _FIXED: dict[str, Sequence[int]] = {
     "BatchNormalization": (3, 4),
     "NegativeLogLikelihoodLoss": (1, 2),
@@ -24,19 +25,6 @@ _FIXED: dict[str, Sequence[int]] = {
     "RotaryEmbedding": (1, 2),
     "com.microsoft::RotaryEmbedding": (2, 3),
     "com.microsoft::GroupQueryAttention": (7, 8),
-    "com.microsoft::MatMulNBits": (2, 3),
-    "com.microsoft::MatMulBnb4": (2,),
-    "com.microsoft::GatherBlockQuantized": (2, 3),
-    "com.microsoft::DynamicQuantizeMatMul": (2, 3),
-    "com.microsoft::DynamicQuantizeLSTM": (8, 9, 10, 11),
-    "com.microsoft::MatMulIntegerToFloat": (2, 3),
-    "com.microsoft::QAttention": (3, 4),
-    "com.microsoft::QGemm": (1, 4, 7),
-    "com.microsoft::QLinearConv": (1, 4, 6),
-    "com.microsoft::QMoE": (3, 6, 9),
-    **dict.fromkeys(("com.microsoft::QuantizeLinear", "com.microsoft::DequantizeLinear"), (1, 2)),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (1, 4, 6)),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DequantizePacked"), _ALL[1:]),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Slice", "Resize", "Upsample"), _ALL[1:]),
     **dict.fromkeys(("Dropout", "CastLike", "OneHot", "RoiAlign", "STFT", "TopK"), _ALL[1:]),
     "Pad": (1,),
@@ -156,25 +144,19 @@ def _sources(nodes: Sequence[Node], results: Iterable[Tensor]) -> set[Tensor]:
 
 def _data_inputs(node: Node) -> Iterator[Tensor]:
     op = node.op
-    fixed = _ALL if op in traits.SIZES_ONLY else _FIXED.get(op, ())
-    rescales = op == "Mul" and any(map(_is_integer_product, node.inputs))
+    fixed = _ALL if op in traits.SIZES_ONLY else _FIXED.get(op) or encoding_inputs(node)
     compares = all(y.known_dtype == dtypes.BOOL for y in node.results())
     for index, x in enumerate(node.inputs):
         if x is None or index in fixed:
             continue
         is_mask = (compares or index == _MASKS.get(op)) and _is_stored(x)
-        if not is_mask and (not rescales or _is_integer_product(x)):
+        if not is_mask:
             yield x
 
 
 def _is_stored(x: Tensor) -> bool:
     x = x.behind(traits.VIEWS | traits.CASTS)
     return x.node is None or x.node.op == "Constant"
-
-
-def _is_integer_product(x: Tensor) -> bool:
-    source = x.node.inputs[0].node if x.node and x.node.op == "Cast" else None
-    return source is not None and source.op in ("MatMulInteger", "ConvInteger")
 
 
 def _is_buffer(name: str, value: np.ndarray) -> bool:

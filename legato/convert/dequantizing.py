@@ -13,19 +13,22 @@ from legato.convert.running import Trier
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.graph import needed, users
+from legato.ir.match import op, var
 from legato.lowerings.lowerer import Lowerer
-from legato.lowerings.rules import quantization
+from legato.quantized import linear
+from legato.quantized.codes import limits
+from legato.quantized.formats import DEQUANTIZERS, FORMATS, INTEGER_PRODUCTS, ROUNDING, computing
+from legato.quantized.operands import (
+    QuantizedTensor,
+    integer_bias,
+    quantized_operands,
+    result_encoding,
+)
 
-_MICROSOFT = "com.microsoft::"
-# These are opened up, which leads to the forms that `Dequantizer` knows.
-_OPENED = {"DequantizePacked", "DynamicQuantizeLinear"} | {
-    _MICROSOFT + op
-    for op in """DequantizeLinear DynamicQuantizeMatMul MatMulBnb4 MatMulIntegerToFloat MatMulNBits
-    NhwcMaxPool QAttention QEmbedLayerNormalization QMoE QuantizeLinear""".split()  # noqa: SIM905
-}
+# One that has no rule here is lowered, which leads to ops that have. QuantizeLinear is left to die.
+_REPLACED = {*FORMATS, "com.microsoft::NhwcMaxPool"} - {"QuantizeLinear"}
 # These commute with a positive scale and a shift. Operands of the result's type are data.
 _CARRYING = traits.MOVES | {"Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Resize", "Where"}
-_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 _AT_ONCE = 16  # weights that one run computes
 
 
@@ -44,31 +47,33 @@ class Dequantizer(Lowerer):
         self._products: dict[Tensor, Node] = {}  # the integer product that each stands for
         self._rules = {
             "DequantizeLinear": self._dequantize,
-            "QLinearConv": self._qlinear,
-            "QLinearMatMul": self._qlinear,
-            **dict.fromkeys(_PRODUCTS, self._integer_product),
-            _MICROSOFT + "QGemm": self._gemm,
-            _MICROSOFT + "DynamicQuantizeLSTM": self._lstm,
-            _MICROSOFT + "GatherBlockQuantized": self._gather,
+            "com.microsoft::DynamicQuantizeLSTM": self._lstm,
+            **dict.fromkeys(("QLinearConv", "QLinearMatMul", "com.microsoft::QGemm"), self._layer),
+            **dict.fromkeys(INTEGER_PRODUCTS, self._integer_product),
+            **dict.fromkeys(DEQUANTIZERS - ROUNDING, self._unpack),
+            **dict.fromkeys(computing("Gather"), self._gather),
         }
+        total = var("total").where(self._products.__contains__)
+        self._rescaled = op("Cast", total).where(lambda x: x.dtype == FLOAT32) * var("factor")
 
     def refuses(self, node: Node) -> str | None:
-        is_linear = node.op.startswith(_MICROSOFT + "QLinear")
-        if node.op in self._rules or node.op in _OPENED or is_linear:
-            return "it is quantized"
-        return super().refuses(node)
+        return "it is quantized" if node.op in _REPLACED else super().refuses(node)
 
     def lower(self, node: Node) -> Sequence[Tensor | None]:
-        if self.refuses(node) == "it is quantized":
+        if node.op in _REPLACED:
             self.origins.add(node.origin)
         return self._rules.get(node.op, super().lower)(node)
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
-        for total, factor in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
-            if (y := self._scaled_product(total, factor)) is not None:
-                self.origins.add(node.origin)
-                return [y]
+        found = self._rescaled.match(node) if node.op == "Mul" else None
+        if found and (y := self._scaled_product(found["total"], found["factor"])) is not None:
+            self.origins.add(node.origin)
+            return [y]
         return super().add(node, verbatim)
+
+    def unpacked(self, q: QuantizedTensor) -> Tensor:
+        """What a tensor in a packed scheme stands for."""
+        return q.decoded(self)
 
     def real(self, q: Tensor, scale: Tensor, zero: Tensor | None, **layout: int) -> Tensor:
         """What a quantized tensor stands for, in float32 and without its rounding."""
@@ -77,7 +82,7 @@ class Dequantizer(Lowerer):
             is_single = scale.size == 1 or _layout(maker) == layout
             if is_single and all(map(_equal, parameters, (scale, zero))):
                 return x
-            step, offset = (quantization.spread(self, p, x, **_layout(maker)) for p in parameters)
+            step, offset = (linear.spread(self, p, x, **_layout(maker)) for p in parameters)
             q = x / step + offset
         elif (maker := q.node) and maker.op in _CARRYING and self._carries(maker, scale, zero):
             inputs = [
@@ -88,7 +93,7 @@ class Dequantizer(Lowerer):
                 inputs[2:3] = [self.real(self.const(0, q.dtype), scale, zero)]
             results = self.ops(maker.op, len(maker.outputs), *inputs, **maker.attrs)
             return results[maker.outputs.index(q)]
-        return quantization.dequantize_linear(self, q, scale.astype(FLOAT32), zero, **layout)
+        return linear.decode(self, q, scale.astype(FLOAT32), zero, **layout)
 
     def _carries(self, node: Node, scale: Tensor, zero: Tensor | None) -> bool:
         is_single = all(p is None or p.size == 1 for p in (scale, zero))
@@ -98,8 +103,8 @@ class Dequantizer(Lowerer):
         x, scale, zero = quantize.inputs[0].astype(FLOAT32), quantize.inputs[1], quantize.input(2)
         if scale.value is None:  # it was chosen to fit
             return x
-        step, offset = (quantization.spread(self, p, x, **_layout(quantize)) for p in (scale, zero))
-        low, high = ((end - offset) * step for end in quantization.limits(quantize.output.dtype))
+        step, offset = (linear.spread(self, p, x, **_layout(quantize)) for p in (scale, zero))
+        low, high = ((end - offset) * step for end in limits(quantize.output.dtype))
         if low.rank or low.value is None or high.value is None:
             return self.minimum(self.maximum(x, low), high)
         bounds = self.const(low.value), self.const(high.value)
@@ -111,65 +116,53 @@ class Dequantizer(Lowerer):
         y = self.real(q, scale, node.input(2), **_layout(node))
         return [y.astype(dtypes.from_onnx(code) if code else scale.dtype)]
 
+    def _factor(self, q: QuantizedTensor) -> Tensor:
+        """An operand of a product, in floats. An integer product's has the scale 1."""
+        one = self.const(1.0)
+        scale = one if q.scale is None else q.scale
+        if all(p is None or p.size == 1 or p.rank == 1 for p in (scale, q.zero)):
+            return self.real(q.codes, scale, q.zero, **q.layout)
+        levels = self.real(q.codes, one, None)  # a batch of matrices has scales that broadcast
+        return (levels if q.zero is None else levels - q.zero.astype(FLOAT32)) * scale
+
     def _product(
-        self, op: str, a: Sequence[Tensor | None], b: Sequence[Tensor | None], **attrs: object
-    ) -> Node:
-        """Of two operands that are each a tensor, a scale and a zero point."""
-        operands = []
-        for (q, scale, zero), axis in zip((a, b), (1, 0) if op == "Conv" else (-2, -1)):
-            assert q is not None and scale is not None
-            if all(p is None or p.size == 1 or p.rank == 1 for p in (scale, zero)):
-                operands.append(self.real(q, scale, zero, axis=axis))
-            else:
-                levels = self.real(q, self.const(1.0), None)
-                operands.append((levels if zero is None else levels - zero.astype(FLOAT32)) * scale)
-        return self.draft(op, 1, *operands, **attrs)
+        self, node: Node, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None = None
+    ) -> Tensor:
+        name = FORMATS[node.op].computes
+        return self.op(name, self._factor(a), self._factor(b), bias, **node.attrs)
 
-    def _emitted_with(self, product: Node, bias: Tensor | None) -> Tensor:
-        return self.op(product.op, *product.inputs, bias, **product.attrs)
-
-    def _qlinear(self, node: Node) -> list[Tensor]:
-        x, op = node.inputs, node.op.removeprefix("QLinear")
-        bias = self.real(x[8], x[1].reshape() * x[4], None, axis=0) if len(x) > 8 else None
-        y = self._emitted_with(self._product(op, x[:3], x[3:6], **node.attrs), bias)
-        return [self.op("QuantizeLinear", y, x[6].astype(FLOAT32), x[7], axis=-2)]
-
-    def _gemm(self, node: Node) -> list[Tensor]:
-        a, a_scale, a_zero, b, b_scale, b_zero = node.inputs[:6]
-        c, y_scale, y_zero = map(node.input, (6, 7, 8))
-        weights = self.real(b, b_scale, b_zero, axis=0 if node.attrs.get("transB") else 1)
-        factor = a_scale.reshape() * b_scale * node.attrs.get("alpha", 1.0)
-        bias = None if c is None else self.real(c, factor, None, axis=-1)
-        y = self.op("Gemm", self.real(a, a_scale, a_zero), weights, bias, **node.attrs)
-        return [y if y_scale is None else self.op("QuantizeLinear", y, y_scale, y_zero)]
+    def _layer(self, node: Node) -> list[Tensor]:
+        self.give_types(node)  # which checks it
+        a, b = quantized_operands(node)
+        if (bias := integer_bias(node)) is not None:
+            assert a.scale is not None and b.scale is not None
+            step = a.scale.reshape() * b.scale * node.attrs.get("alpha", 1.0)
+            bias = self.real(bias, step, None, axis=-1)
+        y = self._product(node, a, b, bias)
+        if not (encoding := result_encoding(node)):
+            return [y]
+        scale, zero = encoding
+        return [self.op("QuantizeLinear", y, scale.astype(FLOAT32), zero, axis=-2)]
 
     def _integer_product(self, node: Node) -> list[Tensor]:
-        """This one dies if a scale follows."""
-        one, (a, b), (a_zero, b_zero) = self.const(1.0), node.inputs[:2], map(node.input, (2, 3))
-        product = self._product(
-            _PRODUCTS[node.op], (a, one, a_zero), (b, one, b_zero), **node.attrs
-        )
-        total = self.round(self._emitted_with(product, None)).astype(dtypes.INT32)
+        """The sums as integers. Where a scale follows, `_scaled_product` takes their place."""
+        total = self.round(self._product(node, *quantized_operands(node))).astype(dtypes.INT32)
         self._products[total] = node
         return [total]
 
     def _scaled_product(self, total: Tensor, factor: Tensor) -> Tensor | None:
-        """An integer product, cast, times the product of its operands' scales."""
-        cast = total.made_by("Cast")
-        node = self._products.get(cast.inputs[0]) if cast and total.dtype == FLOAT32 else None
-        if node is None:
-            return None
-        a, b = node.inputs[:2]
-        quantize, scales = a.behind(_CARRYING).made_by("QuantizeLinear"), factor.made_by("Mul")
-        a_scale, b_scale = self.const(1.0), factor
+        """An integer product times its operands' scales, as the product of the scaled operands."""
+        node = self._products[total]
+        a, b = quantized_operands(node)
+        quantize = a.codes.behind(_CARRYING).made_by("QuantizeLinear")
+        a_scale, b_scale, scales = self.const(1.0), factor, factor.made_by("Mul")
         if quantize and scales and quantize.inputs[1] in scales.inputs:
             a_scale = quantize.inputs[1]
-            b_scale = scales.inputs[scales.inputs[0] is a_scale]
-        is_by_column = node.op == "MatMulInteger" and b_scale.rank == 1 and b.rank > 1
+            b_scale = scales.inputs[1] if scales.inputs[0] is a_scale else scales.inputs[0]
+        is_by_column = node.op == "MatMulInteger" and b_scale.rank == 1 and b.codes.rank > 1
         if a_scale.size != 1 or not (b_scale.size == 1 or is_by_column) or factor.rank > total.rank:
             return None
-        operands = (a, a_scale, node.input(2)), (b, b_scale, node.input(3))
-        return self._emitted_with(self._product(_PRODUCTS[node.op], *operands, **node.attrs), None)
+        return self._product(node, a._replace(scale=a_scale), b._replace(scale=b_scale))
 
     def _lstm(self, node: Node) -> list[Tensor]:
         def weights(q: Tensor, *parameters: Tensor) -> Tensor:
@@ -182,14 +175,14 @@ class Dequantizer(Lowerer):
         inputs = (x[0], weights(x[1], *x[8:10]), weights(x[2], *x[10:12]), *x[3:8])
         return self.ops("LSTM", len(node.outputs), *inputs, **node.attrs)
 
+    def _unpack(self, node: Node) -> list[Tensor]:
+        self.give_types(node)  # which checks it
+        (q,) = quantized_operands(node)
+        return [self.unpacked(q).astype(node.output.dtype)]
+
     def _gather(self, node: Node) -> list[Tensor]:
-        data, indices, *others = node.inputs
-        axis = node.attrs.get("gather_axis", 0)
-        (table,) = super().lower(
-            replace(node, inputs=(data, self.arange(data.shape[axis]), *others))
-        )
-        assert table is not None
-        return [self.gather(table, indices, axis)]
+        (table,) = self._unpack(node)
+        return [self.gather(table, node.inputs[1], node.attrs.get("gather_axis", 0))]
 
 
 def _layout(node: Node) -> dict[str, int]:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from legato.ir import Graph, Node, Tensor, dtypes, traits
 from legato.ir.dtypes import DType
 from legato.ir.graph import users
+from legato.quantized.formats import DEQUANTIZERS, FORMATS, QUANTIZERS, ROUNDING, computing
+from legato.quantized.operands import QuantizedTensor, quantized_operands, result_encoding
 
-_MICROSOFT = "com.microsoft::"
-_QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", _MICROSOFT + "QuantizeLinear"}
-_DEQUANTIZERS = {"DequantizeLinear", _MICROSOFT + "DequantizeLinear"}
-_TOWARD_STORED = {"Identity", "Cast", "Transpose", *_QUANTIZERS, *_DEQUANTIZERS}
-_FUSED = {_MICROSOFT + op for op in ("Attention", "FusedGemm", "FusedMatMul", "GemmFastGelu")}
-ROUNDING = frozenset(_QUANTIZERS | _DEQUANTIZERS)
+_TOWARD_STORED = ROUNDING | {"Identity", "Cast", "Transpose"}
+_FUSED = {
+    f"com.microsoft::{op}" for op in ("Attention", "FusedGemm", "FusedMatMul", "GemmFastGelu")
+}
+_QUANTIZED_PRODUCTS = computing(*traits.MATRIX_PRODUCTS)
 
 
 @dataclass(frozen=True)
@@ -81,46 +82,60 @@ class Layers:
         for node in way:
             if code := node.attrs.get("to") or node.attrs.get("output_dtype"):
                 return dtypes.from_onnx(code)
-            if node.op in _DEQUANTIZERS:
+            if node.op in DEQUANTIZERS:
                 return self._dtype(node.inputs[1])
         stored = source.stored
         return dtypes.FLOAT32 if stored is None else stored.dtype
 
     def _layer(self, node: Node) -> Layer | None:
-        op, x = node.op.removeprefix(_MICROSOFT), node.inputs
-        position = 3 if op in ("QLinearMatMul", "QGemm") else 1
-        if (operand := node.input(position)) is None or node.attrs.get("transA"):
+        if node.op in _QUANTIZED_PRODUCTS:
+            return self._quantized_layer(node)
+        is_product = node.op in traits.MATRIX_PRODUCTS or node.op in _FUSED
+        operand = node.input(1) if is_product else None
+        if operand is None or (layer := self._with_matrix(node, operand)) is None:
             return None
+        is_quantized = any(each.op in ROUNDING for each in self._source(operand)[1])
+        layer = replace(layer, dtype=self._dtype(operand), is_quantized=is_quantized)
+        is_float = layer.dtype in dtypes.FLOATS and (is_quantized or layer.weight.is_float)
+        return layer if is_float and not (layer.is_fused and is_quantized) else None
+
+    def _with_matrix(
+        self, node: Node, operand: Tensor, packed: QuantizedTensor | None = None
+    ) -> Layer | None:
+        """The layer in float32, if its right operand is made of a stored matrix."""
         weight, way = self._source(operand)
-        if (stored := weight.stored) is None or not weight.name or not stored.size:
+        stored = weight.stored
+        if stored is None or not weight.name or not stored.size or node.attrs.get("transA"):
             return None
-        if op in ("MatMulNBits", "MatMulBnb4"):
-            sizes = node.attrs["K"], node.attrs["N"]
-            return Layer(node, node, x[0], weight, *sizes, self._dtype(x[2]))
-        if stored.ndim != 2:
+        shape = packed.scheme.shape(stored, **packed.layout) if packed else stored.shape
+        if len(shape) != 2:
             return None
         turns = sum(n.op == "Transpose" and n.attrs.get("perm") != (0, 1) for n in way)
-        is_transposed = (turns + node.attrs.get("transB", 0)) % 2 == 1
-        depth, width = stored.shape[::-1] if is_transposed else stored.shape
-        layer = Layer(node, node, x[0], weight, depth, width, dtypes.FLOAT32)
-        layer = replace(layer, is_transposed=is_transposed, gain=node.attrs.get("alpha", 1))
-        if op in traits.MATRIX_PRODUCTS or node.op in _FUSED:
-            is_quantized = any(each.op in ROUNDING for each in way)
-            layer = replace(layer, dtype=self._dtype(operand), is_quantized=is_quantized)
-            is_float = layer.dtype in dtypes.FLOATS and (is_quantized or weight.is_float)
-            return layer if is_float and not (layer.is_fused and is_quantized) else None
-        if op in ("QLinearMatMul", "QGemm"):
-            result = x[6:8] if op == "QLinearMatMul" else x[7:9]
-            return replace(layer, dtype=self._dtype(x[1]), x_encoding=x[1:3], y_encoding=result)
-        if op == "MatMulIntegerToFloat":
-            return self._unquantized(replace(layer, dtype=self._dtype(x[3])))
-        if op == "MatMulInteger" and (scaled := self._rescaling(node)):
-            return self._unquantized(replace(layer, last=scaled))
-        return layer if op == "DynamicQuantizeMatMul" else None
+        turns += node.attrs.get("transB", packed is not None)  # packed rows are outputs
+        depth, width = shape[::-1] if turns % 2 else shape
+        layer = Layer(node, node, node.inputs[0], weight, depth, width, dtypes.FLOAT32)
+        return replace(layer, is_transposed=turns % 2 == 1, gain=node.attrs.get("alpha", 1))
+
+    def _quantized_layer(self, node: Node) -> Layer | None:
+        *activation, w = quantized_operands(node)
+        layer = self._with_matrix(node, w.codes, w if w.is_packed else None)
+        if layer is None:
+            return None
+        if w.scale is None:
+            scaled = self._rescaling(node)
+            return scaled and self._unquantized(replace(layer, last=scaled))
+        layer = replace(layer, dtype=self._dtype(w.scale))
+        if not activation:
+            return layer
+        if not FORMATS[node.op].result:
+            return self._unquantized(layer)
+        x_encoding = tuple(p for p in (activation[0].scale, activation[0].zero) if p is not None)
+        return replace(layer, x_encoding=x_encoding, y_encoding=result_encoding(node))
 
     def _unquantized(self, layer: Layer) -> Layer | None:
+        """The same layer, reading the floats that its input was quantized from."""
         quantizer = self.makers.get(layer.x)
-        if quantizer is None or quantizer.op not in _QUANTIZERS:
+        if quantizer is None or quantizer.op not in QUANTIZERS:
             return None
         return replace(layer, x=quantizer.inputs[0])
 

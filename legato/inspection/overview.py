@@ -13,14 +13,16 @@ from legato.errors import LegatoError
 from legato.frontends.files import weight_bytes
 from legato.frontends.reader import declared_type
 from legato.inputs.sizes import Sizes, axes_of, choose_sizes, symbols
-from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes
+from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes, traits
 from legato.lowerings.typed import typed
+from legato.quantized.formats import computing
+from legato.quantized.operands import stored_encodings, weight_counts
 
 # These are counted by the products that they are made of.
-_HOLDING_PRODUCTS = frozenset(
-    """Attention CausalConvWithState ConvInteger DeformConv Einsum Gemm GroupedMatMul
-    LinearAttention MatMulInteger QLinearConv QLinearMatMul""".split()  # noqa: SIM905
-)
+_HOLDING_PRODUCTS = computing(*traits.PRODUCTS) | {
+    "Attention", "CausalConvWithState", "DeformConv", "Einsum", "Gemm", "GroupedMatMul",
+    "LinearAttention",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,16 @@ def count_ops(graph: Graph) -> dict[str, int]:
 
 
 def count_parameters(graph: Graph) -> int:
-    """The stored elements, but for scalars, shapes, indices and masks."""
-    arrays = (x.stored for each in graph.graphs() for x in each.tensors() if x.stored is not None)
-    return sum(x.size for x in arrays if x.ndim and x.dtype not in (dtypes.INT64, dtypes.BOOL))
+    """The stored numbers, packed or not, but for scalars, indices, masks and quantizers' scales."""
+    counts = {
+        x: value.size
+        for each in graph.graphs()
+        for x in each.tensors()
+        if (value := x.stored) is not None
+        if value.ndim and value.dtype not in (dtypes.INT64, dtypes.BOOL)
+    }
+    counts |= dict.fromkeys(stored_encodings(graph), 0) | weight_counts(graph)
+    return sum(counts.values())
 
 
 def count_flops(module: Module, fixed: Mapping[str, int]) -> Cost | None:

@@ -1,13 +1,39 @@
-"""How a quantized weight stands for floats, and the way back from a trained float32 copy."""
+"""Encoding: the way from floats back to the codes of a stored weight, under its own scales."""
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from legato.lowerings.rules.quantization import limits
+from legato.errors import UnsupportedError
+from legato.ir import Tensor, inference, primitives, traits
+from legato.ir.dtypes import FLOAT32, DType
+from legato.quantized.bits import packed_array, unpacked_array
 
 _CELL = 0.98  # of a step: how far the copies are spread around their levels
+
+
+def is_integer(dtype: DType) -> bool:
+    """Of any width: NumPy does not count the 2-bit and 4-bit types."""
+    return "int" in dtype.name
+
+
+def limits(dtype: DType) -> tuple[float, float]:
+    info: Any = ml_dtypes.iinfo(dtype) if is_integer(dtype) else ml_dtypes.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def stored_value(x: Tensor) -> np.ndarray:
+    """The value of a scale or a zero point, which is stored or computed from stored tensors."""
+    if (known := x.stored) is not None:
+        return known
+    node = x.node
+    if node is None or not primitives.is_primitive(node) or node.is_legacy:
+        raise UnsupportedError("a trained weight needs a stored scale and zero point; --freeze it")
+    arrays = (None if operand is None else stored_value(operand) for operand in node.inputs)
+    return inference.compute(node, *arrays)[0]
 
 
 @dataclass(frozen=True)
@@ -20,14 +46,28 @@ class Code:
     zero: np.ndarray
     bits: int | None = None  # of the fields that are packed into each byte, lowest first
 
+    @classmethod
+    def of(
+        cls,
+        codes: Tensor,
+        shape: tuple[int, ...],
+        scale: np.ndarray,
+        zero: np.ndarray,
+        bits: int | None = None,
+    ) -> "Code":
+        stored = np.asarray(codes.behind(traits.RESHAPES).stored)
+        return cls(stored, shape, scale.astype(FLOAT32), zero.astype(FLOAT32), bits)
+
     @property
     def step(self) -> np.ndarray:
-        """A block of zeros may have the scale 0, by which nothing can be divided."""
+        """The scale as a divisor: 1 where a block of zeros has the scale 0."""
         return np.where(self.scale == 0, np.float32(1), self.scale)
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Quantizers keep int8 symmetric, or within 7 bits, for kernels that would saturate."""
+        """The lowest and highest level. An int8 weight that is symmetric or of 7 bits stays so,
+        since quantizers choose that for kernels that would saturate.
+        """
         if self.bits is not None:
             return 0, 2**self.bits - 1
         low, high = limits(self.stored.dtype)
@@ -43,7 +83,7 @@ class Code:
         once. This way, the share of them that changes grows with the update.
         """
         random = np.random.default_rng([seed % 2**64, zlib.crc32(name.encode())])
-        levels = self.stored if self.bits is None else unpacked(self.stored, self.bits)
+        levels = self.stored if self.bits is None else unpacked_array(self.stored, self.bits)
         spread = (random.random(self.shape, np.float32) - 0.5) * _CELL
         return (levels.reshape(self.shape).astype(np.float32) - self.zero + spread) * self.step
 
@@ -51,14 +91,4 @@ class Code:
         levels = np.clip(np.round(copy / self.step) + self.zero, *self.bounds)
         if self.bits is None:
             return levels.astype(np.int32).astype(self.stored.dtype).reshape(self.stored.shape)
-        fields = levels.astype(np.uint8).reshape(*self.stored.shape, 8 // self.bits)
-        return np.bitwise_or.reduce(fields << _shifts(self.bits), -1)
-
-
-def unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
-    fields = packed[..., None] >> _shifts(bits) & (2**bits - 1)
-    return fields.reshape(*packed.shape[:-1], -1)
-
-
-def _shifts(bits: int) -> np.ndarray:
-    return np.arange(0, 8, bits, dtype=np.uint8)
+        return packed_array(levels.astype(np.uint8).ravel(), self.bits).reshape(self.stored.shape)

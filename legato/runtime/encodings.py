@@ -12,6 +12,7 @@ import onnx
 
 from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from legato.quantized.bits import packed_array, unpacked_array
 from legato.runtime.kernels import encoded
 
 WEIGHT = "legato::Weight"  # an op that was not applied yet to its constant inputs
@@ -64,7 +65,7 @@ class EncodedWeight(NamedTuple):
 def pack(op: str, attrs: Any, depth_axis: int, *arrays: np.ndarray) -> np.ndarray:
     if op in ("Cast", "DequantizeLinear"):
         arrays = tuple(x.T if depth_axis == 0 else x for x in arrays)
-    return _PACKERS[op](*arrays, **dict(attrs))
+    return PACKERS[op](*arrays, **dict(attrs))
 
 
 def pack_halves(b: np.ndarray) -> np.ndarray | None:
@@ -121,9 +122,7 @@ def _codes(
     if centre:
         offsets = centre * scales + (0 if offsets is None else offsets)
     fields = (codes.astype(np.uint8) - np.uint8(centre % 256)) & np.uint8(2 * half - 1)
-    if bits == 4:
-        fields = np.pad(fields, [(0, 0), (0, depth % 2)])
-        fields = fields[:, ::2] | fields[:, 1::2] << 4
+    fields = packed_array(fields, bits) if bits == 4 else fields
     factors = [scales] if offsets is None else [scales, offsets]
     return encoded.pack(f"int{bits}", _words(fields), depth, factors, block)
 
@@ -146,11 +145,6 @@ def _linear(
     return _codes(codes, scales, -zeros * scales, block)
 
 
-def _fields(packed: np.ndarray, bits: int) -> np.ndarray:
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return (packed[..., None] >> shifts & (1 << bits) - 1).reshape(len(packed), -1)
-
-
 def _blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None, *,
     K: int, N: int, block_size: int, bits: int,
@@ -159,10 +153,12 @@ def _blocks(
     middle, offsets = 1 << bits - 1, None
     if zeros is not None:
         zeros = zeros.reshape(N, -1)
-        levels = _fields(zeros, bits)[:, : scales.shape[1]] if zeros.dtype == np.uint8 else zeros
+        levels = (
+            unpacked_array(zeros, bits)[:, : scales.shape[1]] if zeros.dtype == np.uint8 else zeros
+        )
         offsets = (middle - levels.astype(FLOAT32)) * scales
     if bits == 2:
-        codes = _fields(packed, bits)[:, :K].astype(np.int8) - middle
+        codes = unpacked_array(packed, bits)[:, :K].astype(np.int8) - middle
         return _codes(codes, scales, offsets, block_size)
     signed = packed ^ np.uint8(0x88 if bits == 4 else 0x80)
     factors = [scales] if offsets is None else [scales, offsets]
@@ -171,7 +167,7 @@ def _blocks(
 
 def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np.ndarray:
     from legato.lowerings.lowerer import Lowerer
-    from legato.lowerings.rules import gguf
+    from legato.quantized import gguf
 
     class Evaluator(Lowerer):
         def refuses(self, node: Node) -> str | None:
@@ -189,7 +185,7 @@ def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np
         scales, codes, offsets = (None if part is None else part.value for part in parts)
         return [scales, np.asarray(codes, np.int8), offsets]
 
-    size, decode = gguf.FORMATS[format][1:]
+    size, decode = gguf.BLOCK_TYPES[format][1:]
     blocks = x.reshape(-1, size)
     pieces = [decoded(blocks[i : i + _GGUF_BLOCKS]) for i in range(0, len(blocks), _GGUF_BLOCKS)]
     scales, codes, offsets = (
@@ -200,7 +196,7 @@ def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np
     return _codes(codes, scales, offsets, shape[1] // scales.shape[1])
 
 
-_PACKERS: dict[str, Callable[..., np.ndarray]] = {
+PACKERS: dict[str, Callable[..., np.ndarray]] = {
     "Cast": _halves,
     "DequantizeLinear": _linear,
     "DequantizePacked": _gguf,

@@ -15,10 +15,11 @@ from legato.ir import Node, Tensor, dims, dtypes, inference, shapes
 from legato.ir.dtypes import FLOAT32, INT32
 from legato.ir.simplify import permutation
 from legato.ir.window import Window
-from legato.lowerings.rules import gguf
-from legato.lowerings.rules.quantization import along, is_integer
+from legato.quantized import gguf
+from legato.quantized.codes import is_integer
+from legato.quantized.linear import along
 from legato.runtime import recipes
-from legato.runtime.encodings import BLOCKS, WEIGHT, EncodedWeight
+from legato.runtime.encodings import BLOCKS, PACKERS, WEIGHT, EncodedWeight
 from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
 from legato.runtime.translating.integers import CONV, MATMUL
 
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from legato.runtime.specialize import Specializer
 
 OPS = {WEIGHT, MATMUL, CONV}
-_DECODERS = ("Cast", "DequantizeLinear", "DequantizePacked", BLOCKS)
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
 
@@ -54,11 +54,7 @@ def describe(g: Specializer, node: Node) -> None:
 
 def rewritten(g: Specializer, node: Node) -> Tensor | None:
     """The node's result, if there is a narrower way to it."""
-    if (
-        node.op not in (*_DECODERS, *_REWRITES)
-        or None in node.inputs[:2]
-        or g.module.function(node)
-    ):
+    if node.op not in (*PACKERS, *_REWRITES) or None in node.inputs[:2] or g.module.function(node):
         return None
     if not all(map(g.is_sized, node.reads())) or not g.waiting.isdisjoint(node.inputs):
         return None
@@ -94,7 +90,7 @@ def _typed(g: Specializer, weight: EncodedWeight) -> Tensor:
 
 
 def _is_encoded(node: Node) -> bool:
-    if node.op not in _DECODERS:
+    if node.op not in PACKERS:
         return False
     x = node.inputs[0]
     if x.size <= inference.SMALL or not all(x is not None and x.is_constant for x in node.inputs):
@@ -104,7 +100,7 @@ def _is_encoded(node: Node) -> bool:
         return is_widening and x.rank == 2
     if node.op == "DequantizeLinear":
         return x.rank >= 2 and is_integer(x.dtype) and x.dtype.itemsize == 1
-    return x.dtype == np.uint8 and node.input(3) is None
+    return x.dtype == np.uint8
 
 
 def _transposed(g: Specializer, x: Tensor, node: Node) -> Tensor | None:
@@ -126,7 +122,7 @@ def _looked_up(g: Specializer, table: Tensor, indices: Tensor, node: Node) -> Te
 
     if weight.op == "DequantizePacked":
         attrs["shape"] = (flat.size, *table.shape[1:])
-        rows = gguf.dequantize_packed(g, picked(x.reshape(table.shape[0], -1)), **attrs)
+        rows = gguf.decode(g, picked(x.reshape(table.shape[0], -1)), **attrs)
     elif (
         weight.op == BLOCKS
         or (weight.block and weight.scaled_axis == 0)

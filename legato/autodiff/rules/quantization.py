@@ -7,7 +7,8 @@ they are, and a mark after them opens a path around them.
 from legato.autodiff.registry import gradient
 from legato.errors import ModelError
 from legato.ir import Builder, Node, Tensor
-from legato.lowerings.rules.quantization import levels, limits, spread, steps
+from legato.quantized.codes import limits
+from legato.quantized.linear import levels, spread, steps
 
 STRAIGHT_THROUGH = "legato::StraightThrough"
 

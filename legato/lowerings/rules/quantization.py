@@ -1,63 +1,23 @@
-"""Linear quantization, and the products of quantized tensors."""
+"""Quantizing, dequantizing, and the products of quantized tensors."""
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
 from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.windows.convolution import conv
+from legato.quantized.codes import is_integer, limits
+from legato.quantized.formats import DEQUANTIZERS, FORMATS
+from legato.quantized.linear import along, levels, spread, steps
 
 _UINT8 = np.dtype(np.uint8)
 
-
-def is_integer(dtype: DType) -> bool:
-    """Of any width: NumPy does not count the 2-bit and 4-bit types."""
-    return "int" in dtype.name
-
-
-def limits(dtype: DType) -> tuple[float, float]:
-    info: Any = ml_dtypes.iinfo(dtype) if is_integer(dtype) else ml_dtypes.finfo(dtype)
-    return float(info.min), float(info.max)
-
-
-def spread(
-    g: Builder, parameter: Tensor | None, x: Tensor, axis: int = 1, block_size: int = 0, **_: int
-) -> Tensor:
-    """A scale or a zero point in float32, shaped to broadcast over `x`."""
-    if parameter is None:
-        return g.const(0.0)
-    values = parameter.astype(FLOAT32)
-    if values.size == 1:
-        return values.reshape()
-    axis = dims.axis_index(axis, x.rank)
-    if not block_size:
-        if values.rank != 1:
-            raise ModelError(f"a scale of shape {dims.show(values.shape)} needs a block_size")
-        return along(g, values, FLOAT32, x.rank - axis - 1)
-    shape, blocks = values.shape, values.shape_of_rank(x.rank)[axis]
-    dims.same(blocks, dims.ceil_div(x.shape[axis], block_size), "the numbers of scales and blocks")
-    copies = g.expand(g.unsqueeze(values, axis + 1), dims.replaced(shape, axis, blocks, block_size))
-    joined = g.reshape(copies, dims.replaced(shape, axis, blocks * block_size))
-    return g.narrow(joined, axis, 0, x.shape[axis])
-
-
-def steps(g: Builder, x: Tensor, scale: Tensor, precision: int = 0, **layout: int) -> Tensor:
-    """`x / scale` in float32, rounded as a division in the node's precision would be."""
-    dtype = dtypes.from_onnx(precision) if precision else scale.dtype
-    dtype = dtype if dtype in dtypes.FLOATS else FLOAT32
-    wide = dtypes.accumulator(dtype)
-    divisor = spread(g, scale.astype(dtype), x, **layout)
-    return (x.astype(dtype).astype(wide) / divisor.astype(wide)).astype(dtype).astype(FLOAT32)
-
-
-def levels(g: Builder, count: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
-    """The quantized values, in float32 and before they saturate."""
-    return (g.round(count) if is_integer(dtype) else count) + zero_point
+# An op that only decodes needs no rule of its own.
+for _op in DEQUANTIZERS:
+    lowering(_op)(FORMATS[_op].operands[0].scheme.decode)
 
 
 def _stored(g: Builder, values: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
@@ -86,22 +46,6 @@ def quantize_linear(
     return _stored(g, g.assume(values, x.shape), dtype, saturate)
 
 
-@lowering("DequantizeLinear")
-def dequantize_linear(
-    g: Builder,
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Tensor:
-    step, offset = (spread(g, p, x, axis, block_size) for p in (scale, zero_point))
-    y = g.assume((x.astype(FLOAT32) - offset) * step, x.shape)
-    return y.astype(dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype)
-
-
 @lowering("DynamicQuantizeLinear")
 def dynamic_quantize_linear(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = g.minimum(g.min(x), 0), g.maximum(g.max(x), 0)
@@ -125,16 +69,6 @@ def _exact_type(depth: Dim, *operands: tuple[Tensor, Tensor | None]) -> DType:
             zeros = (low, high) if zero_point.value is None else zero_point.ints()
         largest *= max(high - min(zeros, default=0), max(zeros, default=0) - low)
     return FLOAT32 if dims.at_least(2**24, largest) else FLOAT64
-
-
-def along(g: Builder, parameter: Tensor | None, dtype: DType, trailing: int) -> Tensor:
-    """A scale or a zero point. A vector of them goes before that many `trailing` axes."""
-    if parameter is None:
-        return g.const(0, dtype)
-    values = parameter.astype(dtype)
-    if values.size == 1:
-        return values.reshape()
-    return g.unsqueeze(values, range(1, 1 + trailing)) if values.rank == 1 else values
 
 
 def _product(
@@ -168,7 +102,7 @@ def _merged(g: Builder, zero_point: Tensor) -> Tensor:
 
 
 def requantized(g: Builder, total: Tensor, factor: Tensor, zero_point: Tensor) -> Tensor:
-    """An integer product in the steps of its result, of which one of its own is `factor`."""
+    """An integer product, quantized. `factor` is its operands' scales over the result's scale."""
     count, dtype = total.astype(FLOAT32) * factor, zero_point.dtype
     if _is_one_integer(zero_point):
         return g.op("QuantizeLinear", count, g.const(1.0), zero_point.reshape())

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import legato
-from legato.lowerings.rules.gguf import FORMATS
+from legato.quantized.gguf import BLOCK_TYPES
 from legato.table.row import Row, given, ints
 from tests import oracles
 from tests.interpreter import Interpreter
@@ -16,9 +16,9 @@ def lowered(row):
     return legato.load(row.model()).legalize(opset=oracles.NEWEST_STOCK_OPSET).to_onnx()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_gguf_blocks_of_random_bytes_equal_the_reference(name):
-    elements, size, _ = FORMATS[name]
+    elements, size, _ = BLOCK_TYPES[name]
     payload = ints(128 * size, high=256, dtype=np.uint8)
     row = Row("DequantizePacked", payload, format=name, shape=[64, 2 * elements])
     feeds = row.feeds({})

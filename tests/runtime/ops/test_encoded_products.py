@@ -8,7 +8,7 @@ import pytest
 import legato
 from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
-from legato.lowerings.rules.gguf import FORMATS
+from legato.quantized.gguf import BLOCK_TYPES
 from tests import oracles
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
@@ -99,10 +99,10 @@ def test_float32_is_halved_only_if_nothing_is_lost(dtype):
     np.testing.assert_array_equal(model.run(x=np.eye(513, dtype=np.float32))[0], w)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BLOCK_TYPES)
 def test_gguf_blocks(format):
     """Bytes below 64 make no scale that is huge or not a number."""
-    elements, size, _ = FORMATS[format]
+    elements, size, _ = BLOCK_TYPES[format]
     data = np.random.default_rng(0).integers(0, 64, (40, 256 // elements * size), np.uint8)
     decode = f'DequantizePacked<format = "{format}", shape = [40, 256]>(data)'
     opset = onnx.defs.onnx_opset_version()

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from legato.errors import ModelError, UnsupportedError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dims
 from legato.lowerings.registry import in_float32, lowering
-from legato.lowerings.rules.microsoft.fused import MICROSOFT, unpacked
-from legato.lowerings.rules.quantization import spread
+from legato.lowerings.rules.microsoft.fused import MICROSOFT
+from legato.quantized.blocks import decode_experts
 
 _INTERLEAVED = 1  # the `swiglu_fusion` under which gates and values alternate
 
@@ -131,29 +131,6 @@ def mixture_of_experts(
     return _mixture(g, x, routes, _Layer(w1, b1), _Layer(w2, b2), gated, **attrs)
 
 
-def _dequantized(
-    g: Builder, packed: Tensor, scales: Tensor | None, zeros: Tensor | None, bits: int
-) -> Tensor:
-    """There is a scale for each row, or for each block of a row."""
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"experts of {bits} bits are not supported")
-    if scales is None:
-        raise ModelError("its weights have no scales")
-    levels = unpacked(g, packed, bits, dtypes.FLOAT32)
-    experts, rows, width = levels.shape_of_rank(3)
-    blocks = scales.shape[2] if scales.rank == 3 else 1
-    if blocks == 0:
-        raise ModelError("its weights have no scales")
-
-    def by_element(per_block: Tensor) -> Tensor:
-        return spread(g, per_block.reshape(experts, rows, blocks), levels, 2, int(width // blocks))
-
-    if zeros is None:
-        return (levels - (1 << (bits - 1))) * by_element(scales)
-    offsets = g.narrow(unpacked(g, zeros, bits, dtypes.FLOAT32), -1, 0, scales.shape[-1])
-    return (levels - by_element(offsets)) * by_element(scales)
-
-
 @lowering("QMoE", domain=MICROSOFT)
 @in_float32
 def quantized_mixture_of_experts(
@@ -200,10 +177,10 @@ def quantized_mixture_of_experts(
     else:
         shares = g.op("GatherElements", router_weights, experts, axis=1)
         shares = _normalized(g, shares) if normalize_routing_weights else shares
-    up = _Layer(_dequantized(g, w1, s1, z1, fc1_expert_weight_bits or expert_weight_bits), b1)
-    down = _Layer(_dequantized(g, w2, s2, z2, fc2_expert_weight_bits or expert_weight_bits), b2)
-    gated = None
-    if w3 is not None:
-        bits = fc3_expert_weight_bits or expert_weight_bits
-        gated = _Layer(_dequantized(g, w3, s3, z3, bits), b3)
+    bits1 = fc1_expert_weight_bits or expert_weight_bits
+    bits2 = fc2_expert_weight_bits or expert_weight_bits
+    bits3 = fc3_expert_weight_bits or expert_weight_bits
+    up = _Layer(decode_experts(g, w1, s1, z1, bits=bits1), b1)
+    down = _Layer(decode_experts(g, w2, s2, z2, bits=bits2), b2)
+    gated = None if w3 is None else _Layer(decode_experts(g, w3, s3, z3, bits=bits3), b3)
     return _mixture(g, x, _Routes(experts, shares), up, down, gated, **attrs)

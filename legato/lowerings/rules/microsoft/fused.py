@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from legato.errors import ModelError, UnsupportedError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dtypes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.arithmetic import widened
+from legato.quantized.bits import unpacked  # noqa: F401
 
 MICROSOFT = "com.microsoft"
-DEQUANTIZE_BLOCKS = "legato::DequantizeBlocks"
 
 # The activations that may be fused, with the names of their parameters.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -163,75 +163,3 @@ def fused_matmul(
     left, right = (a, b) if alpha == 1 else (widened(a), widened(b))
     product = arranged(left, transA, transBatchA) @ arranged(right, transB, transBatchB)
     return (product * alpha).astype(a.dtype)
-
-
-def unpacked(g: Builder, packed: Tensor, bits: int, dtype: dtypes.DType) -> Tensor:
-    """The fields of each byte, lowest first, along the last axis."""
-    places = g.const([1 << shift for shift in range(0, 8, bits)], dtypes.INT32)
-    fields = g.unsqueeze(packed, -1).astype(dtypes.INT32) / places % (1 << bits)
-    return fields.astype(dtype).reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
-
-
-@lowering("MatMulNBits", domain=MICROSOFT)
-@in_float32
-def matmul_n_bits(
-    g: Builder,
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    block_ids: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Tensor:
-    """`accuracy_level` allows rounding `x`, which is never done here."""
-    if weight_prepacked:
-        raise UnsupportedError("weights that are prepacked for a GPU are not supported")
-    if bits not in (2, 4, 8):
-        raise ModelError(f"bits must be 2, 4 or 8, not {bits}")
-    if block_size < 1:
-        raise ModelError(f"block_size must be positive, not {block_size}")
-    if packed.size == 0:  # a projection that was left out
-        return plus(g.full((*x.shape[:-1], N), 0, x.dtype), bias)
-    layout = {"K": K, "N": N, "block_size": block_size, "bits": bits}
-    if block_ids is None:
-        weights = g.op(DEQUANTIZE_BLOCKS, packed, scales, zeros, **layout)
-    else:
-        weights = dequantize_blocks(g, packed, scales, zeros, block_ids, **layout)
-    return plus(x @ weights.astype(x.dtype).mT, bias)
-
-
-@lowering(DEQUANTIZE_BLOCKS)
-def dequantize_blocks(
-    g: Builder,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    block_ids: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int,
-) -> Tensor:
-    """The (N, K) weights of a MatMulNBits. As an op, they reach the runtime still packed."""
-    blocks = dims.ceil_div(K, block_size)
-
-    def by_column(per_block: Tensor) -> Tensor:
-        ids = g.arange(K) / block_size if block_ids is None else g.narrow(block_ids, 0, 0, K)
-        return g.gather(per_block, ids, 1)
-
-    levels = g.narrow(unpacked(g, packed.reshape(N, -1), bits, scales.dtype), 1, 0, K)
-    if zeros is None:
-        levels -= 1 << (bits - 1)
-    elif zeros.is_float:
-        levels -= by_column(zeros.reshape(N, blocks))
-    else:
-        levels -= by_column(unpacked(g, zeros.reshape(N, -1), bits, scales.dtype))
-    return levels * by_column(scales.reshape(N, blocks))

@@ -21,10 +21,11 @@ def quantize_linear(
     return g.op("QuantizeLinear", x, scale, zero, axis=axis)
 
 
-@lowering("DequantizeLinear", domain=MICROSOFT)
+@lowering("DequantizeLinear", domain=MICROSOFT, first=True)
 def dequantize_linear(
     g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None = None
 ) -> Tensor:
+    """As the standard op, which a target may keep."""
     return g.op("DequantizeLinear", x, scale, zero, axis=axis)
 
 

@@ -1,4 +1,4 @@
-"""DequantizePacked: the block formats of GGUF, decoded with integer arithmetic.
+"""The block types of GGUF, which DequantizePacked takes, decoded with integer arithmetic.
 
 A decoder reads the fields of a block in the order in which they are stored. Every tensor has one
 row for each block.
@@ -14,7 +14,6 @@ import onnx
 from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Tensor, dims, dtypes
 from legato.ir.dtypes import FLOAT32, INT32
-from legato.lowerings.registry import lowering
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -152,7 +151,7 @@ def _nvfp4(f: Fields) -> Codes:
 
 
 # The elements and the bytes of a block, and its decoder.
-FORMATS: dict[str, tuple[int, int, Callable[[Fields], Codes]]] = {
+BLOCK_TYPES: dict[str, tuple[int, int, Callable[[Fields], Codes]]] = {
     "gguf:q1_0": (128, 18, lambda f: Codes(f.real(), f.codes(128, 1, 1) * 2 - 1)),
     "gguf:q2_0": (64, 18, lambda f: Codes(f.real(), f.codes(64, 2, 1) - 1)),
     "gguf:q4_0": (32, 18, partial(_q4_or_q5, bits=4, has_offset=False)),
@@ -176,8 +175,11 @@ FORMATS: dict[str, tuple[int, int, Callable[[Fields], Codes]]] = {
 }
 
 
-@lowering("DequantizePacked")
-def dequantize_packed(
+def shape(stored: np.ndarray, *, shape: Sequence[int] = (), **_: object) -> tuple[int, ...]:
+    return tuple(shape)
+
+
+def decode(
     g: Builder,
     x: Tensor,
     *,
@@ -185,12 +187,12 @@ def dequantize_packed(
     shape: Sequence[int],
     output_dtype: int = onnx.TensorProto.FLOAT,
 ) -> Tensor:
-    if format not in FORMATS:
-        raise UnsupportedError(f"format '{format}' is not one of {', '.join(FORMATS)}")
-    elements, size, decode = FORMATS[format]
+    if format not in BLOCK_TYPES:
+        raise UnsupportedError(f"format '{format}' is not one of {', '.join(BLOCK_TYPES)}")
+    elements, size, read = BLOCK_TYPES[format]
     if not shape or shape[-1] % elements:
         raise ModelError(f"the shape {dims.show(shape)} does not end in whole blocks of {elements}")
     blocks = dims.product(shape) // elements
     dims.same(x.size, blocks * size, "the numbers of bytes given and needed")
-    y = _scaled(*decode(Fields(g, x.reshape(blocks, size))))
+    y = _scaled(*read(Fields(g, x.reshape(blocks, size))))
     return y.reshape(*shape).astype(dtypes.from_onnx(output_dtype))
