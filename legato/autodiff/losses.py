@@ -39,7 +39,7 @@ class Loss:
     formula: Callable[..., Tensor]
     labels: Labels
     has_classes: bool = False
-    flags: tuple[str, ...] = ()  # the others that it heeds
+    flags: tuple[str, ...] = ()  # those that it reads, beside --class-axis
     before: Collection[str] = ()  # the activations that it applies itself
 
 
@@ -107,7 +107,7 @@ def nll(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
 
 @_loss("next-token", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def next_token(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
-    """The labels move and not the scores, which are far larger."""
+    """Cross-entropy against the next label. Shifting the scores would copy far more."""
     _require_rank("next-token", y, 3, "(samples, tokens, vocabulary)")
     padded = g.pad(labels, [0], [1], IGNORED)
     return cross_entropy(g, y, g.narrow(padded, 1, 1, labels.shape[1]), classes)

@@ -21,6 +21,7 @@ from legato.messages import suggestion
 LabelType = tuple[dtypes.DType, Sequence[Dim]]
 
 _TERM = re.compile(r"(?:(?P<output>.+?)=)?\s*(?:(?P<weight>[-+.\deE]+)\s*\*\s*)?(?P<name>.+)", re.S)
+_SINGLE = ((), (1,))  # the shapes of one number
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Term:
         return y.dtype, y.shape
 
     def fingerprint(self) -> str:
-        """The user's function may be edited between two runs."""
+        """Its weight and name, and a hash of a user's function, which may change between runs."""
         try:
             source = inspect.getsource(self.loss.formula) if self.is_own else ""
         except (OSError, TypeError):
@@ -173,9 +174,6 @@ class Terms:
         if not takes_any and (labels.is_float, labels.rank) != (dtype in dtypes.FLOATS, len(shape)):
             raise LegatoError(f"--loss {term.name} needs other '{name}' than the loss before it")
         return labels.astype(_widened(y).dtype) if labels.is_float else labels
-
-
-_SINGLE = ((), (1,))
 
 
 def _added(values: Sequence[Tensor]) -> Tensor:

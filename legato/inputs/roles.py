@@ -11,14 +11,25 @@ import numpy as np
 from legato.errors import LegatoError
 from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
 from legato.ir.graph import users
+from legato.ir.match import ANY, op
 
 # The ops whose results hold values of their first input, and those that mix several inputs.
-_MOVING = traits.MOVES | traits.CASTS | {"ReduceMax", "ReduceMin"}
+_MOVING = traits.MOVES | traits.CASTS | traits.EXTREMA
 _MIXING = frozenset({"Clip", "Concat", "Max", "Min", "Where"})
 # By op and position, the inputs that are only valid between 0 and 1, or above 0.
-_POSITIVE = {(op, 0) for op in ("Sqrt", "Log", "Log1p", "Reciprocal", "Bernoulli", "ReduceLogSum")}
+_POSITIVE = {(f, 0) for f in ("Sqrt", "Log", "Log1p", "Reciprocal", "Bernoulli", "ReduceLogSum")}
 _POSITIVE |= {("Asin", 0), ("Acos", 0), ("Atanh", 0), ("Div", 1), ("Mod", 1), ("Dropout", 1)}
 _POSITIVE |= {("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)}
+
+_INTEGER = ANY.where(lambda x: x.known_dtype in dtypes.INTEGERS)
+_ZERO = ANY.where(lambda x: _number(x) == 0)
+_ONE = ANY.where(lambda x: _number(x) == 1)
+# What is done to a mask. The `x` of `1 - x` must have been an integer: a float is as often a gate.
+_MASK_USE = (
+    op("Cast").where(lambda y: y.known_dtype == dtypes.BOOL)
+    | op("Equal", _INTEGER, _ZERO | _ONE)
+    | _ONE - (_INTEGER | op("Cast", ANY.where(lambda x: not x.is_float)))
+)
 
 
 @dataclass
@@ -87,35 +98,31 @@ def _choices(
     number = _number(node.inputs[1 - position]) if node.op == "Equal" else None
     if number is None or number in (0, 1) or node.inputs[position].is_float:
         return []
-    waiting = [node]
-    while waiting and waiting[-1].op != "If":
+    return [int(number) - offset] if _picks_branch(node, readers) else []
+
+
+def _picks_branch(test: Node, readers: dict[Tensor, list[Node]]) -> bool:
+    """Whether its result reaches an If, by way of booleans only."""
+    waiting = [test]
+    while waiting:
         after = readers[waiting.pop().output]
-        waiting += (n for n in after if n.op == "If" or n.output.known_dtype == dtypes.BOOL)
-    return [int(number) - offset] if waiting else []
+        if any(node.op == "If" for node in after):
+            return True
+        waiting += (node for node in after if node.output.known_dtype == dtypes.BOOL)
+    return False
 
 
 def _learn(role: Role, node: Node, position: int, offset: int) -> None:
-    op = node.op
     for size in _indexed(node, position):
         if isinstance(size, int) and size > 0:
             role.tables.append(size - offset if 0 < offset < size else size)
     role.axes += [size for size in _measured(node, position) if isinstance(size, int)]
-    if op == "Pow" and position == 0:
+    if node.op == "Pow" and position == 0:
         exponent = _number(node.inputs[1])
         role.is_positive |= exponent is None or exponent < 0 or exponent % 1 != 0
-    role.is_positive |= (op, position) in _POSITIVE
-    role.is_above_one |= op == "Acosh"
-    is_tested = op == "Cast" and node.output.dtype == dtypes.BOOL
-    is_inverted = op == "Sub" and position == 1 and _number(node.inputs[0]) == 1
-    is_integer = node.inputs[position].dtype in dtypes.INTEGERS
-    is_switch = op == "Equal" and is_integer and _number(node.inputs[1 - position]) in (0, 1)
-    role.is_mask |= is_tested or is_switch or (is_inverted and _is_mask_bias(node))
-
-
-def _is_mask_bias(node: Node) -> bool:
-    """Whether the `x` of `1 - x` was an integer. A float there is as often a gate."""
-    cast = node.inputs[1].made_by("Cast")
-    return not (cast.inputs[0] if cast else node.inputs[1]).is_float
+    role.is_positive |= (node.op, position) in _POSITIVE
+    role.is_above_one |= node.op == "Acosh"
+    role.is_mask |= any(_MASK_USE.match(y) is not None for y in node.results())
 
 
 def _indexed(node: Node, position: int) -> Iterator[Dim]:
@@ -140,9 +147,9 @@ def _indexed(node: Node, position: int) -> Iterator[Dim]:
 
 
 def _measured(node: Node, position: int) -> Iterator[Dim]:
-    """The sizes of the axes that an input of a node gives a length of."""
+    """If an input of a node is a length along some axis, the size of that axis."""
     match node.op, position:
-        case op, 4 if op in traits.RECURRENT:
+        case _, 4 if node.op in traits.RECURRENT:
             yield node.inputs[0].shape[node.attrs.get("layout", 0)]
         case "ReverseSequence", 1:
             yield node.inputs[0].shape[node.attrs.get("time_axis", 0)]
@@ -150,12 +157,12 @@ def _measured(node: Node, position: int) -> Iterator[Dim]:
             yield node.inputs[1].shape[-2]
         case "TopK", 1:
             yield node.inputs[0].shape[node.attrs.get("axis", -1)]
-        case op, _ if op in traits.INEQUALITIES:
+        case _ if node.op in traits.INEQUALITIES:
             yield from _counted(node.inputs[1 - position])
 
 
 def _counted(x: Tensor) -> Iterator[Dim]:
-    """How far a tensor counts, if it is 0, 1, 2 and so on along an axis."""
+    """The n of a tensor that holds 0, 1, ..., n - 1."""
     if x.value is None:
         x = x.behind(_MOVING - {"Concat", "Gather", "Slice"})
     if x.value is not None:
