@@ -1,42 +1,22 @@
 """What every kind of data has in common: numbered samples, their labels, and batches of them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.autodiff.losses import IGNORED
-from legato.data.tokens import Tokens
+from legato.data.reading import Reading
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays
+from legato.inputs.tokens import Tokens
 from legato.ir import Dim, Tensor, dims
 from legato.ir.feeds import require_castable, shape_fits
-from legato.training.typed import Typed
 
 LABELS = "labels"
 _CHUNK = 1 << 18  # elements that are looked at together
 
 Order = Callable[[np.ndarray], np.ndarray]  # from places in an epoch to samples
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the data is to feed, and how it is to be read."""
-
-    model: Typed
-    inputs: list[Tensor]  # those that the loss needs
-    path: Path | None = None  # of the model
-    columns: Mapping[str, str] = field(default_factory=dict)
-    tokenizer: Path | None = None
-    max_length: int | None = None
-    preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as the model was trained
-    classes: list[str] | None = None
-    head: str | None = None
-    in_pairs: bool = False  # whether each sample is a text and its positive
-    has_labels: bool = True  # whether the loss may read a column of labels
 
 
 class Batch(NamedTuple):
@@ -64,16 +44,18 @@ class Dataset:
         self.has_tokens = False
         self.is_bound = False  # whether its labels have been checked against the loss
         self.longest: int | None = None  # of a text, in tokens
+        self.is_padded = False  # whether its texts differ in length
         leading = [x.shape[0] for x in self.inputs if x.known_shape]
         self.fixed_batch = int(leading[0]) if leading and dims.is_static(leading) else None
         self._expected: dict[str, Tensor] = {}
+        self._padding_labels: dict[str, int] = {}  # for the labels that are the text itself
         self._sizes: dict[Dim, tuple[str, int]] = {}
 
     def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, Tokens | None]:
         raise NotImplementedError
 
     def _identity(self) -> str:
-        """What tells it from other data, beside some of its samples."""
+        """A summary of the whole, such as its shapes or its files, for the fingerprint."""
         raise NotImplementedError
 
     def place(self, sample: int) -> str:
@@ -100,28 +82,31 @@ class Dataset:
         return -(-self.count // size)
 
     def batches(self, size: int, order: Order | None = None, skip: int = 0) -> Iterator[Picked]:
-        """With an order, a last batch of a fixed size is filled from the epoch's start."""
+        """One epoch. With an order, a last batch of fixed size is filled from its start."""
         for start in range(skip * size, self.count, size):
             is_filled = order is not None and self.fixed_batch is not None
             end = start + size if is_filled else min(start + size, self.count)
             places = np.arange(start, end) % self.count
             yield Picked(self, places if order is None else order(places))
 
-    def expect(self, name: str, labels: Tensor, are_tokens: bool) -> None:
-        """Have batches bring these labels. If `are_tokens`, they may be the text itself."""
-        if not (are_tokens and self.has_tokens and name not in self.labels):
-            array = self.require_labels(name)
-            require_castable(name, array, labels)
-            if labels.known_shape and array.ndim in (1, 2) and _one_each(array.shape, labels.shape):
-                array = array.reshape(-1, *map(int, labels.shape[1:]))  # (N,) for (N, 1), or back
-            self._require_fit(name, array, labels)
-            if len(array) != self.count:
-                first = self.inputs[0].name
-                raise InputError(
-                    f"'{name}' has {len(array)} samples, but '{first}' has {self.count}"
-                )
-            self.labels[name] = array
+    def expect(self, name: str, labels: Tensor, padding: int | None = None) -> None:
+        """Have batches bring these labels, once they are checked against this type.
+
+        With `padding`, missing labels are the tokens themselves, and that value where none is.
+        """
         self._expected[name] = labels
+        if padding is not None and self.has_tokens and name not in self.labels:
+            self._padding_labels[name] = padding
+            return
+        array = self.require_labels(name)
+        require_castable(name, array, labels)
+        if labels.known_shape and array.ndim in (1, 2) and _one_each(array.shape, labels.shape):
+            array = array.reshape(-1, *map(int, labels.shape[1:]))  # (N,) for (N, 1), or back
+        self._require_fit(name, array, labels)
+        if len(array) != self.count:
+            first = self.inputs[0].name
+            raise InputError(f"'{name}' has {len(array)} samples, but '{first}' has {self.count}")
+        self.labels[name] = array
 
     def _require_fit(self, name: str, array: np.ndarray, x: Tensor) -> None:
         shape = x.known_shape if x.known_shape is not None else array.shape
@@ -148,11 +133,12 @@ class Dataset:
             if name in self.labels or tokens is None:
                 labels[name] = np.ascontiguousarray(self.labels[name][samples], x.dtype)
             else:
-                labels[name] = np.where(tokens.mask, tokens.ids.astype(x.dtype), IGNORED)
+                padding = self._padding_labels[name]
+                labels[name] = np.where(tokens.mask, tokens.ids.astype(x.dtype), padding)
         return Batch(feeds, labels, tokens)
 
     def fingerprint(self) -> str:
-        """Of no more than 64 samples, since the whole may take long to read."""
+        """A hash by which a checkpoint knows its data. It reads at most 64 samples."""
         digest = hashlib.sha256(self._identity().encode(errors="backslashreplace"))
         for sample in np.linspace(0, self.count - 1, min(self.count, 64)).astype(np.int64):
             feeds, labels, _ = self.batch(sample[None])
@@ -169,10 +155,3 @@ def chunks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Runs of samples, each with the number of its first."""
     rows = max(1, _CHUNK // max(1, array[:1].size))
     return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
-
-
-def only_input(inputs: Sequence[Tensor], what: str) -> Tensor:
-    if len(inputs) != 1:
-        names = ", ".join(f"'{x.name}'" for x in inputs)
-        raise InputError(f"{what} can feed one input, and the model needs {names}; use an .npz")
-    return inputs[0]

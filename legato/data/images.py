@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from legato.data.dataset import LABELS, Dataset, Reading, only_input
+from legato.data.dataset import LABELS, Dataset
 from legato.data.labels import read_labels
 from legato.data.metadata import beside, read_json
 from legato.data.pixels import Pixels, Size
+from legato.data.reading import Reading
 from legato.data.tables import Column
 from legato.errors import InputError, LegatoError, about, warn
 from legato.frontends.arrays import Arrays
@@ -26,7 +27,7 @@ class Images(Dataset):
         super().__init__(reading)
         if reading.in_pairs:
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
-        self._folder, self._x = folder, only_input(reading.inputs, "an image")
+        self._folder, self._x = folder, reading.only_input("an image")
         self._is_channels_last, self._channels, size = _layout(self._x)
         self._files = _image_files(folder, reading.has_labels)
         self.count = len(self._files)

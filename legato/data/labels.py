@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from legato.data.dataset import Reading
+from legato.data.reading import LabelKind, Reading
 from legato.data.tables import NUMBER, Column, comma_hint
 from legato.errors import warn
 from legato.messages import suggestion
@@ -15,8 +15,8 @@ _WHOLE = re.compile(r"-?\d+")
 def read_labels(column: Column, reading: Reading) -> tuple[np.ndarray, list[str] | None]:
     """The labels, and the names of the classes if they are those."""
     has_lists = any(isinstance(cell, list) for cell in column.cells)
-    is_open = reading.head != "classify" and reading.classes is None
-    if reading.head == "regress":
+    is_open = reading.labels is LabelKind.EITHER and reading.classes is None
+    if reading.labels is LabelKind.NUMBERS:
         return column.numbers(), None
     is_numeric = column.is_numeric() or all(
         NUMBER.fullmatch(str(cell)) or comma_hint(cell) for cell in column.cells

@@ -7,12 +7,12 @@ from typing import Any
 
 from legato.data import tables
 from legato.data.arrays import ArrayData
-from legato.data.dataset import Dataset, Reading
+from legato.data.dataset import Dataset
 from legato.data.images import Images
+from legato.data.reading import Reading
 from legato.data.rows import Features
 from legato.data.streams import Stream
 from legato.data.texts import Texts
-from legato.data.tokens import TokenInputs
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import is_collection, read_arrays
 from legato.messages import require_choice
@@ -24,29 +24,28 @@ _KINDS = "an .npz, a .csv, .tsv or .jsonl table, a .txt file, nor a folder of .n
 
 
 def open_data(source: Source, reading: Reading) -> Data:
-    tokens = TokenInputs(reading.model.graph, reading.model.fed_inputs())
     if isinstance(source, Mapping):
-        return ArrayData(source, reading, tokens)
+        return ArrayData(source, reading)
     if not isinstance(source, str | os.PathLike):
         if not isinstance(source, Iterable):
             kind = type(source).__name__
             raise InputError(f"it must be a path, a dict of arrays or batches, not a {kind}")
-        return Stream(source, reading, tokens)
+        return Stream(source, reading)
     path = Path(source)
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix in tables.SUFFIXES:
         table = tables.Table(path, reading.columns)
-        is_text = tokens.ids is not None and tokens.table_size(tokens.ids) is not None
+        is_text = reading.tokens.ids in reading.table_sizes
         if is_text or "text" in table.roles or reading.in_pairs:
-            return Texts(table, reading, tokens)
+            return Texts(table, reading)
         return Features(table, reading)
     if suffix == ".txt":
-        return Texts(path, reading, tokens)
+        return Texts(path, reading)
     if not is_collection(path) or suffix in (".xlsx", ".ods"):
         raise InputError(f"it is neither {_KINDS}")
     if arrays := read_arrays(path):
-        return ArrayData(arrays, reading, tokens)
-    return Images(path, reading) if path.is_dir() else ArrayData({}, reading, tokens)
+        return ArrayData(arrays, reading)
+    return Images(path, reading) if path.is_dir() else ArrayData({}, reading)
 
 
 def title(source: Source | None, otherwise: str) -> str:

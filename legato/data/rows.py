@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from legato.data.dataset import LABELS, Dataset, Reading, only_input
+from legato.data.dataset import LABELS, Dataset
 from legato.data.labels import as_numbers, read_labels
+from legato.data.reading import Reading
 from legato.data.tables import Column, Table
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays
@@ -44,7 +45,7 @@ class Features(Rows):
     """The columns that are not labels are the model's one input."""
 
     def __init__(self, table: Table, reading: Reading) -> None:
-        x = self._x = only_input(reading.inputs, "a table without a text column")
+        x = self._x = reading.only_input("a table without a text column")
         if names := reading.preprocessing.get("columns"):
             columns = [table.named(name) for name in names]
         else:

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from legato.data.arrays import ArrayData
-from legato.data.dataset import LABELS, Dataset, Order, Picked, Reading
-from legato.data.tokens import TokenInputs
+from legato.data.dataset import LABELS, Dataset, Order, Picked
+from legato.data.reading import Reading
 from legato.errors import InputError, about
 
 
 class Stream:
     """Each batch is a `Dataset` of its own. The sizes and the order are the user's."""
 
-    def __init__(self, source: Iterable[Any], reading: Reading, tokens: TokenInputs) -> None:
+    def __init__(self, source: Iterable[Any], reading: Reading) -> None:
         if isinstance(source, Iterator):
             raise InputError("a generator can be read only once; pass a list or another iterable")
-        self.source, self.reading, self._tokens = source, reading, tokens
+        self.source, self.reading = source, reading
         self.sizes: list[int] = []
         for piece in self.pieces():
             if not self.sizes:
@@ -31,7 +31,7 @@ class Stream:
     def pieces(self) -> Iterator[Dataset]:
         for number, given in enumerate(self.source):
             with about(f"batch {number}"):
-                piece = ArrayData(self._by_name(given), self.reading, self._tokens)
+                piece = ArrayData(self._by_name(given), self.reading)
             yield piece
 
     def _by_name(self, given: Any) -> Mapping[str, Any]:
@@ -54,5 +54,5 @@ class Stream:
             yield Picked(piece, np.arange(piece.count))
 
     def fingerprint(self) -> str:
-        """Its samples may come in another order each time."""
+        """Only the counts, since the samples may come in another order each time."""
         return f"{self.count} samples in {len(self.sizes)} batches"

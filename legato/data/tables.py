@@ -110,17 +110,17 @@ def key_of(name: str) -> str:
     return name.strip().casefold()
 
 
-Rows = list[tuple[int, list[Any]]]  # each with its line
+NumberedRows = list[tuple[int, list[Any]]]  # each with its line
 
 
-def _read_csv(text: str, path: Path) -> tuple[str, list[str], Rows]:
+def _read_csv(text: str, path: Path) -> tuple[str, list[str], NumberedRows]:
     first = next((line for line in text.splitlines() if line.strip()), "")
     unquoted = re.sub(r'"[^"]*"', "", first)
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter = max(usual + _DELIMITERS, key=unquoted.count)
     records = _records(text, delimiter)
     start, names = next(records, (1, []))
-    rows: Rows = []
+    rows: NumberedRows = []
     for line, cells in records:
         if len(cells) < len(names) - names[::-1].count("") or any(cells[len(names) :]):
             found = f"line {line} has {len(cells)} cells, but the header on line {start} has"
@@ -147,7 +147,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"line {line}: {error}; {remedy}") from None
 
 
-def _read_json(text: str) -> tuple[str, list[str], Rows]:
+def _read_json(text: str) -> tuple[str, list[str], NumberedRows]:
     objects, names = [], dict[str, None]()
     for line, content in enumerate(io.StringIO(text, newline=None), 1):
         if content.strip():

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.data.dataset import Reading
+from legato.data.embeddings import most_positions
 from legato.data.metadata import beside, read_text
+from legato.data.reading import Reading
 from legato.data.rows import Rows
 from legato.data.tables import Table
-from legato.data.tokens import TokenInputs, Tokens
-from legato.errors import InputError, LegatoError, about, warn
+from legato.errors import InputError, LegatoError, about
 from legato.frontends.arrays import Arrays
+from legato.inputs.tokens import Tokens
 
 MAX_LENGTH = 256
 _AT_ONCE = 4096  # texts; the tokenizer's results take ten times the memory of their numbers
@@ -25,16 +26,17 @@ class Encoded(NamedTuple):
 
 
 class Texts(Rows):
-    def __init__(self, source: Table | Path, reading: Reading, tokens: TokenInputs) -> None:
+    def __init__(self, source: Table | Path, reading: Reading) -> None:
+        tokens = reading.tokens
         if tokens.ids is None:
             raise InputError("it holds text, and the model has no input of token numbers")
-        if unknown := [x for x in reading.inputs if x is not tokens.ids and x not in tokens.others]:
+        if unknown := [x for x in reading.inputs if x is not tokens.ids and x not in tokens.roles]:
             raise InputError(f"a text cannot fill the input '{unknown[0].name}'; use an .npz")
         if isinstance(source, Table):
             source.role("text")
         super().__init__(source if isinstance(source, Table) else None, reading)
-        self._tokens, self._ids, self.has_tokens = tokens, tokens.ids, True
-        length = self._ids.shape[1] if self._ids.known_shape else None
+        self._tokens, self.has_tokens = tokens, True
+        length = tokens.ids.shape[1] if tokens.ids.known_shape else None
         self._fixed_length = length if isinstance(length, int) else None
         most = self._max_length(reading)
         file, tokenizer = _open_tokenizer(reading)
@@ -49,14 +51,13 @@ class Texts(Rows):
         self.count = len(self._sides[0])
         self._lengths = np.max([[len(text.ids) for text in side] for side in self._sides], 0)
         self.longest = int(self._lengths.max())
-        self._require_known_tokens(file)
+        self.is_padded = self._lengths.min() < self.longest
+        self._require_known_tokens(file, reading.table_sizes.get(tokens.ids))
         self.preprocessing = {"max_length": most}
         self.notes.append(f"tokenizer: {file}; the longest text has {self.longest} tokens")
-        if tokens.mask is None and reading.head and self._lengths.min() < self.longest:
-            warn("the model takes no attention mask, so the head pools over the padding too")
 
     def _max_length(self, reading: Reading) -> int:
-        limit = self._fixed_length or self._tokens.most_positions()
+        limit = self._fixed_length or most_positions(reading.graph)
         if reading.max_length is None:
             usual = reading.preprocessing.get("max_length", self._fixed_length or MAX_LENGTH)
             return min(usual, limit or usual)
@@ -96,8 +97,7 @@ class Texts(Rows):
             self.notes.append(f"texts that are cut to --max-length {most}: {cut:,}")
         return sides
 
-    def _require_known_tokens(self, tokenizer: Path) -> None:
-        size = self._tokens.table_size(self._ids)
+    def _require_known_tokens(self, tokenizer: Path, size: int | None) -> None:
         for side in self._sides:
             for sample, text in enumerate(side):
                 if not len(text.ids):
@@ -144,7 +144,7 @@ def _open_tokenizer(reading: Reading) -> tuple[Path, Any]:
 
 
 def _padding_token(tokenizer: Any) -> int:
-    """RoBERTa counts positions by it. To other models it is all the same."""
+    """RoBERTa finds the padding by this token when it counts positions. Others use the mask."""
     if tokenizer.padding:
         return tokenizer.padding["pad_id"]
     return tokenizer.token_to_id("<pad>") or tokenizer.token_to_id("[PAD]") or 0

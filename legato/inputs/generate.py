@@ -8,11 +8,11 @@ import numpy as np
 from legato.errors import InputError
 from legato.frontends.arrays import Arrays
 from legato.host.memory import memory_limit
-from legato.inputs.decoders import find_cache, in_step
 from legato.inputs.feeding import required_inputs
 from legato.inputs.roles import Role, find_roles
-from legato.inputs.sizes import axes_of, choose_sizes
-from legato.ir import Module, dims, dtypes
+from legato.inputs.sizes import choose_sizes
+from legato.inputs.tokens import TokenInputs, TokenRole, count_positions
+from legato.ir import Module, Tensor, dims, dtypes
 
 Shape = tuple[int, ...]
 
@@ -38,12 +38,27 @@ def generate_inputs(
         arrays[name] = np.asarray(draw(random, name, x.dtype, shape, roles[name])).astype(x.dtype)
         if choices := roles[name].choices:
             arrays[name] = np.full(shape, choices[variant % len(choices)], x.dtype)
-    stepped = in_step(arrays, find_cache(axes_of(module.graph)))
-    # Positions past the end of their table stay as they were drawn.
-    return arrays | {
-        name: x for name, x in stepped.items()
-        if all(x.max(initial=0) < size for size in roles[name].tables)
-    }  # fmt: skip
+    return _with_agreeing_tokens(arrays, TokenInputs(module.graph), roles)
+
+
+def _with_agreeing_tokens(drawn: Arrays, tokens: TokenInputs, roles: Mapping[str, Role]) -> Arrays:
+    """With a cache, nothing is masked. Positions follow the mask and the past.
+
+    Values that would lie past the end of a table stay as they were drawn.
+    """
+    arrays = dict(drawn)
+
+    def put(x: Tensor, values: np.ndarray | int) -> None:
+        name = str(x.name)
+        if all(np.max(values, initial=0) < size for size in roles[name].tables):
+            arrays[name] = np.full_like(drawn[name], values)
+
+    if tokens.mask is not None and tokens.cache_sizes({n: x.shape for n, x in drawn.items()}):
+        put(tokens.mask, 1)
+    for x in tokens.of_role(TokenRole.POSITIONS):
+        if shape := drawn[str(x.name)].shape[-2:]:
+            put(x, count_positions(tokens.whole_mask(arrays, shape), shape[-1]))
+    return arrays
 
 
 def generate_series(module: Module, ranges: Mapping[str, range]) -> list[Arrays]:

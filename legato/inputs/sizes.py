@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from legato.errors import InputError, LegatoError, ModelError
-from legato.inputs.decoders import Axes, find_cache
+from legato.inputs.caches import GROUPED_ATTENTION, grouped_width
 from legato.inputs.feeding import required_inputs
+from legato.inputs.tokens import TokenInputs
 from legato.ir import Dim, Graph, Module, Node, dims
 from legato.lowerings.typed import typed, typed_tensors
 from legato.messages import suggestion
 
 Sizes = dict[str, int]
+Axes = dict[str, list[int | str]]  # for each input, the size or the name of each axis
 
 _MULTIPLES = (4, 8, 16, 32, 64, 128)  # what strides and skip connections may ask of a size
 _SQUARES = (8, 16, 32, 64, 224, 256, 384, 512, 1)
@@ -61,7 +63,7 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
     tried: list[tuple[dict[str, tuple[int, ...]], Sizes]] = []
     errors, flawed = list[ModelError](), list[tuple[int, Sized]]()
     for layout in (_with_lone_axes_as_batch(axes, fixed), axes):
-        for sizes in _candidates(symbols(layout), fixed, variant, _sums(layout)):
+        for sizes in _candidates(symbols(layout), fixed, variant, _sums(module.graph, layout)):
             shapes = {
                 name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in shape)
                 for name, shape in layout.items()
@@ -86,18 +88,18 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
 def length_axes(module: Module) -> list[str]:
     """The axes of sequences: each is the only free one of some input, the batch aside."""
     axes = axes_of(module.graph)
-    taken = {*_set_by_weights(module, axes), *_sums(axes)}
+    taken = {*_set_by_weights(module, axes), *_sums(module.graph, axes)}
     taken |= {name for name, positions in symbols(axes).items() if positions == {0}}
     free = ({dim for dim in shape if isinstance(dim, str)} - taken for shape in axes.values())
     found = {name for names in free if len(names) == 1 for name in names}
-    cache = find_cache(axes)
+    cache = TokenInputs(module.graph).cache_sizes(axes)
     if cache and isinstance(cache.past, str):  # a long past is far cheaper than a long prompt
         return [cache.past]
     return sorted(found - {name for name in found if "batch" in name})
 
 
 def _with_lone_axes_as_batch(axes: Axes, fixed: Sizes) -> Axes:
-    """An input's only symbolic axis may be the batch wherever it stands, as in a state."""
+    """Reads an input's only symbolic axis as the batch, as in an RNN's (layers, ?, width)."""
     batched = [shape for shape in axes.values() if shape[:1] == ["?0"]]
 
     def renamed(shape: list[int | str]) -> list[int | str]:
@@ -111,10 +113,10 @@ def _with_lone_axes_as_batch(axes: Axes, fixed: Sizes) -> Axes:
 
 def _single_batch(graph: Graph, axes: Axes) -> Sizes:
     """onnxruntime's grouped attention takes a past and several new tokens for one sample only."""
-    cache = find_cache(axes)
-    if cache is None or not any(node.op_type == "GroupQueryAttention" for node in graph.walk()):
+    cache = TokenInputs(graph).cache_sizes(axes)
+    if cache is None or not any(node.op == GROUPED_ATTENTION for node in graph.walk()):
         return {}
-    return {batch: 1 for batch in axes[cache.mask][:1] if isinstance(batch, str)}
+    return {cache.batch: 1} if isinstance(cache.batch, str) else {}
 
 
 def _reachable(graph: Graph) -> Iterator[Node]:
@@ -133,6 +135,7 @@ def show_sizes(sizes: Mapping[str, int]) -> str:
 
 
 def _is_flawed(node: Node) -> bool:
+    """Whether its operands do not fit it, or it shrinks an image to nothing."""
     if isinstance(node.refusal, ModelError):
         return True
     is_window = "Conv" in node.op or "Pool" in node.op or node.op == "Resize"
@@ -151,7 +154,7 @@ def _candidates(
         stop = start + step * (len(names) + len(taken))
         return dict(zip(names, (n for n in range(start, stop, step) if n not in taken.values())))
 
-    def whole(sizes: Sizes) -> Sizes:
+    def with_sums(sizes: Sizes) -> Sizes:
         totals = {
             name: sum(sizes[term] if isinstance(term, str) else term for term in terms)
             for name, terms in sums.items()
@@ -161,20 +164,20 @@ def _candidates(
 
     start = fixed | numbered(batches, 2 + variant, 1, fixed)
     odd = start | numbered(others, 7 + 6 * variant, 2, start)
-    yield whole(odd)
+    yield with_sums(odd)
     for unit in _MULTIPLES:
-        yield whole(start | numbered(others, (2 + variant) * unit, unit, start))
+        yield with_sums(start | numbered(others, (2 + variant) * unit, unit, start))
     for batch in (2 + variant, 1):
         start = fixed | dict.fromkeys(batches, batch)
-        yield whole(odd | start)
-        yield from (whole(odd | start | {name: 1}) for name in others)
-        yield from (whole(start | dict.fromkeys(others, size)) for size in _SQUARES)
+        yield with_sums(odd | start)
+        yield from (with_sums(odd | start | {name: 1}) for name in others)
+        yield from (with_sums(start | dict.fromkeys(others, size)) for size in _SQUARES)
 
 
-def _sums(axes: Axes) -> Axes:
-    """The length of a decoder's mask, and those that exporters name "past + n" or "n + 1"."""
+def _sums(graph: Graph, axes: Axes) -> Axes:
+    """The terms of the sizes that are sums: a decoder's mask, and names such as "past + 1"."""
     names, found = symbols(axes), Axes()
-    cache = find_cache(axes)
+    cache = TokenInputs(graph).cache_sizes(axes)
     if cache and isinstance(cache.total, str) and cache.total not in (cache.past, cache.new):
         found[cache.total] = [cache.past, cache.new]
     for name in names:
@@ -219,18 +222,14 @@ def _contracted(node: Node) -> Iterator[tuple[Dim, Dim]]:
 
 
 def _cache_widths(module: Module, axes: Axes) -> Sizes:
-    """Grouped attention's cache is as wide as a head, or half that at two values to a byte."""
-    nodes = [node for node in module.graph.nodes if node.op_type == "GroupQueryAttention"]
+    """The symbolic widths of the caches that grouped attention reads."""
+    nodes = [node for node in module.graph.nodes if node.op == GROUPED_ATTENTION]
     types, found = typed_tensors(module) if nodes else {}, {}
     for node in nodes:
         query, past = types.get(str(node.inputs[0].name)), node.input(3)
         if query is None or not query.known_shape or past is None or past.name not in axes:
             continue
-        heads = node.attrs["num_heads"]
-        if node.input(1) is None:  # the keys and values are packed with the query
-            heads += 2 * node.attrs["kv_num_heads"]
-        to_a_byte = 2 if node.attrs.get("kv_cache_bit_width") == 4 else 1
-        name, hidden = axes[str(past.name)][-1], query.shape[-1]
-        if isinstance(name, str) and isinstance(hidden, int):
-            found[name] = hidden // (heads * to_a_byte)
+        name, width = axes[str(past.name)][-1], grouped_width(node, query.shape[-1])
+        if isinstance(name, str) and isinstance(width, int):
+            found[name] = width
     return found

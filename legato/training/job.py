@@ -9,11 +9,13 @@ from legato.autodiff.losses import Labels
 from legato.autodiff.options import StepOptions
 from legato.autodiff.terms import Term, read_terms
 from legato.data import metadata
-from legato.data.dataset import LABELS, Batch, Dataset, Reading, chunks
+from legato.data.dataset import LABELS, Batch, Dataset, chunks
 from legato.data.opening import Data, Source, column_roles, open_data, title
+from legato.data.reading import LabelKind, Reading
 from legato.data.streams import Stream
-from legato.data.tokens import role
-from legato.errors import InputError, LegatoError, about
+from legato.errors import InputError, LegatoError, about, warn
+from legato.inputs.feeding import required_inputs
+from legato.inputs.tokens import TokenInputs
 from legato.ir import Module, Tensor
 from legato.ir.graph import needed
 from legato.messages import some
@@ -24,6 +26,7 @@ from legato.training.teacher import Teacher
 from legato.training.typed import Typed
 
 _MOST_UNSEEN_CLASSES = 100_000  # that a head may have beyond the number of samples
+_LABELS_BY_HEAD = {"classify": LabelKind.CLASSES, "regress": LabelKind.NUMBERS}
 
 
 class Job:
@@ -44,9 +47,23 @@ class Job:
         self.options, self.threads = options, threads
         self.model = Typed(heads.at_written_opset(module) if how.head else module)
         terms = read_terms(options)
-        reading = self._first_reading(path, terms, how, data_options)
+        stored = metadata.stored_preprocessing(module)
+        self._head = how.head or (None if options.of else stored.get("head"))
+        tokenizer = data_options.tokenizer
+        reading = Reading(
+            self.model.graph,
+            self._needed_inputs(terms, how),
+            path,
+            stored,
+            column_roles(data_options.columns),
+            None if tokenizer is None else Path(tokenizer),
+            data_options.max_length,
+            in_pairs=self._is_in_pairs(terms),
+            labels=self._label_kind(terms, how),
+            classes=None if how.head else metadata.stored_classes(module, path),
+        )
         with about(title(source, "data")):
-            self.data = open_data(source, reading)
+            self.data = self._open(source, reading)
             first = self.data.first
             self.classes, self.notes = first.classes or reading.classes, list(first.notes)
             width = self._head_width(how.head) if how.head else 0
@@ -55,7 +72,7 @@ class Job:
             self.model = Typed(module)
             self.notes.append(note)
         self.objective = Objective(
-            self.model, options, terms, first, reading.head, teacher is not None
+            self.model, options, terms, first, self._head, teacher is not None
         )
         with about(title(source, "data")):
             self._require_fitting_classes()
@@ -72,45 +89,42 @@ class Job:
             self.model.module, named, preprocessing, is_new_head=how.head is not None
         )
 
-    def _first_reading(
-        self, path: Path | None, terms: list[Term], how: Adaptation, given: DataOptions
-    ) -> Reading:
-        stored = metadata.stored_preprocessing(self.source)
-        head = how.head or (None if self.options.of else stored.get("head"))
-        is_taught = self.teacher_module is not None
-        if terms or is_taught:
-            in_pairs = any(term.name == "contrastive" for term in terms)
-            own = [term for term in terms if not (is_taught and takes_teacher(term))]
-            has_labels = any(map(_reads_labels, own))
+    def _is_in_pairs(self, terms: list[Term]) -> bool:
+        if terms or self.teacher_module is not None:
+            return any(term.name == "contrastive" for term in terms)
+        return self._head == "embed"
+
+    def _label_kind(self, terms: list[Term], how: Adaptation) -> LabelKind:
+        """Labels are read if a loss takes them from the data, or they size a new head."""
+        if self.teacher_module is not None:
+            is_read = any(_reads_labels(term) and not takes_teacher(term) for term in terms)
         else:
-            in_pairs, has_labels = head == "embed", head != "embed"
-        return Reading(
-            self.model,
-            self._needed_inputs(terms, how),
-            path,
-            column_roles(given.columns),
-            None if given.tokenizer is None else Path(given.tokenizer),
-            given.max_length,
-            stored,
-            None if how.head else metadata.stored_classes(self.source, path),
-            head,
-            in_pairs,
-            has_labels or how.head in ("classify", "regress"),
-        )
+            is_read = any(map(_reads_labels, terms)) if terms else self._head != "embed"
+        if is_read or how.head in _LABELS_BY_HEAD:
+            return _LABELS_BY_HEAD.get(str(self._head), LabelKind.EITHER)
+        return LabelKind.NONE
+
+    def _open(self, source: Source, reading: Reading) -> Data:
+        data = open_data(source, reading)
+        if self._head and data.first.is_padded and reading.tokens.mask is None:
+            warn("the model takes no attention mask, so the head pools over the padding too")
+        return data
 
     def _needed_inputs(self, terms: list[Term], how: Adaptation) -> list[Tensor]:
-        """Batch normalization tracks its statistics off the loss's path too."""
+        """Those that the loss depends on, or a batch normalization, which tracks statistics."""
         model, asked = self.model, [term.of or self.options.of for term in terms]
+        inputs = list(required_inputs(model.graph).values())
         if how.head and any(asked):
-            return model.fed_inputs()
+            return inputs
         if how.head:
             ends = [heads.attachment(model, how.features)]
-            ends += [x for x in model.fed_inputs() if role(x) == "mask"]
+            if (mask := TokenInputs(model.graph).mask) is not None:
+                ends.append(mask)
         else:
             ends = [y for of in asked or [self.options.of] for y in model.results(of).values()]
         ends += [node.output for node in model.graph.nodes if node.op == "BatchNormalization"]
         used = needed(model.graph.nodes, ends)[1]
-        return [x for x in model.fed_inputs() if x in used]
+        return [x for x in inputs if x in used]
 
     def _head_width(self, head: str) -> int:
         if head == "embed":
@@ -138,8 +152,7 @@ class Job:
         goal = next((goal for goal in goals if _reads_labels(goal.term)), None)
         if self.data.first.classes is None or goal is None or goal.term.is_own:
             return
-        is_binary = goal.term.name == "bce-logits" and goal.y.shape[1:] in ((), (1,))
-        count = 2 if is_binary else goal.classes
+        count = 2 if goal.is_binary else goal.classes
         names = self.data.first.classes
         if count != len(names) or goal.y.rank > 2:
             found = f"its labels name {len(names)} classes ({some(names)})"
@@ -156,7 +169,7 @@ class Job:
     def held_out(self, source: Source) -> Data:
         """More data, read as the first was."""
         with about(title(source, "validation data")):
-            data = open_data(source, self._reading)
+            data = self._open(source, self._reading)
             self._bind(data)
         return data
 

@@ -1,4 +1,4 @@
-"""What is minimized when the user does not say, whether the labels suit it, and how they weigh."""
+"""The loss of a job: its default, the check of its labels, and the weight of each batch."""
 
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,12 @@ from legato.editing.layers import ROUNDING
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Dim, Node, Tensor, dims, dtypes, traits
+from legato.ir.match import ANY, op, var
 from legato.training.typed import Typed
 
 _BY_HEAD = {"regress": "mse", "embed": "contrastive"}
+# scikit-learn spells two classes as `[1 - p, p]`, of a Sigmoid.
+_TWO_CLASSES = op("Concat", ANY - var("p"), var("p")).named("both")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,13 @@ class Goal:
         return None if self.term.axis is None else self.y.shape[self.term.axis]
 
     @property
+    def is_binary(self) -> bool:
+        """Whether one score a sample decides between two classes."""
+        return self.term.name == "bce-logits" and self.y.shape[1:] in ((), (1,))
+
+    @property
     def labels(self) -> Tensor | None:
-        """Their name and their type."""
+        """A tensor with the name and the type of its labels."""
         if self.term.loss.labels is Labels.NONE:
             return None
         dtype, shape = self.term.labels_like(self.y, self.term.axis)
@@ -46,7 +54,7 @@ class Goal:
         return Tensor(dtype, shape, self.term.labels_name)
 
     def count(self, given: Arrays, samples: int) -> float:
-        """What its value on a batch is the mean over, up to a constant factor."""
+        """The denominator of its mean over a batch, up to a constant factor."""
         term, labels = self.term, given.get(str(self.term.labels_name))
         if labels is None or term.name in ("dice", "ctc"):
             return samples
@@ -72,7 +80,7 @@ class Goal:
                 self._require_room(chunk, start, data)
 
     def _require_room(self, symbols: np.ndarray, start: int, data: Dataset) -> None:
-        """A blank must stand between two equal symbols."""
+        """CTC needs a frame for each symbol, and one for a blank between two equal ones."""
         frames = data.size_of(self.y.shape[2 if self.term.axis == 1 else 1])
         is_symbol = symbols > BLANK
         repeats = (symbols[:, 1:] == symbols[:, :-1]) & is_symbol[:, 1:]
@@ -118,10 +126,10 @@ class Objective:
             for term, results in zip(terms, outputs)
             if term.loss.labels is not Labels.NONE and not (has_teacher and takes_teacher(term))
         }
-        self.goals = [
-            self._goal(term, results, len(terms) == 1, len(labelled) == 1)
-            for term, results in zip(terms, outputs)
-        ]
+        # Among several terms, labels that are missing are reported by their output's name.
+        has_plain = len(terms) == 1 or LABELS in data.labels or data.has_tokens
+        may_be_plain = has_plain and len(labelled) == 1
+        self.goals = [self._goal(t, results, may_be_plain) for t, results in zip(terms, outputs)]
         self.description = " + ".join(
             ("" if goal.term.weight == 1 else f"{goal.term.weight:g} * ") + goal.description
             for goal in self.goals
@@ -146,7 +154,8 @@ class Objective:
             return "soft-cross-entropy" if np.allclose(labels[:256].sum(-1), 1) else "bce-logits"
         return "mse" if last is None else "soft-cross-entropy"
 
-    def _goal(self, term: Term, results: Named, is_alone: bool, shares_labels: bool) -> Goal:
+    def _goal(self, term: Term, results: Named, may_be_plain: bool) -> Goal:
+        """Its labels are `<output>_labels`, or with `may_be_plain` else those called `labels`."""
         (output, y), axis = next(iter(results.items())), self._options.class_axis
         if term.name in ("sum", "mean"):
             is_own = len(results) == 1 and not y.rank and not self._options.loss
@@ -165,24 +174,20 @@ class Objective:
             remedy = "use --loss bce-logits for yes or no, or --loss mse for a quantity"
             raise InputError(f"'{name}' has one score a sample, too few for {term.name}; {remedy}")
         is_taught = self._has_teacher and takes_teacher(term)
-        labels = f"{output}_labels"
+        term = replace(term, of=(name,), axis=axis)
         if is_taught:
-            labels, where = f"{output}_teacher_{term.name}", f"{where}, against the teacher"
-        elif labels not in self._data.labels and shares_labels and not self._lacks_plain(is_alone):
-            labels = LABELS
-        term = replace(term, of=(name,), axis=axis, labels_name=labels)
-        if not is_taught:
-            term = self._typed_by_data(term, y)
+            term = replace(term, labels_name=f"{output}_teacher_{term.name}")
+            where += ", against the teacher"
+        else:
+            own = f"{output}_labels"
+            is_plain = may_be_plain and own not in self._data.labels
+            term = self._typed_by_data(replace(term, labels_name=LABELS if is_plain else own), y)
         weights = self._options.class_weights if "--class-weights" in term.loss.flags else None
         weighing = None if weights is None else np.array(weights, np.float64)
         return Goal(term, {name: y}, f"{term.name} on {where}", is_taught, weighing)
 
-    def _lacks_plain(self, is_alone: bool) -> bool:
-        """Whether a message about missing labels had better name those of the output."""
-        return not is_alone and LABELS not in self._data.labels and not self._data.has_tokens
-
     def _typed_by_data(self, term: Term, y: Tensor) -> Term:
-        """The user's function takes its labels as they are, or none. Dice also takes masks."""
+        """Gives a user's function, and dice with masks, the type of labels that the data has."""
         labels = self._data.labels.get(str(term.labels_name))
         if term.name == "dice" and labels is not None and labels.ndim == y.rank:
             return replace(term, labels_type=(dtypes.accumulator(y.dtype), y.shape))
@@ -205,8 +210,9 @@ class Objective:
         """Check the data's labels, and have its batches bring them."""
         for goal in self.goals:
             if (labels := goal.labels) is not None and not goal.is_taught:
+                padding = IGNORED if goal.term.name == "next-token" else None
                 try:
-                    data.expect(str(labels.name), labels, goal.term.name == "next-token")
+                    data.expect(str(labels.name), labels, padding)
                 except InputError as error:
                     error.args = (f"{error} (the loss is {goal.description})",)
                     raise
@@ -231,11 +237,9 @@ def takes_teacher(term: Term) -> bool:
 
 
 def _last_activation(y: Tensor) -> Node | None:
-    """scikit-learn spells two classes as `[1 - p, p]`, of a Sigmoid."""
     y = y.behind({"Identity", "Cast", *ROUNDING})
-    if y.node is not None and y.node.op == "Concat" and len(y.node.inputs) == 2:
-        rest, p = y.node.inputs
-        y = p if rest.node and rest.node.op == "Sub" and rest.node.inputs[1] is p else y
+    if (found := _TWO_CLASSES.match(y)) and len(found.node("both").inputs) == 2:
+        y = found["p"]
     return y.node if y.node is not None and y.node.op in traits.SCORINGS else None
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from legato.autodiff.losses import Labels
 from legato.data.dataset import Batch
-from legato.data.tokens import TokenInputs
 from legato.errors import LegatoError
 from legato.frontends.arrays import Arrays
+from legato.inputs.tokens import TokenInputs
 from legato.ir import Module, Output, dims
 from legato.training.objective import Goal, logits_of
 from legato.training.programs import PrunedProgram
@@ -31,7 +31,7 @@ class Teacher:
             replace(module, graph=replace(model.graph, outputs=outputs)), threads
         )
         self._inputs = [x for x in self._run.inputs.values() if x.default is None]
-        self._tokens = TokenInputs(model.graph, self._inputs)
+        self._tokens = TokenInputs(replace(model.graph, inputs=self._inputs))
 
     def labels(self, batch: Batch) -> Arrays:
         labels = {}
@@ -52,7 +52,8 @@ class Teacher:
         """By role for a text, else by name, or the student's only input."""
         feeds, tokens = dict(batch.feeds), self._tokens
         if batch.tokens is not None and tokens.ids is not None:
-            feeds |= tokens.filled(batch.tokens, [tokens.ids, *tokens.others])
+            prompt = batch.tokens._replace(past_mask=None)  # the student's cache is of no use to it
+            feeds |= tokens.filled(prompt, [tokens.ids, *tokens.roles])
         elif len(feeds) == len(self._inputs) == 1:
             feeds = dict(zip((str(x.name) for x in self._inputs), feeds.values()))
         if missing := [x.name for x in self._inputs if x.name not in feeds]:

@@ -1,13 +1,13 @@
-"""A user's model beside its typed twin, which answers questions about it."""
+"""A user's model beside its forward pass, in which every tensor has a type."""
 
 from legato.autodiff.forward import Forward
 from legato.autodiff.options import Patterns
 from legato.autodiff.selection import Named, choose_results
-from legato.ir import Module, Tensor
+from legato.ir import Module
 
 
 class Typed:
-    """`graph` and `named` are the twin's. `twins` leads there from the tensors of `module`."""
+    """`graph` and `named` are the forward pass's. `twins` maps the tensors of `module` to them."""
 
     def __init__(self, module: Module) -> None:
         forward = Forward(module)
@@ -16,6 +16,3 @@ class Typed:
 
     def results(self, patterns: Patterns = None) -> Named:
         return choose_results(self.graph, self.named, patterns)
-
-    def fed_inputs(self) -> list[Tensor]:
-        return [x for x in self.graph.inputs if x.default is None]

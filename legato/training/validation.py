@@ -19,6 +19,8 @@ from legato.training.typed import Typed
 from legato.training.world import World
 
 _MOST_CLASSES = 1024  # in a confusion table
+_BY_CLASS = ("cross-entropy", "nll", "soft-cross-entropy", "kl")
+_JUDGES = (*_BY_CLASS, "next-token", "bce-logits", "contrastive")  # the losses with an accuracy
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,9 @@ def _loss_graph(module: Module, job: Job) -> Module:
     return replace(module, graph=g.finish(outputs))
 
 
-_BY_CLASS = ("cross-entropy", "nll", "soft-cross-entropy", "kl")
-_JUDGES = (*_BY_CLASS, "next-token", "bce-logits", "contrastive")
-
-
 def _class_names(judge: Goal | None, named: list[str] | None) -> list[str] | None:
     count = judge.classes if judge and judge.term.name in _BY_CLASS else None
-    if judge and judge.term.name == "bce-logits" and judge.y.shape[1:] in ((), (1,)):
+    if judge and judge.is_binary:
         count = 2
     if not isinstance(count, int) or count > _MOST_CLASSES:
         return None
@@ -103,7 +101,7 @@ def _class_names(judge: Goal | None, named: list[str] | None) -> list[str] | Non
 
 
 def _answers(goal: Goal, results: Arrays, given: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """The right ones, and the model's."""
+    """The true and the predicted class of each label that counts."""
     term, y = goal.term, results[next(iter(goal.results))]
     if term.name == "contrastive":
         texts, positives = np.split(y.astype(np.float32), 2)

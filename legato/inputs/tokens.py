@@ -1,0 +1,165 @@
+"""A language model's inputs, which only their names tell apart, and how they must agree.
+
+                 in the cache    new
+    tokens        _  a  b        c  d  _
+    mask          0  1  1        1  1  0
+    positions                    2  3  3
+
+The mask covers the past and the new tokens. A token's position is the number of tokens before
+it, so padding on either side moves none. Padding repeats the position before it.
+"""
+
+import enum
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from legato.frontends.arrays import Arrays
+from legato.inputs.caches import empty_shape, past_axis
+from legato.inputs.feeding import required_inputs
+from legato.ir import Graph, Node, Tensor, dtypes
+from legato.ir.graph import users
+
+
+class TokenRole(enum.Enum):
+    """What goes with the tokens, by a pattern for its name. The first that fits counts."""
+
+    MASK = "mask"
+    TYPES = "token_type|segment_ids"
+    POSITIONS = "position_ids"
+    CACHE = "past|^(key|value)_cache"
+    SWITCH = "use_cache"
+
+
+_CUSTOMARY = ("input_ids", "inputs_embeds", "attention_mask", "decoder_attention_mask")
+
+
+class Tokens(NamedTuple):
+    """New tokens. Each array is (samples, tokens)."""
+
+    ids: np.ndarray
+    mask: np.ndarray  # False for padding
+    types: np.ndarray
+    past_mask: np.ndarray | None = None  # the same for what is in the cache
+
+
+class CacheSizes(NamedTuple):
+    """A decoder's axes, each as a size or a name."""
+
+    batch: int | str
+    past: int | str
+    new: int | str
+    total: int | str  # of the mask
+
+
+def count_positions(mask: np.ndarray, new: int) -> np.ndarray:
+    """The positions of the last `new` tokens under a mask."""
+    return np.maximum(np.cumsum(mask, -1) - 1, 0)[..., mask.shape[-1] - new :]
+
+
+class TokenInputs:
+    """Any of `ids`, `mask`, `types` and `cache` may be None. Only an empty cache needs types."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        inputs = sorted(required_inputs(graph).values(), key=_precedence)
+        named = {x: role for x in inputs if (role := _role(x))}
+        self.ids = _first(x for x in inputs if x not in named and _may_hold_ids(x))
+        # A decoder may also take an encoder's mask and cache, which are about other tokens.
+        is_encoder = self.ids is not None and "encoder" in _name(self.ids)
+        own = [x for x in inputs if is_encoder or "encoder" not in _name(x)]
+        self.roles = {x: r for x, r in named.items() if x in own or r is TokenRole.CACHE}
+        self.mask = _first(x for x in own if named.get(x) is TokenRole.MASK)
+        self.types = _first(x for x in own if named.get(x) is TokenRole.TYPES)
+        self.cache = _first(x for x in own if named.get(x) is TokenRole.CACHE and _rank(x) > 2)
+        by_token = (x for x in own if x is self.ids or _name(x).endswith(("_ids", "_embeds")))
+        self._new = _first(x for x in by_token if _rank(x) > 1)
+
+    def of_role(self, role: TokenRole) -> list[Tensor]:
+        return [x for x, its in self.roles.items() if its is role]
+
+    def cache_sizes(self, shapes: Mapping[str, Sequence[int | str]]) -> CacheSizes | None:
+        """None unless the model has a cache, and a mask over that and the new tokens."""
+        if self.cache is None or self._new is None or self.mask is None or _rank(self.mask) != 2:
+            return None
+        batch, total = shapes[str(self.mask.name)]
+        past = shapes[str(self.cache.name)][past_axis(self.cache)]
+        return CacheSizes(batch, past, shapes[str(self._new.name)][1], total)
+
+    def whole_mask(self, feeds: Arrays, shape: Sequence[int]) -> np.ndarray:
+        """The mask of the past and of new tokens of this shape. If none is fed, all count."""
+        *rows, new = shape
+        mask, cache = _fed(self.mask, feeds), _fed(self.cache, feeds)
+        past = 0 if self.cache is None or cache is None else cache.shape[past_axis(self.cache)]
+        if mask is not None and mask.shape == (*rows, past + new):
+            return mask.astype(bool)
+        if mask is not None and mask.shape == (*rows, past) and past >= new:
+            # A cache that is updated in place fills from the left, so its newest tokens go last.
+            return np.sort(mask.astype(bool))
+        return np.ones((*rows, past + new), bool)
+
+    def read(self, feeds: Arrays) -> Tokens | None:
+        """The tokens that some arrays hold."""
+        ids, types = _fed(self.ids, feeds), _fed(self.types, feeds)
+        if ids is None:
+            return None
+        whole = self.whole_mask(feeds, ids.shape)
+        past_mask, mask = np.split(whole, [whole.shape[-1] - ids.shape[-1]], -1)
+        return Tokens(ids, mask, np.zeros_like(ids) if types is None else types, past_mask)
+
+    def filled(self, tokens: Tokens, inputs: Iterable[Tensor]) -> Arrays:
+        """Arrays for some of `ids` and the inputs in `roles`. A cache among them is empty."""
+        new, mask = tokens.ids.shape[-1], tokens.mask
+        if tokens.past_mask is not None:
+            mask = np.concatenate([tokens.past_mask, mask], -1)
+
+        def array(x: Tensor) -> np.ndarray:
+            match self.roles.get(x):
+                case TokenRole.MASK:
+                    return mask
+                case TokenRole.TYPES:
+                    return tokens.types
+                case TokenRole.POSITIONS:
+                    return count_positions(mask, new)
+                case TokenRole.CACHE:
+                    return np.zeros(empty_shape(x, self._readers[x], len(mask)))
+                case TokenRole.SWITCH:
+                    return np.full(x.static_shape, mask.shape[-1] > new)
+            return tokens.ids
+
+        return {str(x.name): np.asarray(array(x), x.dtype, order="C") for x in inputs}
+
+    @cached_property
+    def _readers(self) -> dict[Tensor, list[Node]]:
+        return users(self._graph.walk())
+
+
+def _name(x: Tensor) -> str:
+    return str(x.name).lower()
+
+
+def _rank(x: Tensor) -> int:
+    return len(x.known_shape or ())
+
+
+def _role(x: Tensor) -> TokenRole | None:
+    return next((role for role in TokenRole if re.search(role.value, _name(x))), None)
+
+
+def _precedence(x: Tensor) -> int:
+    return _CUSTOMARY.index(x.name) if x.name in _CUSTOMARY else len(_CUSTOMARY)
+
+
+def _may_hold_ids(x: Tensor) -> bool:
+    return x.known_dtype in dtypes.INTEGERS and (x.known_shape is None or x.rank == 2)
+
+
+def _first(inputs: Iterable[Tensor]) -> Tensor | None:
+    return next(iter(inputs), None)
+
+
+def _fed(x: Tensor | None, feeds: Arrays) -> np.ndarray | None:
+    return None if x is None else feeds.get(str(x.name))
