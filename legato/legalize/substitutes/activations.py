@@ -3,11 +3,9 @@
 import math
 
 from legato.ir import Builder, Tensor
-from legato.legalize.substitutes.registry import substitute
+from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA
-
-_TINY_RESULTS = "in the last digits of results near 0"
 
 substitute("Relu")(lambda g, x: g.maximum(x, 0))
 substitute("Relu")(lambda g, x: g.op("Clip", x, g.const(0, x.dtype)))
@@ -34,7 +32,8 @@ def extreme_by_clip(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
     if len(inputs) != 2 or inputs[1].rank or inputs[1].value is None or not inputs[0].is_float:
         return None
     x, bound = inputs
-    far = g.const(math.inf if op_type == "Max" else -math.inf, x.dtype)  # else the largest float
+    # A bound that is left out would be the largest float, and clip an infinity.
+    far = g.const(math.inf if op_type == "Max" else -math.inf, x.dtype)
     return g.op("Clip", x, *((bound, far) if op_type == "Max" else (far, bound)))
 
 
@@ -44,17 +43,13 @@ def extreme_by_relu(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
         return None
     a, b = inputs
     if b.value is not None and not (abs(b.value.astype(float)) < 1e6).all():
-        return None
+        return None  # such a bound would swallow the other operand
     return b + _relu(a - b) if op_type == "Max" else b - _relu(b - a)
-
-
-def _unit_clip(g: Builder, x: Tensor) -> Tensor:
-    return g.op("Clip", x, g.const(0, x.dtype), g.const(1, x.dtype))
 
 
 @substitute("HardSigmoid")
 def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return _unit_clip(g, x * alpha + beta)
+    return g.op("Clip", x * alpha + beta, g.const(0, x.dtype), g.const(1, x.dtype))
 
 
 @substitute("HardSwish")
@@ -67,19 +62,19 @@ def selu(g: Builder, x: Tensor, *, alpha: float = SELU_ALPHA, gamma: float = SEL
     return gamma * g.op("Elu", x, alpha=alpha)
 
 
-@substitute("Elu", inexact=_TINY_RESULTS)
+@substitute("Elu", inexact=NEAR_ZERO)
 @in_float32
 def elu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return _relu(x) + alpha * (g.exp(-_relu(-x)) - 1)
 
 
-@substitute("Softplus", inexact=_TINY_RESULTS)
+@substitute("Softplus", inexact=NEAR_ZERO)
 @in_float32
 def softplus(g: Builder, x: Tensor) -> Tensor:
     return _relu(x) + g.log(1 + g.exp(-abs(x)))
 
 
-@substitute("LogSoftmax", inexact=_TINY_RESULTS)
+@substitute("LogSoftmax", inexact=NEAR_ZERO)
 @in_float32
 def log_softmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - g.max(x, axis, keepdims=True)

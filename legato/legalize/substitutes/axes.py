@@ -11,27 +11,23 @@ from typing import Any
 from legato.ir import Builder, Dim, Tensor, dims, shapes, traits
 from legato.ir.dims import product
 from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.rules.reductions import reduced_axes
 
 
 def viewed(x: Tensor, *shape: Dim) -> Tensor:
+    """Reshaped, from the tensor behind any reshapes that made it."""
     source = x.behind(traits.RESHAPES)
     return (x if source.known_shape is None else source).reshape(*shape)
 
 
 def around(x: Tensor, first: int, last: int | None = None) -> Tensor:
-    """As (before, along, after) the axes from `first` to `last`."""
+    """With three axes: those before `first`, those up to `last`, and the rest, each merged."""
     stop = 1 + (first if last is None else last)
     return viewed(x, *map(product, (x.shape[:first], x.shape[first:stop], x.shape[stop:])))
 
 
-def _along(x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """`change` gets three axes, and may resize the middle one."""
-    y = change(around(x, axis))
-    return y.reshape(*dims.replaced(x.shape, axis, y.shape[1]))
-
-
 def runs(values: Sequence[int]) -> list[list[int]]:
-    """Cut where a value is not the one before plus 1."""
+    """The runs of consecutive values: [4, 5, 0] gives [[4, 5], [0]]."""
     groups = itertools.groupby(enumerate(values), lambda entry: entry[1] - entry[0])
     return [[value for _, value in group] for _, group in groups]
 
@@ -91,7 +87,7 @@ def reshape_without_allowzero(
 
 
 @substitute("Reshape", inexact="for empty tensors")
-def reshape_of_something(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any:
+def reshape_of_nonempty(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any:
     wanted = shapes.reshape(x, shape, allowzero=allowzero)
     if 0 in wanted or not all(map(g.can_compute, wanted)):
         return g.op("Reshape", x, shape) if allowzero and 0 not in wanted else None
@@ -148,7 +144,7 @@ def transpose_in_steps(g: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Te
     return viewed(y, *(x.shape[axis] for axis in perm))
 
 
-@substitute("ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceProd")
+@substitute(*traits.FOLDS, "ReduceMean")
 def reduce_with_three_axes(
     g: Builder, x: Tensor, axes: Tensor | None = None, *, op_type: str, **attrs: int
 ) -> Tensor | None:
@@ -158,22 +154,17 @@ def reduce_with_three_axes(
 
 
 def by_runs(
-    x: Tensor,
-    axes: Tensor | None,
-    reduce: Callable[[Tensor], Tensor],
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    x: Tensor, axes: Tensor | None, reduce: Callable[..., Tensor], keepdims: int = 1, **attrs: int
 ) -> Tensor:
-    """A reduction from one that takes the middle of three axes."""
-    given = None if axes is None or axes.size == 0 else axes.ints()
-    chosen = shapes.reduced_axes(x.rank, given, noop_with_empty_axes)
-    for run in runs(sorted(chosen)):
+    """A reduction, with a call of `reduce` on the middle of three axes for each run of axes."""
+    chosen = reduced_axes(x, axes, attrs.get("noop_with_empty_axes", 0))
+    for run in runs(chosen):
         shape = [1 if axis in run else n for axis, n in enumerate(x.shape)]
         x = viewed(reduce(around(x, run[0], run[-1])), *shape)
     return viewed(x, *(n for axis, n in enumerate(x.shape) if keepdims or axis not in chosen))
 
 
-@substitute("Softmax", "LogSoftmax")
+@substitute(*traits.SOFTMAXES)
 def softmax_on_last_axis(g: Builder, x: Tensor, *, op_type: str, axis: int = -1) -> Tensor:
     last = g.moveaxis(x, axis, -1)
     rows = viewed(last, product(last.shape[:-1]), last.shape[-1])
@@ -190,7 +181,7 @@ def arg_max_with_three_axes(
 
 @substitute("CumSum")
 def cumsum_with_three_axes(g: Builder, x: Tensor, axis: Tensor, **attrs: int) -> Tensor:
-    return _along(x, dims.axis_index(axis.item(), x.rank), lambda y: g.cumsum(y, 1, **attrs))
+    return g.cumsum(around(x, dims.axis_index(axis.item(), x.rank)), 1, **attrs).reshape(*x.shape)
 
 
 @substitute("Concat")
@@ -249,7 +240,7 @@ def gather_by_a_vector(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0)
 
 
 def fitted(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Without what lies beyond the indices on the other axes."""
+    """The data of a GatherElements, cropped to the indices' shape on all other axes."""
     for other, n in enumerate(indices.shape):
         x = x if other == axis else g.narrow(x, other, 0, n)
     return x

@@ -6,7 +6,7 @@ from legato.ir.control import Body
 from legato.ir.limits import MOST_RULE_NODES
 from legato.legalize.substitutes.registry import substitute
 
-MOST_UNROLLED = 1024  # steps
+_MOST_UNROLLED = 1024  # steps
 
 
 @substitute("If")
@@ -23,6 +23,7 @@ def both_branches(
 
 
 def _may_fail(y: Tensor) -> bool:
+    """Whether its node is invalid for these shapes, which only the If kept from running."""
     return y.node is not None and y.node.refusal is not None
 
 
@@ -31,13 +32,13 @@ def unrolled(
     g: Builder, count: Tensor | None = None, going: Tensor | None = None, *state: Tensor, body: Body
 ) -> list[Tensor]:
     """It ends after `count` steps, or when the condition is known to be false."""
-    if count is not None and count.item() > MOST_UNROLLED and going is None:
-        raise UnsupportedError(f"it has over {MOST_UNROLLED} steps, too many to unroll")
+    if count is not None and count.item() > _MOST_UNROLLED and going is None:
+        raise UnsupportedError(f"it has over {_MOST_UNROLLED} steps, too many to unroll")
     start, carried, rows = len(g.nodes), list(state), list[list[Tensor]]()
     flag = g.const(True) if going is None else going
     while (count is None or len(rows) < count.item()) and (going is None or flag.item()):
-        if len(rows) == MOST_UNROLLED or len(g.nodes) - start > MOST_RULE_NODES:
-            most = f"{MOST_UNROLLED} steps or {MOST_RULE_NODES:,} nodes"
+        if len(rows) == _MOST_UNROLLED or len(g.nodes) - start > MOST_RULE_NODES:
+            most = f"{_MOST_UNROLLED} steps or {MOST_RULE_NODES:,} nodes"
             raise UnsupportedError(f"unrolled, it would have over {most}")
         flag, *results = body(g.size(len(rows)), flag, *carried)
         carried, row = results[: len(carried)], results[len(carried) :]

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from legato.ir import Builder, Tensor, dtypes, shapes
-from legato.legalize.substitutes.registry import substitute
+from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
+from legato.lowerings.rules.arithmetic import clamp
 
 _LARGEST_EXPONENT = 64
 
@@ -38,29 +39,21 @@ substitute("ReduceMax")(
 
 
 def _is_fixed(x: Tensor) -> bool:
-    """Exporters store literals as initializers of rank 0, which are not trained."""
+    """Whether it is a constant, or a scalar initializer, as which exporters store literals."""
     return x.is_constant or (x.value is not None and not x.rank)
 
 
-def _is_nan_or(g: Builder, x: Tensor, condition: Tensor) -> Tensor:
-    return condition | g.op("IsNaN", x) if x.is_float else condition
-
-
-def _is_pair(inputs: Sequence[Tensor]) -> bool:
-    return len(inputs) == 2 and inputs[0].dtype == inputs[1].dtype
-
-
 @substitute("Max")
-def max_by_relu(g: Builder, a: Tensor, *others: Tensor) -> Tensor | None:
+def max_by_relu(g: Builder, x: Tensor, *others: Tensor) -> Tensor | None:
     is_zero = all(_is_fixed(b) and not b.rank and b.item() == 0 for b in others)
-    return g.op("Relu", a) if _is_pair([a, *others]) and is_zero else None
+    return g.op("Relu", x) if len(others) == 1 and is_zero else None
 
 
 @substitute("Max", "Min")
 def extreme_by_the_other(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
-    """An integer's mirror image is taken about -1/2, so that it cannot overflow."""
+    """max(a, b) = -min(-a, -b). Integers are mirrored by -1 - x, which cannot overflow."""
     other = "Min" if op_type == "Max" else "Max"
-    if not _is_pair(inputs) or inputs[0].dtype.kind in "ub":
+    if len(inputs) != 2 or inputs[0].dtype.kind in "ub":
         return None
     if inputs[0].is_float:
         return -g.op(other, *(-x for x in inputs))
@@ -69,10 +62,11 @@ def extreme_by_the_other(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | 
 
 @substitute("Max", "Min")
 def extreme_by_where(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
-    if not _is_pair(inputs):
+    if len(inputs) != 2:
         return None
     a, b = inputs
-    return g.where(_is_nan_or(g, a, b < a if op_type == "Max" else a < b), a, b)
+    wins = b < a if op_type == "Max" else a < b
+    return g.where(wins | g.op("IsNaN", a) if a.is_float else wins, a, b)
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -90,9 +84,7 @@ def tanh(g: Builder, x: Tensor) -> Tensor:
     return g.where(x * x < limit**2, near, 2 * g.sigmoid(2 * x) - 1)
 
 
-substitute("Tanh", inexact="in the last digits of results near 0")(
-    in_float32(lambda g, x: 2 * g.sigmoid(2 * x) - 1)
-)
+substitute("Tanh", inexact=NEAR_ZERO)(in_float32(lambda g, x: 2 * g.sigmoid(2 * x) - 1))
 
 
 @substitute("Erf")
@@ -100,7 +92,7 @@ substitute("Tanh", inexact="in the last digits of results near 0")(
 def erf(g: Builder, x: Tensor) -> Tensor:
     """x times a polynomial in 1 / (1 + x^2 / 9), which is as accurate as the dtype."""
     degree, end = (30, 6.0) if x.dtype == dtypes.FLOAT64 else (13, 4.0)
-    x = g.minimum(g.maximum(x, -end), end)
+    x = clamp(g, x, -end, end)
     low = 1 / (1 + end**2 / 9)
 
     def ratio(u: float) -> float:
@@ -116,14 +108,14 @@ def erf(g: Builder, x: Tensor) -> Tensor:
 @in_float32
 def atan(g: Builder, x: Tensor) -> Tensor:
     """Three halvings of the angle bring it to where a short series is exact."""
-    x = g.minimum(g.maximum(x, -1e17), 1e17)
+    x = clamp(g, x, -1e17, 1e17)
     for _ in range(3):
         x = x / (1 + g.sqrt(1 + x * x))
     terms = range(12 if x.dtype == dtypes.FLOAT64 else 5)
     return 8 * x * _polynomial(x * x, [(-1) ** n / (2 * n + 1) for n in reversed(terms)])
 
 
-@substitute("Log", inexact="at 0 and at infinity, and in the last digits of results near 0")
+@substitute("Log", inexact=f"at 0 and at infinity, and {NEAR_ZERO}")
 @in_float32
 def log_by_newton(g: Builder, x: Tensor) -> Tensor:
     """A high root is nearly 1 plus the logarithm over its degree. Newton's method does the rest."""
@@ -140,7 +132,7 @@ def log_by_newton(g: Builder, x: Tensor) -> Tensor:
 @substitute("Pow")
 @in_float32
 def power_by_products(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None:
-    """For a constant that is a whole number or a half."""
+    """Exponentiation by squaring, for a constant exponent that is a multiple of 1/2."""
     if not _is_fixed(exponent) or exponent.size != 1 or x.dtype != exponent.dtype:
         return None
     n = float(exponent.item())

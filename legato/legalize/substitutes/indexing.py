@@ -1,6 +1,5 @@
 """Gathers and scatters in terms of each other, of slices and of products."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,10 @@ import numpy as np
 from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
 from legato.legalize.substitutes.axes import around, fitted, runs, slices, viewed
 from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.rules.movement import from_the_front
 from legato.lowerings.rules.windows.taps import row_major
 
 _MOST_SLICES = 256
-
-
-def from_front(g: Builder, indices: Tensor, size: Dim) -> Tensor:
-    return g.where(indices < 0, indices + size, indices)
 
 
 @substitute("Gather", "GatherElements", "ScatterElements")
@@ -22,12 +18,13 @@ def with_indices_from_front(
     g: Builder, x: Tensor, indices: Tensor, *updates: Tensor, op_type: str, **attrs: Any
 ) -> Tensor:
     axis = dims.axis_index(attrs.get("axis", 0), x.rank)
-    places = from_front(g, indices.astype(dtypes.INT64), x.shape[axis])
+    places = from_the_front(g, indices, x.shape[axis])
     return g.op(op_type, x, places, *updates, **attrs | {"axis": axis})
 
 
 @substitute("Gather")
 def gather_by_slices(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor | None:
+    """One Slice for evenly spaced constant indices, or else one for each consecutive run."""
     along = dims.axis_index(axis, x.rank)
     size, places = x.shape[along], indices.numpy().ravel().astype(np.int64)
     if isinstance(size, int):
@@ -58,10 +55,8 @@ def gather_by_gather_nd(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0
 
 
 def _hits(g: Builder, indices: Tensor, size: Dim) -> Tensor:
-    """Whether each index, along a new last axis, names that position."""
-    return g.equal(
-        g.unsqueeze(from_front(g, indices.astype(dtypes.INT64), size), -1), g.arange(size)
-    )
+    """The indices one-hot, as bools along a new last axis."""
+    return g.equal(g.unsqueeze(from_the_front(g, indices, size), -1), g.arange(size))
 
 
 @substitute("Gather", inexact="where the data holds an infinity or NaN")
@@ -81,7 +76,7 @@ def _flat_places(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     for other, step in enumerate(steps):
         if other != along:
             others = others + g.iota(indices.shape, other) * step
-    places = from_front(g, indices.astype(dtypes.INT64), x.shape[along]) * steps[along] + others
+    places = from_the_front(g, indices, x.shape[along]) * steps[along] + others
     return viewed(places, indices.size)
 
 
@@ -115,52 +110,30 @@ def scatter_by_scatter_nd(
     return y.reshape(*x.shape)
 
 
-def _reduced_hits(
-    g: Builder,
-    x: Tensor,
-    hits: Tensor,
-    values: Tensor,
-    axis: int,
-    reduce: Callable[[Tensor, int], Tensor],
-    neutral: Any,
-) -> Tensor:
-    """For each position of `x`, the reduction of the values that hit it."""
-    y = g.moveaxis(reduce(g.where(hits, values, neutral), axis), -1, axis)
-    untouched = [n - m for n, m in zip(x.shape, y.shape)]
-    return g.assume(g.pad(y, [0] * x.rank, untouched, neutral), x.shape)
-
-
-@substitute("ScatterElements")
-def scatter_by_sums(
-    g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
-) -> Tensor | None:
-    """Each position sums the updates that name it."""
-    if reduction not in ("", "none", "add") or x.dtype == dtypes.BOOL:
-        return None
-    along = dims.axis_index(axis, x.rank)
-    hits = _hits(g, indices, x.shape[along])
-    sums = _reduced_hits(g, x, hits, g.unsqueeze(updates, -1), along, g.sum, 0)
-    if reduction == "add":
-        return x + sums
-    counts = _reduced_hits(g, x, hits, g.const(1.0), along, g.sum, 0)
-    return g.where(counts > 0, sums, x)
-
-
 @substitute("ScatterElements")
 def scatter_by_reducing(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
 ) -> Tensor | None:
-    """Each position reduces the updates that name it, and its own value."""
-    if reduction not in ("max", "min", "mul") or x.dtype == dtypes.BOOL:
+    """Each position reduces the updates that name it. Without a reduction, at most one does."""
+    if x.dtype == dtypes.BOOL:
         return None
     reduce, combine, neutral = {
         "max": (g.max, g.maximum, dtypes.lowest(x.dtype)),
         "min": (g.min, g.minimum, dtypes.highest(x.dtype)),
         "mul": (g.prod, Tensor.__mul__, 1),
-    }[reduction]
+    }.get(reduction, (g.sum, Tensor.__add__, 0))
     along = dims.axis_index(axis, x.rank)
     hits = _hits(g, indices, x.shape[along])
-    return combine(x, _reduced_hits(g, x, hits, g.unsqueeze(updates, -1), along, reduce, neutral))
+
+    def collected(values: Tensor) -> Tensor:
+        y = g.moveaxis(reduce(g.where(hits, values, neutral), along), -1, along)
+        untouched = [n - m for n, m in zip(x.shape, y.shape)]
+        return g.assume(g.pad(y, [0] * x.rank, untouched, neutral), x.shape)
+
+    y = collected(g.unsqueeze(updates, -1))
+    if reduction in ("", "none"):
+        return g.where(collected(g.const(1.0)) > 0, y, x)
+    return combine(x, y)
 
 
 @substitute("Slice")

@@ -3,29 +3,27 @@
 from typing import Any
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Tensor, dims, dtypes, shapes, traits
+from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.legalize.substitutes.axes import by_runs, viewed
 from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.rules.movement import counts
+from legato.lowerings.rules.reductions import reduced_axes
 
 _MOST_RANKED = 4096  # elements, each of which is compared with every other
 
 
-def _has_fixed_axes(
-    x: Tensor, axes: Tensor | None, noop_with_empty_axes: int = 0, **_: int
-) -> bool:
-    given = None if axes is None or axes.size == 0 else axes.ints()
-    sizes = (x.shape[axis] for axis in shapes.reduced_axes(x.rank, given, noop_with_empty_axes))
-    return all(isinstance(n, int) and n > 0 for n in sizes)
+def _has_fixed_axes(x: Tensor, axes: Tensor | None, **attrs: int) -> bool:
+    chosen = reduced_axes(x, axes, attrs.get("noop_with_empty_axes", 0))
+    return all(isinstance(x.shape[axis], int) and x.shape[axis] != 0 for axis in chosen)
 
 
 @substitute(*traits.FOLDS, "ReduceMean")
 def reduce_keeping_axes(
     g: Builder, x: Tensor, axes: Tensor | None = None, *, op_type: str, **attrs: int
 ) -> Tensor:
-    """With the axes spelled out from the front."""
-    given = None if axes is None or axes.size == 0 else axes.ints()
-    chosen = sorted(shapes.reduced_axes(x.rank, given, attrs.get("noop_with_empty_axes", 0)))
+    """The plainest spelling: the axes are listed, are not negative, and are kept."""
+    chosen = reduced_axes(x, axes, attrs.get("noop_with_empty_axes", 0))
     y = g.op(op_type, x, g.const(chosen)) if chosen else x
     return y if attrs.get("keepdims", 1) else g.squeeze(y, chosen)
 
@@ -49,10 +47,10 @@ def reduce_by_halves(
     return by_runs(x, axes, halve, **attrs) if is_possible else None
 
 
-def _by_pool(g: Builder, op: str, x: Tensor, axes: Tensor | None, **attrs: int) -> Tensor | None:
+def _by_pool(g: Lowerer, op: str, x: Tensor, axes: Tensor | None, **attrs: int) -> Tensor | None:
     def pool(part: Tensor) -> Tensor:
         image = viewed(part, 1, *part.shape)
-        if part.shape[2] == 1 and g.accepts(f"Global{op}", image):  # type: ignore[attr-defined]
+        if part.shape[2] == 1 and g.accepts(f"Global{op}", image):
             return g.op(f"Global{op}", image)
         return g.op(op, image, kernel_shape=(part.shape[1], 1))
 
@@ -61,12 +59,12 @@ def _by_pool(g: Builder, op: str, x: Tensor, axes: Tensor | None, **attrs: int) 
 
 
 @substitute("ReduceMean")
-def mean_by_pool(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
+def mean_by_pool(g: Lowerer, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
     return _by_pool(g, "AveragePool", x, axes, **attrs)
 
 
 @substitute("ReduceMax", inexact="at NaN, and where all elements are minus infinity")
-def max_by_pool(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
+def max_by_pool(g: Lowerer, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
     return _by_pool(g, "MaxPool", x, axes, **attrs)
 
 
@@ -86,7 +84,7 @@ def global_max(g: Builder, x: Tensor) -> Tensor:
 def arg_max_by_max(
     g: Builder, x: Tensor, *, axis: int = 0, keepdims: int = 1, **attrs: Any
 ) -> Tensor | None:
-    """The maximum that lies furthest from the end."""
+    """The first maximum is the furthest from the end. float32 holds positions up to 2^24."""
     size = x.shape[axis]
     if attrs.get("select_last_index") or dims.at_least(size, 2**24):
         return None

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from legato.lowerings.registry import Function, Rule, import_all
 
+NEAR_ZERO = "in the last digits of results near 0"  # where several substitutes are inexact
+
 _substitutes: dict[str, list[Rule]] = defaultdict(list)
 
 
 def substitute(*ops: str, inexact: str = "") -> Callable[[Function], Function]:
-    """Register another way to say an op, for a target that refuses it.
+    """Register another formula for an op, for a target that refuses it.
 
     Substitutes may go in circles, as Neg and Sub do. The legalizer takes the cheapest rewrite that
     ends in legal nodes. One that is `inexact` ("at infinities") serves only where no other does,

@@ -8,6 +8,7 @@ from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.padding import added_and_cut
+from legato.lowerings.rules.reductions import reduced_axes
 
 
 @substitute("Where")
@@ -21,7 +22,7 @@ def where_by_arithmetic(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> 
 
 @substitute("Where")
 def where_by_gather(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A product with the mask would let NaN and infinity through from the side not taken."""
+    """Picks from both sides, laid end to end. Unlike a product with a mask, it is exact at NaN."""
     shape = shapes.elementwise(condition, a, b)
     both = g.concat([g.expand(x, shape).reshape(-1) for x in (b, a)], 0)
     size = dims.product(shape)
@@ -47,7 +48,7 @@ def expand_by_product(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
 
 @substitute("Expand")
 def expand_by_broadcasting(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
-    """The ones have only the axes that grow."""
+    """A product with stored ones, which have only the axes that grow."""
     wanted = shapes.expand(x, shape)
     if not dims.is_static((*wanted, *x.shape)) or x.dtype == dtypes.BOOL:
         return None
@@ -68,7 +69,7 @@ def expand_by_gather(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
 
 
 def _reshaped(g: Builder, x: Tensor, shape: Sequence[dims.Dim]) -> Tensor:
-    """Not `g.reshape`, which would squeeze or unsqueeze."""
+    """Always a Reshape, where `g.reshape` may emit Squeeze or Unsqueeze."""
     spelled = [n if isinstance(n, int) and n else -1 for n in shape]
     if spelled.count(-1) <= 1:
         return g.assume(g.op("Reshape", x, g.const(spelled)), shape)
@@ -140,8 +141,7 @@ def range_by_cumsum(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, **_
 def sum_by_matmul(
     g: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, **attrs: int
 ) -> Tensor:
-    given = None if axes is None else axes.ints()
-    reduced = shapes.reduced_axes(x.rank, given, attrs.get("noop_with_empty_axes", 0))
+    reduced = reduced_axes(x, axes, attrs.get("noop_with_empty_axes", 0))
     for axis in reduced:
         total = g.moveaxis(x, axis, -1) @ g.full((x.shape[axis], 1), 1, x.dtype)
         x = g.moveaxis(total, -1, axis)

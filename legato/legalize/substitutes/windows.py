@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.ir.window import Window
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.lowerer import Lowerer
@@ -15,7 +15,7 @@ _IDLE = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0, "
 _LARGEST_TRIED = 64  # kernel, in the search for one that the target takes
 
 
-@substitute("Conv", "ConvTranspose", "AveragePool", "MaxPool")
+@substitute(*traits.CONVOLUTIONS, "AveragePool", "MaxPool")
 def as_image(
     g: Builder, x: Tensor, *operands: Tensor | None, op_type: str, outputs: int, **attrs: Any
 ) -> list[Tensor] | None:
@@ -28,7 +28,7 @@ def as_image(
     return [g.squeeze(y, 2) for y in g.ops(op_type, outputs, *images, **attrs)]
 
 
-@substitute("Conv", "ConvTranspose")
+@substitute(*traits.CONVOLUTIONS)
 def with_bias_apart(
     g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, op_type: str, **attrs: Any
 ) -> Tensor | None:
