@@ -30,11 +30,6 @@ def dim_flags(graph: Graph) -> str:
     return " ".join(f"--dim {name}=N" for name in dict.fromkeys(names))
 
 
-def require_fixed_inputs(graph: Graph, target: Target) -> None:
-    if target.static_shapes and (flags := dim_flags(graph)):
-        raise UnsupportedError(f"target '{target.name}' needs fixed shapes; give {flags}")
-
-
 def misfit_ends(graph: Graph, target: Target) -> list[str]:
     """What is wrong with the inputs and outputs, which no rewrite can change."""
     ends = [("input", x.name, x) for x in graph.inputs]
@@ -43,7 +38,7 @@ def misfit_ends(graph: Graph, target: Target) -> list[str]:
     return [f"{role} '{name}' has {what}" for role, name, what in misfits if what]
 
 
-def nearest_dtype(dtype: DType, choices: frozenset[DType]) -> DType:
+def _nearest_dtype(dtype: DType, choices: frozenset[DType]) -> DType:
     """One of the same kind if there is one: the narrowest that holds it, or else the widest."""
     numbers = sorted(choices - {dtypes.BOOL} & dtypes.ORDINARY, key=lambda d: (d.itemsize, d.name))
     alike = [d for d in numbers if (d in dtypes.FLOATS) == (dtype in dtypes.FLOATS)]
@@ -61,7 +56,7 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     typed = _Copier(module).rebuild(graph)
     ends = {x.name: x for x in typed.inputs} | {y.name: y.tensor for y in typed.outputs}
     changes = {
-        name: nearest_dtype(x.dtype, choices)
+        name: _nearest_dtype(x.dtype, choices)
         for name, x in ends.items()
         if x.known_dtype is not None and x.dtype not in choices and (only is None or name in only)
     }
@@ -103,13 +98,9 @@ def _set_dtype(info: onnx.ValueInfoProto | None, x: Tensor) -> None:
         info.type.tensor_type.elem_type = dtypes.to_onnx(x.dtype)
 
 
-def _graphs(graph: Graph) -> list[Graph]:
-    return [graph, *(body for node in graph.walk() for body in node.subgraphs())]
-
-
 def declare_shapes(graph: Graph) -> None:
-    """Have the type of every tensor written."""
-    for each in _graphs(graph):
+    """Give `value_info` to every tensor whose shape is fixed."""
+    for each in graph.graphs():
         for y in (y for node in each.nodes for y in node.results() if y.is_static):
             y.declared = writer.value_info("", y)
         each.outputs = [
@@ -124,8 +115,8 @@ def declared_symbolic(graph: Graph) -> list[Tensor]:
 
 
 def fit_ir_version(module: Module, highest: int) -> None:
-    """For a module whose nodes and header are its own."""
-    used = {x.known_dtype for each in _graphs(module.graph) for x in each.tensors()}
+    """Drop in place what an older IR version lacks. The module must be fresh from a pass."""
+    used = {x.known_dtype for each in module.graph.graphs() for x in each.tensors()}
     for dtype in (dtype for dtype in used if dtype is not None):
         if (needed := writer.ir_version_of(dtype)) > highest:
             raise UnsupportedError(f"{dtype} needs IR version {needed}; the target has {highest}")
@@ -142,7 +133,7 @@ def fit_ir_version(module: Module, highest: int) -> None:
 
 
 def _stripped(graph: Graph, fields: list[str]) -> Iterator[bool]:
-    """Yields for each message whether it lost something. The source's messages stay as they are."""
+    """Clears the fields in copies of the graph's protos, and yields for each whether it had any."""
 
     def has(message: Any) -> bool:
         return any(getattr(message, name, None) for name in fields)
@@ -155,7 +146,7 @@ def _stripped(graph: Graph, fields: list[str]) -> Iterator[bool]:
             twin.ClearField(name)
         return twin
 
-    for each in _graphs(graph):
+    for each in graph.graphs():
         holders: list[tuple[Any, str]] = [(each, "header")]
         holders += [(node, "proto") for node in each.nodes]
         holders += [(x, "declared") for x in each.tensors()]

@@ -1,200 +1,148 @@
-"""Choosing among the rewrites of a node the cheapest that ends in legal nodes.
+"""The search for the cheapest rewrite of a node that ends in legal nodes.
 
-Each rewrite is emitted in earnest, and those that lose are left to die with the other unread nodes.
-A node that is like an earlier one gets that one's rewrite, without a search.
+Each candidate is emitted into the graph, which rewrites its own refused nodes in turn. The nodes of
+those that lose are never read, and are pruned with all other dead code.
 """
 
-from __future__ import annotations
-
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from legato.errors import UnsupportedError
-from legato.ir import Node, Tensor, dtypes, primitives, traits
+from legato.ir import Node, Tensor, primitives, traits
 from legato.ir.emitter import array_key
 from legato.ir.graph import needed
-from legato.legalize import storing
+from legato.legalize.candidates import Candidate, alternatives, by_formula
+from legato.legalize.costs import node_cost, rewrite_cost
+from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitutes_for
-from legato.legalize.widening import recast
+from legato.legalize.widening import Results
 
-if TYPE_CHECKING:
-    from legato.legalize.legalizer import Legalizer
-
-Results = Sequence[Tensor | None]
-
-_LIMITED = {*traits.CONTROL_FLOW, "TopK"}  # no formula, and a substitute that names its limit
+# These have no formula, so a refusal gives the limit that their substitute met.
+_LIMITED = traits.CONTROL_FLOW | {"TopK"}
 _DEEPEST = 8  # substitutes within each other
-_SYMBOLIC_SIZE = 32  # that an axis is taken to have
-_CALL = 500  # the cost of a node, beside one for each element that it writes
-_PRODUCTS_AT_ONCE = 16
-_MODEST, _COSTLY = 12, 50  # times the node's own cost
+_MODEST = 12  # times the node's own cost; beyond that, another opset is preferred
+_COSTLY = 50  # likewise; beyond that there is a warning, if the cost is also noticeable
 _NOTICEABLE = 10**6
-# A dtype in which to compute what a target cannot in another, and what is lost.
-_DETOURS = (
-    (dtypes.INT32, dtypes.INT64, ""),
-    (dtypes.INT64, dtypes.INT32, "for integers beyond 2^31"),
-    (dtypes.INT32, dtypes.FLOAT32, "for integers beyond 2^24"),
-    (dtypes.INT64, dtypes.FLOAT32, "for integers beyond 2^24"),
-    (dtypes.FLOAT64, dtypes.FLOAT32, "beyond the precision of float32"),
-)
-_ALIKE_IN_FLOATS = traits.MOVES | {
-    "Abs", "Add", "ArgMax", "CumSum", "Equal", "Greater", "Less", "MatMul", "Max", "Min", "Mul",
-    "Neg", "NonZero", "Range", "ReduceMax", "ReduceProd", "ReduceSum", "ScatterElements",
-    "ScatterND", "Sub", "TopK", "Where",
-}  # fmt: skip
+_LARGEST_SETTING = 16  # elements, of a constant whose value may decide the rewrite
+
+Goal = tuple[str, str | None]  # an op to be replaced, and the target's objection to it
 
 
 class Price(NamedTuple):
-    """In the order of preference."""
+    """The lesser is the better, so an exact rewrite beats any that is not."""
 
     is_inexact: bool
     cost: float
 
 
-class Candidate(NamedTuple):
-    emit: Callable[[], Results | None]
-    inexact: str = ""
-
-
 class Chooser:
-    def __init__(self, g: Legalizer) -> None:
+    def __init__(self, g: TargetBuilder) -> None:
         self.g = g
-        self.inexact: dict[Node, str] = {}  # and what to say if they stay
+        self.inexact: dict[Node, str] = {}  # the warnings to give if these nodes are written
         self.costly: dict[Node, str] = {}
-        self._open: list[tuple[str, str | None]] = []  # the ops being substituted, and why
-        self._winners: dict[Hashable, int] = {}
-        self._hopeless: set[Hashable] = set()
-        self._obstacle: UnsupportedError | None = None  # that the last substitute met
+        self._goals: list[Goal] = []  # of the substitutes under way, outermost first
+        self._winners: dict[Hashable, int] = {}  # for each kind of node, the candidate to try first
+        self._hopeless: set[Hashable] = set()  # the searches that found nothing
 
     @property
     def is_trying(self) -> bool:
         """Whether a substitute is under way, which ends at its first illegal node."""
-        return bool(self._open)
+        return bool(self._goals)
 
     def rewritten(self, node: Node) -> Results:
-        """If no rewrite ends well, it is the formula, whose illegal nodes tell the user why."""
+        """If no rewrite is legal, it is the formula, whose illegal nodes tell the user why."""
         g, start = self.g, len(self.g.nodes)
-        is_meant = g.target.primitives_only and not primitives.is_primitive(node)
-        if is_meant and not substitutes_for(node.op):
-            return g.by_formula(node)
-        formula = _once(functools.partial(g.by_formula, node))
-        if is_meant:  # the formula has the op's slopes, which a substitute need not have
+        formula = _once(lambda: by_formula(g, node))
+        if g.target.primitives_only and not primitives.is_primitive(node):
+            # The formula goes first: it has the op's gradient, which a substitute need not have.
+            if not substitutes_for(node.op):
+                return formula()
             with contextlib.suppress(UnsupportedError):
-                if self.outcome(formula(), start):
+                if self.price(formula(), start):
                     return formula()
-        question = (node.op, g.refuses(node))
-        if question in self._open or len(self._open) >= _DEEPEST:
+        goal = (node.op, g.refuses(node))
+        if goal in self._goals or len(self._goals) >= _DEEPEST:
             return formula()
-        likeness = (question, _likeness(node))
-        context = (likeness, frozenset(self._open))
-        if context not in self._hopeless:
-            self._obstacle = None
-            if results := self._cheapest(node, formula, question, likeness):
+        kind = (goal, _likeness(node))
+        search = (kind, frozenset(self._goals))
+        if search not in self._hopeless:
+            if results := self._cheapest(node, formula, goal, kind):
                 return results
-            if node.op in _LIMITED and self._obstacle:
-                raise self._obstacle
-            self._hopeless.add(context)
+            self._hopeless.add(search)
         return formula()
 
-    def _cheapest(
-        self,
-        node: Node,
-        formula: Callable[[], Results],
-        question: tuple[str, str | None],
-        likeness: Hashable,
-    ) -> Results | None:
-        rewrites, start = [*self._rewrites(node), Candidate(formula)], len(self.g.nodes)
-        known = self._winners.get(likeness)
-        found: list[tuple[Price, int, Results]] = []
-        for index in sorted(range(len(rewrites)), key=lambda index: index != known):
-            emit, inexact = rewrites[index]
-            if inexact and any(not outcome.is_inexact for outcome, *_ in found):
-                continue
-            results = self._attempt(emit, None if emit is formula else question)
-            if not results or not (outcome := self.outcome(results, start)):
-                continue
-            outcome = Price(outcome.is_inexact or bool(inexact), outcome.cost)
-            own = _cost(node, results)
-            is_drastic = outcome.is_inexact or outcome.cost > _MODEST * own
-            if is_drastic and emit is not formula and self.g.waits_for_opset(node):
-                continue
-            found.append((outcome, index, results))
-            if index == known or (not outcome.is_inexact and outcome.cost <= own):
-                break
-        if not found:
+    def price(self, results: Results, start: int) -> Price | None:
+        """Of the nodes from `start` on that the results need. None if one of them is illegal."""
+        nodes, read = self._needed(results, start)
+        nodes += [inner for node in nodes for body in node.subgraphs() for inner in body.walk()]
+        if any(map(self.g.is_stuck, nodes)):
             return None
-        outcome, index, results = min(found, key=lambda entry: entry[:2])
-        self._winners[likeness] = index
-        self._note(node, results, start, rewrites[index].inexact, outcome.cost)
-        return results
+        return Price(any(node in self.inexact for node in nodes), rewrite_cost(nodes, read))
 
-    def _attempt(
-        self, emit: Callable[[], Results | None], question: tuple[str, str | None] | None
+    def _cheapest(
+        self, node: Node, formula: Callable[[], Results], goal: Goal, kind: Hashable
     ) -> Results | None:
-        depth = len(self._open)
-        self._open += [question] if question else []
+        """It stops early at the winner for an earlier node of this kind, or at a free rewrite."""
+        candidates = [*alternatives(self.g, node), Candidate(formula)]
+        start, winner, obstacle = len(self.g.nodes), self._winners.get(kind), None
+        legal: list[tuple[Price, int, Results]] = []
+        for index in sorted(range(len(candidates)), key=lambda index: index != winner):
+            emit, inexact = candidates[index]
+            if inexact and any(not price.is_inexact for price, _, _ in legal):
+                continue
+            try:
+                results = formula() if emit is formula else self._substituted(emit, goal)
+            except UnsupportedError as error:
+                obstacle = obstacle if emit is formula else error
+                continue
+            if not results or not (price := self.price(results, start)):
+                continue
+            price = Price(price.is_inexact or bool(inexact), price.cost)
+            own_cost = node_cost(node, results)
+            if emit is not formula and self._prefers_other_opset(node, price, own_cost):
+                continue
+            legal.append((price, index, results))
+            if index == winner or price <= Price(False, own_cost):
+                break
+        if legal:
+            price, index, results = min(legal)
+            self._winners[kind] = index
+            self._note_losses(node, results, start, candidates[index].inexact, price.cost)
+            return results
+        if obstacle and node.op in _LIMITED:
+            raise obstacle
+        return None
+
+    def _substituted(self, emit: Callable[[], Results | None], goal: Goal) -> Results | None:
+        self._goals.append(goal)
         try:
             return emit()
-        except UnsupportedError as error:
-            self._obstacle = error if question else self._obstacle
-            return None
         finally:
-            del self._open[depth:]
+            self._goals.pop()
 
-    def _note(self, node: Node, results: Results, start: int, inexact: str, cost: float) -> None:
-        """On all of the rewrite's nodes, as the last may give way to another."""
-        is_costly = cost > max(_COSTLY * _cost(node, results), _NOTICEABLE)
-        for made in self._nodes(results, start)[0] if inexact or is_costly else ():
-            if inexact:
-                self.inexact[made] = f"the rewrite of {node.op} is inexact {inexact}"
-            if is_costly:
-                self.costly[made] = f"the rewrite of {node.op} takes over {_COSTLY} times its work"
+    def _prefers_other_opset(self, node: Node, price: Price, own_cost: float) -> bool:
+        """Whether a rewrite is inexact or dear, and the driver can move to an opset without it."""
+        is_drastic = price > Price(False, _MODEST * own_cost)
+        return is_drastic and not self.g.opset_is_fixed and bool(self.g.opsets_for(node))
 
-    def _nodes(self, results: Results, start: int) -> tuple[list[Node], set[Tensor]]:
+    def _note_losses(
+        self, node: Node, results: Results, start: int, inexact: str, cost: float
+    ) -> None:
+        """Every node of the rewrite carries the warning, since any one of them may die later."""
+        if inexact:
+            warning = f"the rewrite of {node.op} is inexact {inexact}"
+            self.inexact |= dict.fromkeys(self._needed(results, start)[0], warning)
+        if cost > max(_COSTLY * node_cost(node, results), _NOTICEABLE):
+            warning = f"the rewrite of {node.op} takes over {_COSTLY} times its work"
+            self.costly |= dict.fromkeys(self._needed(results, start)[0], warning)
+
+    def _needed(self, results: Results, start: int) -> tuple[list[Node], set[Tensor]]:
         return needed(self.g.nodes[start:], (y for y in results if y is not None))
-
-    def _rewrites(self, node: Node) -> Iterator[Candidate]:
-        g = self.g
-        if primitives.is_primitive(node):
-            yield Candidate(lambda: storing.stored_results(g, node))
-        if node.op in g.target.operands or node.op in g.target.faults:
-            yield Candidate(lambda: self._if_legal(storing.with_stored_operands(g, node)))
-        rules = substitutes_for(node.op)
-        for rule in sorted(rules, key=lambda rule: bool(rule.inexact)):
-            yield Candidate(functools.partial(rule, g, node), rule.inexact)
-        given = {x.known_dtype for x in node.inputs if x is not None}
-        is_picky = node.op in g.target.operands or node.op in g.target.faults
-        for dtype, other, inexact in _DETOURS if is_picky else ():
-            is_alike = dtype.kind == other.kind or node.op in _ALIKE_IN_FLOATS
-            if dtype in given and is_alike and node.op not in ("BitCast", "Cast", "If", "Loop"):
-                yield Candidate(functools.partial(self._detour, node, dtype, other), inexact)
-
-    def _if_legal(self, twin: Node | None) -> Results | None:
-        return None if twin is None or self.g.refuses(twin) else self.g.add(twin)
-
-    def _detour(self, node: Node, dtype: dtypes.DType, other: dtypes.DType) -> Results | None:
-        twin, former = recast(node, {dtype: other}, Tensor.astype)
-        if twin.inputs == node.inputs or not (results := self._if_legal(twin)):
-            return None
-        return [y if y is None or was is None else y.astype(was) for y, was in zip(results, former)]
-
-    def outcome(self, results: Results, start: int) -> Price | None:
-        """Of the nodes from `start` on that the results need. None if one of them is illegal."""
-        g = self.g
-        nodes, used = self._nodes(results, start)
-        nodes += [inner for node in nodes for body in node.subgraphs() for inner in body.walk()]
-        if any(node in g.objections and not g.is_passing(node) for node in nodes):
-            return None
-        is_inexact = any(node in self.inexact for node in nodes)
-        stored = sum(_size(x) for x in used if x.node is None and x.name is None and x.is_stored)
-        return Price(is_inexact, stored + sum(_cost(node, node.outputs) for node in nodes))
 
 
 def _once(emit: Callable[[], Results]) -> Callable[[], Results]:
-    """It gives the same results, or raises the same error, when it is called again."""
+    """Memoizes its results, or the error that it raises."""
     memory: list[Results | UnsupportedError] = []
 
     def again() -> Results:
@@ -210,40 +158,21 @@ def _once(emit: Callable[[], Results]) -> Callable[[], Results]:
     return again
 
 
-def _size(x: Tensor | None, first_axis: int = 0) -> int:
-    shape = () if x is None else x.known_shape or ()
-    return math.prod(n if isinstance(n, int) else _SYMBOLIC_SIZE for n in shape[first_axis:])
-
-
-def _cost(node: Node, results: Results) -> float:
-    """A rough measure of the time that a node takes."""
-    if node.op in traits.RESHAPES:
-        return 1
-    written = sum(map(_size, results))
-    if node.op in traits.MATRIX_PRODUCTS:
-        return _CALL + written * (1 + _size(node.inputs[0], -1) / _PRODUCTS_AT_ONCE)
-    if node.op in traits.CONVOLUTIONS:
-        return _CALL + written * (1 + _size(node.inputs[1], 1) / _PRODUCTS_AT_ONCE)
-    read = 0 if node.op in traits.MOVES else max(map(_size, node.inputs), default=0)
-    return _CALL + max(written, read)
-
-
 def _likeness(node: Node) -> Hashable:
-    """Equal for nodes that the same rewrite serves."""
-    operands = tuple(
-        None
-        if x is None
-        else (x.known_dtype, x.known_shape, x.node.op if x.node else None, _settings(x))
-        for x in node.inputs
-    )
+    """A key that is equal for nodes that the same rewrite serves. One with a body has no like."""
+    if any(map(callable, node.attrs.values())):
+        return node
+    operands = tuple(None if x is None else _operand_likeness(x) for x in node.inputs)
     attrs = tuple(
         (name, value if isinstance(value, int | float | str) else repr(value))
         for name, value in sorted(node.attrs.items())
-        if not callable(value)
     )
-    has_body = any(map(callable, node.attrs.values()))
-    return operands, attrs, len(node.outputs), node if has_body else None
+    return operands, attrs, len(node.outputs)
 
 
-def _settings(x: Tensor) -> Hashable:
-    return None if x.value is None else array_key(x.value) if x.value.size <= 16 else True
+def _operand_likeness(x: Tensor) -> Hashable:
+    """Its type, its producer's op, and its value if that is small, or else whether it has one."""
+    value: Hashable = x.value is not None
+    if x.value is not None and x.value.size <= _LARGEST_SETTING:
+        value = array_key(x.value)
+    return x.known_dtype, x.known_shape, x.node.op if x.node else None, value

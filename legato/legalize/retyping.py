@@ -5,7 +5,7 @@ skipped and dies, so a region ends up with casts at its border only.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -14,13 +14,13 @@ from legato.errors import UnsupportedError
 from legato.ir import Builder, Graph, Node, Tensor, dtypes
 from legato.ir.dtypes import DType
 from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
-from legato.legalize.widening import recast
+from legato.legalize.widening import Results, recast
 
 Changes = Mapping[DType, DType]
 
 
 def saturated(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """In another dtype. What is finite stays so."""
+    """Cast to another dtype, with finite values clamped to its range."""
     if dtype in dtypes.INTEGERS:
         is_narrower = not np.can_cast(array.dtype, dtype)
         bounds = (dtypes.lowest(dtype), dtypes.highest(dtype))
@@ -49,13 +49,14 @@ class Retyper:
             self.is_casting = outer
 
     def forth(self, x: Tensor, dtype: DType) -> Tensor:
+        """An operand in the new dtype. A weight or a constant is converted, and needs no Cast."""
         if not x.is_constant:
             x = self._sources.get(x, x)
         if x.dtype == dtype:
             return x
-        if x.value is not None and x.node is None and x.default is None:
+        if x.is_stored and x.node is None:
             if (x, dtype) not in self._weights:
-                self._weights[x, dtype] = self.g.initializer(x.name, saturated(x.value, dtype))
+                self._weights[x, dtype] = self.g.initializer(x.name, saturated(x.numpy(), dtype))
             return self._weights[x, dtype]
         if x.is_constant:
             return self.g.const(saturated(x.numpy(), dtype))
@@ -68,8 +69,8 @@ class Retyper:
         self._sources[result] = y
         return result
 
-    def retyped(self, node: Node, changes: Changes, like: Node) -> Sequence[Tensor | None]:
-        """The twin gets the name and the notes of `like`, if that has the same op."""
+    def retyped(self, node: Node, changes: Changes, like: Node) -> Results:
+        """The node's results, computed in other dtypes. It takes the name and notes of `like`."""
         if node.op in ("BitCast", "CastLike", "Scan") or not signature(node.op)[1]:
             raise UnsupportedError(f"{node.op} cannot be moved to another dtype")
         if node.op == "Loop":
@@ -91,7 +92,7 @@ class Retyper:
             for y, dtype in zip(results, former)
         ]
 
-    def _loop(self, node: Node, changes: Changes) -> Sequence[Tensor | None]:
+    def _loop(self, node: Node, changes: Changes) -> Results:
         """A loop's carried values change their dtype, and so do its body's inputs."""
         given = [None if x is None else x.known_dtype for x in node.inputs[2:]]
         former: list[DType | None] = []

@@ -14,7 +14,7 @@ class Part(NamedTuple):
 
 
 def _turns(nodes: list[Node], on_host: Container[Node], host_starts: bool) -> dict[Node, int]:
-    """Each node as early as its side can take it, which gives the fewest turns."""
+    """The number of each node's part. Taking the earliest possible gives the fewest parts."""
     turns: dict[Node, int] = {}
     for node in nodes:
         ready = max((turns[x.node] for x in node.reads() if x.node in turns), default=0)
@@ -23,8 +23,12 @@ def _turns(nodes: list[Node], on_host: Container[Node], host_starts: bool) -> di
     return turns
 
 
-def parts_of(graph: Graph, on_host: Container[Node]) -> list[Part]:
-    """Tensors pass by name. Each part has its own copy of the constants and weights it reads."""
+def parts_of(graph: Graph, illegal: set[Node]) -> list[Part]:
+    """The host takes the illegal nodes, and those whose subgraphs hold one.
+
+    Tensors pass by name. Each part has its own copy of the constants and weights that it reads.
+    """
+    on_host = {n for n in graph.nodes if not illegal.isdisjoint(Graph([], [], [n]).walk())}
     nodes = [node for node in graph.nodes if node.op != "Constant"]
     if not nodes:
         return [Part(True, graph)]

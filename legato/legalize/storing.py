@@ -1,4 +1,4 @@
-"""Computing now what follows from the weights alone, where a target cannot or wants it stored."""
+"""Constant folding of weights, where a target lacks an op or wants an operand stored."""
 
 from dataclasses import replace
 
@@ -8,17 +8,18 @@ from legato.errors import UnsupportedError
 from legato.ir import Builder, Node, Tensor, dtypes, inference, primitives, traits
 from legato.legalize.targets.forms import is_derived
 
-LARGEST_TABLE = 2**24  # elements, of a stored result that is larger than what it is made from
+_LARGEST_TABLE = 2**24  # elements, of a stored result that is larger than what it is made from
 
 
 def _computed(node: Node, arrays: list[np.ndarray | None]) -> list[np.ndarray] | None:
+    """The results of a primitive on these operands, or None if they cannot be stored."""
     is_plain = node.op in primitives.PRIMITIVES and primitives.is_primitive(node)
     if not is_plain or node.is_legacy or node.op in ("RandomUniformLike", "Shape"):
         return None
     given = [array for array in arrays if array is not None]
     if not all(y.is_static and y.dtype in dtypes.ORDINARY for y in node.results()):
         return None
-    if int(node.output.size) > max(LARGEST_TABLE, sum(array.size for array in given)):
+    if int(node.output.size) > max(_LARGEST_TABLE, sum(array.size for array in given)):
         return None
     if node.op in traits.DIVISIONS and not node.output.is_float and not given[1].all():
         return None  # a division by zero is for the run to report
@@ -43,11 +44,9 @@ def _values(node: Node) -> list[np.ndarray]:
 def _value(x: Tensor) -> np.ndarray:
     if x.value is not None or x.node is None:
         return x.numpy()
-    return x.node.inputs[0].numpy() if x.node.op == "Identity" else _picked(x.node, x)
-
-
-def _picked(node: Node, y: Tensor) -> np.ndarray:
-    return _values(node)[node.outputs.index(y)]
+    if x.node.op == "Identity":
+        return x.node.inputs[0].numpy()
+    return _values(x.node)[x.node.outputs.index(x)]
 
 
 def _holding(g: Builder, value: np.ndarray) -> Tensor:

@@ -1,6 +1,6 @@
 """Computing a node in a wider dtype, where its own has no kernel, with the same result."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from legato.ir import Builder, Node, Tensor, dtypes, traits
 from legato.ir.dtypes import DType
 from legato.ir.signatures import formal_at, signature
+
+Results = Sequence[Tensor | None]
 
 # These only copy elements, or tell whether they are equal.
 _MOVING = traits.MOVES | traits.SCATTERS | {"Equal", "NonZero", "OneHot", "Where"}
@@ -21,6 +23,7 @@ _INTEGERS = tuple(map(np.dtype, ("uint8", "int32", "uint32", "int64", "uint64"))
 
 
 def _wider(node: Node, dtype: DType, through_floats: bool) -> Iterator[DType]:
+    """The dtypes in which a node gives the same results as in `dtype`, narrowest first."""
     op, reduction = node.op, node.attrs.get("reduction", "none")
     orders = op in traits.ORDERING or reduction in ("max", "min")
     selects = orders or (op in _MOVING and reduction == "none")
@@ -55,14 +58,14 @@ def recast(
 
 def widened(
     g: Builder, node: Node, is_legal: Callable[[Node], bool], through_floats: bool = False
-) -> list[Tensor | None] | None:
+) -> Results | None:
     """The node's results from the first wider twin that is legal, if there is one."""
     if node.op in _NEVER or node.is_legacy or not signature(node.op)[0]:
         return None
     given = (x.known_dtype for x in node.inputs if x is not None and x.known_dtype is not None)
     for dtype in dict.fromkeys(given):
         for wide in _wider(node, dtype, through_floats):
-            trial, _ = recast(node, {dtype: wide}, _imagined)
+            trial, _ = recast(node, {dtype: wide}, _placeholder)
             if trial.inputs != node.inputs and is_legal(trial):
                 twin, former = recast(node, {dtype: wide}, Tensor.astype)
                 return [
@@ -72,7 +75,8 @@ def widened(
     return None
 
 
-def _imagined(x: Tensor, dtype: DType) -> Tensor:
+def _placeholder(x: Tensor, dtype: DType) -> Tensor:
+    """What a cast would give, without emitting one."""
     cast = Tensor(dtype, x.known_shape)
     cast.value = x.value
     return cast

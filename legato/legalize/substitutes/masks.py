@@ -1,18 +1,12 @@
 """Comparisons and Where as arithmetic, for a target that has no such ops or no bools."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import ml_dtypes
 import numpy as np
 
 from legato.ir import Builder, Tensor, dtypes, shapes
+from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.rules.arithmetic import clamp, widened
-
-if TYPE_CHECKING:
-    from legato.legalize.legalizer import Legalizer
 
 _NOT_FINITE = "at NaN, and takes an infinity for the largest float"
 
@@ -22,7 +16,7 @@ def _is_finite(x: Tensor) -> bool:
 
 
 @substitute("Cast")
-def nonzero_mask(g: Legalizer, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+def nonzero_mask(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
     """A mask of 0 and 1 that passes for a bool: whatever reads it gets the mask."""
     if dtypes.from_onnx(to) != dtypes.BOOL or dtypes.BOOL not in g.target.deny_dtypes:
         return None
@@ -55,7 +49,7 @@ def bool_through_floats(g: Builder, x: Tensor, *, to: int, **_: object) -> Tenso
 
 
 def _comparable(g: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Such that their difference is no NaN."""
+    """Operands whose difference has the sign of their order, and is not inf - inf."""
     if a.dtype == dtypes.BOOL:
         return a.astype(dtypes.FLOAT32), b.astype(dtypes.FLOAT32)
     if not a.is_float or _is_finite(a) or _is_finite(b):
@@ -96,7 +90,7 @@ def or_by_sum(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 
 @substitute("Where")
-def where_at_full_size(g: Legalizer, *operands: Tensor) -> Tensor | None:
+def where_at_full_size(g: TargetBuilder, *operands: Tensor) -> Tensor | None:
     """For an engine that broadcasts wrongly."""
     shape = shapes.elementwise(*operands)
     is_needed = "Where" in g.target.faults and any(x.shape != shape for x in operands)
@@ -105,29 +99,13 @@ def where_at_full_size(g: Legalizer, *operands: Tensor) -> Tensor | None:
     return g.op("Where", *(g.expand(x, shape) for x in operands))
 
 
-@substitute("Where")
-def where_of_numbers(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    if not (a.is_float and _is_finite(a) and _is_finite(b)):
-        return None
-    mask = condition.astype(a.dtype)
-    return mask * a + (1 - mask) * b
-
-
-def _by_bounds(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+@substitute("Where", inexact="where the side that is not taken is NaN")
+def where_by_bounds(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """The side that is not taken is capped at minus infinity, and loses the maximum."""
     if not a.is_float:
         return None
     cap = (condition.astype(a.dtype) - 0.5) * np.inf
     return g.maximum(g.minimum(a, cap), g.minimum(b, -cap))
-
-
-substitute("Where", inexact="where the side that is not taken is NaN")(_by_bounds)
-
-
-@substitute("Where")
-def where_of_constants(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    has_no_nan = all(x.value is not None and (x.value == x.value).all() for x in (a, b))
-    return _by_bounds(g, condition, a, b) if has_no_nan else None
 
 
 @substitute("Where", inexact="where either side is infinite or NaN")
@@ -136,3 +114,14 @@ def where_by_products(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Te
         return None
     mask = condition.astype(a.dtype)
     return mask * a + (1 - mask) * b
+
+
+@substitute("Where")
+def where_of_finite_constants(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    return where_by_products(g, condition, a, b) if _is_finite(a) and _is_finite(b) else None
+
+
+@substitute("Where")
+def where_of_constants(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    has_no_nan = all(x.value is not None and (x.value == x.value).all() for x in (a, b))
+    return where_by_bounds(g, condition, a, b) if has_no_nan else None

@@ -1,0 +1,75 @@
+"""From a graph of legal nodes to a module: the opset's spelling, and the file's header."""
+
+import copy
+from dataclasses import replace
+
+from legato.errors import warn
+from legato.ir import Graph, Module
+from legato.legalize import boundary
+from legato.legalize.legality import TargetBuilder
+from legato.legalize.output_casts import with_cast_outputs
+from legato.lowerings import functions
+from legato.lowerings.opsets.downgrade import spell
+
+
+def spell_nodes(g: TargetBuilder, graph: Graph) -> None:
+    """Respell each node in place for the written opset."""
+    for node in graph.walk():
+        twin = spell(g, node, g.opset)
+        is_changed = twin.attrs.keys() != node.attrs.keys() or any(
+            value is not node.attrs[name] for name, value in twin.attrs.items()
+        )
+        may_be_shorthand = node.op == "Constant" and g.opset < 12 <= node.opset  # as `value_int`
+        if is_changed or may_be_shorthand:
+            node.proto = node.proto_without_attributes()
+        node.inputs, node.attrs, node.opset = twin.inputs, twin.attrs, g.opset
+
+
+def spelled(g: TargetBuilder, graph: Graph) -> Graph:
+    """In the written opset, with the constants that this needs and no others."""
+    spell_nodes(g, graph)
+    graph = g.finish(graph.outputs, graph)
+    g.retyper.pass_names_on(graph)
+    if not g.target.has("Constant"):
+        _store_constants(graph)
+    return graph
+
+
+def _store_constants(graph: Graph) -> None:
+    """Turn Constant nodes into initializers of the main graph."""
+    for node in graph.walk():
+        if node.op == "Constant":
+            node.output.node = None
+            graph.initializers.append(node.output)
+    for each in graph.graphs():
+        each.nodes = [node for node in each.nodes if node.op != "Constant"]
+
+
+def finished(g: TargetBuilder, graph: Graph) -> Module:
+    """The module of a spelled graph, with what the target asks of a whole file."""
+    if g.target.cast_outputs and g.request.only is None:
+        graph = with_cast_outputs(graph, g.target.cast_outputs, g.opset)
+    if g.target.static_shapes:
+        boundary.declare_shapes(graph)
+    if not g.target.symbolic_value_info:
+        for y in boundary.declared_symbolic(graph):
+            y.declared = None
+    module = _module(g.module, graph, g.opset)
+    if g.target.ir_version is not None:
+        boundary.fit_ir_version(module, g.target.ir_version)
+    return module
+
+
+def _module(source: Module, graph: Graph, opset: int) -> Module:
+    """With the functions and domains that are still in use."""
+    called = functions.reachable(source, graph.walk())
+    domains = {node.domain for node in graph.walk()}
+    domains |= {entry.domain for function in called.values() for entry in function.opset_import}
+    domains |= {function.domain for function in called.values()}
+    opsets = {"": opset} | {name: source.opsets.get(name, 1) for name in sorted(domains) if name}
+    header = copy.deepcopy(source.header)
+    header.ClearField("ir_version")
+    if header.training_info:
+        warn("its training_info describes the graph as it was, and is left out")
+        header.ClearField("training_info")
+    return replace(source, graph=graph, opsets=opsets, functions=called, header=header)
