@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from legato.editing.edits import edited
 from legato.editing.layers import Layer
-from legato.editing.weights import fresh_name, with_initializers, with_weights
+from legato.editing.weights import with_weights
 from legato.frontends.arrays import Arrays
-from legato.ir import Graph, Module, Node, Tensor
+from legato.ir import Module, Node, Tensor
+from legato.ir.graph import fresh_name
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def make_adapters(
 
 
 def with_branches(module: Module, adapters: list[Adapter]) -> Module:
+    """With each update computed beside its layer, and added to the layer's result."""
     if not adapters:
         return module
     grown: dict[Node, list[Node]] = {}
@@ -49,7 +52,7 @@ def with_branches(module: Module, adapters: list[Adapter]) -> Module:
             branch = _Branch(layer, adapter)
             grown[layer.last] = branch.nodes
             stored += branch.constants
-    return with_initializers(replace(module, graph=_replaced(module.graph, grown)), stored)
+    return edited(module, {}, grown, stored)
 
 
 def with_updates(module: Module, adapters: list[Adapter], state: Arrays) -> Module:
@@ -82,7 +85,6 @@ class _Branch:
             return
         plain = Tensor()
         self.nodes.append(replace(last, outputs=(plain,)))
-        plain.node = self.nodes[0]
         narrow = self._op("MatMul", self._real(layer.x, layer.x_encoding), adapter.a)
         update = self._op("MatMul", self._scaled(narrow, adapter.scale * layer.gain), adapter.b)
         y = self._op("Add", self._real(plain, layer.y_encoding), update)
@@ -93,10 +95,8 @@ class _Branch:
     def _op(self, op: str, *inputs: Tensor) -> Tensor:
         source = self.layer.node
         name = f"{source.name or source.origin}/lora/{op}_{len(self.nodes)}"
-        node = Node(op, inputs, {}, (Tensor(),), source.opset, name, name)
-        node.output.node = node
-        self.nodes.append(node)
-        return node.output
+        self.nodes.append(Node(op, inputs, {}, (Tensor(),), source.opset, name, name))
+        return self.nodes[-1].output
 
     def _real(self, x: Tensor, encoding: tuple[Tensor, ...]) -> Tensor:
         return self._op("DequantizeLinear", x, *encoding) if encoding else x
@@ -106,12 +106,3 @@ class _Branch:
             return x
         self.constants.append(Tensor.holding(np.array(factor, self.layer.dtype)))
         return self._op("Mul", x, self.constants[-1])
-
-
-def _replaced(graph: Graph, grown: dict[Node, list[Node]]) -> Graph:
-    def within(node: Node) -> Node:
-        bodies = {k: _replaced(v, grown) for k, v in node.attrs.items() if isinstance(v, Graph)}
-        return replace(node, attrs=node.attrs | bodies) if bodies else node
-
-    nodes = [new for node in graph.nodes for new in grown.get(node) or [within(node)]]
-    return replace(graph, nodes=nodes)

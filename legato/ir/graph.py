@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,6 +74,9 @@ class Node:
         proto = onnx.NodeProto.FromString(self.proto.SerializeToString())
         del proto.attribute[:]
         return proto
+
+    def with_attributes(self, attrs: dict[str, Any]) -> Node:
+        return replace(self, attrs=attrs, proto=self.proto_without_attributes())
 
     def subgraphs(self) -> list[Graph]:
         return [value for value in self.attrs.values() if isinstance(value, Graph)]
@@ -158,12 +161,20 @@ class Graph:
         parameters = {entry.value for note in live for entry in note.quant_parameter_tensor_names}
         return parameters - {x.name for x in tensors}
 
-    def substituted(self, twins: dict[Tensor, Tensor]) -> Graph:
-        """With other tensors in the place of some, wherever they are read or listed."""
+    def substituted(
+        self, twins: Mapping[Tensor, Tensor], nodes: Mapping[Node, Sequence[Node]] | None = None
+    ) -> Graph:
+        """With other tensors in the place of some, wherever they are read or listed.
+
+        `nodes` gives those that take the place of a node, and make its outputs.
+        """
+        nodes = nodes or {}
 
         def with_twins(node: Node) -> Node:
             bodies = {
-                k: v.substituted(twins) for k, v in node.attrs.items() if isinstance(v, Graph)
+                name: value.substituted(twins, nodes)
+                for name, value in node.attrs.items()
+                if isinstance(value, Graph)
             }
             inputs = tuple(twins.get(x, x) for x in node.inputs)
             return replace(node, inputs=inputs, attrs=node.attrs | bodies)
@@ -171,7 +182,7 @@ class Graph:
         return Graph(
             [twins.get(x, x) for x in self.inputs],
             [y._replace(tensor=twins.get(y.tensor, y.tensor)) for y in self.outputs],
-            list(map(with_twins, self.nodes)),
+            [with_twins(new) for old in self.nodes for new in nodes.get(old, [old])],
             [twins.get(x, x) for x in self.initializers],
             self.header,
         )
@@ -180,17 +191,18 @@ class Graph:
         """The floating-point arrays that subgraphs store. A name that is taken gets a number."""
         taken, found = set(self.by_name()), {}
         for x in (x for body in self.graphs()[1:] for x in body.tensors() if x.is_stored):
-            if (
-                x.name
-                and x.stored is not None
-                and x.stored.ndim
-                and x.stored.dtype in dtypes.FLOATS
-            ):
-                numbered = (f"{x.name}_{number}" for number in itertools.count(1))
-                name = next(n for n in itertools.chain([x.name], numbered) if n not in taken)
-                taken.add(name)
-                found[name] = x
+            array = x.stored
+            if x.name and array is not None and array.ndim and array.dtype in dtypes.FLOATS:
+                found[fresh_name(x.name, taken)] = x
         return found
+
+
+def fresh_name(wanted: str, taken: set[str]) -> str:
+    """`wanted`, with a number if it is taken. The name is added to `taken`."""
+    numbered = (f"{wanted}_{number}" for number in itertools.count(1))
+    name = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+    taken.add(name)
+    return name
 
 
 def needed(nodes: Sequence[Node], results: Iterable[Tensor]) -> tuple[list[Node], set[Tensor]]:

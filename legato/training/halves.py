@@ -1,4 +1,8 @@
-"""A float32 twin of a half-precision model, in which no update or gradient is too small."""
+"""A float32 twin of a half-precision model, in which no update or gradient is too small.
+
+`convert --dtype float32` would not do: it widens the frozen weights too, which doubles their
+memory, it narrows float64, and it leaves in halves the state that a Loop carries.
+"""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -6,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import Graph, Node, Tensor, dtypes
+from legato.editing.edits import edited
+from legato.ir import Graph, Module, Node, Tensor, dtypes
 from legato.ir.dtypes import FLOAT32, HALVES
 from legato.ir.signatures import DTYPE_ATTRIBUTES
 
@@ -19,23 +24,28 @@ def has_halves(graph: Graph) -> bool:
     return any(x.known_dtype in HALVES for x in (*graph.inputs, *graph.initializers, *made))
 
 
-def widened(graph: Graph, trained: Container[str]) -> Graph:
+def widened(module: Module, trained: Container[str]) -> Module:
     """Frozen matrices stay narrow behind a Cast, and the runtime reads them as they are."""
-    twins, casts = {}, []
-    for x in (*graph.inputs, *graph.initializers):
-        if x.known_dtype not in HALVES:
-            continue
-        twin = twins[x] = Tensor(FLOAT32, x.known_shape, x.name)
-        if x in graph.inputs or x.rank < 2 or x.name in trained:
-            twin.value, twin.default = map(_wide, (x.value, x.default))
-        else:
+    graph, twins = module.graph, {}
+    inputs = (x for body in graph.graphs() for x in body.inputs)
+    for x in (x for x in (*inputs, *graph.initializers) if x.known_dtype in HALVES):
+        twins[x] = Tensor(FLOAT32, x.known_shape, x.name)
+    frozen = {
+        x: Tensor.holding(x.numpy(), x.name)
+        for x in graph.initializers
+        if x in twins and x.rank > 1 and x.name not in trained
+    }
+    casts = []
+    for x, twin in twins.items():
+        if x in frozen:
             twin.name = None
-            twin.node = Node("Cast", (x,), {"to": dtypes.to_onnx(FLOAT32)}, (twin,))
-            casts.append(twin.node)
-    nodes = [_wide_node(node, trained) for node in graph.nodes]
-    wide = replace(graph, nodes=nodes).substituted(twins)
-    stored = [old if new.node else new for old, new in zip(graph.initializers, wide.initializers)]
-    return replace(wide, nodes=casts + wide.nodes, initializers=stored)
+            casts.append(Node("Cast", (frozen[x],), {"to": dtypes.to_onnx(FLOAT32)}, (twin,)))
+        else:
+            twin.value, twin.default = _wide(x.value), _wide(x.default)
+    initializers = [frozen.get(x, x) for x in graph.initializers]
+    graph = replace(graph, nodes=casts + graph.nodes, initializers=initializers)
+    nodes = {node: [_wide_node(node)] for node in graph.walk()}
+    return edited(replace(module, graph=graph), twins, nodes)
 
 
 def _wide(value: Any) -> Any:
@@ -43,12 +53,10 @@ def _wide(value: Any) -> Any:
     return value.astype(FLOAT32) if is_half else value
 
 
-def _wide_node(node: Node, trained: Container[str]) -> Node:
+def _wide_node(node: Node) -> Node:
     attrs = {}
     for name, value in node.attrs.items():
-        if name in DTYPE_ATTRIBUTES and value in _HALF_CODES:
-            value = dtypes.to_onnx(FLOAT32)
-        attrs[name] = widened(value, trained) if isinstance(value, Graph) else _wide(value)
-    if all(attrs[name] is value for name, value in node.attrs.items()):
-        return node
-    return replace(node, attrs=attrs, proto=node.proto_without_attributes())
+        names_a_half = name in DTYPE_ATTRIBUTES and value in _HALF_CODES
+        attrs[name] = dtypes.to_onnx(FLOAT32) if names_a_half else _wide(value)
+    is_same = all(attrs[name] is value for name, value in node.attrs.items())
+    return node if is_same else node.with_attributes(attrs)

@@ -7,11 +7,11 @@ import numpy as np
 
 from legato.autodiff.losses import unit_length
 from legato.data.tokens import TokenInputs
+from legato.editing.edits import edited
 from legato.editing.layers import ROUNDING, Layers
-from legato.editing.weights import fresh_name, with_initializers
 from legato.errors import LegatoError
 from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
-from legato.ir.graph import needed
+from legato.ir.graph import fresh_name, needed
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.lowerer import Lowerer
@@ -83,12 +83,15 @@ def with_head(model: Typed, how: Adaptation, width: int, seed: int) -> tuple[Mod
 
 
 def _grafted(module: Module, head: Graph, sources: list[Tensor], kept: list[Output]) -> Module:
-    head = head.substituted(dict(zip(head.inputs, sources)))
+    """With `head` reading `sources`, and without what only the outputs that are not kept need."""
     nodes, outputs = module.graph.nodes + head.nodes, head.outputs + kept
-    graph = replace(module.graph, nodes=nodes, outputs=outputs).pruned()
-    used = needed(graph.nodes, (y.tensor for y in outputs))[1]
+    graph = replace(module.graph, nodes=nodes, outputs=outputs)
+    operands = dict(zip(head.inputs, sources))
+    module = edited(replace(module, graph=graph), operands, {}, head.initializers)
+    graph = module.graph.pruned()
+    used = needed(graph.nodes, (y.tensor for y in graph.outputs))[1]
     graph.inputs = [x for x in graph.inputs if x.default is None or x in used]
-    return with_initializers(replace(module, graph=graph), head.initializers)
+    return replace(module, graph=graph)
 
 
 def _find_features(model: Typed, name: str | None) -> _Features:

@@ -80,10 +80,8 @@ class Trainee:
 
     def _working(self, model: Typed, results: Named, chosen: Named, seed: int) -> Module:
         module = lora.with_branches(self.module, self.adapters)
-        is_quantized, has_halves = (
-            quantized.is_quantized(model.graph),
-            halves.has_halves(model.graph),
-        )
+        is_quantized = quantized.is_quantized(model.graph)
+        has_halves = halves.has_halves(model.graph)
         if not is_quantized and not has_halves:
             return module
         # With functions inlined, and no output but the results, which so keep their names.
@@ -92,7 +90,7 @@ class Trainee:
         module = replace(module, graph=replace(typed.graph, outputs=outputs).pruned())
         if is_quantized:
             module, self.codes = quantized.with_copies(module, chosen, seed)
-        return replace(module, graph=halves.widened(module.graph, chosen)) if has_halves else module
+        return halves.widened(module, chosen) if has_halves else module
 
     def _matching(self, pattern: str, names: Named | dict[str, TrainedWeight]) -> list[str]:
         return [n for n in names if answers_to(pattern, {n, *self._aliases.get(n, ())})]
