@@ -15,7 +15,7 @@ from legato.ir.graph import fresh_name
 
 @dataclass(frozen=True)
 class Adapter:
-    """Of one weight, which several layers may share."""
+    """The update of one weight, which several layers may share."""
 
     layers: list[Layer]
     a: Tensor  # (depth, rank)
@@ -26,7 +26,7 @@ class Adapter:
 def make_adapters(
     module: Module, chosen: list[list[Layer]], rank: int, alpha: float, seed: int
 ) -> list[Adapter]:
-    """A starts as PyTorch's linear layers do, and B at zero, so the model starts as it is."""
+    """A is initialized as a linear layer of PyTorch's, and B at zero, so the update is zero."""
     taken, adapters = set(module.graph.by_name()), []
     for layers in chosen:
         layer, stem = layers[0], f"{layers[0].weight.name}.lora"

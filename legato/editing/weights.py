@@ -14,9 +14,9 @@ from legato.ir import Module, Node, Tensor, dtypes
 
 
 def with_weights(module: Module, weights: Arrays) -> Module:
-    """Names that the model lacks, such as the optimizer's, are passed over.
+    """The model with these arrays, each cast to the dtype that the model stores.
 
-    Each array takes the dtype that the model stores.
+    Names that the model lacks, such as the optimizer's, are passed over.
     """
     graph, twins, nodes, added = module.graph, {}, {}, []
     makers = {y: node for node in graph.walk() for y in node.results()}
@@ -37,7 +37,7 @@ def with_weights(module: Module, weights: Arrays) -> Module:
 
 
 def _twin(x: Tensor, value: np.ndarray) -> Tensor:
-    """Of an initializer, or of an input that has a default."""
+    """An initializer, or an input that has a default, with another value."""
     twin = Tensor(x.known_dtype, x.known_shape, x.name)
     twin.declared = x.declared
     twin.value = None if x.value is None else value
@@ -46,7 +46,7 @@ def _twin(x: Tensor, value: np.ndarray) -> Tensor:
 
 
 def _dtype(node: Node) -> dtypes.DType:
-    """Of what a Constant makes, or an Identity or a Cast of something stored."""
+    """The dtype that a Constant gives, or an Identity or a Cast of a stored tensor."""
     if node.op == "Identity":
         source = node.inputs[0]
         return source.dtype if source.node is None else _dtype(source.node)

@@ -19,13 +19,13 @@ _HALF_CODES = set(map(dtypes.to_onnx, HALVES))
 
 
 def has_halves(graph: Graph) -> bool:
-    """Of a graph that has its types."""
+    """Whether any tensor of a typed graph is float16 or bfloat16."""
     made = (y for node in graph.walk() for y in node.results())
     return any(x.known_dtype in HALVES for x in (*graph.inputs, *graph.initializers, *made))
 
 
 def widened(module: Module, trained: Container[str]) -> Module:
-    """Frozen matrices stay narrow behind a Cast, and the runtime reads them as they are."""
+    """In float32. Frozen matrices stay behind a Cast, which the runtime reads through."""
     graph, twins = module.graph, {}
     inputs = (x for body in graph.graphs() for x in body.inputs)
     for x in (x for x in (*inputs, *graph.initializers) if x.known_dtype in HALVES):

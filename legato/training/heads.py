@@ -8,18 +8,19 @@ import numpy as np
 from legato.autodiff.losses import unit_length
 from legato.data.tokens import TokenInputs
 from legato.editing.edits import edited
-from legato.editing.layers import ROUNDING, Layers
+from legato.editing.layers import Layers
 from legato.errors import LegatoError
 from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
 from legato.ir.graph import fresh_name, needed
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.lowerer import Lowerer
+from legato.quantized.formats import ROUNDING, computing
 from legato.training.options import Adaptation
 from legato.training.typed import Typed
 
 OUTPUTS = {"classify": "logits", "regress": "prediction", "embed": "embedding"}
-_ACTIVATIONS = traits.SCORINGS | {"com.microsoft::QLinearSoftmax"}
+_ACTIVATIONS = traits.SCORINGS | computing(*traits.SCORINGS)
 _AFTER_LAST_LAYER = traits.RESHAPES | ROUNDING | _ACTIVATIONS | {"Cast", "Flatten", "Identity"}
 
 
@@ -30,10 +31,14 @@ class _Features(NamedTuple):
 
 
 def at_written_opset(module: Module) -> Module:
-    """The oldest opsets can be read, but no node can be added to them."""
+    """The model, raised to the oldest opset at which new nodes can be written."""
     if module.opset >= schemas.OLDEST_WRITTEN:
         return module
-    return carry_out(module, plan(module, find_target("onnx"), schemas.OLDEST_WRITTEN))[0]
+    return _at_opset(module, schemas.OLDEST_WRITTEN)
+
+
+def _at_opset(module: Module, opset: int) -> Module:
+    return carry_out(module, plan(module, find_target("onnx"), opset))[0]
 
 
 def attachment(model: Typed, features: str | None) -> Tensor:
@@ -76,7 +81,7 @@ def with_head(model: Typed, how: Adaptation, width: int, seed: int) -> tuple[Mod
             y = _linear(g, x, width, seed, taken)
     name = fresh_name(OUTPUTS[str(how.head)], taken)
     head = replace(module, graph=g.finish([Output(name, y)]))
-    legal = carry_out(head, plan(head, find_target("onnx"), module.opset))[0].graph
+    legal = _at_opset(head, module.opset).graph
     what = f"head: '{name}' {dims.show(y.shape)}, from {pooling}'{features.x.name}'"
     what += f", in place of {features.replaced.label}" if features.replaced else ""
     return _grafted(module, legal, sources, kept), what
@@ -129,7 +134,10 @@ def _last_layer(layers: Layers, model: Typed, output: Tensor) -> _Features | Non
 
 
 def _channels_last(g: Builder, x: Tensor, is_last: bool) -> Tensor:
-    """Tokens have their features last, and pixels on axis 1, unless only the other is fixed."""
+    """`x` with its features on the last axis.
+
+    They are taken to be last for tokens and on axis 1 for pixels, unless that size is symbolic.
+    """
     if x.rank < 2:
         raise LegatoError(f"the shape {dims.show(x.shape)} has no features; choose --features")
     axes = (-1, 1) if is_last or x.rank == 3 else (1, -1)
@@ -157,7 +165,7 @@ def _pooled(g: Builder, x: Tensor, pool: str, mask: Tensor | None) -> Tensor:
 
 
 def _linear(g: Builder, x: Tensor, width: int, seed: int, taken: set[str]) -> Tensor:
-    """It starts as PyTorch's does, but with no bias."""
+    """A new linear layer. Its weight is initialized as in PyTorch, and its bias at zero."""
     depth = int(x.shape[1])
     weight = np.random.default_rng(seed % 2**64).uniform(-1, 1, (width, depth)) / np.sqrt(depth)
     stored = (

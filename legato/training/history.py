@@ -80,7 +80,7 @@ class History:
 
 
 def blank_figure(path: Path) -> Any:
-    """Fails if no plot can be drawn into such a file."""
+    """An empty figure. It raises if matplotlib is missing, or cannot write to `path`."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -11,7 +11,7 @@ from legato.runtime.program import Program
 
 
 class PrunedProgram:
-    """So what lies off the loss's path may be anything, and need not be fed."""
+    """A node that no output needs may be one that cannot run, and such an input is not fed."""
 
     def __init__(self, module: Module, threads: int) -> None:
         graph = module.graph.pruned()

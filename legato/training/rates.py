@@ -18,7 +18,7 @@ class ChosenRates(NamedTuple):
 
 
 def choose_rates(given: Rates, trainee: Trainee, job: Job, how: Adaptation) -> ChosenRates:
-    """Of two globs that match a weight, the later counts."""
+    """Those of `--lr`, or the defaults. Of two globs that match a weight, the later counts."""
     plain, by_glob = read_rates(given)
     head = [name for name in trainee.trained if how.head and name.startswith("head.")]
     is_pretrained = how.head is not None or job.data.first.longest is not None

@@ -26,7 +26,7 @@ _DIGESTS = {
 
 
 def of_run(run: Run) -> Settings:
-    """As JSON gives it back."""
+    """The flags and the digests of the files, in the types that JSON reads back."""
     job, step, options, rates = run.job, run.job.options, run.options, run.rates
     terms = [goal.term for goal in job.objective.goals]
     found = asdict(run.how)
