@@ -4,10 +4,12 @@ import re
 
 from legato.inputs.caches import GROUPED_ATTENTION
 from legato.ir import Graph, Tensor, traits
+from legato.quantized.formats import computing
 
 _POSITION_TABLE = re.compile(r"(?<!relative_)position|pos_emb|wpe|cos_cache", re.IGNORECASE)
-_GATHERS = ("Gather", "com.microsoft::GatherBlockQuantized")
-_FUSED = ("com.microsoft::EmbedLayerNormalization", "com.microsoft::QEmbedLayerNormalization")
+_GATHERS = {"Gather", *computing("Gather")}
+_EMBED_AND_NORMALIZE = "com.microsoft::EmbedLayerNormalization"
+_FUSED = {_EMBED_AND_NORMALIZE, *computing(_EMBED_AND_NORMALIZE)}
 _SAME_VALUES = (traits.VIEWS - {"Slice"}) | traits.CASTS | {"Flatten"}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from legato.errors import LegatoError, about
+from legato.errors import InputError, LegatoError, about
 from legato.frontends.formats import decode
 from legato.ir import Module
 
@@ -76,12 +76,15 @@ def beside(model: Path | None, name: str) -> Path | None:
 
 def read_text(path: Path) -> str:
     try:
-        return decode(path.read_bytes())
+        text = decode(path.read_bytes())
     except OSError as error:
         raise LegatoError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise LegatoError(f"line {line} is not in the UTF-8 encoding; save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError("it is not text in the UTF-8 encoding; save it as UTF-8")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

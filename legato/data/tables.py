@@ -72,8 +72,6 @@ class Table:
 
     def __init__(self, path: Path, renamed: Mapping[str, str]) -> None:
         text = read_text(path)
-        if "\0" in text:
-            raise InputError("it is not text in the UTF-8 encoding; save it as UTF-8")
         is_json = path.suffix.lower() in SUFFIXES[2:]
         self.header, names, rows = _read_json(text) if is_json else _read_csv(text, path)
         if not rows:

@@ -152,8 +152,6 @@ def _padding_token(tokenizer: Any) -> int:
 
 def _windows(text: str, tokenizer: Any, length: int) -> list[Encoded]:
     """A last window of one token is left out, since nothing follows that token."""
-    if "\0" in text:
-        raise InputError("it is not text in the UTF-8 encoding; save it as UTF-8")
     tokenizer.no_truncation()
     ids = np.array(tokenizer.encode(text.replace("\r\n", "\n")).ids, np.int32)
     if min(len(ids), length) < 2 or not text.strip():

@@ -12,6 +12,7 @@ from legato.errors import LegatoError
 from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
 from legato.ir.graph import users
 from legato.ir.match import ANY, op
+from legato.quantized.formats import FORMATS
 
 # The ops whose results hold values of their first input, and those that mix several inputs.
 _MOVING = traits.MOVES | traits.CASTS | traits.EXTREMA
@@ -19,7 +20,7 @@ _MIXING = frozenset({"Clip", "Concat", "Max", "Min", "Where"})
 # By op and position, the inputs that are only valid between 0 and 1, or above 0.
 _POSITIVE = {(f, 0) for f in ("Sqrt", "Log", "Log1p", "Reciprocal", "Bernoulli", "ReduceLogSum")}
 _POSITIVE |= {("Asin", 0), ("Acos", 0), ("Atanh", 0), ("Div", 1), ("Mod", 1), ("Dropout", 1)}
-_POSITIVE |= {("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)}
+_POSITIVE |= {("BatchNormalization", 4), *((f, i) for f in FORMATS for i in FORMATS[f].scales)}
 
 _INTEGER = ANY.where(lambda x: x.known_dtype in dtypes.INTEGERS)
 _ZERO = ANY.where(lambda x: _number(x) == 0)

@@ -61,7 +61,7 @@ def count_positions(mask: np.ndarray, new: int) -> np.ndarray:
 
 
 class TokenInputs:
-    """Any of `ids`, `mask`, `types` and `cache` may be None. Only an empty cache needs types."""
+    """Any of `ids`, `mask`, `types` and `cache` may be None. The graph need not be typed."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -91,15 +91,15 @@ class TokenInputs:
 
     def whole_mask(self, feeds: Arrays, shape: Sequence[int]) -> np.ndarray:
         """The mask of the past and of new tokens of this shape. If none is fed, all count."""
-        *rows, new = shape
+        rows, new = tuple(shape[:-1]), shape[-1]
         mask, cache = _fed(self.mask, feeds), _fed(self.cache, feeds)
         past = 0 if self.cache is None or cache is None else cache.shape[past_axis(self.cache)]
-        if mask is not None and mask.shape == (*rows, past + new):
-            return mask.astype(bool)
-        if mask is not None and mask.shape == (*rows, past) and past >= new:
-            # A cache that is updated in place fills from the left, so its newest tokens go last.
-            return np.sort(mask.astype(bool))
-        return np.ones((*rows, past + new), bool)
+        length = mask.shape[-1] if mask is not None and mask.ndim and mask.shape[:-1] == rows else 0
+        if mask is None or not new <= length <= past + new:
+            return np.ones((*rows, past + new), bool)
+        # A cache that is updated in place fills from the left: move its newest tokens to the end.
+        is_in_place = new < length <= past
+        return np.sort(mask != 0) if is_in_place else mask != 0
 
     def read(self, feeds: Arrays) -> Tokens | None:
         """The tokens that some arrays hold."""

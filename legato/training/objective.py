@@ -9,11 +9,11 @@ from legato.autodiff.options import StepOptions
 from legato.autodiff.selection import Named
 from legato.autodiff.terms import Term, require_heeded
 from legato.data.dataset import LABELS, Dataset, chunks
-from legato.editing.layers import ROUNDING
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Dim, Node, Tensor, dims, dtypes, traits
 from legato.ir.match import ANY, op, var
+from legato.quantized.formats import ROUNDING
 from legato.training.typed import Typed
 
 _BY_HEAD = {"regress": "mse", "embed": "contrastive"}

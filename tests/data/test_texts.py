@@ -73,3 +73,13 @@ def test_a_later_interface_of_tokenizers_is_refused_with_the_cure(job, monkeypat
     monkeypatch.setattr("tokenizers.__version__", "1.0.1")
     with pytest.raises(legato.LegatoError, match='pip install "tokenizers<1"'):
         legato.train(*job, dry_run=True)
+
+
+def test_a_head_without_a_mask_is_warned_of_padding(tmp_path):
+    model = language.encoder()
+    del model.graph.input[1]
+    (tmp_path / "data.csv").write_text("text,label\nred cat,a\nowl,b")
+    with pytest.warns(UserWarning, match="pools over the padding"):
+        legato.train(
+            language.save(tmp_path, model), tmp_path / "data.csv", head="classify", dry_run=True
+        )
