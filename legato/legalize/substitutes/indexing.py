@@ -115,7 +115,7 @@ def scatter_by_reducing(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
 ) -> Tensor | None:
     """Each position reduces the updates that name it. Without a reduction, at most one does."""
-    if x.dtype == dtypes.BOOL:
+    if reduction == "mean" or x.dtype == dtypes.BOOL:
         return None
     reduce, combine, neutral = {
         "max": (g.max, g.maximum, dtypes.lowest(x.dtype)),
