@@ -10,7 +10,8 @@ import numpy as np
 
 from legato.comparing.cutting import Piece
 from legato.comparing.difference import SHARES, Difference, Tolerance, as_array, difference, gaps
-from legato.comparing.runners import Oracle, Runner
+from legato.comparing.oracle import Oracle
+from legato.comparing.runners import Runner
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, about
 from legato.frontends.arrays import Arrays

@@ -7,7 +7,6 @@ import numpy as np
 
 from legato.frontends.arrays import Arrays
 from legato.ir import Node, dtypes
-from legato.legalize.targets.peculiarities import pads_itself
 
 
 class Known(NamedTuple):
@@ -23,24 +22,6 @@ def _holds_nan(feeds: Arrays) -> bool:
 
 
 KNOWN = [
-    Known(
-        ("AveragePool", "LpPool", "MaxPool"),
-        lambda node, _: pads_itself(node) and max(node.attrs.get("dilations") or [1]) > 1,
-        "onnxruntime ignores dilations when it finds the pads of auto_pad SAME",
-        "it fails ONNX's test_averagepool_1d_dilations_same_upper",
-    ),
-    Known(
-        ("ConvTranspose",),
-        lambda node, _: pads_itself(node) and max(node.attrs.get("strides") or [1]) > 1,
-        "with auto_pad SAME and a stride above the kernel, onnxruntime's result is too short",
-        "ONNX's text asks for the input's size times the stride",
-    ),
-    Known(
-        ("Conv", "ConvInteger", "QLinearConv"),
-        lambda node, _: pads_itself(node) and max(node.attrs.get("strides") or [1]) > 2,
-        "with auto_pad SAME and a stride well above the kernel, onnxruntime starts too late",
-        "onnx.reference, OpenVINO, OpenCV and tract start at the first element",
-    ),
     Known(
         ("ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"),
         lambda _, feeds: _holds_nan(feeds),

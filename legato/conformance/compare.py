@@ -9,7 +9,8 @@ import numpy as np
 from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
-from legato.comparing.runners import Oracle, Runner, Runtime
+from legato.comparing.oracle import Oracle
+from legato.comparing.runners import Runner, Runtime
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about

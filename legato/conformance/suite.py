@@ -11,8 +11,9 @@ import onnx
 from legato.comparing.cutting import Piece
 from legato.comparing.difference import Tolerance, as_array, difference
 from legato.comparing.known import KNOWN
+from legato.comparing.oracle import on_onnxruntime
 from legato.comparing.randomness import random_nodes
-from legato.comparing.runners import Runtime, StockSession
+from legato.comparing.runners import Runtime
 from legato.errors import LegatoError
 from legato.frontends import files
 from legato.frontends.arrays import Arrays
@@ -23,7 +24,7 @@ from legato.progress import SILENT, Progress
 _TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
 _ENGINES: dict[str, Callable[[Module, Arrays], Arrays]] = {
     "legato": Runtime().run,
-    "onnxruntime": lambda module, feeds: StockSession(module, threads=1).run(feeds),
+    "onnxruntime": on_onnxruntime,
 }
 
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from legato.comparing.runners import on_onnxruntime
+from legato.comparing.oracle import foreign_errors, legalized_if_refused, serialized
+from legato.engines.adapters import StockSession
 from legato.errors import UnsupportedError, warn
+from legato.frontends import files
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
 from legato.runtime.program import Program
@@ -50,12 +52,19 @@ def benchmark(
     feeds, start = requests[0], time.perf_counter()
     program = Program(module, threads)
     program.run(feeds)
-    threads = program.resources.threads
     times = {"Legato": Times(time.perf_counter() - start)}
     runs: list[Callable[[Arrays], object]] = [program.run]
+
+    def started(variant: Module) -> StockSession:
+        """In this process, as Legato is, so that neither pays for passing arrays."""
+        with foreign_errors(), serialized(variant, files.INLINE_LIMIT) as model:
+            session = StockSession(model, program.resources.threads, optimized=True)
+            session.run(feeds)
+        return session
+
     try:
         start = time.perf_counter()
-        runs.append(on_onnxruntime(module, feeds, warn, threads=threads, optimized=True)[0].run)
+        runs.append(legalized_if_refused(module, started, warn).run)
         times["onnxruntime"] = Times(time.perf_counter() - start)
     except UnsupportedError as error:
         warn(f"only Legato is timed, since onnxruntime cannot run the model: {error}")
@@ -64,7 +73,7 @@ def benchmark(
     for _ in range(rounds):
         for run, record in zip(runs, times.values()):
             record.rounds.append(_round(run, requests, seconds / rounds))
-    return Benchmark(threads, times)
+    return Benchmark(program.resources.threads, times)
 
 
 def _round(run: Callable[[Arrays], object], requests: Sequence[Arrays], seconds: float) -> float:

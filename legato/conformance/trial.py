@@ -7,8 +7,9 @@ from dataclasses import replace
 from legato.comparing import known
 from legato.comparing.case import Case
 from legato.comparing.difference import SHARES, Difference
+from legato.comparing.oracle import OracleError, on_reference
 from legato.comparing.randomness import random_nodes
-from legato.comparing.runners import OracleError, Runtime, on_reference
+from legato.comparing.runners import Runtime
 from legato.conformance.locate import Search, inner_values
 from legato.conformance.report import FaultyNode, Trial
 from legato.engines.process import EngineError

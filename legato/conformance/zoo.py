@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from legato.comparing.runners import OracleError
+from legato.comparing.oracle import OracleError
 from legato.conformance.compare import Comparison
 from legato.conformance.report import Report, Trial
 from legato.conformance.trial import precision

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+ORACLE = "oracle"  # names a worker, and is no engine that a user can ask for
 _PR_SET_PDEATHSIG = 1
 
 
@@ -27,11 +28,52 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def onnxruntime() -> tuple[str, Callable[..., Any]]:
+def _import_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
+    return ort
+
+
+class StockSession:
+    """onnxruntime on the CPU. Unless `optimized`, it runs the nodes as they are."""
+
+    def __init__(self, model: bytes | str, threads: int = 0, optimized: bool = False) -> None:
+        self.ort = ort = _import_onnxruntime()
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        if not optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        providers = ["CPUExecutionProvider"]
+        self.session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        self.names = [y.name for y in self.session.get_outputs()]
+        ends = (*self.session.get_inputs(), *self.session.get_outputs())
+        self._is_beyond_numpy = any("bfloat16" in x.type or "float8" in x.type for x in ends)
+
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        if not self._is_beyond_numpy:
+            return dict(zip(self.names, self.session.run(None, feeds)))
+        from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
+
+        wrap = self.ort.OrtValue.ortvalue_from_numpy_with_onnx_type
+        values = {name: wrap(x, np_dtype_to_tensor_dtype(x.dtype)) for name, x in feeds.items()}
+        results = {}
+        for name, y in zip(self.names, self.session.run_with_ort_values(None, values)):
+            content = ctypes.string_at(y.data_ptr(), y.tensor_size_in_bytes())
+            dtype = tensor_dtype_to_np_dtype(y.element_type())
+            results[name] = np.frombuffer(content, dtype).reshape(y.shape())
+        return results
+
+
+def oracle() -> tuple[str, Callable[..., Any]]:
+    """Its `run(model, feeds)` takes and gives any of ONNX's values, by name."""
+    return _import_onnxruntime().__version__, lambda model, feeds: StockSession(model).run(feeds)
+
+
+def onnxruntime() -> tuple[str, Callable[..., Any]]:
+    ort = _import_onnxruntime()
 
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
         options = ort.SessionOptions()

@@ -1,10 +1,9 @@
 """An engine in a process of its own, so that a crash or a hang is a finding and not the end."""
 
 import contextlib
-import json
 import math
 import os
-import queue
+import pickle
 import re
 import shutil
 import signal
@@ -12,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,7 @@ from typing import Any, Self
 import numpy as np
 
 from legato.engines.adapters import ADAPTERS
+from legato.engines.worker import PICKLE_PROTOCOL
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
 from legato.frontends.arrays import Arrays
@@ -43,6 +45,66 @@ class EngineError(UnsupportedError):
     """The engine refused a model, crashed on it, or took too long."""
 
 
+class Worker:
+    """A process that runs `worker.py`. It ends with `stop`, with this object, or with Legato."""
+
+    def __init__(self, engine: str, python: str = sys.executable) -> None:
+        self._process = subprocess.Popen(
+            [python, str(Path(__file__).with_name("worker.py")), engine],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.stop = weakref.finalize(self, _end, self._process, os.getpid())
+
+    @property
+    def is_running(self) -> bool:
+        """Never in a fork of the process that started it, which cannot wait for it."""
+        return self._process.poll() is None
+
+    def ask(self, request: dict[str, Any] | None, seconds: float | None = None) -> dict[str, Any]:
+        """Its reply, or without a request its greeting. A crash or a hang stops it."""
+        process: Any = self._process
+        watchdog = threading.Timer(seconds or 0, _kill, [process])
+        start = time.monotonic()
+        try:
+            if seconds:
+                watchdog.start()
+            if request is not None:
+                pickle.dump(request, process.stdin, PICKLE_PROTOCOL)
+                process.stdin.flush()
+            if process.stdout.peek()[:1] != pickle.PROTO:  # it has ended, or is no worker
+                raise EOFError
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.stop()
+            if seconds and time.monotonic() - start >= seconds:
+                raise EngineError(f"it gave no answer in {seconds:g} s") from None
+            status = process.returncode
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise EngineError(f"it crashed ({cause})") from None
+        except BaseException:  # its late reply must not be taken for that to the next request
+            self.stop()
+            raise
+        finally:
+            watchdog.cancel()
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With all that it has started."""
+    with contextlib.suppress(OSError):
+        if os.name == "posix" and process.returncode is None:  # else its id may be another's
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _end(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # a fork leaves its parent's worker alone
+        with contextlib.suppress(OSError), process:  # which closes the pipes and waits
+            _kill(process)
+
+
 class Engine:
     """A built-in engine or a user's file. Use it in a `with`, which ends its process."""
 
@@ -65,7 +127,7 @@ class Engine:
             )
         self.python = sys.executable if python is None else os.fspath(python)
         self.time_limit = time_limit or TIME_LIMIT
-        self._process: subprocess.Popen[str] | None = None
+        self._worker: Worker | None = None
 
     @property
     def title(self) -> str:
@@ -76,30 +138,23 @@ class Engine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        if self._worker is not None:
+            self._worker.stop()
 
-    def _start(self) -> None:
+    def _start(self) -> Worker:
         engine = self.name if self.is_built_in else os.path.abspath(self.name)
         if shutil.which(self.python) is None:
             raise LegatoError(f"--engine-python: there is no program '{self.python}'")
-        self._process = process = subprocess.Popen(
-            [self.python, str(Path(__file__).with_name("worker.py")), engine],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,
-        )
-        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        threading.Thread(target=_relay, args=(process, self._lines), daemon=True).start()
+        self._worker = worker = Worker(engine, self.python)
         try:
-            greeting = self._answer(max(self.time_limit, _LEAST_TO_START))
+            greeting = worker.ask(None, max(self.time_limit, _LEAST_TO_START))
         except EngineError as error:
             raise LegatoError(f"engine '{self.name}' did not start: {error}") from None
         if "error" in greeting:
-            self._stop()
+            worker.stop()
             raise LegatoError(self._unavailable(greeting))
         self.version = greeting["version"]
+        return worker
 
     def _unavailable(self, greeting: dict[str, Any]) -> str:
         text = f"engine '{self.name}' did not start: {greeting['error']}"
@@ -109,35 +164,6 @@ class Engine:
         if self.name == "onnxruntime-web":
             other = "put the folder node_modules that has it on NODE_PATH"
         return f"{text}\n  Run `{_INSTALL[self.name]}`, or {other}" if self.is_built_in else text
-
-    def _stop(self) -> int | None:
-        """With all that it has started. Returns its exit status."""
-        process, self._process = self._process, None
-        if process is None or process.stdin is None:
-            return None
-        with contextlib.suppress(OSError):
-            if os.name == "posix":
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        with contextlib.suppress(OSError):
-            process.stdin.close()
-        return process.wait()
-
-    def _answer(self, seconds: float) -> dict[str, Any]:
-        try:
-            line = self._lines.get(timeout=seconds)
-        except queue.Empty:
-            self._stop()
-            raise EngineError(f"it gave no answer in {seconds:g} s") from None
-        except BaseException:
-            self._stop()
-            raise
-        try:
-            return json.loads(line)
-        except ValueError:
-            status = self._stop() or 0
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise EngineError(f"it crashed ({cause})") from None
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         """The outputs by name, in the dtypes that the model gives them."""
@@ -158,27 +184,15 @@ class Engine:
         names = {"model": "model.onnx", "feeds": "feeds.npz", "results": "results.npz"}
         paths = {key: os.path.join(folder, name) for key, name in names.items()}
         np.savez(paths["feeds"], *feeds.values())
-        if self._process is None:
-            self._start()
-        assert self._process is not None
-        request = json.dumps(paths | {"inputs": list(feeds), "outputs": outputs})
-        with contextlib.suppress(BrokenPipeError):  # then its answer says how it ended
-            print(request, file=self._process.stdin, flush=True)
-        if error := self._answer(self.time_limit).get("error"):
+        worker = self._worker if self._worker and self._worker.is_running else self._start()
+        reply = worker.ask(paths | {"inputs": list(feeds), "outputs": outputs}, self.time_limit)
+        if error := reply.get("error"):
             raise EngineError(f"it refused: {_shortened(error.replace(folder, ''))}")
         try:
             with np.load(paths["results"]) as file:
                 return [file[name] for name in file]
         except ValueError:
             raise EngineError("it gave an output that is no array of numbers") from None
-
-
-def _relay(process: subprocess.Popen[str], lines: queue.SimpleQueue[str]) -> None:
-    assert process.stdout is not None
-    with process.stdout:
-        for line in process.stdout:
-            lines.put(line)
-    lines.put("")
 
 
 def _shortened(message: str) -> str:

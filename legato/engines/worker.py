@@ -1,16 +1,20 @@
 """The process that holds an engine: `python worker.py ENGINE`. It needs NumPy, and not Legato.
 
-It answers each line of JSON on its input with one on its output, after a first with its version.
+It answers each pickled request on its input with a pickled reply on its output, after a greeting
+with its version.
 """
 
 from __future__ import annotations
 
-import json
+import functools
 import os
+import pickle
 import runpy
 import sys
 from collections.abc import Callable
 from typing import Any
+
+PICKLE_PROTOCOL = 5  # which writes an array without copying it
 
 
 def _users(file: str) -> tuple[str, Callable[..., Any]]:
@@ -21,7 +25,8 @@ def _users(file: str) -> tuple[str, Callable[..., Any]]:
     return str(names.get("__version__", "")), lambda path, feeds, _: names["run"](path, feeds)
 
 
-def _serve(run: Callable[..., Any], request: dict[str, Any]) -> None:
+def _through_files(run: Callable[..., Any], **request: Any) -> None:
+    """Another interpreter's NumPy may not read our pickled arrays, but each reads an `.npz`."""
     import numpy as np
 
     with np.load(request["feeds"]) as file:
@@ -38,29 +43,32 @@ def _described(error: BaseException) -> dict[str, Any]:
 
 
 def main(engine: str) -> None:
-    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the engine, and what it starts, get neither
     os.dup2(2, 1)
 
     def answer(**fields: Any) -> None:
-        print(json.dumps(fields), file=answers, flush=True)
+        pickle.dump(fields, answers, PICKLE_PROTOCOL)
+        answers.flush()
 
     try:
         import adapters
 
         adapters.die_with_parent()
         del sys.modules["adapters"]  # a user's engine may have a module of that name
-        version, run = adapters.ADAPTERS.get(engine, lambda: _users(engine))()
+        if engine == adapters.ORACLE:
+            version, serve = adapters.oracle()
+        else:
+            version, run = adapters.ADAPTERS.get(engine, lambda: _users(engine))()
+            serve = functools.partial(_through_files, run)
     except BaseException as error:
         return answer(**_described(error))
     answer(version=version)
-    for line in requests:
+    while requests.peek():
         try:
-            _serve(run, json.loads(line))
+            answer(result=serve(**pickle.load(requests)))
         except BaseException as error:  # as a panic in Rust is
             answer(**_described(error))
-        else:
-            answer()
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
+from legato.comparing.oracle import Oracle
 from legato.comparing.randomness import random_nodes
-from legato.comparing.runners import CorrectedOracle
 from legato.conformance.trial import precision
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
@@ -26,7 +26,7 @@ class Judge:
         ours = self._fed(module)
         theirs = ours if source is None else self._fed(source)
         other = None if source is None else "the source"
-        case = Case(ours, theirs, self.engine, CorrectedOracle(), self.tolerance, other)
+        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other)
         case = replace(case, tolerance=replace(self.tolerance, precision=precision(case)))
         try:
             got = case.got()

@@ -11,7 +11,7 @@ import numpy as np
 
 from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
-from legato.comparing.runners import Oracle
+from legato.comparing.oracle import Oracle
 from legato.engines.process import PASSABLE
 from legato.errors import LegatoError
 from legato.frontends import files

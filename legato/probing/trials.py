@@ -1,7 +1,7 @@
 """A probe's runs on an engine, and what counts as right in them."""
 
 from legato.comparing.difference import Tolerance, as_array, difference, magnitude
-from legato.comparing.runners import CorrectedOracle
+from legato.comparing.oracle import Oracle
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes, traits
@@ -39,4 +39,4 @@ class Trials:
     def failure(self, module: Module, feeds: Arrays) -> Failure | None:
         """Against the oracle. The feeds may hold more than the module takes."""
         given = {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
-        return self.failure_against(module, given, CorrectedOracle().run(module, given))
+        return self.failure_against(module, given, Oracle().run(module, given))

@@ -6,14 +6,8 @@ import pytest
 import legato
 from tests.textual import noise, parsed
 
-SIGNAL, NAN = noise(1, 1, 7), np.float32([[[1, np.nan, 2, 0]]])
+NAN = np.float32([[[1, np.nan, 2, 0]]])
 CASES = {
-    "ignores dilations": (
-        'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x)',
-        SIGNAL,
-    ),
-    "too late": ('Conv<auto_pad = "SAME_UPPER", strides = [4]>(x, w)', noise(1, 1, 12)),
-    "too short": ('ConvTranspose<auto_pad = "SAME_UPPER", strides = [3]>(x, x)', noise(1, 1, 2)),
     "a NaN wins": ("ReduceMax(x)", NAN),
     "the mean of nothing": ("ReduceMean(x)", noise(1, 1, 0)),
 }
@@ -23,6 +17,6 @@ CASES = {
 def test_a_known_difference_is_explained_and_still_fails(words):
     call, x = CASES[words]
     text = f"(float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {call} }}"
-    model = parsed(text, opset=22, w=noise(1, 1, 1))
+    model = parsed(text, opset=22)
     report = legato.conform(model, {"x": x})
     assert not report and words in report.fault.remarks[0]

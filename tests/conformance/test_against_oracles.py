@@ -126,18 +126,6 @@ def test_the_newest_opset_is_converted_down_for_onnxruntime():
     assert report and "converted down from opset 29 to 28" in str(report)
 
 
-def test_the_reference_answers_where_onnxruntime_cannot(monkeypatch):
-    def refuse(*arguments, **keywords):
-        raise RuntimeError("no kernel")
-
-    monkeypatch.setattr("onnxruntime.InferenceSession", refuse)
-    report = legato.conform(parsed(CHAIN))
-    assert report and report.oracle == "onnx.reference" and "no kernel" in str(report)
-    monkeypatch.setattr("onnx.reference.ReferenceEvaluator", refuse)
-    with pytest.raises(legato.LegatoError, match="no oracle can run it"):
-        legato.conform(parsed(CHAIN))
-
-
 def test_a_model_that_cannot_be_compared_is_never_a_pass(tmp_path):
     good = saved(tmp_path / "good.onnx", parsed(CHAIN))
     odd = parsed("(float[2] x) => (float[2] z) { z = my.Op(x) }", domains=["my"])
