@@ -1,38 +1,32 @@
 """The flags that `train` and `eval` share for their data."""
 
-from typing import Any
-
 import click
 
 from legato.cli import options
+from legato.cli.step_flags import stacked
 from legato.training.options import BATCH_SIZE
 
-
-def data_flags(function: Any) -> Any:
-    flags = [
-        click.option(
-            "--data", type=options.FILE, required=True,
-            help="An .npz or a folder of .npy files; a .csv, .tsv or .jsonl table; a .txt file; or "
-            "a folder of images with a subfolder for each class.",
-        ),
-        click.option(
-            "--columns", multiple=True, metavar="ROLE=NAME,...",
-            help="A table's columns for text, text_pair, positive and label, if named otherwise.",
-        ),
-        click.option(
-            "--tokenizer", type=options.FILE, metavar="FILE",
-            help="A tokenizer.json.  [default: the one in the model's folder or its parent]",
-        ),
-        click.option("--max-length", type=int, metavar="N", help="In tokens.  [default: 256]"),
-        click.option(
-            "--batch-size", type=int, metavar="N",
-            help=f"Over all ranks.  [default: up to {BATCH_SIZE}, or the model's fixed size]",
-        ),
-        click.option(
-            "--teacher", type=options.FILE, metavar="MODEL",
-            help="A model whose output gives the labels.",
-        ),
-    ]  # fmt: skip
-    for flag in reversed(flags):
-        function = flag(function)
-    return function
+data_flags = stacked(
+    click.option(
+        "--data", type=options.FILE, required=True,
+        help="An .npz or a folder of .npy files; a .csv, .tsv or .jsonl table; a .txt file; or "
+        "a folder of images with a subfolder for each class.",
+    ),
+    click.option(
+        "--columns", multiple=True, metavar="ROLE=NAME,...",
+        help="A table's columns for text, text_pair, positive and label, if named otherwise.",
+    ),
+    click.option(
+        "--tokenizer", type=options.FILE, metavar="FILE",
+        help="A tokenizer.json.  [default: the one in the model's folder or its parent]",
+    ),
+    click.option("--max-length", type=int, metavar="N", help="In tokens.  [default: 256]"),
+    click.option(
+        "--batch-size", type=int, metavar="N",
+        help=f"Over all ranks.  [default: up to {BATCH_SIZE}, or the model's fixed size]",
+    ),
+    click.option(
+        "--teacher", type=options.FILE, metavar="MODEL",
+        help="A model whose output gives the labels.",
+    ),
+)  # fmt: skip

@@ -20,37 +20,44 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
         raise click.BadParameter(f"'{text}' is not a list of numbers, as in 1,2.5.") from None
 
 
-def loss_flags(function: Any) -> Any:
-    """`eval` has these too."""
-    flags = [
-        click.option(
-            "--of", multiple=True, metavar="NAME",
-            help="What to differentiate or score.  [default: the first floating-point output]",
-        ),
-        click.option(
-            "--loss", multiple=True, metavar="[OUTPUT=][WEIGHT*]LOSS",
-            help=f"{_LOSSES}. May be repeated.",
-        ),
-        click.option(
-            "--class-axis", type=int, metavar="N",
-            help="The axis of the classes.  [default: the last up to rank 3, and 1 above]",
-        ),
-        click.option(
-            "--class-weights", metavar="X,...", callback=_numbers,
-            help="How much each class counts.",
-        ),
-        click.option(
-            "--label-smoothing", type=float, default=StepOptions.label_smoothing, metavar="X",
-            help="The share of a label that is spread over all classes.",
-        ),
-    ]  # fmt: skip
-    for flag in reversed(flags):
-        function = flag(function)
-    return function
+def stacked(*flags: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Several decorators as one."""
+
+    def decorate(function: Any) -> Any:
+        for flag in reversed(flags):
+            function = flag(function)
+        return function
+
+    return decorate
+
+
+# `eval` has these too.
+loss_flags = stacked(
+    click.option(
+        "--of", multiple=True, metavar="NAME",
+        help="What to differentiate or score.  [default: the first floating-point output]",
+    ),
+    click.option(
+        "--loss", multiple=True, metavar="[OUTPUT=][WEIGHT*]LOSS",
+        help=f"{_LOSSES}. May be repeated.",
+    ),
+    click.option(
+        "--class-axis", type=int, metavar="N",
+        help="The axis of the classes.  [default: the last up to rank 3, and 1 above]",
+    ),
+    click.option(
+        "--class-weights", metavar="X,...", callback=_numbers,
+        help="How much each class counts.",
+    ),
+    click.option(
+        "--label-smoothing", type=float, default=StepOptions.label_smoothing, metavar="X",
+        help="The share of a label that is spread over all classes.",
+    ),
+)  # fmt: skip
 
 
 def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
-    flags = [
+    return stacked(
         click.option(
             "--wrt", multiple=True, metavar="GLOB",
             help="What to differentiate by. May be repeated.  [default: the trainable weights]",
@@ -83,11 +90,4 @@ def step_flags(optimizer: str | None) -> Callable[[Any], Any]:
             show_default=True,
             help="Of the layers' products. Weights, sums and the optimizer stay as they are.",
         ),
-    ]  # fmt: skip
-
-    def decorate(function: Any) -> Any:
-        for flag in reversed(flags):
-            function = flag(function)
-        return function
-
-    return decorate
+    )  # fmt: skip

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.autodiff.losses import unit_length
-from legato.data.tokens import TokenInputs
 from legato.editing.edits import edited
 from legato.editing.layers import Layers
 from legato.errors import LegatoError
+from legato.inputs.tokens import TokenInputs
 from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
 from legato.ir.graph import fresh_name, needed
 from legato.legalize.driver import carry_out, plan
@@ -71,7 +71,7 @@ def with_head(model: Typed, how: Adaptation, width: int, seed: int) -> tuple[Mod
             x = g.op("DequantizeLinear", x, *map(stand_in, features.encoding))
         is_conv = features.replaced is not None and features.replaced.op == "Conv"
         x = _channels_last(g, x, is_last=features.replaced is not None and not is_conv)
-        mask = TokenInputs(module.graph, module.graph.inputs).mask
+        mask = TokenInputs(module.graph).mask
         is_masked = x.rank == 3 and mask is not None and len(mask.known_shape or ()) == 2
         pooling = f"the {how.pool} of " if x.rank > 2 else ""
         x = _pooled(g, x, how.pool, stand_in(mask) if mask is not None and is_masked else None)

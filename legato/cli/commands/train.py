@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from legato.training.plan import DryRun
 
 
+def _option(record: type, flag: str, help: str, **settings: Any) -> Any:
+    """A flag whose default is that of a record's field."""
+    default = getattr(record, flag[2:].partition("/")[0].replace("-", "_"))
+    return click.option(flag, default=default, show_default="/" not in flag, help=help, **settings)
+
+
 def _number(flag: str, help: str, kind: type = int) -> Any:
-    default = getattr(RunOptions, flag[2:].replace("-", "_"))
-    metavar = "N" if kind is int else "X"
-    return click.option(
-        flag, type=kind, default=default, show_default=True, metavar=metavar, help=help
-    )
+    return _option(RunOptions, flag, help, type=kind, metavar="N" if kind is int else "X")
 
 
 @options.command(
@@ -35,10 +37,9 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
     "--features", metavar="NAME",
     help="Where the head attaches.  [default: before a final linear layer, or at the output]",
 )  # fmt: skip
-@click.option(
-    "--pool", type=click.Choice(POOLS), default=Adaptation.pool, show_default=True,
-    help="How the head pools over tokens or pixels.",
-)  # fmt: skip
+@_option(
+    Adaptation, "--pool", "How the head pools over tokens or pixels.", type=click.Choice(POOLS)
+)
 @click.option("--lora", type=int, metavar="RANK", help="Train low-rank updates of linear layers.")
 @click.option("--lora-alpha", type=float, metavar="X", help="[default: the rank]")
 @step_flags(optimizer=TrainingStep.optimizer)
@@ -50,18 +51,11 @@ def _number(flag: str, help: str, kind: type = int) -> Any:
 @_number("--epochs", "Passes over the data.")
 @_number("--accumulate", "Batches whose gradients make one step.")
 @_number("--warmup", "Steps over which the learning rate rises.")
-@click.option(
-    "--schedule", type=click.Choice(SCHEDULES), default=RunOptions.schedule, show_default=True,
-    help="The learning rate after the warm-up.",
-)  # fmt: skip
-@click.option(
-    "--training/--no-training",
-    default=TrainingStep.training,
-    help="The mode of dropout and batch norm.",
+@_option(
+    RunOptions, "--schedule", "The learning rate after the warm-up.", type=click.Choice(SCHEDULES)
 )
-@click.option(
-    "--shuffle/--no-shuffle", default=RunOptions.shuffle, help="Reorder the samples each epoch."
-)
+@_option(TrainingStep, "--training/--no-training", "The mode of dropout and batch norm.")
+@_option(RunOptions, "--shuffle/--no-shuffle", "Reorder the samples each epoch.")
 @click.option("--validate", type=options.FILE, help="Held-out data, scored after each epoch.")
 @click.option("--keep-best", is_flag=True, help="Write the epoch of the lowest validation loss.")
 @_number("--patience", "Stop after this many epochs without a lower validation loss.")
