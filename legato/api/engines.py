@@ -13,13 +13,14 @@ from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
 from legato.ir import Module
 from legato.ir.feeds import checked_feeds
-from legato.legalize.driver import Legalization
+from legato.legalize.report import Legalization
+from legato.legalize.targets.conditions import spelled
 from legato.legalize.targets.target_file import find_target, target_names
 from legato.lowerings.spelling import find_ops, known_ops
+from legato.probing.findings import ProbeOptions
 from legato.probing.fitting import Legalize, fit
 from legato.probing.judge import Judge
-from legato.probing.survey import Survey
-from legato.probing.writing import target_text
+from legato.probing.survey import survey
 from legato.progress import SILENT, Progress
 
 Location = str | os.PathLike[str]
@@ -61,18 +62,16 @@ def probe(
     ops = None if only is None else find_ops([only] if isinstance(only, str) else only, known_ops())
     seconds = _TIME_LIMIT_OF_A_SAMPLE if time_limit is None else time_limit
     with Engine(engine, engine_python, seconds) as running:
-        survey = Survey(running, base, ops)
-        survey.run(progress)
+        found = survey(running, ProbeOptions(base, ops), progress)
+    denied = found.denied
     faults = {
-        op: [" ".join(sorted(fault.conditions)) for fault in found]
-        for op, found in sorted(survey.faults.items())
-        if found
+        op: [spelled(fault.conditions) for fault in faults]
+        for op, faults in found.faults.items()
+        if op not in denied
     }
-    denied = [op for op, forms in faults.items() if "" in forms]
     return Probed(
-        running.title, survey.opset, survey.target.ir_version, survey.trials.runs,
-        sorted(survey.evidence.keys() - denied), denied,
-        {op: forms for op, forms in faults.items() if op not in denied}, target_text(survey),
+        running.title, found.opset, found.target.ir_version, found.trials.runs,
+        sorted(found.evidence.keys() - denied), sorted(denied), faults, found.text(),
     )  # fmt: skip
 
 

@@ -1,40 +1,51 @@
-"""The first node at which an engine goes wrong, found by running ever shorter starts of a model.
+"""The first node at which an engine goes wrong, found by bisecting over prefixes of a model.
 
-Unlike a node that is cut out, a start keeps the symbolic sizes and the neighbours that a fault may
+Unlike a node that is cut out, a prefix keeps the symbolic sizes and the neighbours that a fault may
 depend on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from legato.comparing.bisection import frontier, shortest_failing
 from legato.ir import Module, Node, Output, Tensor, dtypes
 from legato.legalize.output_casts import with_cast_outputs
-from legato.legalize.targets.forms import Form, form_of, is_derived
+from legato.legalize.targets.conditions import Form, parse_form
+from legato.legalize.targets.forms import form_of, is_derived
 from legato.probing.evidence import Failure
 
 # The forms that read a weight transposed, where that leaves its shape as it is.
 _TRANSPOSING = {
-    "Gemm": frozenset({"transB:set", "B.constant", "B.square"}),
-    "ConvTranspose": frozenset({"W.constant", "equal-channels"}),
+    "Gemm": parse_form("transB:set B.constant B.square"),
+    "ConvTranspose": parse_form("W.constant equal-channels"),
 }
 # The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were.
 _SIMPLIFIED = {
-    "Conv": frozenset({"W.symbolic-channels"}),
-    "Div": frozenset({"by-sizes"}),
-    "MatMul": frozenset({"B.constant", "B.rank=1"}),
+    "Conv": parse_form("W.symbolic-channels"),
+    "Div": parse_form("by-sizes"),
+    "MatMul": parse_form("B.constant B.rank=1"),
 }
+_ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")
+_LAYOUTS = parse_form("symbolic rank=3 rank=4 rank=5")
+
+
+class Suspect(NamedTuple):
+    """A fault that a target could be given, to avoid a failure."""
+
+    op: str
+    conditions: Form
 
 
 class Blame(NamedTuple):
     node: Node
     failure: Failure
     cleared: list[Node]  # those before it, which work
-    start: Module  # the shortest that fails
+    prefix: Module  # the shortest that fails
 
 
 def with_outputs(module: Module, tensors: list[Tensor]) -> Module:
-    """And without what these do not need."""
+    """The part of the model that computes these tensors, as its outputs."""
     outputs = [Output(f"probed_{number}", y) for number, y in enumerate(tensors)]
     graph = replace(module.graph, outputs=outputs).pruned()
     used = {x for node in graph.nodes for x in node.reads()}
@@ -42,7 +53,7 @@ def with_outputs(module: Module, tensors: list[Tensor]) -> Module:
 
 
 def with_float_outputs(module: Module) -> Module:
-    """An engine may compute integers that it cannot hand out, as tract does with sizes."""
+    """With int64 outputs cast to float, for an engine that cannot hand out sizes, as tract."""
     nodes, outputs = list(module.graph.nodes), []
     for output in module.graph.outputs:
         if output.tensor.known_dtype == dtypes.INT64:
@@ -61,56 +72,46 @@ def _weights(x: Tensor) -> set[Tensor]:
     return set().union(*map(_weights, x.node.reads())) if is_derived(x) else set()
 
 
-def known_causes(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
-    """What may make a node fail though it works alone, each as an op and its conditions."""
+def known_causes(module: Module, node: Node) -> Iterator[Suspect]:
+    """What may make a node fail though it works alone."""
     yield from _sharers(module, node)
     if node.op in _SIMPLIFIED and _SIMPLIFIED[node.op] <= form_of(node):
-        yield node.op, _SIMPLIFIED[node.op]
+        yield Suspect(node.op, _SIMPLIFIED[node.op])
     for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
-        if source is not None and "single-filter" in (form := form_of(source)):
+        if source is not None and (form := form_of(source)) >= _SINGLE_FILTER:
             # The sum may be fused into it, in a layout that one channel leaves in doubt.
-            yield source.op, form & {"single-filter", "symbolic", "rank=3", "rank=4", "rank=5"}
+            yield Suspect(source.op, _SINGLE_FILTER | (form & _LAYOUTS))
 
 
-def _sharers(module: Module, node: Node) -> Iterator[tuple[str, Form]]:
+def _sharers(module: Module, node: Node) -> Iterator[Suspect]:
     """The forms that change one of a node's weights, which an engine may do in its only copy."""
     weights = set().union(*map(_weights, node.reads()))
     for other in (other for other in module.graph.nodes if weights & set(other.inputs)):
         form = form_of(other)
-        if "all-constant" in form:
-            yield other.op, frozenset({"all-constant"})
+        if form >= _ALL_CONSTANT:
+            yield Suspect(other.op, _ALL_CONSTANT)
         elif other.op in _TRANSPOSING and _TRANSPOSING[other.op] <= form:
-            yield other.op, _TRANSPOSING[other.op]
+            yield Suspect(other.op, _TRANSPOSING[other.op])
 
 
 def _is_visible(y: Tensor) -> bool:
-    """Engines compute sizes and constants while they load a model, and may not hand them out."""
+    """Whether it can be an output. Engines fold sizes and constants while they load a model."""
     is_typed = y.known_dtype in dtypes.ORDINARY and y.known_shape is not None
     return is_typed and y.content is None and y.size != 0 and not is_derived(y)
 
 
 def blame(module: Module, trial: Callable[[Module], Failure | None]) -> Blame | None:
-    """For a model that fails as a whole. None if it does not without its declarations."""
+    """The first node that fails. None if the model passes once its own outputs are replaced."""
     graph = module.graph
     nodes = [node for node in graph.nodes if any(map(_is_visible, node.results()))]
 
-    def start(count: int) -> Module:
-        within = set(nodes[:count])
-        later = {x for node in graph.nodes if node not in within for x in node.reads()}
-        later.update(y.tensor for y in graph.outputs)
-        made = (y for node in nodes[:count] for y in node.results())
-        frontier = [y for y in made if y in later and _is_visible(y)]
-        asked = with_float_outputs(with_outputs(module, frontier))
+    def cut_after(prefix: Sequence[Node]) -> Module:
+        visible = list(filter(_is_visible, frontier(graph, prefix)))
+        asked = with_float_outputs(with_outputs(module, visible))
         return replace(asked, graph=with_cast_outputs(asked.graph, ["reshaped"], asked.opset))
 
-    good, bad = 0, len(nodes)
-    failure = trial(start(bad)) if nodes else None
-    if failure is None:
+    found = shortest_failing(nodes, lambda prefix: trial(cut_after(prefix)))
+    if found is None:
         return None
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        if found := trial(start(middle)):
-            bad, failure = middle, found
-        else:
-            good = middle
-    return Blame(nodes[good], failure, nodes[:good], start(bad))
+    prefix, failure = found
+    return Blame(prefix[-1], failure, list(prefix[:-1]), cut_after(prefix))

@@ -8,13 +8,14 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from legato.errors import UnsupportedError
-from legato.ir import Node, traits
+from legato.ir import traits
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets.forms import Form, form_of
+from legato.legalize.targets.forms import form_of
 from legato.legalize.targets.target import Target
-from legato.probing.blame import Blame
-from legato.probing.evidence import Failure, at_any_shape
+from legato.probing.blame import Blame, Suspect
+from legato.probing.evidence import Failure
 from legato.probing.judge import Judge
+from legato.probing.priors import at_any_shape
 
 _SLIGHT = 30  # times the tolerance
 _LESSENED = 0.5  # the share of an error that a rewrite may leave
@@ -25,24 +26,24 @@ def is_slight(failure: Failure) -> bool:
     return found is not None and found.error < _SLIGHT * found.allowed
 
 
-def computing_forms(found: Blame) -> Iterator[tuple[str, Form]]:
-    """Of the nodes that the error may have come from, the nearest first."""
-    nodes: list[Node] = list(found.start.graph.walk())
+def computing_forms(found: Blame) -> Iterator[Suspect]:
+    """The forms of the nodes that compute floats before the failure, the nearest first."""
+    nodes = list(found.prefix.graph.walk())
     computing = (node for node in reversed(nodes) if node.op not in traits.MOVES)
     floats = (node for node in computing if any(x.is_float for x in node.reads()))
-    return ((node.op, at_any_shape(form_of(node))) for node in floats)
+    return (Suspect(node.op, at_any_shape(form_of(node))) for node in floats)
 
 
 def curing(
-    found: Blame, suspects: Iterable[tuple[str, Form]], target: Target, judge: Judge
-) -> Iterator[tuple[str, Form]]:
-    """The suspects without which the failing start of the model is much nearer to the truth."""
-    for op, conditions in dict.fromkeys(suspects):
+    found: Blame, suspects: Iterable[Suspect], target: Target, judge: Judge
+) -> Iterator[Suspect]:
+    """The suspects without which the failing prefix of the model is much nearer to the truth."""
+    for suspect in dict.fromkeys(suspects):
         with contextlib.suppress(UnsupportedError):
-            job = plan(found.start, target.with_fault(op, conditions))
-            left = judge.failure(carry_out(found.start, job)[0], found.start)
+            job = plan(found.prefix, target.with_fault(*suspect))
+            left = judge.failure(carry_out(found.prefix, job)[0], found.prefix)
             if left is None or _error(left) < _LESSENED * _error(found.failure):
-                yield op, conditions
+                yield suspect
 
 
 def _error(failure: Failure) -> float:

@@ -5,20 +5,22 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from legato.conformance.report import passing_flags
+from legato.comparing.difference import passing_flags
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.ir import Module, Node
 from legato.legalize.boundary import declared_symbolic, dim_flags
-from legato.legalize.driver import Legalization
 from legato.legalize.output_casts import CAST_LIKE_OPSET, outputs_of_kind
-from legato.legalize.targets.forms import Form, form_of
-from legato.legalize.targets.target import OUTPUT_KINDS, Target
+from legato.legalize.report import Legalization
+from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.keys import OUTPUT_KINDS
+from legato.legalize.targets.target import Target
 from legato.messages import some
 from legato.probing import drift, objections, versions
-from legato.probing.blame import Blame, blame, known_causes
-from legato.probing.evidence import UNUSUAL, Evidence, Failure
+from legato.probing.blame import Blame, Suspect, blame, known_causes
+from legato.probing.evidence import Evidence, Failure
 from legato.probing.judge import Judge
+from legato.probing.priors import UNUSUAL
 from legato.progress import Progress
 
 Legalize = Callable[[Target], tuple[Module, Legalization]]
@@ -56,22 +58,16 @@ def _narrowed(
     module: Module, legalize: Legalize, target: Target, judge: Judge, failure: Failure
 ) -> tuple[Target, Module, str]:
     """A target that rules out one cause of a failure, the model for it, and that cause."""
-    engine = judge.engine
-    if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
-        finding = f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
-        return older, legalize(older)[0], finding
-    if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
-        bare = replace(target, symbolic_value_info=False)
-        return bare, legalize(bare)[0], f"value_info with symbolic sizes: {objection}"
-    if cure := _with_casts(target, module, engine):
-        casting, finding = cure
-        return casting, legalize(casting)[0], finding
+    if cure := _with_other_settings(target, module, judge.engine, failure):
+        narrower, finding = cure
+        return narrower, legalize(narrower)[0], finding
+    title = judge.engine.title
     found = blame(module, judge.failure)
     if found is None:
-        cause = f"{engine.title} fails, and no node is the cause: {failure.text}"
+        cause = f"{title} fails, and no node is the cause: {failure.text}"
         raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
     where = f"{found.node.op} of {found.node.label}"
-    suspects: Iterable[tuple[str, Form]] = (*known_causes(module, found.node), *_suspects(found))
+    suspects: Iterable[Suspect] = (*known_causes(module, found.node), *_suspects(found))
     if drift.is_slight(found.failure):
         suspects = drift.curing(found, (*suspects, *drift.computing_forms(found)), target, judge)
     for op, conditions in suspects:
@@ -83,12 +79,31 @@ def _narrowed(
                     place = where if op == found.node.op else f"{op}, seen at the {where}"
                     return narrower, rewritten, f"{place}: {found.failure.text}"
     lines = [
-        f"{engine.title} fails at the {where}, and no rewrite avoids that: {found.failure.text}",
+        f"{title} fails at the {where}, and no rewrite avoids that: {found.failure.text}",
         *_allowance(failure),
     ]
     if flags := dim_flags(module.graph):
         lines.append(f"Fixed sizes allow more rewrites: {flags}")
     raise UnsupportedError("\n".join(lines))
+
+
+def _with_other_settings(
+    target: Target, module: Module, engine: Engine, failure: Failure
+) -> tuple[Target, str] | None:
+    """A target that avoids what the engine holds against the file as a whole, and that cause."""
+    if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
+        return older, f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
+    if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
+        bare = replace(target, symbolic_value_info=False)
+        return bare, f"value_info with symbolic sizes: {objection}"
+    uncast = (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs)
+    present = [kind for kind in uncast if outputs_of_kind(module.graph, kind)]
+    for kind, objection in objections.to_outputs(engine, present).items():
+        if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
+            target = replace(target, opset=CAST_LIKE_OPSET)
+        cast = replace(target, cast_outputs=target.cast_outputs | {kind})
+        return cast, f"{kind} outputs: {objection}"
+    return None
 
 
 def _allowance(failure: Failure) -> list[str]:
@@ -109,28 +124,16 @@ def _with_older_versions(target: Target, module: Module, engine: Engine) -> Targ
     return None if older == target else older
 
 
-def _with_casts(target: Target, module: Module, engine: Engine) -> tuple[Target, str] | None:
-    """With the cause, if the model has a kind of output that the engine mishandles."""
-    uncast = (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs)
-    present = [kind for kind in uncast if outputs_of_kind(module.graph, kind)]
-    for kind, objection in objections.to_outputs(engine, present).items():
-        if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
-            target = replace(target, opset=CAST_LIKE_OPSET)
-        cast = replace(target, cast_outputs=target.cast_outputs | {kind})
-        return cast, f"{kind} outputs: {objection}"
-    return None
-
-
-def _suspects(found: Blame) -> Iterator[tuple[str, Form]]:
+def _suspects(found: Blame) -> Iterator[Suspect]:
     """What to forbid, in turn: an unusual setting, the node, what is in it, and what feeds it."""
     node, evidence = found.node, Evidence()
     for earlier in (other for other in found.cleared if other.op == node.op):
         evidence.add(form_of(earlier), None)
-    unusual = set(filter(UNUSUAL.fullmatch, form_of(node))).difference(*evidence.passes)
-    yield from ((node.op, frozenset({word})) for word in sorted(unusual))
+    unusual = (UNUSUAL & form_of(node)).difference(*evidence.passes)
+    yield from (Suspect(node.op, frozenset({setting})) for setting in sorted(unusual, key=str))
     evidence.add(form_of(node), found.failure._replace(is_silent=True))
-    yield from ((node.op, fault.conditions) for fault in evidence.faults())
+    yield from (Suspect(node.op, fault.conditions) for fault in evidence.faults())
     inner = [each for body in node.subgraphs() for each in body.walk()]
     feeding = [x.node for x in node.reads() if x.node is not None]
     suspects: list[Node] = [node, *inner, *feeding]
-    yield from ((each.op, form_of(each)) for each in suspects if each.op != "Constant")
+    yield from (Suspect(each.op, form_of(each)) for each in suspects if each.op != "Constant")

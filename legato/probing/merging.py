@@ -5,39 +5,38 @@ that no right result has then finds the places where it happened to show, and mi
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from legato.legalize.targets.forms import Form
+from legato.legalize.targets.conditions import Form, spelled
+from legato.probing.priors import unlikeliness
 
 # The explanations that are replaced, times the share of wrong results under the new one.
 _SUSPICIOUS = 0.5
 
 
-def merged(
-    explanations: list[Form],
-    wrong: Iterable[Form],
-    right: Iterable[Form],
-    unlikeliness: Callable[[str], float],
-) -> list[Form]:
-    """Those of one word stay, and the samples that they explain say nothing of the others."""
-    certain = [words for words in explanations if len(words) == 1]
+def merged(explanations: list[Form], wrong: Iterable[Form], right: Iterable[Form]) -> list[Form]:
+    """The explanations, with several replaced by one or two conditions that their failures share.
+
+    An explanation of one condition stays, and the samples that have it are left out of the count.
+    """
+    certain = [cause for cause in explanations if len(cause) == 1]
     wrong, right = (
-        [form for form in forms if not any(words <= form for words in certain)]
+        [form for form in forms if not any(cause <= form for cause in certain)]
         for forms in (wrong, right)
     )
-    shown = {words: [form for form in wrong if words <= form] for words in explanations}
-    shared = {words: frozenset.intersection(*forms) for words, forms in shown.items() if forms}
+    shown = {cause: [form for form in wrong if cause <= form] for cause in explanations}
+    shared = {cause: frozenset.intersection(*forms) for cause, forms in shown.items() if forms}
 
     def parts(candidate: Form) -> list[Form]:
-        return [words for words, common in shared.items() if candidate <= common]
+        return [cause for cause, common in shared.items() if candidate <= common]
 
     def suspicion(candidate: Form) -> float:
         bad, good = (sum(map(candidate.issubset, forms)) for forms in (wrong, right))
         return len(parts(candidate)) * bad / (bad + good + 2)
 
-    def merit(candidate: Form) -> tuple[float, list[str]]:
+    def merit(candidate: Form) -> tuple[float, str]:
         doubt = len(candidate) + sum(map(unlikeliness, candidate))
-        return suspicion(candidate) * 0.97**doubt, sorted(candidate)
+        return suspicion(candidate) * 0.97**doubt, spelled(candidate)
 
     candidates = {
         frozenset(pair)
@@ -47,5 +46,5 @@ def merged(
     best = max(candidates, key=merit, default=None)
     if best is None or suspicion(best) < _SUSPICIOUS:
         return explanations
-    others = [words for words in explanations if words not in parts(best)]
-    return merged([*others, best], wrong, right, unlikeliness)
+    others = [cause for cause in explanations if cause not in parts(best)]
+    return merged([*others, best], wrong, right)

@@ -10,7 +10,8 @@ from legato.engines.process import Engine, EngineError
 from legato.frontends import files
 from legato.ir import Module
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets.target import BUILT_IN, OUTPUT_KINDS
+from legato.legalize.targets.keys import OUTPUT_KINDS
+from legato.legalize.targets.target import BUILT_IN
 
 _SHAPE = (2, 3)  # of the input and of the output y
 # Exporters and Legato name some sizes by a formula, which an engine may hold against its own.

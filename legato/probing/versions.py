@@ -14,7 +14,7 @@ _OPS = ("Add(x, x)", "Mul(x, x)", "Relu(x)")  # one of which any engine has
 
 
 def ir_version(module: Module) -> int:
-    """With which it is written."""
+    """The IR version with which the model is written."""
     return writer.write_model(module, store=lambda *_: None).ir_version
 
 

@@ -1,20 +1,27 @@
-"""The form of a node: every condition that holds of it, as words such as `W.computed` or `rank=5`.
+"""The form of a node: every condition that holds of it, such as `W.computed` or `rank=5`.
 
 A target's `faults` name the conditions under which an op fails, and `probe` finds them by
-comparing the forms that fail with those that work. docs/targets.md lists the words.
+comparing the forms that fail with those that work.
 """
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from legato.ir import Node, Tensor, dims, dtypes, schemas, traits
+from legato.legalize.targets.conditions import (
+    Condition,
+    Form,
+    OfAttribute,
+    OfNode,
+    OfOperand,
+    literal,
+)
 from legato.legalize.targets.peculiarities import PECULIARITIES
 
-Form = frozenset[str]
 Values = Mapping[Tensor, np.ndarray]
 
 # What a list attribute holds for each axis when it is left out. The schemas say it only in prose.
@@ -27,57 +34,45 @@ _EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
 _DEEPEST_DERIVATION = 12
-_OPERAND_WORD = re.compile(
-    r"dtype=\w+|float|integer|rank[<=>]\d+|static|symbolic(-channels|-last)?|single|empty|square"
-    r"|broadcast|given|absent|constant|computed|from=[\w.:]+|derived|fed|negative|nonzero|extreme"
-    r"|intricate"
-)
-_NODE_WORD = re.compile(r"(in|out)puts>\d+|any-symbolic|all-constant|repeated-input|mixed-floats")
-_ATTRIBUTE_WORD = re.compile(r"(\w+)([<=>].+|:(set|absent|uneven|asymmetric|first|inner|last))")
 
 
 def form_of(node: Node, values: Values | None = None) -> Form:
     """The node is typed and spelled as written. Without the `values` of a run, any may come."""
-    words = [*_of_node(node), *_of_attributes(node)]
-    prefixes = _prefixes(node.op, node.opset, len(node.inputs))
-    for index, prefix in enumerate(prefixes):
-        words += (prefix + word for word in _of_operand(node, node.input(index), values))
+    form = [*_of_node(node), *_of_attributes(node)]
+    for index, name in enumerate(_operand_names(node.op, node.opset, len(node.inputs))):
+        form += _of_operand(node, name, node.input(index), values)
     if node.outputs and node.outputs[0] is not None:
-        words += (f"out.{word}" for word in _of_type(node.output))
-    words += (word for word, holds in PECULIARITIES.get(node.op, {}).items() if holds(node))
-    return frozenset(words)
+        form += _of_type("out", node.output)
+    return frozenset(form)
 
 
-def is_condition(op: str, word: str) -> bool:
-    """Whether a word can hold of an op at all."""
-    if word in PECULIARITIES.get(op, {}) or _NODE_WORD.fullmatch(word):
+def is_condition(op: str, condition: Condition) -> bool:
+    """Whether the op has the operand, attribute or peculiarity that the condition is about."""
+    kind, subject, value = condition
+    if isinstance(kind, OfNode):
+        return kind != OfNode.PECULIARITY or value in PECULIARITIES.get(op, {})
+    operands = {formal.name for schema in versions(op) for formal in schema.inputs}
+    if isinstance(kind, OfOperand):
+        return subject in {"", "out", *operands} or bool(re.fullmatch(r"in\d+", subject))
+    if "::" in op or (kind, subject) == (OfAttribute.EQUAL, "dtype"):
         return True
-    operands, attributes = _names(op)
-    operand, _, rest = word.partition(".")
-    if operand in operands or re.fullmatch(r"out|in\d+", operand):
-        return bool(_OPERAND_WORD.fullmatch(rest))
-    match = _ATTRIBUTE_WORD.fullmatch(word)
-    return bool(
-        _OPERAND_WORD.fullmatch(word)
-        or (match and ("::" in op or match[1] in attributes | operands))
-    )
+    # Some attributes, such as `axes`, are inputs in later opsets.
+    return subject in operands or any(subject in schema.attributes for schema in versions(op))
 
 
 @cache
-def _names(op: str) -> tuple[set[str], set[str]]:
-    """Of its inputs and its attributes, in any opset."""
-    versions = [s for opset in range(1, schemas.NEWEST + 1) if (s := schemas.schema(op, opset))]
-    inputs = {formal.name for schema in versions for formal in schema.inputs}
-    return inputs, {name for schema in versions for name in schema.attributes}
+def versions(op: str) -> list[Any]:
+    """Its schemas in every opset."""
+    return [s for opset in range(1, schemas.NEWEST + 1) if (s := schemas.schema(op, opset))]
 
 
 @cache
-def _prefixes(op: str, opset: int, count: int) -> list[str]:
+def _operand_names(op: str, opset: int, count: int) -> list[str]:
     """The first input has none. Another has the schema's name, or else its position."""
     schema: Any = schemas.schema(op, opset)
     names = [f.name for f in schema.inputs if f.option.name != "Variadic"] if schema else []
     names += (f"in{index}" for index in range(len(names), min(count, 3) if schema else count))
-    return ["", *(f"{name}." for name in names[1:])] if names else []
+    return ["", *names[1:]] if names else []
 
 
 def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
@@ -90,32 +85,99 @@ def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
     return all(is_derived(source, depth - 1) for source in node.reads())
 
 
-def _of_node(node: Node) -> Iterator[str]:
+def _of_node(node: Node) -> Iterator[Condition]:
     given = [x for x in node.inputs if x is not None]
-    used = [index for index, y in enumerate(node.outputs) if y is not None]
-    yield from (f"outputs>{n}" for n in range(1, min(max(used, default=0), 3) + 1))
-    yield from (f"inputs>{n}" for n in range(1, min(len(given), 4)))
+    last_used = max((index for index, y in enumerate(node.outputs) if y is not None), default=0)
+    yield from (Condition(OfNode.OUTPUTS_ABOVE, value=n) for n in (1, 2, 3) if last_used >= n)
+    yield from (Condition(OfNode.INPUTS_ABOVE, value=n) for n in (1, 2, 3) if len(given) > n)
     if not all(x.is_static for x in given):
-        yield "any-symbolic"
+        yield Condition(OfNode.ANY_SYMBOLIC)
     if all(x.is_stored for x in given):
-        yield "all-constant"
+        yield Condition(OfNode.ALL_CONSTANT)
     if len(set(given)) < len(given):
-        yield "repeated-input"
+        yield Condition(OfNode.REPEATED_INPUT)
     if len({x.dtype for x in given if x.is_float}) > 1:
-        yield "mixed-floats"
+        yield Condition(OfNode.MIXED_FLOATS)
+    for name, holds in PECULIARITIES.get(node.op, {}).items():
+        if holds(node):
+            yield Condition(OfNode.PECULIARITY, value=name)
 
 
-def _of_type(x: Tensor) -> Iterator[str]:
+def _of_operand(node: Node, name: str, x: Tensor | None, values: Values | None) -> list[Condition]:
+    if x is None:
+        return [Condition(OfOperand.ABSENT, name)]
+    kinds = OfOperand.GIVEN, *_of_shape(node, x), *_of_source(x), *_of_values(node, x, values)
+    conditions = [*_of_type(name, x), *_about(name, kinds)]
+    if x.node is not None and not x.is_stored:
+        conditions.append(Condition(OfOperand.FROM, name, x.node.op))
+    return conditions
+
+
+@cache
+def _about(name: str, kinds: tuple[OfOperand, ...]) -> list[Condition]:
+    return [Condition(kind, name) for kind in kinds]
+
+
+def _of_type(name: str, x: Tensor) -> Iterator[Condition]:
     if x.known_dtype is not None:
-        yield f"dtype={x.dtype.name}"
-        if x.is_float or x.dtype.kind in "iu":
-            yield "float" if x.is_float else "integer"
+        yield from _of_dtype(name, x.dtype, x.is_float)
     if x.known_shape is not None:
-        yield f"rank={x.rank}"
-        yield from (f"rank>{n}" for n in range(x.rank))
-        yield from (f"rank<{n}" for n in range(max(x.rank + 1, 2), _HIGHEST_RANK + 1))
-        if x.size in (0, 1):
-            yield "single" if x.size == 1 else "empty"
+        yield from _of_rank(name, x.rank)
+        if (size := x.size) in (0, 1):
+            yield Condition(OfOperand.SINGLE if size == 1 else OfOperand.EMPTY, name)
+
+
+@cache
+def _of_dtype(name: str, dtype: dtypes.DType, is_float: bool) -> list[Condition]:
+    conditions = [Condition(OfOperand.DTYPE, name, dtype.name)]
+    if is_float or dtype.kind in "iu":
+        conditions.append(Condition(OfOperand.FLOAT if is_float else OfOperand.INTEGER, name))
+    return conditions
+
+
+@cache
+def _of_rank(name: str, rank: int) -> list[Condition]:
+    higher = range(max(rank + 1, 2), _HIGHEST_RANK + 1)
+    return [
+        Condition(OfOperand.RANK, name, rank),
+        *(Condition(OfOperand.RANK_ABOVE, name, n) for n in range(rank)),
+        *(Condition(OfOperand.RANK_BELOW, name, n) for n in higher),
+    ]
+
+
+def _of_shape(node: Node, x: Tensor) -> Iterator[OfOperand]:
+    shape = x.known_shape or ()
+    yield OfOperand.STATIC if x.is_static else OfOperand.SYMBOLIC
+    if len(shape) > 1 and not isinstance(shape[1], int):
+        yield OfOperand.SYMBOLIC_CHANNELS
+    if shape and not isinstance(shape[-1], int):
+        yield OfOperand.SYMBOLIC_LAST
+    if len(shape) == 2 and shape[0] == shape[1]:
+        yield OfOperand.SQUARE
+    if node.op in traits.ELEMENTWISE and x.known_shape != node.output.known_shape:
+        yield OfOperand.BROADCAST
+
+
+def _of_source(x: Tensor) -> Iterator[OfOperand]:
+    if x.is_stored:
+        yield OfOperand.CONSTANT
+        return
+    yield OfOperand.COMPUTED
+    if is_derived(x):
+        yield OfOperand.DERIVED
+    elif x.known_dtype == dtypes.INT64 and x.content is None:
+        yield OfOperand.FED
+    elif x.content is not None and not all(map(_is_polynomial, x.content.flat)):
+        yield OfOperand.INTRICATE
+
+
+def _of_values(node: Node, x: Tensor, values: Values | None) -> Iterator[OfOperand]:
+    if x.is_float and x is node.inputs[0] and _may_be_extreme(x, values):
+        yield OfOperand.EXTREME
+    if node.op in _WITH_SWITCHES and (x.value is None or x.value.astype(bool).any()):
+        yield OfOperand.NONZERO
+    if _may_be_negative(node, x, values):
+        yield OfOperand.NEGATIVE
 
 
 def _is_polynomial(size: dims.Dim) -> bool:
@@ -150,40 +212,6 @@ def _is_from_front(x: Tensor) -> bool:
     return x.node is not None and x.node.op in ("ArgMax", "ArgMin", "NonZero")
 
 
-def _of_operand(node: Node, x: Tensor | None, values: Values | None) -> Iterator[str]:
-    if x is None:
-        yield "absent"
-        return
-    yield from ("given", *_of_type(x), "static" if x.is_static else "symbolic")
-    shape = x.known_shape or ()
-    if len(shape) > 1 and not isinstance(shape[1], int):
-        yield "symbolic-channels"
-    if shape and not isinstance(shape[-1], int):
-        yield "symbolic-last"
-    if x.is_stored:
-        yield "constant"
-    else:
-        yield "computed"
-        if is_derived(x):
-            yield "derived"
-        elif x.known_dtype == dtypes.INT64 and x.content is None:
-            yield "fed"
-        elif x.content is not None and not all(map(_is_polynomial, x.content.flat)):
-            yield "intricate"
-        if x.node is not None:
-            yield f"from={x.node.op}"
-    if len(shape) == 2 and shape[0] == shape[1]:
-        yield "square"
-    if x.is_float and x is node.inputs[0] and _may_be_extreme(x, values):
-        yield "extreme"
-    if node.op in _WITH_SWITCHES and (x.value is None or x.value.astype(bool).any()):
-        yield "nonzero"
-    if _may_be_negative(node, x, values):
-        yield "negative"
-    if node.op in traits.ELEMENTWISE and x.known_shape != node.output.known_shape:
-        yield "broadcast"
-
-
 def elements(node: Node, name: str, opset: int) -> tuple[Any, ...]:
     """An attribute's values, with the default filled in."""
     default = _IMPLIED.get(name, schemas.default(node.op, name, opset))
@@ -193,44 +221,50 @@ def elements(node: Node, name: str, opset: int) -> tuple[Any, ...]:
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
 
-def _of_attributes(node: Node) -> Iterator[str]:
+def _of_attributes(node: Node) -> Iterator[Condition]:
     for name in node.attrs.keys() | schemas.attribute_names(node.op, node.opset):
-        values = elements(node, name, node.opset)
-        default = _IMPLIED.get(name, schemas.default(node.op, name, node.opset))
-        if name not in node.attrs and default is None:
-            yield f"{name}:absent"
-        if not values or not all(isinstance(value, int | float | str) for value in values):
-            continue
-        is_set = not all(schemas.same_value(value, default) for value in values)
-        if name in node.attrs and is_set and name not in _IMPLIED:
-            yield f"{name}:set"
-        if name in ("axis", "axes"):
-            yield from _of_axes(node, name, values)
-        elif isinstance(values[0], int) and name != "perm":
-            yield from _of_numbers(name, values)
-        elif isinstance(values[0], str) and name != "equation":
-            yield from (f"{name}={value}" for value in values)
-        if isinstance(values[0], int | float) and min(values) < 0:
-            yield f"{name}<0"
+        yield from _of_attribute(node, name)
     axes = node.input(3 if node.op in ("Slice", "Pad") else 1)
     has_axes = node.op.startswith(("Reduce", "Cum")) or node.op in ("Slice", "Pad")
     if has_axes and axes is not None and axes.value is not None:
         yield from _of_axes(node, "axis" if node.op.startswith("Cum") else "axes", axes.ints())
 
 
-def _of_axes(node: Node, name: str, axes: tuple[int, ...]) -> Iterator[str]:
+def _of_attribute(node: Node, name: str) -> Iterator[Condition]:
+    values = elements(node, name, node.opset)
+    default = _IMPLIED.get(name, schemas.default(node.op, name, node.opset))
+    if name not in node.attrs and default is None:
+        yield Condition(OfAttribute.ABSENT, name)
+    if not values or not all(isinstance(value, int | float | str) for value in values):
+        return
+    may_be_set = name in node.attrs and name not in _IMPLIED
+    if may_be_set and not all(schemas.same_value(value, default) for value in values):
+        yield Condition(OfAttribute.SET, name)
+    if name in ("axis", "axes"):
+        yield from _of_axes(node, name, values)
+    elif isinstance(values[0], int) and name != "perm":
+        yield from _of_numbers(name, values)
+    elif isinstance(values[0], str) and name != "equation":
+        yield from (Condition(OfAttribute.EQUAL, name, literal(value)) for value in values)
+    if isinstance(values[0], int | float) and min(values) < 0:
+        yield Condition(OfAttribute.BELOW, name, 0)
+
+
+def _of_axes(node: Node, name: str, axes: tuple[int, ...]) -> Iterator[Condition]:
     rank = len(node.inputs[0].known_shape or ()) if node.inputs else 0
+    ends = {0: OfAttribute.FIRST, rank - 1: OfAttribute.LAST}
     for axis in axes if rank else ():
-        place = axis % rank
-        yield f"{name}:{'last' if place == rank - 1 else 'inner' if place else 'first'}"
+        yield Condition(ends.get(axis % rank, OfAttribute.INNER), name)
 
 
-def _of_numbers(name: str, values: tuple[int, ...]) -> Iterator[str]:
-    yield from (f"{name}>{n}" for n in _THRESHOLDS if max(values) > n)
+@lru_cache
+def _of_numbers(name: str, values: tuple[int, ...]) -> list[Condition]:
+    highest, half = int(max(values)), len(values) // 2
+    conditions = [Condition(OfAttribute.ABOVE, name, n) for n in _THRESHOLDS if highest > n]
     if len(set(values)) > 1:
-        yield f"{name}:uneven"
-    elif values[0] in (0, 1, 2, 3):
-        yield f"{name}={values[0]}"
-    half = len(values) // 2
+        conditions.append(Condition(OfAttribute.UNEVEN, name))
+    elif highest in (0, 1, 2, 3):
+        conditions.append(Condition(OfAttribute.EQUAL, name, highest))
     if name == "pads" and half and values[:half] != values[half:]:
-        yield "pads:asymmetric"
+        conditions.append(Condition(OfAttribute.ASYMMETRIC, name))
+    return conditions

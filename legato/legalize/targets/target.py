@@ -1,57 +1,56 @@
 """Targets: which nodes are legal."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from operator import add, or_
+from typing import Any
 
 from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas, traits
 from legato.ir.dtypes import DType
 from legato.ir.signatures import operand_dtypes, signature
-from legato.legalize.targets import forms, onnxruntime_kernels
-from legato.legalize.targets.forms import Form
-
-OUTPUT_KINDS = ("int64", "reshaped")
-
-
-class Span(NamedTuple):
-    """The legal values of an attribute, with both ends."""
-
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Operands:
-    constant: tuple[int, ...] = ()  # the positions of the inputs that must be stored
-    rank: tuple[int, ...] | None = None  # of the first input
-    dtypes: frozenset[DType] | None = None  # likewise
+from legato.legalize.targets import forms, keys, onnxruntime_kernels
+from legato.legalize.targets.conditions import Form, spelled
+from legato.legalize.targets.keys import FileKey, Operands, Span, key
 
 
 @dataclass(frozen=True)
 class Target:
+    """A field that is declared with `key` is read from, inherited by and written to target files.
+
+    Its arguments are the default, the type in TOML, how it is read, and how it is joined with the
+    value of the target that the file extends. Files are written in this order, so tables are last.
+    """
+
     name: str
-    opset: int | None = None  # the one that it asks for
-    newest_opset: int = schemas.NEWEST
     primitives_only: bool = False
     onnxruntime_only: bool = False
-    allow: frozenset[str] | None = None  # if given, no other op is legal
     also: frozenset[str] = frozenset()  # legal, though the built-in target lacks them
-    deny: frozenset[str] = frozenset()
-    deny_dtypes: frozenset[DType] = frozenset()
-    limits: Mapping[str, Mapping[str, tuple[Any, ...]]] = field(default_factory=dict)
-    operands: Mapping[str, Operands] = field(default_factory=dict)
-    faults: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)  # the forms that fail
-    ir_version: int | None = None
-    static_shapes: bool = False
-    symbolic_value_info: bool = True
-    max_rank: int | None = None
-    max_dim: int | None = None
-    io_dtypes: frozenset[DType] | None = None
-    source: str = ""  # where the constraints come from
-    cast_outputs: frozenset[str] = frozenset()  # of OUTPUT_KINDS
 
-    def with_fault(self, op: str, conditions: Form) -> "Target":
-        return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), conditions)})
+    source: str = key("", str)  # where the constraints come from
+    ir_version: int | None = key(None, int, least=4)
+    opset: int | None = key(None, int)  # the one that it asks for
+    newest_opset: int = key(
+        schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN, name="max_opset"
+    )
+    deny_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
+    io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
+    static_shapes: bool = key(False, bool)
+    symbolic_value_info: bool = key(True, bool)
+    max_rank: int | None = key(None, int, least=1)
+    max_dim: int | None = key(None, int, least=1)
+    cast_outputs: frozenset[str] = key(frozenset(), list, keys.read_output_kinds)
+    allow: frozenset[str] | None = key(  # if given, no other op is legal
+        None, list, keys.read_allowed, lambda inherited, own: own.union(inherited or ())
+    )
+    deny: frozenset[str] = key(frozenset(), list, keys.read_denied, or_)
+    limits: Mapping[str, Mapping[str, tuple[Any, ...]]] = key({}, dict, keys.read_limits, or_)
+    operands: Mapping[str, Operands] = key({}, dict, keys.read_operands, or_)
+    faults: Mapping[str, tuple[Form, ...]] = key(  # the forms that fail
+        {}, dict, keys.read_faults, add, write=lambda faults: list(map(spelled, faults))
+    )
+
+    def with_fault(self, op: str, *faults: Form) -> "Target":
+        return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), *faults)})
 
     def has(self, op: str) -> bool:
         return op not in self.deny and (self.allow is None or op in self.allow)
@@ -86,7 +85,7 @@ class Target:
         for name, legal in self.limits.get(node.op, {}).items():
             for value in forms.elements(node, name, opset):
                 if isinstance(legal, Span):
-                    fits = isinstance(value, int | float) and legal.low <= value <= legal.high
+                    fits = isinstance(value, int | float) and legal.min <= value <= legal.max
                 else:
                     fits = any(schemas.same_value(value, other) for other in legal)
                 if not fits:
@@ -97,13 +96,13 @@ class Target:
         legal, first = self.operands.get(node.op), node.input(0)
         if legal is None or first is None:
             return None
-        if legal.rank is not None and first.known_shape is None:
+        if "rank" in legal and first.known_shape is None:
             return "an input of unknown rank"
-        if legal.rank is not None and first.rank not in legal.rank:
+        if "rank" in legal and first.rank not in legal["rank"]:
             return f"an input of rank {first.rank}"
-        if legal.dtypes is not None and first.known_dtype not in legal.dtypes:
+        if "dtypes" in legal and first.known_dtype not in legal["dtypes"]:
             return f"an input of {first.known_dtype}"
-        for index in legal.constant:
+        for index in legal.get("constant", ()):
             if (x := node.input(index)) is not None and not x.is_stored:
                 return f"a computed input {index}"
         return None
@@ -113,7 +112,7 @@ class Target:
             return None
         form = forms.form_of(node)
         found = next((fault for fault in self.faults[node.op] if fault <= form), None)
-        return None if found is None else " ".join(sorted(found)) or "any operands"
+        return None if found is None else spelled(found) or "any operands"
 
     def misfit(self, x: Tensor) -> str | None:
         """What is wrong with a tensor's shape."""
@@ -142,6 +141,12 @@ class Target:
         return next((dtype for dtype in used if dtype in self.deny_dtypes), None)
 
 
+# By its name in a file, each key with the name of its field.
+KEYS: dict[str, tuple[str, FileKey]] = {
+    found.name or field.name: (field.name, found)
+    for field in fields(Target)
+    if (found := field.metadata.get(FileKey))
+}
 BUILT_IN = {
     "primitives": Target("primitives", primitives_only=True, source="built in: the primitives"),
     "minimal": Target(
