@@ -27,7 +27,9 @@ def takes_fields(
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         written = inspect.signature(function)
         own = [each for each in written.parameters.values() if each.kind != Parameter.VAR_KEYWORD]
-        signature = written.replace(parameters=own + added)
+        signature = written.replace(
+            parameters=own + [x for x in added if x.name not in written.parameters]
+        )
 
         @functools.wraps(function)
         def checked(*args: P.args, **keywords: P.kwargs) -> T:

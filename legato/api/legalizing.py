@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from legato.errors import LegatoError
 from legato.ir import Module
-from legato.legalize.driver import Legalization, carry_out, in_parts, plan
-from legato.legalize.legalizer import Request
+from legato.legalize.driver import carry_out, in_parts, plan
+from legato.legalize.legality import Request
+from legato.legalize.report import Legalization
 from legato.legalize.targets.target import Target
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.ranks import with_ranks_if_needed

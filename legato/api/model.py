@@ -6,15 +6,17 @@ Each rewrite is imported by its method, so that a program which only runs a mode
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 from numpy.typing import DTypeLike
 
+from legato.api.keywords import takes_fields
 from legato.api.parts import Parts
 from legato.api.signature import Argument, ModelMetadata, inputs_of, outputs_of
+from legato.autodiff.options import Losses, Patterns, StepOptions
 from legato.errors import about
 from legato.frontends import files, writer
 from legato.ir import Module
@@ -22,10 +24,9 @@ from legato.messages import Names, listed, some
 from legato.progress import SILENT, Progress
 
 if TYPE_CHECKING:
-    from legato.autodiff.options import Losses, Patterns, StepOptions
     from legato.autodiff.step import StepGraph
     from legato.convert.driver import Kept
-    from legato.legalize.driver import Legalization
+    from legato.legalize.report import Legalization
 
 Location = str | os.PathLike[str]
 
@@ -151,6 +152,7 @@ class Model:
             module, report = work.whole(progress)
             return self._rewritten(module), report
 
+    @takes_fields(StepOptions)
     def grad(
         self,
         wrt: Patterns = None,
@@ -160,31 +162,15 @@ class Model:
         optimizer: str | None = None,
         suffix: str = "_grad",
         *,
-        class_axis: int | None = None,
-        momentum: float | None = None,
-        weight_decay: float | None = None,
-        clip_norm: float | None = None,
-        training: bool = False,
-        seed: int = 0,
         target: str = "onnx",
         opset: int | None = None,
-        precision: str = "float32",
-        class_weights: Sequence[float] | None = None,
-        label_smoothing: float = 0,
-        freeze_statistics: bool = False,
         dims: Mapping[str, int] | None = None,
-        recompute: bool = False,
-        mode: str = "reverse",
-        per_sample: bool = False,
+        **flags: Any,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
-        from legato.autodiff.options import StepOptions
-
         options = StepOptions(
-            wrt, freeze, of, loss, class_axis, optimizer, momentum, weight_decay, clip_norm,
-            training, seed, suffix, precision, class_weights, label_smoothing, freeze_statistics,
-            recompute, mode, per_sample,
-        )  # fmt: skip
+            wrt=wrt, of=of, freeze=freeze, loss=loss, optimizer=optimizer, suffix=suffix, **flags
+        )
         return (self.convert(dims=dims) if dims else self).grad_with_step(options, target, opset)[0]
 
     def grad_with_step(

@@ -1,7 +1,7 @@
 """Reverse mode over a builder's nodes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from legato.autodiff.registry import gradient_rule
@@ -130,6 +130,25 @@ class Differentiator(Lowerer):
         total = self.sum(self.reshape(dx, split), summed)
         kept = [1 if n == 1 else m for n, m in zip(dx.shape[extra:], shape)]
         return self.expand(self.reshape(total, kept), shape)
+
+
+def pull_back(
+    g: Differentiator,
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """Emit `function(*inputs)` and its gradient for each input, which is zero if it is unused.
+
+    What the gradients do not need of the function is dropped with the other dead nodes.
+    """
+    watched = [g.watch(x) for x in inputs]
+    start = len(g.nodes)
+    with g.recording():
+        results = function(*watched)
+    seeds = [(y, dy) for y, dy in zip(results, cotangents) if dy is not None]
+    found = g.backward(g.nodes[start:], seeds)
+    return [found[x] if x in found else g.zeros_like(x) for x in watched]
 
 
 def _fits(shape: Sequence[Dim] | None, whole: Sequence[Dim] | None) -> bool:

@@ -7,7 +7,7 @@ identity matrix gives the Jacobian.
 import itertools
 from collections.abc import Sequence
 
-from legato.autodiff.nested import pull_back
+from legato.autodiff.driver import pull_back
 from legato.autodiff.options import SUFFIX, StepOptions
 from legato.autodiff.per_sample import PerSample
 from legato.autodiff.selection import Named

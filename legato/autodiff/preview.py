@@ -16,8 +16,7 @@ def gradient(
 ) -> list[Tensor]:
     """The reader gives it a `body`: the part of the graph that leads from `xs` and `zs` to `y`."""
     # Late, since every program that loads a model registers this rule.
-    from legato.autodiff.driver import Differentiator
-    from legato.autodiff.nested import pull_back
+    from legato.autodiff.driver import Differentiator, pull_back
 
     if not all(x.is_float for x in inputs[: len(xs)]):
         raise ModelError("each of its xs must be floating-point")

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from legato.autodiff.driver import Differentiator
-from legato.autodiff.nested import pull_back
+from legato.autodiff.driver import Differentiator, pull_back
 from legato.autodiff.registry import gradient
 from legato.errors import UnsupportedError
 from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, traits

@@ -1,6 +1,7 @@
 """Gradients of elementwise math."""
 
 import math
+from collections.abc import Callable
 
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor
@@ -33,8 +34,9 @@ def gated(g: Builder, dy: Tensor, passes: Tensor) -> Tensor:
     return g.where(passes, dy, 0) if _has_pole(dy) else dy * passes.astype(dy.dtype)
 
 
-@gradient("Identity", "Cast", "legato::Watch")
+@gradient("Identity", "Cast", "Expand", "legato::Watch")
 def identity(g: Builder, node: Node, dy: Tensor) -> Tensor:
+    """The driver casts it back, and sums what was broadcast."""
     return dy
 
 
@@ -60,11 +62,6 @@ def sub(g: Builder, node: Node, dy: Tensor) -> Pair:
     return dy, -dy
 
 
-@gradient("Neg")
-def neg(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return -dy
-
-
 @gradient("Mul")
 def mul(g: Builder, node: Node, dy: Tensor) -> Pair:
     a, b = node.inputs
@@ -77,11 +74,6 @@ def div(g: Builder, node: Node, dy: Tensor) -> Pair:
     return da, -(da * node.output)
 
 
-@gradient("Reciprocal")
-def reciprocal(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return -(dy * node.output * node.output)
-
-
 @gradient("Sum")
 def total(g: Builder, node: Node, dy: Tensor) -> list[Tensor]:
     return [dy] * len(node.inputs)
@@ -91,12 +83,6 @@ def total(g: Builder, node: Node, dy: Tensor) -> list[Tensor]:
 def mod(g: Builder, node: Node, dy: Tensor) -> Pair:
     a, b, y = map(widened, (*node.inputs, node.output))
     return dy, -(widened(dy) * g.round((a - y) / b))
-
-
-@gradient("Abs")
-def absolute(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return dy * ((x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
 
 
 @gradient("Pow")
@@ -124,95 +110,32 @@ def where(g: Builder, node: Node, dy: Tensor) -> tuple[None, Tensor, Tensor]:
     return None, g.where(condition, dy, 0), g.where(condition, 0, dy)
 
 
-@gradient("Sqrt")
-def sqrt(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy / (2 * node.output)
+def _unary(op: str, pull_back: Callable[[Builder, Tensor, Tensor, Tensor], Tensor]) -> None:
+    """Register `dx = pull_back(g, x, y, dy)` for `y = op(x)`."""
+    gradient(op)(lambda g, node, dy: pull_back(g, node.inputs[0], node.output, dy))
 
 
-@gradient("Exp")
-def exp(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy * node.output
+_unary("Neg", lambda g, x, y, dy: -dy)
+_unary("Abs", lambda g, x, y, dy: dy * ((x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)))
+_unary("Reciprocal", lambda g, x, y, dy: -(dy * y * y))
+_unary("Sqrt", lambda g, x, y, dy: dy / (2 * y))
+_unary("Exp", lambda g, x, y, dy: dy * y)
+_unary("Expm1", lambda g, x, y, dy: dy * g.exp(x))
+_unary("Log", lambda g, x, y, dy: dy / x)
+_unary("Log1p", lambda g, x, y, dy: dy / (1 + x))
+_unary("Erf", lambda g, x, y, dy: dy * g.exp(math.log(2 / math.sqrt(math.pi)) - x * x))
+_unary("Sigmoid", lambda g, x, y, dy: dy * (y * (1 - y)))
 
+_unary("Sin", lambda g, x, y, dy: dy * g.cos(x))
+_unary("Cos", lambda g, x, y, dy: -(dy * g.sin(x)))
+_unary("Tan", lambda g, x, y, dy: widened(dy) * (1 + widened(y) * widened(y)))
+_unary("Asin", lambda g, x, y, dy: dy / g.sqrt((1 - x) * (1 + x)))
+_unary("Acos", lambda g, x, y, dy: -dy / g.sqrt((1 - x) * (1 + x)))
+_unary("Atan", lambda g, x, y, dy: dy / (1 + x * x))
 
-@gradient("Log")
-def log(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy / node.inputs[0]
-
-
-@gradient("Erf")
-def erf(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return dy * g.exp(math.log(2 / math.sqrt(math.pi)) - x * x)
-
-
-@gradient("Tanh")
-def tanh(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    y = node.output
-    return dy * (1 - y * y)
-
-
-@gradient("Sigmoid")
-def sigmoid(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    y = node.output
-    return dy * (y * (1 - y))
-
-
-@gradient("Sin")
-def sin(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy * g.cos(node.inputs[0])
-
-
-@gradient("Cos")
-def cos(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return -(dy * g.sin(node.inputs[0]))
-
-
-@gradient("Atan")
-def atan(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return dy / (1 + x * x)
-
-
-@gradient("Tan")
-def tan(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    y = widened(node.output)
-    return widened(dy) * (1 + y * y)
-
-
-@gradient("Asin", "Acos")
-def asin(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return (dy if node.op == "Asin" else -dy) / g.sqrt((1 - x) * (1 + x))
-
-
-@gradient("Sinh", "Cosh")
-def sinh(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy * g.op("Cosh" if node.op == "Sinh" else "Sinh", node.inputs[0])
-
-
-@gradient("Asinh")
-def asinh(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = widened(node.inputs[0])
-    return widened(dy) / g.sqrt(x * x + 1)
-
-
-@gradient("Acosh")
-def acosh(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return dy / (g.sqrt(x - 1) * g.sqrt(x + 1))
-
-
-@gradient("Atanh")
-def atanh(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    x = node.inputs[0]
-    return dy / ((1 - x) * (1 + x))
-
-
-@gradient("Log1p")
-def log1p(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy / (1 + node.inputs[0])
-
-
-@gradient("Expm1")
-def expm1(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy * g.exp(node.inputs[0])
+_unary("Sinh", lambda g, x, y, dy: dy * g.op("Cosh", x))
+_unary("Cosh", lambda g, x, y, dy: dy * g.op("Sinh", x))
+_unary("Tanh", lambda g, x, y, dy: dy * (1 - y * y))
+_unary("Asinh", lambda g, x, y, dy: widened(dy) / g.sqrt(widened(x) * widened(x) + 1))
+_unary("Acosh", lambda g, x, y, dy: dy / (g.sqrt(x - 1) * g.sqrt(x + 1)))
+_unary("Atanh", lambda g, x, y, dy: dy / ((1 - x) * (1 + x)))

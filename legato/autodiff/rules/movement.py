@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from legato.autodiff.driver import Differentiator
-from legato.autodiff.nested import pull_back
+from legato.autodiff.driver import Differentiator, pull_back
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Dim, Node, Tensor, dims, dtypes, shapes
 from legato.ir.builder import END
@@ -20,11 +19,6 @@ def reshape(g: Builder, node: Node, dy: Tensor) -> Tensor:
 @gradient("Transpose")
 def transpose(g: Builder, node: Node, dy: Tensor) -> Tensor:
     return dy.transpose(*np.argsort(permutation(node)).tolist())
-
-
-@gradient("Expand")
-def expand(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return dy
 
 
 @gradient("Concat")

@@ -14,7 +14,7 @@ from legato.cli.check import check_flag, checked
 from legato.cli.output import Result, table
 
 if TYPE_CHECKING:
-    from legato.legalize.driver import Legalization
+    from legato.legalize.report import Legalization
 
 
 @options.command(
