@@ -18,14 +18,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from catalog import MODELS
+from catalog import MINILM, MODELS, SMOLLM, Feeds, model_file
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from torch import Tensor, nn
 
 transformers.logging.disable_progress_bar()
 
-Arrays = dict[str, np.ndarray]
 Example = tuple[nn.Module, dict[str, Tensor]]
 
 
@@ -126,7 +125,7 @@ def distilgpt2() -> Example:
 
 
 def minilm() -> Example:
-    net = transformers.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    net = transformers.BertModel.from_pretrained(MINILM)
     return net, {key: torch.from_numpy(value) for key, value in sentences().items()}
 
 
@@ -146,7 +145,6 @@ EXPORTS: dict[str, dict[str, Any]] = {
     "vit": {"opset_version": 20, "dynamic_shapes": ({0: "batch"},)},
     "distilgpt2": {"opset_version": 23, "dynamic_shapes": ({0: "batch", 1: "tokens"},)},
 }
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", sentences),
@@ -155,7 +153,7 @@ PUBLISHED = {
 }
 
 
-def write_lstm(path: Path) -> Arrays:
+def write_lstm(path: Path) -> Feeds:
     """Two layers of 256, with random weights."""
     torch.manual_seed(0)
     net, x = FirstOutput(nn.LSTM(40, 256, 2, batch_first=True)).eval(), torch.randn(2, 30, 40)
@@ -164,7 +162,7 @@ def write_lstm(path: Path) -> Arrays:
     return {"x": x.numpy()}
 
 
-def write_resnet50_int8(path: Path) -> Arrays:
+def write_resnet50_int8(path: Path) -> Feeds:
     """By onnxruntime's static quantizer, with a scale for each filter."""
     build("resnet50")
     arrays = dict(np.load(MODELS / "resnet50" / "inputs.npz"))
@@ -172,18 +170,18 @@ def write_resnet50_int8(path: Path) -> Arrays:
     class Calibration(quantization.CalibrationDataReader):
         left = (arrays,)
 
-        def get_next(self) -> Arrays | None:
+        def get_next(self) -> Feeds | None:
             (batch,), self.left = self.left, (None,)
             return batch
 
-    source = MODELS / "resnet50" / "model.onnx"
+    source = model_file("resnet50")
     quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
     options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(path, path, Calibration(), **options)
     return arrays
 
 
-def write_smollm(precision: str, path: Path) -> Arrays:
+def write_smollm(precision: str, path: Path) -> Feeds:
     """SmolLM2-135M with a cache, by onnxruntime-genai's builder."""
     with tempfile.TemporaryDirectory() as downloads:
         command = [
@@ -195,7 +193,7 @@ def write_smollm(precision: str, path: Path) -> Arrays:
     return {"input_ids": np.random.default_rng(0).integers(100, 20000, (1, 256))}
 
 
-WRITERS: dict[str, Callable[[Path], Arrays]] = {
+WRITERS: dict[str, Callable[[Path], Feeds]] = {
     "lstm": write_lstm,
     "resnet50-int8": write_resnet50_int8,
     "smollm": partial(write_smollm, "fp32"),

@@ -2,44 +2,51 @@
 
     python benchmarks/openvino_speed.py [NAME ...] [--engine-python PATH]
 
-Both run on one thread in float32, by turns. The ratio is that of the medians of 30 runs.
+Both run on one thread in float32, in alternating rounds.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from pathlib import Path
 
-from catalog import MODELS
+from catalog import inputs, model_file
+from reporting import MarkdownTable, time_cells
+from timing import PairedTimes, compare
 
-import legato
+IN_ENGINE = """import sys
+sys.path.insert(0, sys.argv[1])
+from openvino_speed import print_times
+print_times(*sys.argv[2:])"""
 
-TIMING = """
-import statistics, sys, time
-sys.modules["openvino_telemetry"] = None
-import numpy, openvino
 
-feeds = dict(numpy.load(sys.argv[1]))
-settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-times = {openvino.Core().compile_model(path, "CPU", settings): [] for path in sys.argv[2:]}
-for _ in range(33):
-    for model, taken in times.items():
-        start = time.perf_counter()
-        model(feeds)
-        taken.append(time.perf_counter() - start)
-before, after = (statistics.median(taken[3:]) for taken in times.values())
-print(f"{1000 * before:.1f} ms -> {1000 * after:.1f} ms: {after / before:.2f}")
-"""
+def print_times(name: str, legal: str) -> None:
+    """This runs in the engine's Python, which need not have Legato."""
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    models = (openvino.Core().compile_model(x, "CPU", settings) for x in (legal, model_file(name)))
+    print(json.dumps(compare(*(partial(model, inputs(name)) for model in models))))
+
+
+def measure(name: str, engine_python: str) -> PairedTimes:
+    import legato
+
+    with tempfile.TemporaryDirectory() as folder:
+        legato.load(model_file(name)).legalize("openvino").save(legal := f"{folder}/model.onnx")
+        command = [engine_python, "-c", IN_ENGINE, str(Path(__file__).parent), name, legal]
+        return PairedTimes(*json.loads(subprocess.check_output(command).splitlines()[-1]))
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["resnet50", "minilm"])
     parser.add_argument("--engine-python", default=sys.executable)
     options = parser.parse_args()
+    table = MarkdownTable("Model", "Legalized ms", "Original ms", "Ratio")
     for name in options.names:
-        original = MODELS / name / "model.onnx"
-        with tempfile.TemporaryDirectory() as folder:
-            legato.load(original).legalize("openvino").save(legal := f"{folder}/model.onnx")
-            print(name, end=": ", flush=True)
-            files = [MODELS / name / "inputs.npz", original, legal]
-            subprocess.run([options.engine_python, "-c", TIMING, *files], check=True)
+        table.add(name, *time_cells(measure(name, options.engine_python)))

@@ -10,10 +10,7 @@ The exit status is 1 if a check fails.
 
 import faulthandler
 import multiprocessing
-import os
-import resource
 import signal
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -24,6 +21,7 @@ from pathlib import Path
 import click
 import numpy as np
 import onnx
+from timing import peak_megabytes, python
 
 import legato
 
@@ -32,7 +30,7 @@ from tests import large_models, mutation
 
 PATIENCE = 10  # seconds of CPU time for one mutant
 WORST_RATIO = 13  # of the times for a chain and for a tenth of it
-MOST_GROWTH = 32  # MiB
+MOST_GROWTH = 32  # MB
 MOST_MEMORY = 1.3  # for `legalize`, over the size of the weights
 OUTCOMES = ["load", *mutation.JOBS, "traceback"]
 
@@ -81,13 +79,6 @@ def mutate(count, first):
     sys.exit(bool(tracebacks or deaths.total()))
 
 
-def cpu_seconds(*arguments):
-    before = os.times()
-    subprocess.run([sys.executable, "-m", "legato", *arguments], check=True, capture_output=True)
-    after = os.times()
-    return sum(after[2:4]) - sum(before[2:4])
-
-
 @main.command()
 @click.option("--nodes", default=100_000)
 @click.argument("names", nargs=-1)
@@ -107,7 +98,8 @@ def chain(nodes, names):
         }
         ratios = []
         for name in names or commands:
-            short, long = (cpu_seconds(name, path, *commands[name]) for path in paths)
+            costs = (python("-m", "legato", name, path, *commands[name]) for path in paths)
+            short, long = (cost.cpu_seconds for cost in costs)
             ratios.append(long / short)
             print(f"{name:9} {short:6.1f} s {long:6.1f} s   x{long / short:.1f}", flush=True)
     sys.exit(max(ratios) > WORST_RATIO)
@@ -120,18 +112,10 @@ def shapes(count):
     session, peaks = legato.Session(mutation.SAMPLES / "attention.onnx"), []
     for batch, length in sorted(((1 + i % 4, 1 + i // 4) for i in range(count)), key=np.prod)[::-1]:
         session.run(None, {"x": np.zeros((batch, length, 32), np.float32)})
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        peaks.append(peak_megabytes())
     early, last = peaks[count // 5], peaks[-1]
-    print(f"peak memory: {early:.0f} MiB after {count // 5} shapes, {last:.0f} MiB after {count}")
+    print(f"peak memory: {early:.0f} MB after {count // 5} shapes, {last:.0f} MB after {count}")
     sys.exit(last - early > MOST_GROWTH)
-
-
-def peak_bytes(*arguments):
-    command = [sys.executable, "-m", "legato", *map(str, arguments)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"legato {arguments[0]} failed")
-    return usage.ru_maxrss * 1024
 
 
 @main.command()
@@ -149,7 +133,8 @@ def large(layers):
             "grad": [out, "-o", out, "--wrt", "x", "--loss", "sum"],
             "run": [out, "--input", folder / "x.npy", "-o", results],
         }
-        peaks = {name: peak_bytes(name, *rest) / size for name, rest in commands.items()}
+        costs = {name: python("-m", "legato", name, *rest) for name, rest in commands.items()}
+        peaks = {name: cost.megabytes * 1e6 / size for name, cost in costs.items()}
         np.testing.assert_array_equal(np.load(results)["y"], np.roll(x, layers))
         np.testing.assert_array_equal(np.load(results)["x_grad"], x > 0)
     print(f"peak memory over the {size / 1e9:.1f} GB of weights, with mapped pages:")

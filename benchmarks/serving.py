@@ -6,19 +6,19 @@ Each engine has a process of its own, and has done the job once before, so that 
 are there. The first result is timed from the start of that process.
 """
 
-import multiprocessing
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from catalog import MODELS, THREADS, inputs
-from speed import PAUSE, peak_megabytes
+from catalog import inputs, legato_session, model_file, onnxruntime_session
+from reporting import MarkdownTable, Ratio
+from timing import SideProcess, require_alike, settled, timed
 
-ENGINES, ROUNDS, WARM_SIZES, NEW_TOKENS = ("legato", "onnxruntime"), 4, 12, 30
+ENGINES = legato_session, onnxruntime_session
+ROUNDS, WARM_SIZES, NEW_TOKENS = 4, 12, 30
 Results = Iterator[np.ndarray]
 
 
@@ -53,7 +53,8 @@ def generate(session: Any, name: str, prompt: int) -> Results:
         yield logits[:, -1]
 
 
-class Job(NamedTuple):
+class Traffic(NamedTuple):
+    description: str
     request: Callable[[Any, str, int], Results]
     sizes: range
     count: int  # of requests in a round
@@ -66,79 +67,50 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "minilm": Job(encode, range(4, 256), 20),
-    "piper": Job(speak, range(10, 120), 3),
-    "smollm": Job(generate, range(4, 160), 1),
-    "lstm": Job(recur, range(20, 400), 20),
-    "minilm-int8": Job(encode, range(4, 256), 20),
-    "resnet50-int8": Job(classify, range(1, 100), 20),
-    "smollm-int4": Job(generate, range(4, 160), 1),
+    "minilm": Traffic("1 to 3 sentences of 4 to 255 tokens", encode, range(4, 256), 20),
+    "piper": Traffic("speech for 10 to 119 phonemes", speak, range(10, 120), 3),
+    "smollm": Traffic("a prompt, then 30 tokens with a cache", generate, range(4, 160), 1),
+    "lstm": Traffic("1 or 8 series of 20 to 399 steps", recur, range(20, 400), 20),
+    "minilm-int8": Traffic("as minilm", encode, range(4, 256), 20),
+    "resnet50-int8": Traffic("one picture", classify, range(1, 100), 20),
+    "smollm-int4": Traffic("as smollm", generate, range(4, 160), 1),
 }
 
 
-def new_session(engine: str, name: str) -> Any:
-    if engine == "legato":
-        import legato
-
-        return legato.Session(MODELS / name / "model.onnx", THREADS)
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    return onnxruntime.InferenceSession(MODELS / name / "model.onnx", options)
-
-
-def work(pipe: Connection, engine: str, name: str) -> None:
-    session, job = new_session(engine, name), JOBS[name]
-    next(job.request(session, name, job.sizes[0]))
-    pipe.send("ready")
-    for sizes in iter(pipe.recv, None):
-        start = time.perf_counter()
-        norms = [np.abs(y).mean() for size in sizes for y in job.request(session, name, size)]
-        pipe.send((time.perf_counter() - start, np.mean(norms)))
-    pipe.send(peak_megabytes())
-
-
-class Worker:
-    def __init__(self, engine: str, name: str) -> None:
-        start, context = time.perf_counter(), multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        context.Process(target=work, args=(theirs, engine, name), daemon=True).start()
-        theirs.close()
-        self.pipe.recv()
-        self.first = time.perf_counter() - start
-
-    def ask(self, sizes: Sequence[int] | None) -> Any:
-        time.sleep(PAUSE)
-        self.pipe.send(sizes)
-        return self.pipe.recv()
-
-
-def ratios(name: str) -> list[float]:
-    """Of the timed rounds, the first result, the whole job, and the peak memory."""
+def server(engine: Callable[..., Any], name: str) -> Callable[[Sequence[int]], float]:
+    """Compute a first result. What it returns serves requests, and gives their mean magnitude."""
     job = JOBS[name]
-    for worker in (Worker(engine, name) for engine in ENGINES):
-        worker.ask(job.round(0))
-        worker.ask(None)
-    workers = [Worker(engine, name) for engine in ENGINES]
-    rounds = np.array([[x.ask(job.round(number)) for x in workers] for number in range(ROUNDS + 1)])
-    seconds, norms = rounds[..., 0], rounds[..., 1]
-    if not np.allclose(*norms.T, rtol=0.05, atol=0):
-        raise SystemExit(f"{name}: the engines disagree; their results' sizes are {norms}")
-    first, memory = np.array([x.first for x in workers]), [x.ask(None) for x in workers]
+    request = partial(job.request, engine(model_file(name)), name)
+    next(request(job.sizes[0]))
+    return lambda sizes: np.mean([np.abs(y).mean() for size in sizes for y in request(size)])
+
+
+def ratios(name: str) -> list[Ratio]:
+    """Of the timed rounds, the first result, the whole job, and the peak memory."""
+    rounds = [JOBS[name].round(number) for number in range(ROUNDS + 1)]
+    for engine in ENGINES:
+        with SideProcess(server, engine, name) as rehearsal:
+            rehearsal.call(timed, rounds[0])
+
+    with ExitStack() as stack:
+
+        def start(engine: Callable[..., Any]) -> SideProcess:
+            side = stack.enter_context(SideProcess(server, engine, name))
+            side.wait()
+            return side
+
+        first, sides = zip(*(settled(timed, start, engine) for engine in ENGINES))
+        served = [[settled(side.call, timed, sizes) for side in sides] for sizes in rounds]
+        memory = [side.peak_megabytes() for side in sides]
+
+    seconds, magnitudes = np.moveaxis(served, -1, 0)  # each by round and side
+    require_alike(*magnitudes.T, tolerance=0.05)
     figures = seconds[1:].sum(0), first, first + seconds.sum(0), memory
-    return [ours / theirs for ours, theirs in figures]
-
-
-def report(names: Sequence[str]) -> None:
-    print("\n| Job | Steady | First result | Whole job | Memory |\n|---|" + "---:|" * 4)
-    rows = []
-    for name in names:
-        rows.append(ratios(name))
-        print(f"| {name} |", " | ".join(f"{ratio:.2f}" for ratio in rows[-1]), "|", flush=True)
-    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*rows))
-    print("| Geometric mean |", " | ".join(means), "|")
+    return [Ratio(ours / theirs) for ours, theirs in figures]
 
 
 if __name__ == "__main__":
-    report(sys.argv[1:] or list(JOBS))
+    table = MarkdownTable("Model", "Job", "Steady", "First result", "Whole job", "Memory", labels=2)
+    for name in sys.argv[1:] or JOBS:
+        table.add(name, JOBS[name].description, *ratios(name))
+    table.add_means()

@@ -10,15 +10,16 @@ the direct algorithm, so Winograd's can pass 100%. A product of narrow types has
 import itertools
 import math
 import sys
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from catalog import THREADS
+from catalog import THREADS, Feeds, legato_session
 from numpy.typing import DTypeLike
-from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper
+from reporting import MarkdownTable
+from timing import quickest, warm_up
 
 import legato
 from legato.ir.dtypes import BFLOAT16
@@ -32,7 +33,7 @@ RNG = np.random.default_rng(0)
 CHAINS = 12  # independent sums, to hide the latency of a multiply-add
 
 
-class Case(NamedTuple):
+class OpCase(NamedTuple):
     name: str
     run: Callable[[], Sequence[np.ndarray]]
     flops: float  # 0 for an op that memory bounds
@@ -41,12 +42,8 @@ class Case(NamedTuple):
 
 
 def best_seconds(run: Callable[[], object]) -> float:
-    run()
-    marks = [time.perf_counter()]
-    while len(marks) < 5 or marks[-1] - marks[0] < 0.4:
-        run()
-        marks.append(time.perf_counter())
-    return float(np.diff(marks).min())
+    warm_up(run)
+    return quickest(run)
 
 
 def multiply_adds(k: Kernel, element: str) -> None:
@@ -66,33 +63,39 @@ def peak_flops(element: str, steps: int = 2**20) -> float:
     return operations / best_seconds(lambda: table.run(threads=THREADS))
 
 
+def one_node(
+    op: str, feeds: Feeds, constants: Sequence[Any], attributes: dict[str, Any]
+) -> legato.Model:
+    """The node reads the feeds, then the constants, and writes `y`."""
+    weights = [numpy_helper.from_array(np.asarray(a), f"w{i}") for i, a in enumerate(constants)]
+    node = helper.make_node(op, [*feeds, *(w.name for w in weights)], ["y"], **attributes)
+    inputs = [
+        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for key, x in feeds.items()
+    ]
+    graph = helper.make_graph([node], op, inputs, [ValueInfoProto(name="y")], weights)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    return legato.load(helper.make_model(graph, opset_imports=opsets))
+
+
 def case(
     name: str, op: str, *shapes: Shape, flops: float = 0, constants: Sequence[Any] = (),
     wrt: Sequence[int] = (), **attributes: Any,
-) -> Case:  # fmt: skip
+) -> OpCase:  # fmt: skip
     """With `wrt`, the gradients of those inputs instead of the result."""
     feeds = {f"x{i}": RNG.standard_normal(shape, np.float32) for i, shape in enumerate(shapes)}
     arrays = [RNG.standard_normal(c, np.float32) if isinstance(c, tuple) else c for c in constants]
-    weights = [numpy_helper.from_array(np.array(a), f"w{i}") for i, a in enumerate(arrays)]
-    node = helper.make_node(op, [*feeds, *(w.name for w in weights)], ["y"], **attributes)
-    declare = helper.make_tensor_value_info
-    inputs = [declare(key, TensorProto.FLOAT, array.shape) for key, array in feeds.items()]
-    graph = helper.make_graph(
-        [node], name, inputs, [declare("y", TensorProto.FLOAT, None)], weights
-    )
-    model = legato.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)]))
-    wanted = ["y"]
+    model, wanted = one_node(op, feeds, arrays, attributes), ["y"]
     if wrt:
-        feeds["y_grad"] = np.ones_like(legato.Session(model).run(None, feeds)[0])
+        feeds["y_grad"] = np.ones_like(legato_session(model).run(None, feeds)[0])
         model, wanted = model.grad(wrt=[f"x{i}" for i in wrt]), [f"x{i}_grad" for i in wrt]
-    session = legato.Session(model, THREADS)
     size = sum(array.nbytes for array in feeds.values())
-    return Case(name, lambda: session.run(wanted, feeds), flops, size)
+    return OpCase(name, partial(legato_session(model).run, wanted, feeds), flops, size)
 
 
 def convolutions(
     label: str, op: str, x: Shape, w: Shape, flops: float, **attrs: Any
-) -> Iterator[Case]:
+) -> Iterator[OpCase]:
     yield case(label, op, x, flops=flops, constants=[w], **attrs)
     yield case(f"{label}, input gradient", op, x, w, flops=flops, wrt=[0], **attrs)
     yield case(f"{label}, weight gradient", op, x, w, flops=flops, wrt=[1], **attrs)
@@ -101,23 +104,18 @@ def convolutions(
 def narrow_case(
     name: str, op: str, x: np.ndarray, *constants: np.ndarray, flops: float = 0,
     element: str = "float32", **attributes: Any,
-) -> Case:  # fmt: skip
+) -> OpCase:  # fmt: skip
     """Without `flops`, it is bound by reading its weights."""
-    weights = [numpy_helper.from_array(a, f"w{i}") for i, a in enumerate(constants)]
-    node = helper.make_node(op, ["x", *(w.name for w in weights)], ["y"], **attributes)
-    fed = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-    graph = helper.make_graph([node], name, [fed], [ValueInfoProto(name="y")], weights)
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    session = legato.Session(helper.make_model(graph, opset_imports=opsets), THREADS)
+    session = legato_session(one_node(op, {"x": x}, constants, attributes))
     size = sum(array.nbytes for array in (x, *constants))
-    return Case(name, lambda: session.run(None, {"x": x}), flops, size, element)
+    return OpCase(name, lambda: session.run(None, {"x": x}), flops, size, element)
 
 
 def any_bytes(dtype: DTypeLike, *shape: int) -> np.ndarray:
     return RNG.integers(0, 256, shape, np.uint8).view(dtype)
 
 
-def narrow_cases() -> Iterator[Case]:
+def narrow_cases() -> Iterator[OpCase]:
     left, (m, k, n) = dots.LEFT_BYTES, (512, 1536, 1536)
     in_bytes, flops = {"element": left.name}, 2 * m * k * n
     a, b = any_bytes(left, m, k), any_bytes(np.int8, k, n)
@@ -144,7 +142,7 @@ def narrow_cases() -> Iterator[Case]:
         )  # fmt: skip
 
 
-def cases() -> Iterator[Case]:
+def cases() -> Iterator[OpCase]:
     for m, k, n in [(128, 768, 3072), (2048, 384, 1536), (197, 3072, 768), (1001, 333, 777)]:
         label, flops = f"MatMul {m}×{k}×{n}", 2 * m * k * n
         yield case(label, "MatMul", (m, k), flops=flops, constants=[(k, n)])
@@ -176,7 +174,7 @@ def cases() -> Iterator[Case]:
     yield case("ReduceMin, gradient", "ReduceMin", rows, constants=[[1]], wrt=[0])
 
 
-def rate(each: Case) -> float:
+def rate(each: OpCase) -> float:
     """Operations a second or, for an op that memory bounds, bytes in and out."""
     amount = each.flops or each.input_bytes + sum(array.nbytes for array in each.run())
     return amount / best_seconds(each.run)
@@ -184,16 +182,13 @@ def rate(each: Case) -> float:
 
 def report(wanted: Sequence[str] = ()) -> None:
     """A shared machine's speed drifts, so the peak is measured again beside each op."""
-    copy, peaks = case("copy", "Neg", (2**26,)), defaultdict(list)
-    print("\n| Kernel | Rate | Of the peak |\n|---|---:|---:|")
+    copy = case("copy", "Neg", (2**26,))
+    table = MarkdownTable("Op", "Rate", "Peak", "Unit", "Of the peak")
     for each in itertools.chain(cases(), narrow_cases()):
         if not wanted or any(part in each.name for part in wanted):
-            unit, found = "GFLOP/s" if each.flops else "GB/s", rate(each)
-            kind = f"{unit} in {each.element}" if each.flops else unit
-            peaks[kind].append(peak_flops(each.element) if each.flops else rate(copy))
-            share = found / peaks[kind][-1]
-            print(f"| {each.name} | {found / 1e9:.0f} {unit} | {share:.0%} |", flush=True)
-    print("\nPeak:", ", ".join(f"{max(x) / 1e9:.0f} {unit}" for unit, x in peaks.items()))
+            found, peak = rate(each), peak_flops(each.element) if each.flops else rate(copy)
+            unit = "GFLOP/s" if each.flops else "GB/s"
+            table.add(each.name, found / 1e9, peak / 1e9, unit, f"{found / peak:.0%}")
 
 
 if __name__ == "__main__":
