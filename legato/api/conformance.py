@@ -11,7 +11,7 @@ from legato.autodiff.step import StepGraph
 from legato.comparing.difference import Tolerance
 from legato.conformance import zoo
 from legato.conformance.changes import check_changes, outputs_only
-from legato.conformance.compare import Comparison, Named
+from legato.conformance.compare import Comparison, ConformOptions, Named
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.conformance.transforms import check_mode, check_slices
@@ -53,20 +53,27 @@ def conform(
     source, folder = load_with_data(model)
     folder = Path(data_sets) if data_sets is not None else folder
     other = None if against is None else load_with_data(against)[0]
-    named = None if other is None else Named(other.module, other.source or "the other model")
-    report = Report(source.source or "the model", named.name if named else None)
+    options = ConformOptions(inputs, dims or {}, Tolerance(rtol, atol), every_node)
     running = None if engine is None else Engine(engine, engine_python, time_limit)
     with running or contextlib.nullcontext(), about(source.source):
-        report.engine = running.title if running else report.engine
-        tolerance = Tolerance(rtol, atol)
-        comparison = Comparison(source.module, report, named, tolerance, every_node, running)
+        comparison = _comparison(source, other, options, running)
         if folder is not None and inputs is None:
-            zoo.run_data_sets(comparison, folder, dims or {})
+            report = zoo.run_data_sets(comparison, folder)
         else:
-            comparison.run(inputs, dims or {})
+            report = comparison.run()
         if grad and report:
-            check_gradients(comparison, *next(comparison.trials(inputs, dims or {})))
+            check_gradients(comparison)
     return report
+
+
+def _comparison(
+    model: Model, other: Model | None, options: ConformOptions, engine: Engine | None = None
+) -> Comparison:
+    named = None if other is None else Named(other.module, other.source or "the other model")
+    report = Report(model.source or "the model", named.name if named else None)
+    if engine is not None:
+        report.engine = engine.title
+    return Comparison(model.module, report, named, options, engine)
 
 
 def check_written(
@@ -83,7 +90,7 @@ def check_written(
     try:
         written = load(path)
         if isinstance(source, Model) and not vmap:
-            return _check_rewrite(written, source, inputs, rtol)
+            return _check_rewrite(written, source, ConformOptions(inputs, {}, Tolerance(rtol)))
         report, feeds = conform(written, inputs), dict(inputs or generate_inputs(written.module))
         if isinstance(source, Model):
             check_slices(report, written.module, source.module, vmap or (), feeds)
@@ -96,21 +103,18 @@ def check_written(
         raise LegatoError(f"{path} was written, but could not be checked: {error}") from error
 
 
-def _check_rewrite(
-    written: Model, source: Model, inputs: Mapping[str, Any] | None, rtol: float | None
-) -> Report:
-    named = Named(source.module, source.source or "the other model")
-    report = Report(written.source or "the model", named.name)
-    comparison = Comparison(written.module, report, named, Tolerance(rtol))
+def _check_rewrite(written: Model, source: Model, options: ConformOptions) -> Report:
+    comparison = _comparison(written, source, options)
+    report = comparison.report
     with about(written.source):
-        if rtol is None:
-            comparison.run(inputs, {})
+        if options.tolerance.is_default:
+            comparison.run()
         else:
-            title, feeds = next(comparison.trials(inputs, {}))
+            title, feeds = next(comparison.inputs())
             report.trials.append(outputs_only(case := comparison.case(feeds), title))
             report.oracle = case.oracle.name
         if report:
-            check_changes(comparison, inputs)
+            check_changes(comparison)
     return report
 
 

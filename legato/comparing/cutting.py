@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from legato.comparing.difference import coarsest
 from legato.errors import InputError
 from legato.frontends import reader, writer
 from legato.frontends.arrays import Arrays
@@ -55,6 +56,10 @@ class Piece:
             return self.whole.dtypes
         shapes = {name: np.shape(x) for name, x in self.feeds.items()}
         return {name: x.known_dtype for name, x in typed_tensors(self.module, shapes).items()}
+
+    @property
+    def precision(self) -> DType:
+        return coarsest(self.dtypes.values())
 
     def segment(self, outputs: Iterable[str], given: Collection[str]) -> list[Node]:
         """The nodes that compute some tensors from those that are given."""

@@ -1,8 +1,9 @@
-"""How far one array is from another, and how far it may be."""
+"""The comparer: how far one array is from another, and how far it may be."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from legato.messages import require_number
 
 # The error that is allowed by default, as a share of a tensor's magnitude.
 SHARES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
-_MASKED = 1e30  # a larger value stands for infinity, and says nothing about a tensor's magnitude
+MASKED = 1e30  # a larger value stands for infinity, and says nothing about a tensor's magnitude
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     precision: DType = FLOAT64  # the coarsest type that the models compute in
+    least_share: float = 0  # below which the default `rtol` does not go
+    least_magnitude: float = 0
 
     def __post_init__(self) -> None:
         require_number("--rtol", self.rtol, 0)
@@ -34,9 +37,30 @@ class Tolerance:
         return self.rtol is None and self.atol is None
 
     def share(self, dtype: DType) -> float:
+        """The `rtol` of a tensor. Only floats have one."""
         if dtype not in SHARES:
             return 0
-        return max(SHARES[dtype], SHARES[self.precision]) if self.is_default else self.rtol or 0
+        if not self.is_default:
+            return self.rtol or 0
+        return max(SHARES[dtype], SHARES[self.precision], self.least_share)
+
+    def allowed(self, got: np.ndarray, expected: np.ndarray) -> float:
+        """The error that each element may have. Every check takes its bound from here."""
+        share = max(self.share(got.dtype), self.share(expected.dtype))
+        return (self.atol or 0) + share * max(magnitude(expected), self.least_magnitude)
+
+
+# Of the probe's samples, whose operands are near 1. It allows for an engine's fast kernels.
+PROBED = Tolerance(least_share=3e-4, least_magnitude=1)
+# Winograd's method loses more, at sizes that no condition of a target can name.
+PROBED_CONVOLUTION = Tolerance(least_share=1e-3, least_magnitude=1)
+# Of a model at two batch sizes, for which the runtime may choose different kernels.
+FREED = Tolerance(least_share=1e-3, least_magnitude=1e-3)
+
+
+def coarsest(types: Iterable[DType | None]) -> DType:
+    """The float type among some that has the largest rounding error, or float64."""
+    return max(set(SHARES).intersection(types), key=SHARES.__getitem__, default=FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -83,14 +107,12 @@ def difference(
         return Difference.total(name, "its shape is {} where {} was expected".format(*shapes))
     if got.dtype != expected.dtype and not (mixed and {got.dtype, expected.dtype} <= dtypes.FLOATS):
         return Difference.total(name, f"it is {got.dtype} where {expected.dtype} was expected")
-    errors, size = gaps(got, expected), magnitude(expected)
-    share = max(tolerance.share(got.dtype), tolerance.share(expected.dtype))
-    allowed = (tolerance.atol or 0) + share * size
+    errors, allowed = gaps(got, expected), tolerance.allowed(got, expected)
     if not errors.any():
         return Difference(name, allowed=allowed)
     index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     error, off = float(errors[index]), np.count_nonzero(errors > allowed) / errors.size
-    relative = error / size if size and expected.dtype in SHARES else math.inf
+    relative = error / size if (size := magnitude(expected)) else math.inf
     return Difference(
         name, error, relative, allowed, float(off), index, got.item(index), expected.item(index)
     )
@@ -111,7 +133,7 @@ def magnitude(array: np.ndarray) -> float:
     if array.dtype not in dtypes.FLOATS:
         return 0
     sizes = np.abs(array.astype(dtypes.accumulator(array.dtype), copy=False))
-    ordinary = float(sizes.max(initial=0, where=sizes < _MASKED))
+    ordinary = float(sizes.max(initial=0, where=sizes < MASKED))
     return ordinary or float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
@@ -125,7 +147,7 @@ def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     with np.errstate(all="ignore"):
         errors = np.asarray(np.abs(a - b))
-        huge = ~(np.abs(b) < _MASKED)
+        huge = ~(np.abs(b) < MASKED)
         if huge.any():  # these are held to their own size
             errors[huge & np.isclose(a, b, rtol=SHARES[wide], equal_nan=True)] = 0
     errors[np.isnan(errors)] = np.inf

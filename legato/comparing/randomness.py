@@ -10,6 +10,15 @@ def random_nodes(piece: Piece) -> list[Node]:
     return [node for node in dict.fromkeys(piece.makers.values()) if _draws(node, piece)]
 
 
+def random_outputs(piece: Piece) -> list[str]:
+    """Those that depend on a random node."""
+    graph, tainted = piece.module.graph, set(random_nodes(piece))
+    for node in graph.nodes if tainted else ():
+        if any(x.node in tainted for x in node.reads()):
+            tainted.add(node)
+    return [str(y.name) for y in graph.outputs if y.tensor.node in tainted]
+
+
 def _draws(node: Node, piece: Piece) -> bool:
     op = node.op
     if node.op_type == "ATen":

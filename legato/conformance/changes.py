@@ -1,16 +1,14 @@
 """`--check`: the trials that test what a rewrite has changed, beyond the usual small inputs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from legato.comparing.case import Case
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.compare import Comparison
 from legato.conformance.report import Trial
-from legato.conformance.trial import precision
 from legato.convert.precision.rounding import in_real_halves
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
@@ -22,23 +20,21 @@ _LENGTHS = (4096, 2048, 1024, 512)  # the first that the source takes is tried
 _LARGEST = 2**26  # elements of a tensor in a trial of a long sequence
 
 
-def check_changes(comparison: Comparison, given: Mapping[str, Any] | None) -> None:
+def check_changes(comparison: Comparison) -> None:
     """Adds trials to the report of a written model against its source, until one differs."""
-    for trial in _trials(comparison, given):
+    for trial in _trials(comparison):
         comparison.report.trials.append(trial)
         if not trial.agrees:
             break
 
 
-def _trials(comparison: Comparison, given: Mapping[str, Any] | None) -> Iterator[Trial]:
-    title, feeds = next(comparison.trials(given, {}))
+def _trials(comparison: Comparison) -> Iterator[Trial]:
+    title, feeds = next(comparison.inputs())
     case = comparison.case(feeds)
     if random_nodes(case.theirs):
         return
-    was_half = precision(replace(case, ours=case.theirs)) in dtypes.HALVES
-    is_half = precision(case) in dtypes.HALVES and not was_half
-    if is_half and not _runs(comparison, _in_halves(case), "real half arithmetic"):
-        is_half = False
+    is_half = case.ours.precision in dtypes.HALVES and case.theirs.precision not in dtypes.HALVES
+    is_half = is_half and _runs(comparison, _in_halves(case), "real half arithmetic")
     if is_half:
         yield outputs_only(_in_halves(case), f"{title}, in real half arithmetic")
     try:
@@ -47,7 +43,7 @@ def _trials(comparison: Comparison, given: Mapping[str, Any] | None) -> Iterator
         return
     yield from _freed(comparison, old)
     # Halves that were measured on a user's inputs are not held to noise.
-    if not (is_half and given) and (long := _long(comparison, old)):
+    if not (is_half and comparison.options.inputs) and (long := _long(comparison, old)):
         title, case = f"long {describe(long)}", comparison.case(long)
         if is_half:
             title, case = f"{title}, in real half arithmetic", _in_halves(case)
@@ -65,7 +61,7 @@ def _runs(comparison: Comparison, case: Case, what: str) -> bool:
 
 
 def outputs_only(case: Case, title: str) -> Trial:
-    case = replace(case, tolerance=replace(case.tolerance, precision=precision(case)))
+    case = case.at_own_precision()
     got, expected = case.got(), case.expected()
     trial = Trial(title, case.differences(got, expected))
     trial.agrees = all(found.agrees for found in trial.outputs)
@@ -87,7 +83,7 @@ def _freed(comparison: Comparison, old: Sizes) -> Iterator[Trial]:
 
     A size may be out of the model's reach, as one past the end of its table of positions is.
     """
-    alone = Comparison(comparison.model, comparison.report, tolerance=comparison.tolerance)
+    alone = replace(comparison, against=None)
     larger = {name: 3 * size for name, size in old.items()}
     smaller = {name: size // 2 or 2 for name, size in old.items()}
     for sizes in (larger, smaller) if old else ():

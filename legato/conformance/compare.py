@@ -30,13 +30,38 @@ class Named(NamedTuple):
     name: str
 
 
+@dataclass(frozen=True)
+class ConformOptions:
+    inputs: Mapping[str, Any] | None = None  # without them, inputs are generated
+    dims: Mapping[str, int] = field(default_factory=dict)  # for those that are generated
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    every_node: bool = False  # whether to compare the nodes even if the outputs agree
+
+
+def generated_inputs(
+    module: Module, sizes: Mapping[str, int], stand_in: Module | None = None
+) -> Iterator[Arrays]:
+    """At several sizes of each free dimension. `stand_in` serves if the model is broken."""
+    is_free = symbols(axes_of(module.graph)).keys() - sizes.keys()
+    seen = set()
+    for variant in range(VARIANTS if is_free else 1):
+        try:
+            feeds = generate_inputs(module, sizes, variant)
+        except ModelError:
+            if stand_in is None:
+                raise
+            feeds = generate_inputs(stand_in, {}, variant)
+        if (shapes := describe(feeds)) not in seen:
+            seen.add(shapes)
+            yield feeds
+
+
 @dataclass
 class Comparison:
     model: Module
     report: Report
     against: Named | None = None
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    every_node: bool = False  # even if the outputs agree
+    options: ConformOptions = field(default_factory=ConformOptions)
     engine: Runner | None = None  # in place of Legato's runtime
 
     def __post_init__(self) -> None:
@@ -45,23 +70,12 @@ class Comparison:
             self.against = self.against._replace(module=with_names(self.against.module))
 
     def generated(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, Arrays]]:
-        """Titles and inputs, at several sizes of each dimension that is left free."""
-        module = self.model
-        sizes = {**self.fixed_by_other(), **sizes}
-        is_free = symbols(axes_of(module.graph)).keys() - sizes.keys()
-        seen = set()
-        for variant in range(VARIANTS if is_free else 1):
-            try:
-                feeds = generate_inputs(module, sizes, variant)
-            except ModelError:
-                if not self.against:
-                    raise
-                feeds = generate_inputs(self.against.module, {}, variant)  # to find what broke it
-            if (shapes := describe(feeds)) not in seen:
-                seen.add(shapes)
-                yield f"generated {shapes}" if feeds else "no inputs", feeds
+        other = self.against.module if self.against else None
+        for feeds in generated_inputs(self.model, {**self.fixed_by_other(), **sizes}, other):
+            yield f"generated {describe(feeds)}" if feeds else "no inputs", feeds
 
     def fixed_by_other(self) -> dict[str, int]:
+        """The sizes that the other model has where this one has symbolic dimensions."""
         others = required_inputs(self.against.module.graph) if self.against else {}
         return {
             dim: size
@@ -72,10 +86,10 @@ class Comparison:
         }
 
     def case(self, feeds: Mapping[str, Any]) -> Case:
-        oracle = Oracle()
+        oracle, tolerance = Oracle(), self.options.tolerance
         if self.against is None:
             piece = _fed(self.model, feeds)
-            return Case(piece, piece, self.engine or Runtime(), oracle, self.tolerance)
+            return Case(piece, piece, self.engine or Runtime(), oracle, tolerance)
         other, name = self.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own
@@ -88,11 +102,11 @@ class Comparison:
             ours = ours.cut(shared)
         with about(name):
             theirs = _twin(other, {**feeds, **ours.feeds}, shared)
-        return Case(ours, theirs, Oracle(), oracle, self.tolerance, name)
+        return Case(ours, theirs, Oracle(), oracle, tolerance, name)
 
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)
-        self.report.trials.append(run_trial(case, title, self.every_node))
+        self.report.trials.append(run_trial(case, title, self.options.every_node))
         self.report.oracle = self.report.oracle or case.oracle.name
         for note in case.oracle.notes:
             self.note(f"{case.other}: {note}" if case.other else note)
@@ -104,18 +118,17 @@ class Comparison:
         if text not in self.report.notes:
             self.report.notes.append(text)
 
-    def trials(
-        self, feeds: Mapping[str, Any] | None, sizes: Mapping[str, int]
-    ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        if feeds is None:
-            return self.generated(sizes)
+    def inputs(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """The title and the arrays of each trial."""
+        if (feeds := self.options.inputs) is None:
+            return self.generated(self.options.dims)
         if not isinstance(feeds, Mapping):
             raise InputError(f"the inputs are arrays by name, not a {type(feeds).__name__}")
         return iter([(f"given {describe(self.case(feeds).ours.feeds)}", feeds)])
 
-    def run(self, feeds: Mapping[str, Any] | None, sizes: Mapping[str, int]) -> Report:
+    def run(self) -> Report:
         """It stops at the first inputs that show a difference."""
-        for title, arrays in self.trials(feeds, sizes):
+        for title, arrays in self.inputs():
             self.add(title, arrays)
             if not self.report:
                 break

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from legato.ir import Module, dtypes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target import BUILT_IN
 from legato.messages import some
+from legato.quantized.formats import QUANTIZERS
 from legato.runtime.program import Program
 
 TOLERANCE = 1e-4  # of a slope, as a share of what it typically is in a random direction
@@ -31,8 +32,9 @@ _MOST_GROUPS = 16  # tensors are moved together if there are more, until a group
 _SUFFIX = ".gradient"
 
 
-def check_gradients(comparison: Comparison, title: str, feeds: Mapping[str, Any]) -> None:
+def check_gradients(comparison: Comparison) -> None:
     """Of the first floating-point output, by such inputs and by the trainable weights."""
+    title, feeds = next(comparison.inputs())
     piece = comparison.case(feeds).ours
     if obstacle := _obstacle(piece):
         raise UnsupportedError(f"finite differences cannot check it, since {obstacle}")
@@ -72,7 +74,7 @@ def _obstacle(piece: Piece) -> str | None:
     for node in random_nodes(piece):
         return f"{node.label} is random"
     for node in piece.module.graph.walk():
-        if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
+        if node.op in QUANTIZERS:
             return f"gradients pass straight through {node.label}"
     return None
 

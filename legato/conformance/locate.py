@@ -37,6 +37,7 @@ class Search:
         self.status = {name: self._judged(name, self.values, x) for name, x in self.alone.items()}
 
     def _alone(self, names: Sequence[str], given: Arrays) -> dict[str, Difference]:
+        """Each tensor from given operands. A group that is too large or fails is halved."""
         if len(names) <= _AT_ONCE:
             try:
                 got = self.case.got(self.case.ours.cut(names, given)) if names else {}
@@ -62,7 +63,10 @@ class Search:
         return [name for name in self.names if self.status[name] == status]
 
     def spare_reused_names(self) -> None:
-        """A rewrite may give a name to another tensor. Then what is computed from it is right."""
+        """Marks as "renamed" each tensor that is far off, if all that follows from it is right.
+
+        A rewrite may give an old name to another tensor.
+        """
         gross = {
             name
             for name in self.having("wrong")
@@ -80,7 +84,10 @@ class Search:
         self.status |= {name: "renamed" for name in gross if self.makers[name] not in blamed}
 
     def blame_edits(self) -> None:
-        """One changed attribute or weight leaves the order of the sums, so it excuses less."""
+        """Holds a node that differs from its twin in one attribute or weight to a tighter bound.
+
+        Both sum in the same order, so they round alike.
+        """
         for name in self.having("right") + self.having("rounding"):
             rtol = self.case.tolerance.share(self.values[name].dtype) * _EDITED
             if rtol and self.alone[name].relative > rtol and len(self._edits(name)) == 1:
@@ -121,7 +128,7 @@ class Search:
         given = {name: x for name, x in self.values.items() if name not in computed}
         piece = self.case.cut([name for name in asked if name in computed], given)
         found = piece.first_difference() if piece.ours.outputs else None
-        return found and (piece, found)
+        return None if found is None else (piece, found)
 
     def _fault(self, piece: Case, found: Difference, is_joint: bool = False) -> FaultyNode:
         node: Node = self.makers[found.name]

@@ -13,7 +13,7 @@ import numpy as np
 from legato.autodiff.modes import tangent_suffix
 from legato.autodiff.step import StepGraph
 from legato.comparing.cutting import Piece, with_names
-from legato.comparing.difference import Difference, Tolerance, difference
+from legato.comparing.difference import Difference, Tolerance, coarsest, difference
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.report import Report, Trial
@@ -31,7 +31,7 @@ def check_slices(
     if _is_random(report, source, feeds):
         return
     got, found = Runtime().run(mapped, feeds), []
-    tolerance = Tolerance(precision=_coarsest(mapped))
+    tolerance = _tolerance(mapped)
     inputs = {x.name: x for x in source.graph.inputs}
     for index in range(len(feeds[names[0]])):
         sample = feeds | {name: np.asarray(feeds[name][index]) for name in names}
@@ -51,7 +51,7 @@ def check_mode(report: Report, step: StepGraph, written: Module, feeds: Arrays) 
         reverse = StepGraph(step.module, replace(plain, suffix=_SUFFIX, recompute=False)).whole()
     got = Runtime().run(written, feeds)
     compare = _per_sample if options.per_sample else _along_seeds
-    tolerance = Tolerance(precision=_coarsest(written))
+    tolerance = _tolerance(written)
     found = [
         difference(name, np.asarray(ours, np.asarray(theirs).dtype), theirs, tolerance)
         for name, ours, theirs in compare(step, reverse, feeds, got)
@@ -105,9 +105,9 @@ def _is_random(report: Report, module: Module, feeds: Arrays) -> bool:
     return False
 
 
-def _coarsest(module: Module) -> dtypes.DType:
-    found = {y.known_dtype for node in module.graph.walk() for y in node.results()}
-    return next((x for x in (dtypes.BFLOAT16, dtypes.FLOAT16) if x in found), dtypes.FLOAT32)
+def _tolerance(module: Module) -> Tolerance:
+    types = (y.known_dtype for node in module.graph.walk() for y in node.results())
+    return Tolerance(precision=coarsest([dtypes.FLOAT32, *types]))
 
 
 def _add(report: Report, title: str, found: list[Difference]) -> None:

@@ -2,11 +2,10 @@
 
 import contextlib
 import math
-from dataclasses import replace
 
 from legato.comparing import known
 from legato.comparing.case import Case
-from legato.comparing.difference import SHARES, Difference
+from legato.comparing.difference import Difference
 from legato.comparing.oracle import OracleError, on_reference
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
@@ -15,62 +14,53 @@ from legato.conformance.report import FaultyNode, Trial
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends.arrays import Arrays
-from legato.ir import dtypes
 from legato.messages import some
 
 _MOST_FOR_REFERENCE = 10**6  # input elements, beyond which its Python loops take too long
 
 
 def run_trial(case: Case, title: str, every_node: bool = False) -> Trial:
-    case = replace(case, tolerance=replace(case.tolerance, precision=precision(case)))
-    random = {node: node.origin for node in random_nodes(case.theirs)}
-    values, drawn, whole = None, {}, case
-    if random:
-        expected = values = inner_values(case)
-        drawn = {name: x for name, x in values.items() if case.theirs.makers.get(name) in random}
-        whole = _with_draws(case, drawn)
-    failure = None
+    case = case.at_own_precision()
+    random = random_nodes(case.theirs)
+    trial = Trial(title, [], random_nodes=[node.origin for node in random])
+    values = inner_values(case) if random else {}
+    drawn = {name: x for name, x in values.items() if case.theirs.makers.get(name) in random}
+    whole = _with_draws(case, drawn) if random else case
     try:
         got = whole.got() if whole.ours.outputs else {}
     except LegatoError as error:
         if not case.other and not isinstance(error, EngineError):
             raise
-        failure, got = error, {}
-    expected = whole.expected() if values is None else expected
-
-    trial = Trial(title, case.differences(got, expected), random_nodes=list(random.values()))
-    trial.agrees = outputs_agree = not failure and all(found.agrees for found in trial.outputs)
-    if outputs_agree and not (every_node or random or case.other):
+        _explain_failure(trial, error, case, values, drawn)
         return trial
-    try:
-        search = Search(case, values or inner_values(case), drawn)
-    except OracleError as error:
-        trial.notes.append(f"the nodes could not be compared: {error}")
-    else:
-        _search(trial, search, drawn)
-        if not trial.agrees and not trial.fault and not failure:
-            trial.is_rounding = whole.is_rounding(got, expected)
-            trial.agrees = trial.is_rounding and case.tolerance.is_default
-            trial.fault = None if trial.is_rounding else search.joint_fault()
-        elif isinstance(failure, EngineError) and not trial.fault:
-            trial.fault = search.joint_fault()
-    if failure and not trial.fault and not isinstance(failure, EngineError):
-        raise failure
-    if failure:
-        name = case.ours.outputs[0]
-        trial.outputs = [
-            Difference.total(name, f"it is not reached: {str(failure).splitlines()[0]}")
-        ]
-    if trial.fault and not case.other and not failure:
+    expected = values or whole.expected()
+    trial.outputs = case.differences(got, expected)
+    trial.agrees = all(found.agrees for found in trial.outputs)
+    if trial.agrees and not (every_node or random or case.other):
+        return trial
+    search = _compare_nodes(trial, case, values, drawn)
+    if search and not trial.agrees and not trial.fault:
+        trial.is_rounding = whole.is_rounding(got, expected)
+        trial.agrees = trial.is_rounding and case.tolerance.is_default
+        trial.fault = None if trial.is_rounding else search.joint_fault()
+    if trial.fault and not case.other:
         trial.fault.remarks += _second_opinion(trial.fault)
     return trial
 
 
-def precision(case: Case) -> dtypes.DType:
-    used = {dtype for side in (case.ours, case.theirs) for dtype in side.dtypes.values()}
-    return max(
-        (dtype for dtype in SHARES if dtype in used), key=SHARES.__getitem__, default=dtypes.FLOAT64
-    )
+def _explain_failure(
+    trial: Trial, failure: LegatoError, case: Case, values: Arrays, drawn: Arrays
+) -> None:
+    """For an engine, or the first of two models, that does not run to its end."""
+    if not values:
+        case.expected()  # if the oracle fails too, there is nothing to compare
+    cause = f"it is not reached: {str(failure).splitlines()[0]}"
+    trial.outputs, trial.agrees = [Difference.total(case.ours.outputs[0], cause)], False
+    search = _compare_nodes(trial, case, values, drawn)
+    if not trial.fault and not isinstance(failure, EngineError):
+        raise failure
+    if search and not trial.fault:
+        trial.fault = search.joint_fault()
 
 
 def _with_draws(case: Case, drawn: Arrays) -> Case:
@@ -83,10 +73,16 @@ def _with_draws(case: Case, drawn: Arrays) -> Case:
     return whole
 
 
-def _search(trial: Trial, search: Search, drawn: Arrays) -> None:
-    if search.case.other:
+def _compare_nodes(trial: Trial, case: Case, values: Arrays, drawn: Arrays) -> Search | None:
+    """Adds each node's result to the trial. None if the oracle cannot give the inner tensors."""
+    try:
+        search = Search(case, values or inner_values(case), drawn)
+    except OracleError as error:
+        trial.notes.append(f"the nodes could not be compared: {error}")
+        return None
+    if case.other:
         search.spare_reused_names()
-        if search.case.tolerance.is_default:
+        if case.tolerance.is_default:
             search.blame_edits()
     if not search.names and not trial.outputs and drawn:
         raise UnsupportedError("all that it computes is random, so nothing can be compared")
@@ -94,9 +90,11 @@ def _search(trial: Trial, search: Search, drawn: Arrays) -> None:
     trial.agrees = trial.agrees and not trial.fault
     if renamed := search.having("renamed"):
         trial.notes.append(f"these names stand for other tensors in each model: {some(renamed)}")
+    return search
 
 
 def _second_opinion(fault: FaultyNode) -> list[str]:
+    """The known differences that apply, and the side that onnx.reference takes."""
     case = fault.case
     is_ours = isinstance(case.engine, Runtime)
     remarks = known.explanations(case.ours.module.graph.nodes, case.ours.feeds) if is_ours else []

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from legato.comparing.oracle import OracleError
 from legato.conformance.compare import Comparison
 from legato.conformance.report import Report, Trial
-from legato.conformance.trial import precision
 from legato.errors import InputError, ModelError, about
 from legato.frontends.arrays import read_arrays
 from legato.inputs.feeding import read_inputs
@@ -37,11 +35,11 @@ def _read_tensor(file: Path) -> np.ndarray:
         return next(iter(read_arrays(file).values()))
 
 
-def run_data_sets(comparison: Comparison, folder: Path, sizes: Mapping[str, int]) -> Report:
+def run_data_sets(comparison: Comparison, folder: Path) -> Report:
     """Legato is held to the oracle and to the stored outputs. Either will do if one is missing."""
     data_sets = _numbered(folder, r"test_data_set_(\d+)")
     if not data_sets:
-        return comparison.run(None, sizes)
+        return comparison.run()
     for data_set in data_sets:
         sources = [str(file) for file in _numbered(data_set, r"input_(\d+)\.pb")]
         feeds = read_inputs(comparison.model.graph, sources)
@@ -66,8 +64,7 @@ def run_data_sets(comparison: Comparison, folder: Path, sizes: Mapping[str, int]
 
 
 def _stored_trial(comparison: Comparison, feeds: Mapping[str, object], files: list[Path]) -> Trial:
-    case = comparison.case(feeds)
-    case = replace(case, tolerance=replace(case.tolerance, precision=precision(case)))
+    case = comparison.case(feeds).at_own_precision()
     names, folder = case.ours.outputs, files[0].parent.name
     if len(files) > len(names):
         raise InputError(f"{folder} holds {len(files)} outputs, and the model has {len(names)}")

@@ -1,13 +1,12 @@
 """Whether an engine gets a whole model right, on one set of inputs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
 from legato.comparing.oracle import Oracle
-from legato.comparing.randomness import random_nodes
-from legato.conformance.trial import precision
+from legato.comparing.randomness import random_outputs
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
@@ -26,32 +25,25 @@ class Judge:
         ours = self._fed(module)
         theirs = ours if source is None else self._fed(source)
         other = None if source is None else "the source"
-        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other)
-        case = replace(case, tolerance=replace(self.tolerance, precision=precision(case)))
+        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other).at_own_precision()
         try:
             got = case.got()
         except EngineError as error:
             return Failure(False, str(error))
         expected = case.expected()
-        for name in self.drawn(theirs.module):
+        for name in random_outputs(theirs):
             del got[name]
-        for name, y in got.items():
+        for name, y in got.items():  # `io_dtypes` may have changed the type of an output
             if hasattr(expected[name], "dtype") and y.dtype == ours.tensors[name].known_dtype:
                 got[name] = y.astype(expected[name].dtype)
-        off = [found for found in case.differences(got, expected) if not found.agrees]
-        if not off or (self.tolerance.is_default and case.is_rounding(got, expected)):
+        if not (off := case.unexplained(got, expected)):
             return None
         worst = max(off, key=lambda found: found.relative)
         return Failure(True, f"wrong: {worst}", worst)
 
     def drawn(self, module: Module) -> list[str]:
         """The outputs that depend on a random node."""
-        piece = self._fed(module)
-        tainted = set(random_nodes(piece))
-        for node in piece.module.graph.nodes if tainted else ():
-            if any(x.node in tainted for x in node.reads()):
-                tainted.add(node)
-        return [str(y.name) for y in piece.module.graph.outputs if y.tensor.node in tainted]
+        return random_outputs(self._fed(module))
 
     def _fed(self, module: Module) -> Piece:
         arrays = {}

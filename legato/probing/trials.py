@@ -1,14 +1,15 @@
 """A probe's runs on an engine, and what counts as right in them."""
 
-from legato.comparing.difference import Tolerance, as_array, difference, magnitude
+from legato.comparing.difference import (
+    PROBED,
+    PROBED_CONVOLUTION,
+    difference,
+)
 from legato.comparing.oracle import Oracle
 from legato.engines.process import Engine, EngineError
 from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes, traits
+from legato.ir import Module, traits
 from legato.probing.evidence import Failure
-
-_SHARE = 3e-4  # of a result's magnitude that it may be off by, which allows for fast kernels
-_CONVOLUTION_SHARE = 1e-3  # Winograd's method loses more, at sizes that no condition can name
 
 
 class Trials:
@@ -25,14 +26,10 @@ class Trials:
         except EngineError as error:
             return Failure(False, str(error))
         convolves = any(node.op in traits.CONVOLUTIONS for node in module.graph.nodes)
-        usual = _CONVOLUTION_SHARE if convolves else _SHARE
-        for name, y in (expected or {}).items():
-            if not hasattr(y, "dtype"):
-                continue
-            share = 1e-2 if y.dtype == dtypes.FLOAT16 else usual
-            slack = share * (y.dtype.kind == "f") * max(1 - magnitude(as_array(y)), 0)
-            found = difference(name, got[name], y, Tolerance(share, slack))
-            if not found.agrees:
+        tolerance = PROBED_CONVOLUTION if convolves else PROBED
+        arrays = {name: y for name, y in (expected or {}).items() if hasattr(y, "dtype")}
+        for name, y in arrays.items():
+            if not (found := difference(name, got[name], y, tolerance)).agrees:
                 return Failure(True, f"wrong: {found}")
         return None
 

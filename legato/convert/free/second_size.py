@@ -1,15 +1,19 @@
 """The check that `--free` makes of its own result, by running it."""
 
+from typing import Any
+
 import numpy as np
 
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import FREED, as_array, difference
+from legato.comparing.nudging import nudged_results
 from legato.comparing.runners import Runtime
 from legato.errors import LegatoError, UnsupportedError, warn
 from legato.frontends.arrays import Arrays
 from legato.inputs.generate import generate_inputs
-from legato.ir import Module, dims, dtypes, traits
+from legato.ir import Module, Tensor, dims, dtypes, traits
 
 _PARTS = 3  # the second size is so many times the first
-_SHARES = {"float16": 2e-2, "bfloat16": 1e-1}  # of the largest value; else 1e-3
 
 
 def check_freed(
@@ -20,37 +24,38 @@ def check_freed(
     With `is_by_sample`, it must also give for several batches at once what it gave for each.
     """
     try:
-        parts = [generate_inputs(fixed)]
-        results = [Runtime().run(fixed, parts[0])]
+        feeds = generate_inputs(fixed)
+        results = Runtime().run(fixed, feeds)
     except LegatoError as error:
-        return warn(f"'{batch}' was not tried at a second size, as the model did not run: {error}")
+        warn(f"'{batch}' was not tried at a second size, as the model did not run: {error}")
+        return
     is_random = any(node.op in traits.RANDOM - traits.DROPOUTS for node in fixed.graph.walk())
     if not is_random:
-        _require_same(Runtime().run(freed, parts[0]), results[0], f"at the old size of {sizes[0]}")
-    axes = {
-        str(x.name): [axis for axis, n in enumerate(x.known_shape or ()) if n == batch]
-        for x in freed.graph.inputs
-    }
-    is_simple = all(len(found) < 2 for found in axes.values())
-    if is_random or not is_by_sample or not is_simple:
-        resized = {name: _resized(x, axes[name], sizes[1]) for name, x in parts[0].items()}
-        Runtime().run(freed, resized)
-        return None
-    random = np.random.default_rng(0)
+        _require_same(freed, feeds, results, f"at the old size of {sizes[0]}")
+    axes = {str(x.name): _axes(x, batch) for x in freed.graph.inputs}
+    if is_random or not is_by_sample or any(len(found) > 1 for found in axes.values()):
+        Runtime().run(freed, {name: _resized(x, axes[name], sizes[1]) for name, x in feeds.items()})
+        return
+    random, parts, answers = np.random.default_rng(0), [feeds], [results]
     for _ in range(_PARTS - 1):
-        parts.append({k: _varied(x, random) if axes[k] else x for k, x in parts[0].items()})
-        results.append(Runtime().run(fixed, parts[-1]))
-    whole = {
-        name: np.concatenate([part[name] for part in parts], axes[name][0]) if axes[name] else x
-        for name, x in parts[0].items()
+        parts.append({name: _varied(x, random) if axes[name] else x for name, x in feeds.items()})
+        answers.append(Runtime().run(fixed, parts[-1]))
+    output_axes = {str(y.name): _axes(y.tensor, batch) for y in freed.graph.outputs}
+    whole, expected = feeds | _joined(parts, axes), _joined(answers, output_axes)
+    _require_same(freed, whole, expected, f"at size {_PARTS * sizes[0]}")
+
+
+def _axes(x: Tensor, batch: dims.Dim) -> list[int]:
+    return [axis for axis, n in enumerate(x.known_shape or ()) if n == batch]
+
+
+def _joined(parts: list[Arrays], axes: dict[str, list[int]]) -> Arrays:
+    """The arrays that have the batch on one axis, concatenated along it."""
+    return {
+        name: np.concatenate([part[name] for part in parts], axes[name][0])
+        for name in parts[0]
+        if len(axes[name]) == 1
     }
-    expected = {}
-    for name, y, _ in freed.graph.outputs:
-        if (shape := y.known_shape or ()).count(batch) == 1:
-            expected[str(name)] = np.concatenate(
-                [r[str(name)] for r in results], shape.index(batch)
-            )
-    return _require_same(Runtime().run(freed, whole), expected, f"at size {_PARTS * sizes[0]}")
 
 
 def _resized(x: np.ndarray, axes: list[int], size: int) -> np.ndarray:
@@ -66,17 +71,22 @@ def _varied(x: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return random.permutation(x.ravel()).reshape(x.shape) if is_noise or is_ids else x
 
 
-def _require_same(got: Arrays, expected: Arrays, when: str) -> None:
+def _require_same(freed: Module, feeds: Arrays, expected: Arrays, when: str) -> None:
+    got = Runtime().run(freed, feeds)
     for name, wanted in expected.items():
-        if not isinstance(wanted, np.ndarray):
+        found = difference(name, got[name], wanted, FREED)
+        if found.agrees:
             continue
-        if got[name].shape != wanted.shape:
-            shapes = dims.show(got[name].shape), dims.show(wanted.shape)
-            raise UnsupportedError("{}, '{}' has the shape {}, not {}".format(when, name, *shapes))
-        if wanted.dtype in dtypes.FLOATS:
-            a, b = got[name].astype(float), wanted.astype(float)
-            size = np.abs(b).max(initial=1e-3, where=np.isfinite(b))
-            if not np.allclose(
-                a, b, 0, _SHARES.get(wanted.dtype.name, 1e-3) * size, equal_nan=True
-            ):
-                raise UnsupportedError(f"{when}, '{name}' is not what the model gave")
+        is_discrete = not found.mismatch and as_array(wanted).dtype not in dtypes.FLOATS
+        if not (is_discrete and _are_ties(freed, feeds, name, got[name], wanted)):
+            raise UnsupportedError(f"{when}, '{name}' is not what the model gave: {found}")
+
+
+def _are_ties(module: Module, feeds: Arrays, name: str, got: Any, wanted: Any) -> bool:
+    """Whether a nudge tips over each integer that differs, as a label among near-equal scores."""
+    piece, got = Piece(with_names(module), feeds), as_array(got)
+    unexplained = got != as_array(wanted)
+    for results in nudged_results(piece, Runtime(), piece.precision):
+        if (moved := as_array(results[name])).shape == got.shape:
+            unexplained &= moved == got
+    return not unexplained.any()

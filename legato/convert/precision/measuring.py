@@ -4,12 +4,14 @@ First, whatever overflows or vanishes is kept. Then the model is run with its ro
 an output is too far off, nodes that magnify an error are kept, with ever more of what feeds them.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
+from legato.comparing.difference import MASKED, SHARES, Tolerance, difference, magnitude
 from legato.comparing.runners import Runtime
 from legato.convert.precision.converter import computes_floats
 from legato.convert.precision.delicate import Reasons
@@ -17,15 +19,14 @@ from legato.convert.precision.rounding import with_roundings
 from legato.errors import warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
-from legato.ir.dtypes import BFLOAT16, FLOAT16, DType
+from legato.ir.dtypes import DType
 from legato.ir.graph import users
 
 # The error allowed in an output, as a share of its largest value: half of what `--check` allows.
-ALLOWED = {FLOAT16: 5e-3, BFLOAT16: 2.5e-2}
+ALLOWED = {dtype: SHARES[dtype] / 2 for dtype in dtypes.HALVES}
 _HEADROOM = 4  # other inputs may give values so many times larger
 _GAIN = 4  # a node whose result is so much further off than its operands has magnified the error
 _ROUNDS = 12
-_MASKED = 1e30  # a larger value stands for infinity
 
 Values = dict[Tensor, np.ndarray]
 
@@ -81,15 +82,16 @@ def _activations(graph: Graph) -> list[Tensor]:
     return found
 
 
-def _magnitude(array: np.ndarray) -> float:
-    sizes = np.abs(array.astype(np.float32))
-    return float(sizes.max(initial=0, where=sizes < _MASKED))
+def _without_masks(array: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """With 0 where `exact` is a mask's infinity or huge value, which a half type may saturate."""
+    is_ordinary = np.abs(exact.astype(np.float32, copy=False)) < MASKED
+    return array if is_ordinary.all() else np.where(is_ordinary, array, np.zeros((), array.dtype))
 
 
 def _out_of_range(graph: Graph, values: Values, dtype: DType) -> Reasons:
     info, readers, found = ml_dtypes.finfo(dtype), users(graph.walk()), Reasons()
     for x, array in values.items():
-        size = _magnitude(array) if x.is_float else 0
+        size = magnitude(_without_masks(array, array)) if x.is_float else 0
         if size > float(info.max) / _HEADROOM or 0 < size < float(info.smallest_normal):
             reason = f"a value is too {'large' if size > 1 else 'small'} for {dtype} on the inputs"
             nodes = (node for node in (x.node, *readers[x]) if node and not node.subgraphs())
@@ -99,14 +101,12 @@ def _out_of_range(graph: Graph, values: Values, dtype: DType) -> Reasons:
 
 def _error(got: np.ndarray, exact: np.ndarray) -> float:
     """The largest, as a share of the largest value. Of integers, the share that differ."""
-    if got.shape != exact.shape:
-        return np.inf
-    if exact.dtype not in dtypes.FLOATS:
-        return np.count_nonzero(got != exact) / max(exact.size, 1)
-    got, exact = got.astype(np.float32, copy=False), exact.astype(np.float32, copy=False)
-    with np.errstate(all="ignore"):
-        gap = np.abs(got - exact).max(initial=0, where=np.abs(exact) < _MASKED)
-    return float(gap) / (_magnitude(exact) or 1) if np.isfinite(gap) else np.inf
+    if got.shape != exact.shape or exact.dtype not in dtypes.FLOATS:
+        found = difference("", got, exact, Tolerance())
+        return math.inf if found.mismatch else found.share_off
+    got, exact = _without_masks(got, exact), _without_masks(exact, exact)
+    found = difference("", got, exact, Tolerance(), mixed=True)
+    return found.relative if exact.any() else found.error
 
 
 def _suspects(
