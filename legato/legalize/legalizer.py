@@ -12,6 +12,7 @@ from legato.legalize.legality import Request, TargetBuilder
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.widening import Results, widened
 from legato.lowerings import registry
+from legato.quantized.formats import DEQUANTIZERS
 
 # What may take the place of a dtype that a target denies, best first.
 _STAND_INS: dict[DType, tuple[DType, ...]] = {
@@ -41,7 +42,7 @@ class Legalizer(TargetBuilder):
 
     def describe(self, node: Node) -> None:
         super().describe(node)
-        if self.fold_weights and node.op.startswith("Dequantize"):  # weights stay quantized
+        if self.fold_weights and node.op in DEQUANTIZERS:  # weights stay quantized
             node.output.value = None
 
     def add(self, node: Node, verbatim: bool = False) -> Results:
