@@ -48,7 +48,7 @@ def polynomial(name: str, *coefficients: float) -> Pattern:
 
     def search(y: Tensor, bound: Match) -> Iterator[Match]:
         found = _expanded(y, bound[name], _POLYNOMIAL_DEPTH)
-        terms = [] if found is None else found.coef
+        terms = np.zeros(0) if found is None else found.coef
         if len(terms) == len(coefficients) and np.allclose(terms, coefficients, _RTOL, atol=0):
             yield bound
 

@@ -125,7 +125,9 @@ def _exact_inputs(node: Node) -> tuple[Sequence[Tensor | None], str]:
         return node.inputs[:1], _INDEX
     if _makes(node, _FRACTION):
         return node.inputs, _INDEX
-    where, reason = _EXACT.get(node.op, (slice(0), ""))
+    if node.op not in _EXACT:
+        return (), ""
+    where, reason = _EXACT[node.op]
     return node.inputs[where], reason
 
 
