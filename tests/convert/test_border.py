@@ -1,4 +1,4 @@
-"""`--start`, `--rename` and `--retype`."""
+"""`--start`, `--outputs`, `--rename` and `--retype`."""
 
 import numpy as np
 import onnx
@@ -55,6 +55,7 @@ def test_retyping_casts_at_the_border():
         ({"start": "mm"}, "no tensor 'mm'; did you mean 'm'"),
         ({"rename": {"m": "n"}}, "no input or output 'm'"),
         ({"rename": {"x": "z"}}, "two inputs or outputs would be named 'z'"),
+        ({"rename": {"x": ""}}, "a name cannot be empty"),
         ({"retype": {"m": "int32"}}, "no input or output 'm'"),
     ],
 )
@@ -72,3 +73,51 @@ def test_check_follows_the_new_border(tmp_path):
         "--input", tmp_path / "in.npz",
     )  # fmt: skip
     assert done.status == 0 and "hidden float32(2, 6)" in done.out
+
+
+def test_a_cut_graph_has_typed_outputs_and_only_the_inputs_that_it_needs():
+    text = "(float[n,4] x, float[n,4] z) => (float[n,4] y) { r = Relu(x)  y = Magic(r, z) }"
+    result = legato.load(parsed(text)).convert(outputs="r").to_onnx()
+    onnx.checker.check_model(result, full_check=True)
+    assert [x.name for x in result.graph.input] == ["x"]
+    assert [(y.name, shape_of(y)) for y in result.graph.output] == [("r", ["n", 4])]
+    with pytest.raises(legato.LegatoError, match="no tensor 'rr'; did you mean 'r'"):
+        legato.load(parsed(text)).convert(outputs="rr")
+
+
+def test_start_takes_the_declared_type_of_what_cannot_be_inferred():
+    text = """(float[n,4] x) => (float[n,4] y) <float[n,4] b> {
+        a = acme.Magic(x)  b = acme.Magic(a)  y = Relu(b) }"""
+    model = legato.load(parsed(text, domains=["acme"]))
+    assert len(shape_of(model.convert(start="b").to_onnx().graph.input[0])) == 2
+    with pytest.raises(legato.LegatoError, match="the type of 'a' is not known"):
+        model.convert(start="a")
+
+
+def test_start_cuts_off_a_fault():
+    text = """(float[n,4] x) => (float[n,4] y) <float[n,4] b> { b = MatMul(x, w)  y = Relu(b) }"""
+    result = legato.load(parsed(text, w=noise(3, 4))).convert(start="b").to_onnx()
+    assert [(x.name, shape_of(x)) for x in result.graph.input] == [("b", ["n", 4])]
+
+
+def test_an_output_that_stays_keeps_the_names_of_its_dimensions():
+    model = parsed("(float[n] x) => (int64[1,found] y, z) { y = NonZero(x)  z = Neg(x) }")
+    result = legato.load(model).convert(outputs="y").to_onnx()
+    assert [shape_of(y) for y in result.graph.output] == [[1, "found"]]
+
+
+def test_a_change_of_precision_leaves_a_stored_integer_an_input():
+    model = parsed("(float[6] x, int64[2] s) => (float[a,b] y) { y = Reshape(x, s) }", s=[2, 3])
+    result = legato.load(model).convert(dtype="float16").to_onnx()
+    assert [x.name for x in result.graph.input] == ["x", "s"]
+
+
+def test_start_trusts_an_inferred_shape_over_a_declared_one():
+    text = "(float[n,4] x) => (y) <float[1,4] r> { r = Relu(x)  y = Neg(r) }"
+    result = legato.load(parsed(text)).convert(start="r").to_onnx()
+    assert shape_of(result.graph.input[0]) == ["n", 4]
+
+
+@pytest.mark.filterwarnings("error")
+def test_there_is_no_warning_if_no_input_is_stored():
+    converted(fuse=True)

@@ -146,7 +146,7 @@ class Mender(Folder):
 
     def _spread(self, node: Node, x: Tensor) -> Tensor:
         """An operand that has the old batch size, and is the same for each sample, gets the new."""
-        batched = next(other for other in node.inputs if self._axes(other))
+        operand, batched = x, next(other for other in node.inputs if self._axes(other))
         for axis in (i - batched.rank for i in self._axes(batched)):
             has_axis = x.known_shape is not None and -axis <= x.rank
             if not has_axis or x.shape[axis] != self._as_before(batched.shape[axis]):
@@ -157,7 +157,7 @@ class Mender(Folder):
                 x = self.narrow(x, axis, 0, 1)
                 if node.op == "Concat":
                     x = self.expand(x, dims.replaced(x.shape, axis, batched.shape[axis]))
-            elif self._is_mendable(x):
+            elif self._is_mendable(operand):
                 x = self._repeated(x, axis % x.rank, batched.shape[axis])
         return x
 

@@ -92,9 +92,7 @@ def bias_of_norm(g: Fuser, found: Match) -> Tensor | None:
 def _like_scale(g: Fuser, found: Match) -> Tensor | None:
     """The parameter in the shape of the norm's scale, if it fits and the norm has no bias yet."""
     parameter, scale = found["parameter"], found["scale"]
-    if found.node("norm").input(2) is not None or parameter.known_dtype != scale.known_dtype:
-        return None
     padded = (1,) * (parameter.rank - scale.rank) + scale.shape
-    if parameter.shape != padded or parameter.rank > found["norm"].rank:
-        return None
-    return g.reshape(parameter, scale.shape)
+    fits = parameter.shape == padded and parameter.rank <= found["norm"].rank
+    has_bias = found.node("norm").input(2) is not None
+    return g.reshape(parameter, scale.shape) if fits and not has_bias else None

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from legato.ir import Module, Node, Tensor, dtypes, traits
+from legato.ir.control import Subgraph
 from legato.ir.dtypes import DType
 from legato.legalize.widening import recast
 from legato.lowerings.lowerer import Lowerer
@@ -52,7 +53,8 @@ class _Widener(Lowerer):
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         halves = {x.dtype for x in node.inputs if x is not None and x.known_dtype in dtypes.HALVES}
-        if not halves or node.op in (*traits.CASTS, "BitCast") or node.subgraphs():
+        has_body = any(isinstance(value, Subgraph) for value in node.attrs.values())
+        if not halves or node.op in (*traits.CASTS, "BitCast") or has_body:
             return super().add(node, verbatim)
         if node.domain or node.is_legacy or any(x.known_dtype is None for x in node.reads()):
             return super().add(node, verbatim)

@@ -132,3 +132,29 @@ def test_check_tries_a_long_sequence(tmp_path):
         "convert", tmp_path / "m.onnx", "-o", tmp_path / "h.onnx", "--dtype", "float16", "--check"
     )
     assert done.status == 1 and "DIFFERS: long x float32(1, 4096)" in done.out
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "mean = ReduceMean(x)  d = Sub(x, mean)  p = Pow(d, two)  v = ReduceMean(p)"
+        "  e = Add(v, tiny)  s = Sqrt(e)  y = Div(d, s)",
+        "p = Mul(x, x)  v = ReduceSum(p)  s = Sqrt(v)  r = Reciprocal(s)  y = Mul(x, r)",
+        "z = Sub(x, x)  e = Add(z, tiny)  y = Div(z, e)",
+        "ones = Div(x, x)  mask = Mul(ones, huge)  far = Add(mask, mask2)  y = Softmax(far)",
+        "s = Shape(big)  f = Cast<to=1>(s)  h = Div(f, two)  y = Mod<fmod=1>(h, two)",
+    ],
+)
+def test_what_would_overflow_a_half_stays_in_float32(body):
+    constants = {"two": 2, "tiny": 1e-12, "huge": -3.4e38, "mask2": -100}
+    constants = {name: np.float32(value) for name, value in constants.items()}
+    model = parsed(f"(float[n,8] x, bool[k] big) => (y) {{ {body} }}", **constants)
+    result, feeds = (
+        legato.load(model).convert(dtype="float16").to_onnx(),
+        {"x": 400 * noise(2, 8), "big": np.ones(70001, bool)},
+    )
+    # The reference rounds after every node, which onnxruntime spares itself.
+    oracles.assert_close(
+        oracles.on_reference(result, feeds), oracles.on_reference(model, feeds), 3e-3
+    )
+    assert_alike(result, model, 3e-3, **feeds)

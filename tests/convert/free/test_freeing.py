@@ -54,6 +54,26 @@ def test_a_freed_model_equals_one_built_at_that_size(build, free, sizes):
     )
 
 
+@pytest.mark.parametrize(
+    ("free", "message"),
+    [
+        ("x:2", "x:2 is n, which is no fixed size"),
+        ("x:3", "x:3 is 0, which is no fixed size"),
+        (["x:0", "x:1"], "x:0 and x:1 differ in size"),
+        ("x:0=n", "it has a dimension 'n' already"),
+    ],
+)
+def test_an_axis_that_cannot_be_freed_is_named(free, message):
+    with pytest.raises(legato.LegatoError, match=message):
+        legato.load(parsed("(float[2,3,n,0] x) => (y) { y = Relu(x) }")).convert(free=free)
+
+
+def test_a_refusal_names_the_inputs_that_may_have_the_axis_too():
+    model = parsed("(float[2] x, float[2] z, float[2] w) => (y) { y = Sum(x, z, w) }", w=noise(2))
+    with pytest.raises(legato.LegatoError, match=r"; if z has the axis too.*--vmap x would"):
+        legato.load(model).convert(free="x:0")
+
+
 def test_a_shape_that_is_listed_as_an_input_is_mended():
     model = parsed("(float[1,2,3] x, int64[2] s) => (float[1,6] y) { y = Reshape(x, s) }", s=[1, 6])
     result = legato.load(model).convert(free="x:0").to_onnx()
