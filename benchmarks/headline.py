@@ -35,7 +35,7 @@ def plot(tables: dict[str, str], path: Path) -> None:
         axes.bar_label(bars, fmt="%.2f", padding=3)
         axes.axvline(1, color="black", linewidth=1)
         axes.set_title(what, fontsize=10)
-        axes.set(xlabel=f"Legato over {peer} (lower is better)")
+        axes.set(xlabel=f"Legato over {peer}")
         axes.set_xlim(0, 1.2 * max(1, *ratios.values()))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
