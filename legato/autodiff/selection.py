@@ -147,16 +147,10 @@ def _data_inputs(node: Node) -> Iterator[Tensor]:
     fixed = _ALL if op in traits.SIZES_ONLY else _FIXED.get(op) or encoding_inputs(node)
     compares = all(y.known_dtype == dtypes.BOOL for y in node.results())
     for index, x in enumerate(node.inputs):
-        if x is None or index in fixed:
-            continue
-        is_mask = (compares or index == _MASKS.get(op)) and _is_stored(x)
-        if not is_mask:
-            yield x
-
-
-def _is_stored(x: Tensor) -> bool:
-    x = x.behind(traits.VIEWS | traits.CASTS)
-    return x.node is None or x.node.op == "Constant"
+        if x is not None and index not in fixed:
+            is_mask = compares or index == _MASKS.get(op)
+            if not is_mask or x.behind(traits.VIEWS | traits.CASTS).stored is None:
+                yield x
 
 
 def _is_buffer(name: str, value: np.ndarray) -> bool:

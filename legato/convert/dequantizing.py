@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.convert.running import Trier
+from legato.comparing.runners import Runtime
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.graph import needed, users
@@ -32,10 +32,10 @@ _CARRYING = traits.MOVES | {"Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "
 _AT_ONCE = 16  # weights that one run computes
 
 
-def dequantized(module: Module, runner: Trier) -> Module:
+def dequantized(module: Module) -> Module:
     g = Dequantizer(module)
     module = replace(module, graph=g.rebuild(module.graph))
-    return replace(module, graph=_with_float_weights(module, g.origins, runner))
+    return replace(module, graph=_with_float_weights(module, g.origins))
 
 
 class Dequantizer(Lowerer):
@@ -96,12 +96,13 @@ class Dequantizer(Lowerer):
         return linear.decode(self, q, scale.astype(FLOAT32), zero, **layout)
 
     def _carries(self, node: Node, scale: Tensor, zero: Tensor | None) -> bool:
+        """One scale holds wherever elements move. Codes of 32 bits look like indices."""
         is_single = all(p is None or p.size == 1 for p in (scale, zero))
-        return is_single and not node.is_legacy and node.output.dtype.itemsize <= 2
+        return is_single and node.output.dtype.itemsize <= 2
 
     def _clipped(self, quantize: Node) -> Tensor:
         x, scale, zero = quantize.inputs[0].astype(FLOAT32), quantize.inputs[1], quantize.input(2)
-        if scale.value is None:  # it was chosen to fit
+        if scale.value is None:  # a dynamic range holds all values
             return x
         step, offset = (linear.spread(self, p, x, **_layout(quantize)) for p in (scale, zero))
         low, high = ((end - offset) * step for end in limits(quantize.output.dtype))
@@ -146,7 +147,8 @@ class Dequantizer(Lowerer):
 
     def _integer_product(self, node: Node) -> list[Tensor]:
         """The sums as integers. Where a scale follows, `_scaled_product` takes their place."""
-        total = self.round(self._product(node, *quantized_operands(node))).astype(dtypes.INT32)
+        a, b = quantized_operands(node)
+        total = self.round(self._product(node, a, b)).astype(dtypes.INT32)
         self._products[total] = node
         return [total]
 
@@ -166,9 +168,8 @@ class Dequantizer(Lowerer):
 
     def _lstm(self, node: Node) -> list[Tensor]:
         def weights(q: Tensor, *parameters: Tensor) -> Tensor:
-            scale, zero = (p.reshape(q.shape[0], 1, -1) for p in parameters)
-            if scale.shape[2] == 1:
-                return self.real(q, scale.reshape(-1), zero.reshape(-1), axis=0).mT
+            shape = (q.shape[0], 1, q.shape[2])
+            scale, zero = (self.expand(p.reshape(q.shape[0], 1, -1), shape) for p in parameters)
             return self.real(q, scale, zero, axis=1, block_size=int(q.shape[1])).mT
 
         x = node.inputs
@@ -190,14 +191,14 @@ def _layout(node: Node) -> dict[str, int]:
 
 
 def _equal(a: Tensor | None, b: Tensor | None) -> bool:
-    """As scales or zero points."""
+    """Whether two scales or zero points are known to be equal. An absent one is 0."""
     values = [np.zeros(()) if x is None else x.value for x in (a, b)]
     first, second = (None if v is None else v.astype(float).ravel() for v in values)
     return a is b or (first is not None and second is not None and np.array_equal(first, second))
 
 
-def _with_float_weights(module: Module, origins: set[str], runner: Trier) -> Graph:
-    """The floats that the quantized nodes compute from stored tensors alone become weights."""
+def _with_float_weights(module: Module, origins: set[str]) -> Graph:
+    """What the quantized nodes compute from stored tensors alone becomes a weight."""
     graph = module.graph
     fixed, fixed_nodes = set(graph.initializers), []
     for node in graph.walk():
@@ -210,7 +211,7 @@ def _with_float_weights(module: Module, origins: set[str], runner: Trier) -> Gra
         y
         for node in fixed_nodes
         for y in node.results()
-        if y.is_float and node.op != "Constant"
+        if node.op != "Constant"
         if y in ends or any(not fixed.issuperset(reader.results()) for reader in readers[y])
         if any(each.origin in origins for each in needed(fixed_nodes, [y])[0])
     ]
@@ -219,14 +220,14 @@ def _with_float_weights(module: Module, origins: set[str], runner: Trier) -> Gra
         batch = wanted[start : start + _AT_ONCE]
         outputs = [Output(f"weight {index}", y) for index, y in enumerate(batch)]
         part = Graph([], outputs, fixed_nodes, graph.initializers).pruned()
-        for y, value in zip(batch, runner.run(replace(module, graph=part), {}).values()):
+        for y, value in zip(batch, Runtime().run(replace(module, graph=part), {}).values()):
             twins[y] = Tensor.holding(value, y.name or _stored_name(fixed_nodes, y))
     graph = graph.substituted(twins)
     return replace(graph, initializers=[*graph.initializers, *twins.values()]).pruned()
 
 
 def _stored_name(nodes: list[Node], y: Tensor) -> str | None:
-    """After the largest stored tensor that it comes from."""
+    """A name for a float weight, after the largest stored tensor that it comes from."""
     stored = (x for x in needed(nodes, [y])[1] if x.node is None and x.name)
     source = max(stored, key=lambda x: (x.numpy().size, not x.is_float, x.name), default=None)
     return None if source is None else f"{str(source.name).removesuffix('_quantized')}_float"

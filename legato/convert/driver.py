@@ -101,10 +101,9 @@ def _freed(module: Module, axes: Sequence[str]) -> Module:
 
 
 def _dequantized(module: Module) -> Module:
-    from legato.comparing.runners import Runtime
     from legato.convert.dequantizing import dequantized
 
-    module = dequantized(border.unlisted(module, dtypes.ORDINARY), Runtime())
+    module = dequantized(border.unlisted(module, dtypes.ORDINARY))
     if all(node.op != "QuantizeLinear" for node in module.graph.walk()):
         return module
     # One is left where an output is an integer.

@@ -14,6 +14,7 @@ from legato.frontends import writer
 from legato.ir import Dim, Graph, Module, Node, Output, Shape, Tensor, dims, dtypes, inference
 from legato.lowerings.lowerer import Lowerer
 from legato.messages import suggestion
+from legato.quantized.formats import DEQUANTIZERS
 
 
 class Folder(Lowerer):
@@ -118,7 +119,7 @@ class _Simplifier(Folder):
 
     def describe(self, node: Node) -> None:
         super().describe(node)
-        if node.op.startswith("Dequantize"):  # folding it would undo the quantization
+        if node.op in DEQUANTIZERS:  # folding it would undo the quantization
             node.output.value = None
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:

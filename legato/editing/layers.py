@@ -71,7 +71,7 @@ class Layers:
     def _source(self, x: Tensor) -> tuple[Tensor, list[Node]]:
         """The tensor behind an operand, and the nodes on the way there."""
         way = []
-        while (node := self.makers.get(x)) and node.op in _TOWARD_STORED:
+        while (node := x.node) and node.op in _TOWARD_STORED:
             way.append(node)
             x = node.inputs[0]
         return x, way
@@ -95,8 +95,9 @@ class Layers:
         if operand is None or (layer := self._with_matrix(node, operand)) is None:
             return None
         is_quantized = any(each.op in ROUNDING for each in self._source(operand)[1])
+        is_stored_float = self._dtype(layer.weight) in dtypes.FLOATS
         layer = replace(layer, dtype=self._dtype(operand), is_quantized=is_quantized)
-        is_float = layer.dtype in dtypes.FLOATS and (is_quantized or layer.weight.is_float)
+        is_float = layer.dtype in dtypes.FLOATS and (is_quantized or is_stored_float)
         return layer if is_float and not (layer.is_fused and is_quantized) else None
 
     def _with_matrix(
@@ -123,7 +124,7 @@ class Layers:
             return None
         if w.scale is None:
             scaled = self._rescaling(node)
-            return scaled and self._unquantized(replace(layer, last=scaled))
+            return self._unquantized(replace(layer, last=scaled)) if scaled else None
         layer = replace(layer, dtype=self._dtype(w.scale))
         if not activation:
             return layer
@@ -134,7 +135,7 @@ class Layers:
 
     def _unquantized(self, layer: Layer) -> Layer | None:
         """The same layer, reading the floats that its input was quantized from."""
-        quantizer = self.makers.get(layer.x)
+        quantizer = layer.x.node
         if quantizer is None or quantizer.op not in QUANTIZERS:
             return None
         return replace(layer, x=quantizer.inputs[0])

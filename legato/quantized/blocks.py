@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.ir.dtypes import FLOAT32
 from legato.quantized import linear
 from legato.quantized.bits import unpacked, unpacked_array
@@ -53,10 +53,8 @@ def _packed_code(
     if depth % block_size:
         scale, zero = (np.repeat(p, block_size, 1)[:, :depth] for p in (scale, zero))
     shape = (rows, scale.shape[1], depth // scale.shape[1])
-    return Code.of(packed, shape, scale[..., None], zero[..., None], bits)
-
-
-# MatMulNBits
+    scale, zero = (p[..., None].astype(FLOAT32) for p in (scale, zero))
+    return Code(stored_value(packed.behind(traits.RESHAPES)), shape, scale, zero, bits)
 
 
 def decode_n_bits(
@@ -71,7 +69,7 @@ def decode_n_bits(
     bits: int = 4,
     block_ids: Tensor | None = None,
 ) -> Tensor:
-    """(N, K) weights. `block_ids` gives each column's block, if the blocks are not consecutive."""
+    """The (N, K) weights of MatMulNBits. `block_ids` may give each column another block."""
     blocks = dims.ceil_div(K, block_size)
 
     def by_column(per_block: Tensor) -> Tensor:
@@ -97,13 +95,10 @@ def n_bits_code(
     return _packed_code(packed, scales, zeros, rows, block_size, bits)
 
 
-# MatMulBnb4
-
-
 def decode_bnb4(
     g: Builder, packed: Tensor, scales: Tensor, *, K: int, N: int, block_size: int, quant_type: int
 ) -> Tensor:
-    """(N, K) weights, whose blocks run on from row to row. A byte's high half comes first."""
+    """MatMulBnb4's (N, K) weights. Blocks run across rows, and a byte's high half comes first."""
     if quant_type not in _CODE_BOOKS:
         raise ModelError(f"quant_type must be 0 or 1, not {quant_type}")
     if block_size < 1:
@@ -113,9 +108,6 @@ def decode_bnb4(
     pairs = g.const([(high, low) for high in book for low in book], scales.dtype)
     values = g.narrow(g.gather(pairs, packed.astype(dtypes.INT32)).reshape(-1), 0, 0, N * K)
     return (values * spread(g, scales.reshape(-1), values, 0, block_size)).reshape(N, K)
-
-
-# GatherBlockQuantized
 
 
 def decode_rows(
@@ -130,7 +122,7 @@ def decode_rows(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """A table's slices at `places` along `gather_axis`, in float32. No other is decoded."""
+    """The slices at `places` of GatherBlockQuantized's table, in float32."""
     axis, blocked = (dims.axis_index(a, data.rank) for a in (gather_axis, quantize_axis))
     is_bytes = data.dtype == np.uint8
     is_packed = is_bytes and bits != 8
@@ -184,13 +176,10 @@ def table_code(
     return _packed_code(data, scales, zeros, int(data.shape[0]), block_size, layout.get("bits", 4))
 
 
-# QMoE
-
-
 def decode_experts(
     g: Builder, packed: Tensor, scales: Tensor | None, zeros: Tensor | None, *, bits: int
 ) -> Tensor:
-    """(experts, rows, width) weights, with a scale for each row or for each block of a row."""
+    """QMoE's (experts, rows, width) weights, with a scale for each row or each block of a row."""
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"experts of {bits} bits are not supported")
     if scales is None:
@@ -200,11 +189,9 @@ def decode_experts(
     blocks = scales.shape[2] if scales.rank == 3 else 1
     if blocks == 0:
         raise ModelError("its weights have no scales")
-
-    def by_element(per_block: Tensor) -> Tensor:
-        return spread(g, per_block.reshape(experts, rows, blocks), levels, 2, int(width // blocks))
-
-    if zeros is None:
-        return (levels - (1 << (bits - 1))) * by_element(scales)
-    offsets = g.narrow(unpacked(g, zeros, bits, FLOAT32), -1, 0, scales.shape[-1])
-    return (levels - by_element(offsets)) * by_element(scales)
+    zero = g.const(2.0 ** (bits - 1))
+    if zeros is not None:
+        zero = g.narrow(unpacked(g, zeros, bits, FLOAT32), -1, 0, scales.shape[-1])
+        zero = zero.reshape(experts, rows, blocks)
+    scales = scales.astype(FLOAT32).reshape(experts, rows, blocks)
+    return linear.decode(g, levels, scales, zero, axis=2, block_size=int(width // blocks))

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Tensor, inference, primitives, traits
-from legato.ir.dtypes import FLOAT32, DType
+from legato.ir import Tensor, inference, primitives
+from legato.ir.dtypes import DType
 from legato.quantized.bits import packed_array, unpacked_array
 
 _CELL = 0.98  # of a step: how far the copies are spread around their levels
@@ -26,7 +26,7 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 
 def stored_value(x: Tensor) -> np.ndarray:
-    """The value of a scale or a zero point, which is stored or computed from stored tensors."""
+    """The value of a tensor that is stored, or computed from stored ones."""
     if (known := x.stored) is not None:
         return known
     node = x.node
@@ -40,23 +40,11 @@ def stored_value(x: Tensor) -> np.ndarray:
 class Code:
     """The weight is `(levels - zero) * scale`. Scales and zero points are never trained."""
 
-    stored: np.ndarray
+    stored: np.ndarray  # the codes, whose shape and dtype `encoded` gives again
     shape: tuple[int, ...]  # of the levels, over which `scale` and `zero` broadcast
     scale: np.ndarray
     zero: np.ndarray
     bits: int | None = None  # of the fields that are packed into each byte, lowest first
-
-    @classmethod
-    def of(
-        cls,
-        codes: Tensor,
-        shape: tuple[int, ...],
-        scale: np.ndarray,
-        zero: np.ndarray,
-        bits: int | None = None,
-    ) -> "Code":
-        stored = np.asarray(codes.behind(traits.RESHAPES).stored)
-        return cls(stored, shape, scale.astype(FLOAT32), zero.astype(FLOAT32), bits)
 
     @property
     def step(self) -> np.ndarray:

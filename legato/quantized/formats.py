@@ -1,8 +1,8 @@
 """The table of quantized ops. Every pass learns from it what a node stores, and how.
 
 A new op is one entry of `FORMATS`, and a new way to store a tensor is one `Scheme` above it. An op
-that only decodes gets its lowering from here. One that goes on to compute, as MatMulNBits does,
-has a lowering like any other op, which calls its scheme's `decode`.
+that only decodes, or that is a float op between codes, gets its lowering from its entry. A product
+or a fused op, such as MatMulNBits, also needs a lowering, which calls its scheme's `decode`.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.ir.dtypes import FLOAT32, DType
 from legato.quantized.codes import Code, is_integer, stored_value
 
@@ -29,7 +29,7 @@ def decode(
 
 def code(g: Builder, x: Tensor, scale: Tensor, zero_point: Tensor | None, **layout: int) -> Code:
     step, offset = (stored_value(spread(g, p, x, **layout)) for p in (scale, zero_point))
-    return Code.of(x, x.static_shape, step, offset)
+    return Code(stored_value(x.behind(traits.RESHAPES)), x.static_shape, step, offset)
 
 
 def along(g: Builder, parameter: Tensor | None, dtype: DType, trailing: int) -> Tensor:

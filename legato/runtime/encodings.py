@@ -1,4 +1,7 @@
-"""Weights that a file stores in few bits, and their way to the kernel that decodes them."""
+"""Weights that a file stores in few bits, and their way to the kernel that decodes them.
+
+A stored plan packs its weights anew at start-up, so what only some need is imported late.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ import onnx
 
 from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from legato.quantized.bits import packed_array, unpacked_array
 from legato.runtime.kernels import encoded
 
 WEIGHT = "legato::Weight"  # an op that was not applied yet to its constant inputs
@@ -122,7 +124,10 @@ def _codes(
     if centre:
         offsets = centre * scales + (0 if offsets is None else offsets)
     fields = (codes.astype(np.uint8) - np.uint8(centre % 256)) & np.uint8(2 * half - 1)
-    fields = packed_array(fields, bits) if bits == 4 else fields
+    if bits == 4:
+        from legato.quantized.bits import packed_array
+
+        fields = packed_array(fields, bits)
     factors = [scales] if offsets is None else [scales, offsets]
     return encoded.pack(f"int{bits}", _words(fields), depth, factors, block)
 
@@ -145,6 +150,12 @@ def _linear(
     return _codes(codes, scales, -zeros * scales, block)
 
 
+def _unpacked(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    from legato.quantized.bits import unpacked_array
+
+    return unpacked_array(packed, bits)[:, :count]
+
+
 def _blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None, *,
     K: int, N: int, block_size: int, bits: int,
@@ -153,12 +164,10 @@ def _blocks(
     middle, offsets = 1 << bits - 1, None
     if zeros is not None:
         zeros = zeros.reshape(N, -1)
-        levels = (
-            unpacked_array(zeros, bits)[:, : scales.shape[1]] if zeros.dtype == np.uint8 else zeros
-        )
+        levels = _unpacked(zeros, bits, scales.shape[1]) if zeros.dtype == np.uint8 else zeros
         offsets = (middle - levels.astype(FLOAT32)) * scales
     if bits == 2:
-        codes = unpacked_array(packed, bits)[:, :K].astype(np.int8) - middle
+        codes = _unpacked(packed, bits, K).astype(np.int8) - middle
         return _codes(codes, scales, offsets, block_size)
     signed = packed ^ np.uint8(0x88 if bits == 4 else 0x80)
     factors = [scales] if offsets is None else [scales, offsets]

@@ -70,10 +70,9 @@ def _activated(
             value = -capped(-capped(value)) + activation_beta
         case "gelu" | "geglu":
             y = g.op("Gelu", x, approximate="tanh")
-        case "relu":
+        case "relu" | "relu2":
             y = g.op("Relu", x)
-        case "relu2":
-            y = g.op("Relu", x) * x
+            y = y * x if activation_type == "relu2" else y
         case "silu":
             y = x * g.sigmoid(x)
         case "identity":

@@ -6,71 +6,35 @@ from typing import Any
 
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes
-from legato.lowerings.registry import lowering
+from legato.ir.traits import PRODUCTS
+from legato.lowerings.registry import Rule, lowering
 from legato.lowerings.rules.control.recurrent import Products, lstm_layer
 from legato.lowerings.rules.microsoft.attention import attention_of_packed
 from legato.lowerings.rules.microsoft.fused import MICROSOFT, mask_lengths, plus
 from legato.lowerings.rules.microsoft.images import on_channels_first
 from legato.lowerings.rules.quantization import requantized
+from legato.quantized.formats import FORMATS, computing
+from legato.quantized.operands import quantized_operands
 
 
-@lowering("QuantizeLinear", domain=MICROSOFT)
-def quantize_linear(
-    g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None = None
+@lowering("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT, first=True)
+def as_standard(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int | None = None,
+    op_type: str,
 ) -> Tensor:
-    return g.op("QuantizeLinear", x, scale, zero, axis=axis)
+    return g.op(op_type.removeprefix(f"{MICROSOFT}::"), x, scale, zero, axis=axis)
 
 
-@lowering("DequantizeLinear", domain=MICROSOFT, first=True)
-def dequantize_linear(
-    g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None = None
-) -> Tensor:
-    """As the standard op, which a target may keep."""
-    return g.op("DequantizeLinear", x, scale, zero, axis=axis)
-
-
-def _real(g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+def _real(g: Builder, x: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     return g.op("DequantizeLinear", x, scale, zero)
 
 
-def _quantized(g: Builder, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    return g.op("QuantizeLinear", y, scale, g.const(0, like.dtype) if zero is None else zero)
-
-
-def _unary(name: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Register `formula(g, x, **attributes)` of floats as the op that has this name."""
-
-    def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @lowering(name, domain=MICROSOFT)
-        def rule(
-            g: Builder,
-            x: Tensor,
-            x_scale: Tensor,
-            x_zero: Tensor | None,
-            y_scale: Tensor,
-            y_zero: Tensor | None = None,
-            **attrs: Any,
-        ) -> Tensor:
-            y = formula(g, _real(g, x, x_scale, x_zero), **attrs)
-            return _quantized(g, y, y_scale, y_zero, like=x)
-
-        return formula
-
-    return register
-
-
-@_unary("QLinearSigmoid")
-def sigmoid(g: Builder, x: Tensor, **attrs: Any) -> Tensor:
-    return g.op("Sigmoid", x, **attrs)
-
-
-@_unary("QLinearLeakyRelu")
-def leaky_relu(g: Builder, x: Tensor, **attrs: Any) -> Tensor:
-    return g.op("LeakyRelu", x, **attrs)
-
-
-@_unary("QLinearSoftmax")
-def softmax(g: Builder, x: Tensor, *, opset: int = 13, axis: int | None = None) -> Tensor:
+def _softmax(g: Builder, x: Tensor, *, opset: int = 13, axis: int | None = None) -> Tensor:
     """Before opset 13, all axes from `axis` on count as one."""
     if opset >= 13:
         return g.op("Softmax", x, axis=-1 if axis is None else axis)
@@ -79,69 +43,35 @@ def softmax(g: Builder, x: Tensor, *, opset: int = 13, axis: int | None = None) 
     return g.reshape(g.op("Softmax", flat, axis=-1), x.shape)
 
 
-@_unary("QLinearAveragePool")
-def average_pool(g: Builder, x: Tensor, *, channels_last: int = 0, **attrs: Any) -> Tensor:
-    return on_channels_first(g, "AveragePool", channels_last, x, **attrs)
+def _float_op(op: str) -> Callable[..., Tensor]:
+    return lambda g, *xs, channels_last=0, **attrs: on_channels_first(
+        g, op, channels_last, *xs, **attrs
+    )
 
 
-@_unary("QLinearGlobalAveragePool")
-def global_average_pool(g: Builder, x: Tensor, *, channels_last: int = 0) -> Tensor:
-    return on_channels_first(g, "GlobalAveragePool", channels_last, x)
+# What stands between the quantizers, where that is not the float op with the same attributes.
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "Concat": lambda g, *parts, axis: g.concat(parts, axis),
+    "ReduceMean": lambda g, x, axes=(), keepdims=1: g.mean(x, axes or None, keepdims),
+    "Softmax": _softmax,
+    "Where": Builder.where,
+}
 
 
-@_unary("QLinearReduceMean")
-def reduce_mean(g: Builder, x: Tensor, *, axes: tuple[int, ...] = (), keepdims: int = 1) -> Tensor:
-    return g.mean(x, axes or None, keepdims)
-
-
-def _binary(op: str) -> None:
-    @lowering(f"QLinear{op}", domain=MICROSOFT)
-    def rule(
-        g: Builder,
-        a: Tensor,
-        a_scale: Tensor,
-        a_zero: Tensor | None,
-        b: Tensor,
-        b_scale: Tensor,
-        b_zero: Tensor | None,
-        y_scale: Tensor,
-        y_zero: Tensor | None = None,
-    ) -> Tensor:
-        y = g.op(op, _real(g, a, a_scale, a_zero), _real(g, b, b_scale, b_zero))
-        return _quantized(g, y, y_scale, y_zero, like=a)
-
-
-_binary("Add")
-_binary("Mul")
-
-
-def _all_real(g: Builder, operands: tuple[Tensor, ...]) -> list[Tensor]:
-    """From tensors that are each followed by a scale and a zero point."""
-    if not operands or len(operands) % 3:
-        raise ModelError("each of its operands needs a scale and a zero point")
-    return [_real(g, *operands[i : i + 3]) for i in range(0, len(operands), 3)]
-
-
-@lowering("QLinearConcat", domain=MICROSOFT)
-def concat(g: Builder, y_scale: Tensor, y_zero: Tensor, *operands: Tensor, axis: int) -> Tensor:
-    return g.op("QuantizeLinear", g.concat(_all_real(g, operands), axis), y_scale, y_zero)
-
-
-@lowering("QLinearWhere", domain=MICROSOFT)
-def where(
-    g: Builder,
-    condition: Tensor,
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-) -> Tensor:
-    y = g.where(condition, _real(g, a, a_scale, a_zero), _real(g, b, b_scale, b_zero))
-    return g.op("QuantizeLinear", y, y_scale, y_zero)
+@lowering(*{op for op, entry in FORMATS.items() if entry.result} - computing("Identity", *PRODUCTS))
+def between_quantizers(g: Builder, *inputs: Tensor, op_type: str, **attrs: Any) -> Tensor:
+    """An op from codes to codes that is no product: dequantize, compute in floats, quantize."""
+    entry, node = FORMATS[op_type], g.draft(op_type, 1, *inputs)
+    operands, (scale, zero) = quantized_operands(node), map(node.input, entry.result)
+    if len(operands) < len(entry.operands) or None in (scale, *(q.scale for q in operands)):
+        raise ModelError(f"it is not a valid {op_type}: an operand or a scale is missing")
+    condition = inputs[:1] if entry.computes == "Where" else ()
+    floats = [_real(g, q.codes, q.scale, q.zero) for q in operands]
+    # As a rule, it refuses the attributes that its signature does not take.
+    formula = Rule(_FORMULAS.get(entry.computes) or _float_op(entry.computes), 0)
+    y: Any = formula(g, g.draft(op_type, 1, *condition, *floats, **attrs))
+    zero = g.const(0, operands[0].codes.dtype) if zero is None else zero
+    return g.op("QuantizeLinear", y[0], scale, zero)
 
 
 @lowering("QLinearConv", domain=MICROSOFT)
