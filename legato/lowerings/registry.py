@@ -17,6 +17,7 @@ from legato.frontends.reader import qualified
 from legato.ir import Builder, Node, Tensor, dtypes, schemas
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Record = TypeVar("Record")
 
 
 def is_built_in(function: Callable[..., Any]) -> bool:
@@ -135,6 +136,19 @@ def lowering(*ops: str, domain: str = "", first: bool = False) -> Callable[[Func
         return function
 
     return register
+
+
+def formulas(wrapper: Callable[..., Any] | None = None, /, **rules: Callable[..., Any]) -> None:
+    """Register a table of short rules for ops that have a schema, which checks their operands."""
+    for op, rule in rules.items():
+        lowering(op)(rule if wrapper is None else wrapper(rule))
+
+
+def record_of(kind: Callable[..., Record], attrs: dict[str, Any]) -> Record:
+    """Attributes as a NamedTuple, whose fields are those that are supported."""
+    if unknown := attrs.keys() - kind._fields:  # type: ignore[attr-defined]
+        raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
+    return kind(**attrs)
 
 
 @functools.cache

@@ -18,9 +18,8 @@ class _Typer(Lowerer):
         self.lowered = lowered
 
     def refuses(self, node: Node) -> str | None:
-        return (
-            "it is opened up" if node.domain or node.op in self.lowered else super().refuses(node)
-        )
+        is_opened = node.domain or node.op in self.lowered
+        return "it is opened up" if is_opened else super().refuses(node)
 
     def type(self, shapes: Shapes, twins: dict[Tensor, Tensor]) -> Graph:
         self.trusts_shapes = not shapes

@@ -60,10 +60,8 @@ def _values(g: Builder, node: Node, opset: int) -> None:
 
 @_downgrades("Softmax", "LogSoftmax", "Hardmax")
 def _flattening(g: Builder, node: Node, opset: int) -> None:
-    if opset < 13 and node.attrs.setdefault("axis", -1) not in (
-        -1,
-        (_rank(node.inputs[0]) or 0) - 1,
-    ):
+    last = (_rank(node.inputs[0]) or 0) - 1
+    if opset < 13 and node.attrs.setdefault("axis", -1) not in (-1, last):
         _needs(13, opset, node, "an axis that is not the last")
 
 
@@ -107,9 +105,8 @@ def _resize(g: Builder, node: Node, opset: int) -> None:
         raise Unsayable(f"Resize has no mode '{mode}' from opset 13 on")
     x, roi, scales, sizes = map(node.input, range(4))
     if opset < 18 and "axes" in node.attrs and x is not None and mode != "tf_crop_and_resize":
-        given, whole = (
-            (scales, (1.0,) * (_rank(x) or 0)) if sizes is None else (sizes, x.known_shape)
-        )
+        ones = (1.0,) * (_rank(x) or 0)
+        given, whole = (scales, ones) if sizes is None else (sizes, x.known_shape)
         if given is not None and given.value is not None and whole:
             merged = np.array(whole, object)
             merged[list(node.attrs["axes"])] = given.numpy()
@@ -206,9 +203,8 @@ def _pool(g: Builder, node: Node, opset: int) -> None:
     attrs, shape = node.attrs, node.inputs[0].known_shape
     window = Window.of(attrs["kernel_shape"], *map(attrs.get, ("strides", "dilations", "pads")))
     sizes = shape[2:] if shape else [dims.unknown()] * window.rank
-    for n, extent, stride, before, after in zip(
-        sizes, window.extents, window.strides, window.before, window.after
-    ):
+    axes = zip(sizes, window.extents, window.strides, window.before, window.after)
+    for n, extent, stride, before, after in axes:
         last = dims.ceil_div(n + before + after - extent, stride) * stride
         if not dims.at_least(extent, stride + after) and not dims.at_least(n + before - 1, last):
             _needs(22, opset, node, "a last window that may start in the padding")

@@ -48,9 +48,8 @@ def _move_inputs_to_attributes(node: Node, schema: onnx.defs.OpSchema) -> None:
         if formal.required and not tensor.value.size:
             raise Unsayable(f"{node.op} takes no empty '{name}' at opset {node.opset}")
         if tensor.value.size or not is_list:
-            node.attrs[formal.name] = (
-                tuple(tensor.value.ravel().tolist()) if is_list else tensor.item()
-            )
+            value = tuple(tensor.value.ravel().tolist()) if is_list else tensor.item()
+            node.attrs[formal.name] = value
     node.inputs = node.inputs[: schema.max_input]
 
 

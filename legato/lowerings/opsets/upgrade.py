@@ -14,7 +14,25 @@ Upgrade = Callable[[Builder, Node], Sequence[Tensor | None]]
 # Attributes that became an input of another name.
 RENAMED = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 HAMMING_BEFORE_29 = {"alpha": 25 / 46, "beta": 21 / 46}
+_LARGEST = float(np.finfo(np.float32).max)
 _special: dict[str, Upgrade] = {}
+
+
+def _equal_parts(split: Node) -> int | None:
+    return len(split.outputs) if split.input(1) is None and "split" not in split.attrs else None
+
+
+# The attributes to change in an old node, where nothing else is needed.
+_CHANGES: dict[str, Callable[[Node], dict[str, Any]]] = {
+    # A bound that was left out was float32's largest number, whatever the dtype.
+    "Clip": lambda node: {"min": -_LARGEST, "max": _LARGEST} | node.attrs,
+    "DFT": lambda node: {"axis": node.attrs.get("axis", 1)},
+    "GridSample": lambda node: {"mode": node.attrs.get("mode", "linear").removeprefix("bi")},
+    "HammingWindow": lambda node: HAMMING_BEFORE_29,
+    "RoiAlign": lambda node: {"coordinate_transformation_mode": "output_half_pixel"},
+    "Split": lambda node: {"num_outputs": _equal_parts(node)},
+    "TopK": lambda node: {"k": (node.attrs["k"],)},
+}
 
 
 def _upgrades(*ops: str) -> Callable[[Upgrade], Upgrade]:
@@ -26,15 +44,18 @@ def _upgrades(*ops: str) -> Callable[[Upgrade], Upgrade]:
 
 
 def upgrade(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return (_special.get(node.op, _respell) if node.is_legacy else _respell)(g, node)
+    if node.is_legacy and node.op in _special:
+        return _special[node.op](g, node)
+    return _respell(g, node)
 
 
-def _respell(g: Builder, node: Node, **changes: Any) -> Sequence[Tensor | None]:
+def _respell(g: Builder, node: Node) -> Sequence[Tensor | None]:
     """The common case: attributes have become inputs. An attribute changed to None is dropped."""
     schema = schemas.schema(node.op)
     assert schema is not None
     positions = {formal.name: index for index, formal in enumerate(schema.inputs)}
     inputs: list[Any] = list(node.inputs)
+    changes = _CHANGES[node.op](node) if node.is_legacy and node.op in _CHANGES else {}
     attrs = {}
     for name, value in (node.attrs | changes).items():
         position = positions.get(RENAMED.get((node.op, name), name))
@@ -64,23 +85,6 @@ def _flattening(g: Builder, node: Node) -> Sequence[Tensor | None]:
     return [g.reshape(g.op(node.op, flat, axis=-1), x.shape)]
 
 
-@_upgrades("TopK")
-def _top_k(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return _respell(g, node, k=(node.attrs["k"],))
-
-
-@_upgrades("Clip")
-def _clip(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    """A bound that was left out was float32's largest number, whatever the dtype."""
-    largest = float(np.finfo(np.float32).max)
-    return _respell(g, node, **({"min": -largest, "max": largest} | node.attrs))
-
-
-@_upgrades("HammingWindow")
-def _hamming_window(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return _respell(g, node, **HAMMING_BEFORE_29)
-
-
 @_upgrades("OneHot")
 def _one_hot(g: Builder, node: Node) -> Sequence[Tensor | None]:
     """A negative index used to select nothing."""
@@ -88,27 +92,6 @@ def _one_hot(g: Builder, node: Node) -> Sequence[Tensor | None]:
     indices, depth = indices.astype(np.int64), depth.astype(np.int64)
     beyond = g.where(indices < 0, depth.reshape(), indices)
     return g.ops(node.op, 1, beyond, depth, values, **node.attrs)
-
-
-@_upgrades("Split")
-def _split(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    is_even = node.input(1) is None and "split" not in node.attrs
-    return _respell(g, node, num_outputs=len(node.outputs) if is_even else None)
-
-
-@_upgrades("DFT")
-def _dft(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return _respell(g, node, axis=node.attrs.get("axis", 1))
-
-
-@_upgrades("RoiAlign")
-def _roi_align(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return _respell(g, node, coordinate_transformation_mode="output_half_pixel")
-
-
-@_upgrades("GridSample")
-def _grid_sample(g: Builder, node: Node) -> Sequence[Tensor | None]:
-    return _respell(g, node, mode=node.attrs.get("mode", "linear").removeprefix("bi"))
 
 
 @_upgrades("Resize")

@@ -1,14 +1,13 @@
 """Activations. At its corners, each formula has the slope that PyTorch gives the op."""
 
 import math
-from typing import Any
 
 import ml_dtypes
 
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor
 from legato.ir.builder import Operand
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.arithmetic import blend
 from legato.lowerings.rules.transcendental import log1p_residue
 
@@ -41,21 +40,6 @@ def leaky_slope(x: Tensor, slope: Operand) -> Tensor:
     return blend(x > 0, 1, slope, x.dtype)
 
 
-@lowering("LeakyRelu")
-def leaky_relu(g: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return x * leaky_slope(x, alpha)
-
-
-@lowering("PRelu")
-def prelu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
-    return g.assume(x * leaky_slope(x, slope), x.shape)
-
-
-@lowering("ThresholdedRelu")
-def thresholded_relu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return g.where(x > alpha, x, 0)
-
-
 @lowering("Shrink")
 def shrink(g: Builder, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     real = x if x.is_float else x.astype(float)
@@ -66,12 +50,6 @@ def shrink(g: Builder, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> T
 def _exponential_unit(g: Builder, x: Tensor, slope: float, depth: float, width: float) -> Tensor:
     below = g.op("Clip", x, None, g.const(0, x.dtype))  # keeps exp in range
     return slope * g.op("Relu", x) + depth * g.op("Expm1", below / width)
-
-
-@lowering("Elu")
-@in_float32
-def elu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _exponential_unit(g, x, 1, alpha, 1)
 
 
 @lowering("Selu")
@@ -96,45 +74,15 @@ def gelu_gate(g: Builder, x: Tensor, approximate: str) -> Tensor:
     return (g.erf(x * math.sqrt(0.5)) + 1) * 0.5
 
 
-@lowering("Gelu")
-@in_float32
-def gelu(g: Builder, x: Tensor, *, approximate: str = "none") -> Tensor:
-    return x * gelu_gate(g, x, approximate)
-
-
 @lowering("Swish")
 @in_float32
 def swish(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x * g.sigmoid(x * alpha)
 
 
-@lowering("GeGLU")
-@in_float32
-def geglu(g: Builder, gate: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return g.assume(g.op("Gelu", gate, **attrs) * x, gate.shape)
-
-
-@lowering("SwiGLU")
-@in_float32
-def swiglu(g: Builder, gate: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return g.assume(swish(g, gate, **attrs) * x, gate.shape)
-
-
 def _ramp(g: Builder, x: Tensor) -> Tensor:
     """`x` within [0, 1], with no slope at either end."""
     return blend(x < 1, g.minimum(g.op("Relu", x), 1), 1, x.dtype)
-
-
-@lowering("HardSigmoid")
-@in_float32
-def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return _ramp(g, x * alpha + beta)
-
-
-@lowering("HardSwish")
-@in_float32
-def hard_swish(g: Builder, x: Tensor) -> Tensor:
-    return x * _ramp(g, (x + 3) / 6)
 
 
 @lowering("Softplus")
@@ -149,18 +97,6 @@ def mish_gate(g: Builder, x: Tensor) -> Tensor:
     power = g.exp(g.minimum(x, 20))
     numerator = power * (power + 2)
     return numerator / (numerator + 2)
-
-
-@lowering("Mish")
-@in_float32
-def mish(g: Builder, x: Tensor) -> Tensor:
-    return x * mish_gate(g, x)
-
-
-@lowering("Softsign")
-@in_float32
-def softsign(g: Builder, x: Tensor) -> Tensor:
-    return x / (1 + abs(x))
 
 
 @lowering("Softmax")
@@ -187,3 +123,21 @@ def hardmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
     if x.size == 0:
         return x
     return g.equal(g.iota(x.shape, axis), g.op("ArgMax", x, axis=axis)).astype(x.dtype)
+
+
+formulas(
+    LeakyRelu=lambda g, x, *, alpha=0.01: x * leaky_slope(x, alpha),
+    PRelu=lambda g, x, slope: g.assume(x * leaky_slope(x, slope), x.shape),
+    ThresholdedRelu=lambda g, x, *, alpha=1.0: g.where(x > alpha, x, 0),
+)
+formulas(
+    in_float32,
+    Elu=lambda g, x, *, alpha=1.0: _exponential_unit(g, x, 1, alpha, 1),
+    Gelu=lambda g, x, *, approximate="none": x * gelu_gate(g, x, approximate),
+    GeGLU=lambda g, gate, x, **attrs: g.assume(g.op("Gelu", gate, **attrs) * x, gate.shape),
+    SwiGLU=lambda g, gate, x, **attrs: g.assume(swish(g, gate, **attrs) * x, gate.shape),
+    HardSigmoid=lambda g, x, *, alpha=0.2, beta=0.5: _ramp(g, x * alpha + beta),
+    HardSwish=lambda g, x: x * _ramp(g, (x + 3) / 6),
+    Mish=lambda g, x: x * mish_gate(g, x),
+    Softsign=lambda g, x: x / (1 + abs(x)),
+)

@@ -11,7 +11,7 @@ import numpy as np
 
 from legato.ir import Builder, Tensor, dtypes
 from legato.ir.builder import Operand
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import formulas, in_float32, lowering
 
 
 def blend(condition: Tensor, a: Operand, b: Operand, dtype: dtypes.DType) -> Tensor:
@@ -50,40 +50,23 @@ def ceil(g: Builder, x: Tensor) -> Tensor:
     return -g.floor(-x)
 
 
-@lowering("Reciprocal")
-def reciprocal(g: Builder, x: Tensor) -> Tensor:
-    return 1 / x
+formulas(Reciprocal=lambda g, x: 1 / x)
+formulas(
+    in_float32,
+    Sum=lambda g, *terms: functools.reduce(operator.add, terms),
+    Mean=lambda g, *terms: functools.reduce(operator.add, terms) / len(terms),
+)
 
 
-@lowering("Sum")
-@in_float32
-def total(g: Builder, *terms: Tensor) -> Tensor:
-    return functools.reduce(operator.add, terms)
-
-
-@lowering("Mean")
-@in_float32
-def mean(g: Builder, *terms: Tensor) -> Tensor:
-    return functools.reduce(operator.add, terms) / len(terms)
-
-
-def _extreme(g: Builder, op: str, *inputs: Tensor) -> Tensor | None:
+@lowering("Max", "Min")
+def extreme(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    """As those of two floats or as a selection, since opset 11 has them for floats only."""
     if len(inputs) != 2:
-        return functools.reduce(functools.partial(g.op, op), inputs)
+        return functools.reduce(functools.partial(g.op, op_type), inputs)
     a, b = inputs
     if a.is_float and a.dtype == b.dtype:
         return None
-    return g.where(a < b, *((b, a) if op == "Max" else (a, b)))  # opset 11 has them for floats only
-
-
-@lowering("Max")
-def maximum(g: Builder, *inputs: Tensor) -> Tensor | None:
-    return _extreme(g, "Max", *inputs)
-
-
-@lowering("Min")
-def minimum(g: Builder, *inputs: Tensor) -> Tensor | None:
-    return _extreme(g, "Min", *inputs)
+    return g.where(a < b, *((b, a) if op_type == "Max" else (a, b)))
 
 
 @lowering("Pow")

@@ -133,10 +133,8 @@ def attend(
     if sink is not None:
         column = grouped(sink.astype(q.dtype).reshape(sink.size, 1, 1))
         scores = g.concat([scores, g.expand(column, (*scores.shape[:-1], 1))], -1)
-    weights = g.op(
-        "Softmax", scores.astype(dtypes.FLOAT64) if in_double else scores, axis=-1
-    ).astype(q.dtype)
-    weights = g.narrow(weights, -1, 0, keys)
+    scores = scores.astype(dtypes.FLOAT64) if in_double else scores
+    weights = g.narrow(g.op("Softmax", scores, axis=-1).astype(q.dtype), -1, 0, keys)
     y = weights @ v
     if empty is not None:
         y, weights = (g.assume(g.where(empty, 0, x), x.shape) for x in (y, weights))
@@ -195,10 +193,9 @@ def attention(
     right = 0 if is_causal else right_window_size
     conditions += band(g, queries, keys, offset, left_window_size, right)
     bias = restricted(g, None if mask is None else _mask_bias(g, mask, keys, q), conditions, q)
-    wants_double = softmax_precision == dtypes.to_onnx(dtypes.FLOAT64)  # it never narrows
+    in_double = softmax_precision == dtypes.to_onnx(dtypes.FLOAT64)  # it never narrows
+    may_mask = mask is not None or lengths is not None or left_window_size >= 0
     y, *stages = attend(
-        g, q, k, v, bias, scale=scale, softcap=softcap,
-        in_double=wants_double,
-        may_mask_rows=mask is not None or lengths is not None or left_window_size >= 0,
-    )  # fmt: skip
+        g, q, k, v, bias, scale=scale, softcap=softcap, in_double=in_double, may_mask_rows=may_mask
+    )
     return [y if query.rank == 4 else merge_heads(y), k, v, stages[qk_matmul_output_mode]]

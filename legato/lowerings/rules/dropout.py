@@ -4,6 +4,7 @@ from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dtypes
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.arithmetic import widened
+from legato.lowerings.rules.aten import ATEN
 
 UNIFORM = "legato::Uniform"
 _SELU_FLOOR = -1.7580993408473766  # what Selu tends to, and what alpha dropout drops to
@@ -50,7 +51,7 @@ def _drop(
 
 
 @lowering("Dropout")
-@lowering("dropout", domain="org.pytorch.aten")
+@lowering("dropout", domain=ATEN)
 def dropout(
     g: Builder,
     x: Tensor,
@@ -62,16 +63,6 @@ def dropout(
     return _drop(g, x, ratio, training, seed=seed)
 
 
-@lowering("feature_dropout", domain="org.pytorch.aten")
-def feature_dropout(g: Builder, x: Tensor, p: Tensor, train: Tensor) -> Tensor:
-    return _drop(g, x, p, train, whole_channels=True)[0]
-
-
-@lowering("alpha_dropout", domain="org.pytorch.aten")
-def alpha_dropout(g: Builder, x: Tensor, p: Tensor, train: Tensor) -> Tensor:
-    return _drop(g, x, p, train, alpha=True)[0]
-
-
-@lowering("feature_alpha_dropout", domain="org.pytorch.aten")
-def feature_alpha_dropout(g: Builder, x: Tensor, p: Tensor, train: Tensor) -> Tensor:
-    return _drop(g, x, p, train, whole_channels=True, alpha=True)[0]
+@lowering("feature_dropout", "alpha_dropout", "feature_alpha_dropout", domain=ATEN)
+def dropout_variant(g: Builder, x: Tensor, p: Tensor, train: Tensor, *, op_type: str) -> Tensor:
+    return _drop(g, x, p, train, whole_channels="feature" in op_type, alpha="alpha" in op_type)[0]

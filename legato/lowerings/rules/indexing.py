@@ -4,8 +4,10 @@ from typing import Any
 
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Shape, Tensor, dims, dtypes
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import lowering
+from legato.lowerings.rules.arithmetic import widened
 from legato.lowerings.rules.guards import required
+from legato.lowerings.rules.windows.taps import within
 
 
 def checked(g: Builder, indices: Tensor, size: Dim) -> Tensor:
@@ -78,16 +80,13 @@ def scatter_mean(
 ) -> Tensor | None:
     if reduction != "mean":
         return None
-    return (_float_mean if x.is_float else _integer_mean)(g, x, indices, updates, axis=axis)
+    if not x.is_float:
+        return _integer_mean(g, x, indices, updates, axis)
+    total = g.scatter_add(widened(x), indices, widened(updates), axis)
+    return (total / group_sizes(g, x.shape, indices, axis, total.dtype)).astype(x.dtype)
 
 
-@in_float32
-def _float_mean(g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
-    total = g.scatter_add(x, indices, updates, axis)
-    return total / group_sizes(g, x.shape, indices, axis, x.dtype)
-
-
-def _integer_mean(g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+def _integer_mean(g: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     """Rounds down. Quotients and remainders are summed apart, so that nothing overflows."""
     dtype = x.dtype if x.dtype.itemsize == 8 else dtypes.INT64
     a, b = x.astype(dtype), updates.astype(dtype)
@@ -132,7 +131,7 @@ def compress(g: Builder, x: Tensor, condition: Tensor, *, axis: int | None = Non
 def within_steps(g: Builder, lengths: Tensor, steps: Dim) -> Tensor:
     """The lengths of sequences, in int64, which must not pass the end of their axis."""
     lengths = lengths.astype(dtypes.INT64)
-    holds = (lengths > -1) & (lengths < steps + 1)
+    holds = within(lengths, steps + 1)
     return required(g, lengths, holds, "sequence_lens must lie between 0 and the number of steps")
 
 

@@ -55,7 +55,7 @@ def grouped_matmul(
     count, groups = indices.size, weights.shape[0]
     height, tiles = dims.maximum(dims.ceil_div(count, groups), 1), dims.minimum(count, 2 * groups)
     group = indices.astype(dtypes.INT64).reshape(count)
-    member = g.equal(g.unsqueeze(group, 1), g.arange(groups)).astype(dtypes.INT64)
+    member = g.equal(group[:, None], g.arange(groups)).astype(dtypes.INT64)
     place = g.sum(g.cumsum(member, 0, exclusive=1) * member, 1)
     first_tile = g.cumsum((g.sum(member, 0) + (height - 1)) / height, 0, exclusive=1)
     slot = g.gather(first_tile, group) * height + place
@@ -93,11 +93,11 @@ def det(g: Builder, x: Tensor) -> Tensor:
         return g.equal(lines, index).astype(x.dtype), 1 - 2 * (passed - 2 * g.floor(passed / 2))
 
     def eliminate(_: Tensor, a: Tensor, rows: Tensor, columns: Tensor, y: Tensor) -> list[Tensor]:
-        left = g.unsqueeze(rows, 2) * g.unsqueeze(columns, 1)
+        left = rows[:, :, None] * columns[:, None]
         best = g.op("ArgMax", (abs(a) * left + (left - 1)).reshape(count, n * n), axis=1)
         (row, row_sign), (column, column_sign) = choose(rows, best / n), choose(columns, best % n)
-        across, down = g.unsqueeze(row, 1) @ a, a @ g.unsqueeze(column, 2)
-        pivot = across @ g.unsqueeze(column, 2)
+        across, down = row[:, None] @ a, a @ column[:, :, None]
+        pivot = across @ column[:, :, None]
         a = a - down / g.where(g.equal(pivot, 0), 1, pivot) * across
         return [a, rows - row, columns - column, y * pivot.reshape(count) * row_sign * column_sign]
 

@@ -3,32 +3,17 @@
 import numpy as np
 
 from legato.ir import Builder, Tensor, dtypes
-from legato.lowerings.registry import lowering
+from legato.lowerings.registry import formulas, lowering
 
-
-@lowering("Greater")
-def greater(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return b < a
-
-
-@lowering("LessOrEqual")
-def less_or_equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return (a < b) | g.equal(a, b) if a.is_float else ~(b < a)  # NaN compares false
-
-
-@lowering("GreaterOrEqual")
-def greater_or_equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return b <= a
-
-
-@lowering("Or")
-def or_(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return ~(~a & ~b)
-
-
-@lowering("Xor")
-def xor(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return ~g.equal(a, b)
+formulas(
+    Greater=lambda g, a, b: b < a,
+    GreaterOrEqual=lambda g, a, b: b <= a,
+    # A comparison with NaN is false, so that of floats cannot be negated.
+    LessOrEqual=lambda g, a, b: (a < b) | g.equal(a, b) if a.is_float else ~(b < a),
+    Or=lambda g, a, b: ~(~a & ~b),
+    Xor=lambda g, a, b: ~g.equal(a, b),
+    BitwiseNot=lambda g, x: g.const(~np.zeros((), x.dtype)) - x,  # all ones, so nothing borrows
+)
 
 
 def _comparable(x: Tensor) -> Tensor:
@@ -55,8 +40,3 @@ def is_inf(g: Builder, x: Tensor, *, detect_negative: int = 1, detect_positive: 
 @lowering("BitwiseOr")
 def bitwise_or(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return g.op("BitwiseXor", g.op("BitwiseXor", a, b), g.op("BitwiseAnd", a, b))
-
-
-@lowering("BitwiseNot")
-def bitwise_not(g: Builder, x: Tensor) -> Tensor:
-    return g.const(~np.zeros((), x.dtype)) - x  # all ones, so nothing borrows

@@ -5,6 +5,7 @@ from typing import Any
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes
 from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.aten import ATEN
 
 SURPRISAL = "legato::Surprisal"
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of PyTorch's codes
@@ -82,7 +83,7 @@ def softmax_cross_entropy(
     return _label_loss(g, log_prob, scores, *inputs, **attrs), log_prob
 
 
-@lowering("binary_cross_entropy_with_logits", domain="org.pytorch.aten")
+@lowering("binary_cross_entropy_with_logits", domain=ATEN)
 @in_float32
 def binary_cross_entropy_with_logits(
     g: Builder,

@@ -91,9 +91,8 @@ def batch_normalization(
         new = g.reshape(new, old.shape)
         return (old.astype(new.dtype) * momentum + new * (1 - momentum)).astype(old.dtype)
 
-    unit, new_mean, _, new_variance = _standardized(
-        g, x, (0, *range(2, x.rank)), epsilon, outputs=4
-    )
+    axes = (0, *range(2, x.rank))
+    unit, new_mean, _, new_variance = _standardized(g, x, axes, epsilon, outputs=4)
     y = _affine(unit, scale, bias).astype(x.dtype)
     return [y, running(mean, new_mean), running(variance, new_variance)]
 

@@ -57,9 +57,8 @@ def scatter_by_comparison(
         hits = g.equal(places, g.iota(dims.replaced(places.shape, axis, size), axis))
         reduced = reduce(g.where(hits, g.unsqueeze(updates, axis), neutral), axis + 1)
     untouched = [n - m for n, m in zip(x.shape, reduced.shape)]
-    return combine(x.astype(dtype), g.pad(reduced, [0] * x.rank, untouched, neutral)).astype(
-        x.dtype
-    )
+    y = combine(x.astype(dtype), g.pad(reduced, [0] * x.rank, untouched, neutral))
+    return y.astype(x.dtype)
 
 
 def _one_line(g: Builder, indices: Tensor, axis: int) -> Tensor | None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import formulas, in_float32, lowering
 
 
-def reduced_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> list[int]:
+def reduced_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int = 0) -> list[int]:
     given = None if axes is None or axes.size == 0 else axes.ints()
     return shapes.reduced_axes(x.rank, given, noop_with_empty_axes)
 
@@ -26,17 +26,20 @@ def _mirrored(x: Tensor) -> Tensor:
     return dtypes.lowest(x.dtype) + dtypes.highest(x.dtype) - x
 
 
+formulas(
+    ArgMin=lambda g, x, **kw: g.op("ArgMax", _mirrored(x), **kw),
+    ReduceMin=lambda g, x, *axes, **kw: _mirrored(g.op("ReduceMax", _mirrored(x), *axes, **kw)),
+    ReduceL1=lambda g, x, *axes, **kw: g.op("ReduceSum", abs(x), *axes, **kw),
+    ReduceSumSquare=in_float32(lambda g, x, *axes, **kw: g.op("ReduceSum", x * x, *axes, **kw)),
+)
+
+
 @lowering("ReduceMean")
 @in_float32
 def reduce_mean(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    g: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, **attrs: int
 ) -> Tensor:
-    chosen = reduced_axes(x, axes, noop_with_empty_axes)
+    chosen = reduced_axes(x, axes, **attrs)
     count = dims.product(x.shape[axis] for axis in chosen)
     if x.is_float:
         return g.sum(x, chosen, keepdims) / count
@@ -53,28 +56,17 @@ def _integer_mean(g: Builder, x: Tensor, axes: list[int], keepdims: int, count: 
     return (floor + ((floor < 0) & (fraction > 0)).astype(wide.dtype)).astype(x.dtype)
 
 
-@lowering("ReduceMin")
-def reduce_min(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
-    return _mirrored(g.op("ReduceMax", _mirrored(x), axes, **attrs))
-
-
-@lowering("ReduceL1")
-def reduce_l1(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
-    return g.op("ReduceSum", abs(x), axes, **attrs)
-
-
-@lowering("ReduceSumSquare")
-@in_float32
-def reduce_sum_square(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
-    return g.op("ReduceSum", x * x, axes, **attrs)
+def norm_root(g: Builder, total: Tensor, p: float) -> Tensor:
+    """The p-th root of a sum of powers. At 0 a root's slope is infinite, and a norm's is 0."""
+    is_zero = g.equal(total, 0)
+    total = g.where(is_zero, 1, total)
+    return g.where(is_zero, 0, g.sqrt(total) if p == 2 else total ** (1 / p))
 
 
 @lowering("ReduceL2")
 @in_float32
 def reduce_l2(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
-    total = g.op("ReduceSumSquare", _real(x), axes, **attrs)
-    is_zero = g.equal(total, 0)  # where the root's slope is infinite, and the norm's is 0
-    return g.where(is_zero, 0, g.sqrt(g.where(is_zero, 1, total))).astype(x.dtype)
+    return norm_root(g, g.op("ReduceSumSquare", _real(x), axes, **attrs), 2).astype(x.dtype)
 
 
 @lowering("ReduceLogSum")
@@ -92,22 +84,12 @@ def _shift(g: Builder, largest: Tensor) -> Tensor:
 @lowering("ReduceLogSumExp")
 @in_float32
 def reduce_log_sum_exp(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    g: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, **attrs: int
 ) -> Tensor:
-    chosen, real = reduced_axes(x, axes, noop_with_empty_axes), _real(x)
+    chosen, real = reduced_axes(x, axes, **attrs), _real(x)
     shift = _shift(g, g.max(real, chosen, keepdims=True))
     y = g.log(g.sum(g.exp(real - shift), chosen, keepdims=True)) + shift
     return (y if keepdims else g.squeeze(y, chosen)).astype(x.dtype)
-
-
-@lowering("ArgMin")
-def arg_min(g: Builder, x: Tensor, **attrs: int) -> Tensor:
-    return g.op("ArgMax", _mirrored(x), **attrs)
 
 
 @lowering("ArgMax")
@@ -162,7 +144,7 @@ def cum_prod(
     factors = g.flip(x, flipped)
     if exclusive:
         factors = _delayed(g, factors, along, g.size(1), 1)
-    return g.flip(_running(g, factors, along, lambda a, b: a * b, 1), flipped)
+    return g.flip(_running(g, factors, along, Tensor.__mul__, 1), flipped)
 
 
 @lowering("LogCumSumExp")

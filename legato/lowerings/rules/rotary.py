@@ -32,9 +32,8 @@ def rotary_embedding(
     axis = 4 if interleaved else 3
     cos, sin = (g.unsqueeze(t, (1 if x.rank == 4 else 2, axis)) for t in (cos, sin))
     turned = rotary_embedding_dim or width
-    pairs = g.narrow(heads, 3, 0, turned).reshape(
-        *leading, *((half, 2) if interleaved else (2, half))
-    )
+    pair_shape = (half, 2) if interleaved else (2, half)
+    pairs = g.narrow(heads, 3, 0, turned).reshape(*leading, *pair_shape)
     a, b = (g.narrow(pairs, axis, i, 1) for i in (0, 1))
     y = g.concat([a * cos - b * sin, a * sin + b * cos], axis).reshape(*leading, turned)
     if turned != width:

@@ -6,7 +6,7 @@ from typing import Any
 
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.movement import counts
 
 # The real and the imaginary part, or the real part alone.
@@ -82,13 +82,8 @@ def dft(
     if along == x.rank - 1 or int(x.shape[-1]) not in (1, 2):
         raise ModelError("the last axis must hold a real part, or a real and an imaginary one")
     to_real, given = inverse and onesided, x.shape[along]
-    n = (
-        counts(g, length.reshape())[0]
-        if length is not None
-        else 2 * (given - 1)
-        if to_real
-        else given
-    )
+    whole = 2 * (given - 1) if to_real else given
+    n = whole if length is None else counts(g, length.reshape())[0]
     n = dims.pinned(n)  # the runtime then has a plan, with constant roots, for each length
     half = n // 2 + 1
     used = dims.pinned(dims.minimum(given, half if to_real else n))
@@ -135,9 +130,10 @@ def _cosine_sum(
     return sum(terms, g.const(weights[0], dtype)).astype(result)
 
 
-@lowering("HannWindow")
-def hann(g: Builder, size: Tensor, **attrs: int) -> Tensor:
-    return _cosine_sum(g, size, 0.5, -0.5, **attrs)
+formulas(
+    HannWindow=lambda g, size, **attrs: _cosine_sum(g, size, 0.5, -0.5, **attrs),
+    BlackmanWindow=lambda g, size, **attrs: _cosine_sum(g, size, 0.42, -0.5, 0.08, **attrs),
+)
 
 
 @lowering("HammingWindow")
@@ -145,11 +141,6 @@ def hamming(
     g: Builder, size: Tensor, *, alpha: float = 0.54, beta: float = 0.46, **attrs: int
 ) -> Tensor:
     return _cosine_sum(g, size, alpha, -beta, **attrs)
-
-
-@lowering("BlackmanWindow")
-def blackman(g: Builder, size: Tensor, **attrs: int) -> Tensor:
-    return _cosine_sum(g, size, 0.42, -0.5, 0.08, **attrs)
 
 
 @lowering("MelWeightMatrix")
@@ -165,13 +156,12 @@ def mel_weight_matrix(
 ) -> Tensor:
     """Triangles whose corners are evenly spaced in log(1 + f / 700), rounded down to bins."""
     (bands,), (n,), dtype = counts(g, num_mel_bins), counts(g, dft_length), dtypes.FLOAT64
-    rate, lowest, highest = (
-        x.reshape().astype(dtype) for x in (sample_rate, lower_edge, upper_edge)
-    )
+    scalars = (sample_rate, lower_edge, upper_edge)
+    rate, lowest, highest = (x.reshape().astype(dtype) for x in scalars)
     growth = g.log((700 + highest) / (700 + lowest)) / (bands + 2)
     hertz = lowest + (700 + lowest) * (g.exp(g.arange(bands + 2, dtype) * growth) - 1)
     corners = g.floor(hertz * (n + 1) / rate)
     left, peak, right = (g.narrow(corners, 0, i, bands) for i in range(3))
-    offsets = g.unsqueeze(g.arange(n // 2 + 1, dtype), 1) - peak
+    offsets = g.arange(n // 2 + 1, dtype)[:, None] - peak
     widths = g.maximum(g.where(offsets < 0, peak - left, right - peak), 1)
     return g.maximum(1 - abs(offsets) / widths, 0).astype(dtypes.from_onnx(output_datatype))

@@ -5,10 +5,20 @@ does. So one formula serves float32 and float64.
 """
 
 from legato.ir import Builder, Tensor
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.arithmetic import blend, clamp
 
 _FAR = 2.0**28  # from here on, asinh(x) and acosh(x) are log(2x) to double precision
+
+formulas(
+    in_float32,
+    Expm1=lambda g, x: g.tanh(x * 0.5) * (g.exp(x) + 1),
+    Tan=lambda g, x: g.sin(x) / g.cos(x),
+    Asin=lambda g, x: g.atan(x / g.sqrt((1 - x) * (1 + x))),
+    Acos=lambda g, x: 2 * g.atan(g.sqrt(1 - x) / g.sqrt(1 + x)),
+    Sinh=lambda g, x: g.tanh(x) * g.op("Cosh", x),
+    Atanh=lambda g, x: 0.5 * (g.op("Log1p", x) - g.op("Log1p", -x)),
+)
 
 
 def log1p_residue(x: Tensor) -> Tensor:
@@ -24,41 +34,11 @@ def log1p(g: Builder, x: Tensor) -> Tensor:
     return g.where(g.equal(x, 0), x, y)  # keeps the sign of zero
 
 
-@lowering("Expm1")
-@in_float32
-def expm1(g: Builder, x: Tensor) -> Tensor:
-    return g.tanh(x * 0.5) * (g.exp(x) + 1)
-
-
-@lowering("Tan")
-@in_float32
-def tan(g: Builder, x: Tensor) -> Tensor:
-    return g.sin(x) / g.cos(x)
-
-
-@lowering("Asin")
-@in_float32
-def asin(g: Builder, x: Tensor) -> Tensor:
-    return g.atan(x / g.sqrt((1 - x) * (1 + x)))
-
-
-@lowering("Acos")
-@in_float32
-def acos(g: Builder, x: Tensor) -> Tensor:
-    return 2 * g.atan(g.sqrt(1 - x) / g.sqrt(1 + x))
-
-
 @lowering("Cosh")
 @in_float32
 def cosh(g: Builder, x: Tensor) -> Tensor:
     root = g.exp(x * 0.5)
     return 0.5 * root * root + 0.5 / root / root
-
-
-@lowering("Sinh")
-@in_float32
-def sinh(g: Builder, x: Tensor) -> Tensor:
-    return g.tanh(x) * g.op("Cosh", x)
 
 
 def _near_and_far(g: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,9 +60,3 @@ def asinh(g: Builder, x: Tensor) -> Tensor:
 def acosh(g: Builder, x: Tensor) -> Tensor:
     near, far = _near_and_far(g, x)
     return g.op("Log1p", (near - 1) + g.sqrt(near - 1) * g.sqrt(near + 1)) + far
-
-
-@lowering("Atanh")
-@in_float32
-def atanh(g: Builder, x: Tensor) -> Tensor:
-    return 0.5 * (g.op("Log1p", x) - g.op("Log1p", -x))

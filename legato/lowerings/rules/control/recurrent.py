@@ -5,23 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from legato.errors import ModelError, UnsupportedError
+from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims
-from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.registry import in_float32, lowering, record_of
 from legato.lowerings.rules.indexing import within_steps
 
 Activation = Callable[[Tensor], Tensor]
 # From one step's projected input and the state to the new state, which begins with the output.
 Cell = Callable[..., list[Tensor]]
-Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # X, W, R, B and the lengths
 
 # The defaults of the parameters that each activation takes from the node's two lists.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
-    "Relu": {},
-    "Tanh": {},
-    "Sigmoid": {},
-    "Softsign": {},
-    "Softplus": {},
+    **{op: {} for op in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
     "Elu": {"alpha": 1.0},
     "LeakyRelu": {"alpha": 0.01},
     "ThresholdedRelu": {"alpha": 1.0},
@@ -32,12 +27,26 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activation(g: Builder, name: str, given: dict[str, Iterator[float]]) -> Activation:
-    op = next((op for op in _ACTIVATIONS if op.lower() == name.lower()), None)
-    if op is None:
-        raise ModelError(f"there is no activation '{name}'")
-    attrs = {key: next(given[key], default) for key, default in _ACTIVATIONS[op].items()}
-    return partial(g.op, op, **attrs)
+class _Recurrence(NamedTuple):
+    """The attributes that all three layers have."""
+
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+    def functions(self, g: Builder, defaults: Sequence[str]) -> Iterator[Activation]:
+        """The activations of the first direction, and then those of the second."""
+        given = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
+        for name in self.activations or [*defaults] * 2:
+            op = next((op for op in _ACTIVATIONS if op.lower() == name.lower()), None)
+            if op is None:
+                raise ModelError(f"there is no activation '{name}'")
+            attrs = {key: next(given[key], default) for key, default in _ACTIVATIONS[op].items()}
+            yield partial(g.op, op, **attrs)
 
 
 class Products(NamedTuple):
@@ -74,46 +83,33 @@ def _layer(
     g: Builder,
     make_cell: Callable[[_Direction], tuple[Tensor, Cell]],
     default_activations: Sequence[str],
-    operands: Operands,
+    operands: Sequence[Any],
     initial: Sequence[Tensor | None],
-    *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
     products: Products | None = None,
-    **unknown: object,
+    **attrs: Any,
 ) -> list[Tensor]:
     """`make_cell` gives the bias of the input's projection, and the cell."""
-    if unknown:
-        raise UnsupportedError(f"attribute '{min(unknown)}' is not supported")
-    x, w, r, b, lengths = operands
-    if direction not in _IS_REVERSED:
-        raise ModelError(f"there is no direction '{direction}'")
-    count, each = len(_IS_REVERSED[direction]), len(default_activations)
-    dims.same(
-        w.shape_of_rank(3)[0], count, "the weights' and the attribute's numbers of directions"
-    )
-    hidden = dims.same(
-        r.shape_of_rank(3)[2], hidden_size or r.shape[2], "the weights' and hidden_size"
-    )
-    given = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
-    functions = [_activation(g, name, given) for name in activations or [*default_activations] * 2]
+    (x, w, r, b, lengths), layer = operands, record_of(_Recurrence, attrs)
+    directions, layout = _IS_REVERSED.get(layer.direction), layer.layout
+    if directions is None:
+        raise ModelError(f"there is no direction '{layer.direction}'")
+    count, each = len(directions), len(default_activations)
+    what = "the weights' and the attribute's numbers of directions"
+    dims.same(w.shape_of_rank(3)[0], count, what)
+    width = r.shape_of_rank(3)[2]
+    hidden = dims.same(width, layer.hidden_size or width, "the weights' and hidden_size")
+    functions = list(layer.functions(g, default_activations))
     if len(functions) < count * each:
         raise ModelError(f"it needs {count * each} activations, not {len(functions)}")
     x = g.moveaxis(x, layout, 0)
     b = g.full((count, 2 * r.shape[1]), 0, x.dtype) if b is None else b
 
     runs = []
-    for d, is_reversed in enumerate(_IS_REVERSED[direction]):
+    for d, is_reversed in enumerate(directions):
         input_bias, state_bias = g.ops("Split", 2, g.gather(b, d), num_outputs=2)
         own = functions[d * each :]
-        bias, cell = make_cell(
-            _Direction(g, d, g.gather(r, d).mT, input_bias, state_bias, own, clip)
-        )
+        direction = _Direction(g, d, g.gather(r, d).mT, input_bias, state_bias, own, layer.clip)
+        bias, cell = make_cell(direction)
         starts = (0 if s is None else g.gather(s, d, layout) for s in initial)
         state = [g.full((x.shape[1], hidden), start, x.dtype) for start in starts]
         projected = x @ g.gather(w, d).mT if products is None else products.of_input(x, d)
@@ -149,37 +145,25 @@ def _run(
     return [g.flip(y, time), *final]
 
 
+def _with_blanks(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
+    """X, W, R, B, the lengths, the first states and the peepholes. Those left out are None."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 @lowering("RNN")
 @in_float32
-def rnn(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    **attrs: Any,
-) -> list[Tensor]:
+def rnn(g: Builder, *inputs: Tensor | None, **attrs: Any) -> list[Tensor]:
     def make_cell(d: _Direction) -> tuple[Tensor, Cell]:
         return d.input_bias + d.state_bias, lambda row, h: [d.activate(0, row + h @ d.r)]
 
-    return _layer(g, make_cell, ["Tanh"], (x, w, r, b, lengths), [initial_h], **attrs)
+    *operands, initial_h = _with_blanks(inputs, 6)
+    return _layer(g, make_cell, ["Tanh"], operands, [initial_h], **attrs)
 
 
 @lowering("GRU")
 @in_float32
 def gru(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attrs: Any,
+    g: Builder, *inputs: Tensor | None, linear_before_reset: int = 0, **attrs: Any
 ) -> list[Tensor]:
     def make_cell(d: _Direction) -> tuple[Tensor, Cell]:
         r_gates, r_new = d.gates(d.r, 2, 1)
@@ -196,29 +180,20 @@ def gru(
 
         return d.input_bias + g.concat([b_gates, g.zeros_like(b_new)], 0), cell
 
-    return _layer(g, make_cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **attrs)
+    *operands, initial_h = _with_blanks(inputs, 6)
+    return _layer(g, make_cell, ["Sigmoid", "Tanh"], operands, [initial_h], **attrs)
 
 
 @lowering("LSTM")
 @in_float32
-def lstm(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    **attrs: Any,
-) -> list[Tensor]:
-    return lstm_layer(g, (x, w, r, b, lengths), [initial_h, initial_c], peepholes, **attrs)
+def lstm(g: Builder, *inputs: Tensor | None, **attrs: Any) -> list[Tensor]:
+    *operands, initial_h, initial_c, peepholes = _with_blanks(inputs, 8)
+    return lstm_layer(g, operands, [initial_h, initial_c], peepholes, **attrs)
 
 
 def lstm_layer(
     g: Builder,
-    operands: Operands,
+    operands: Sequence[Tensor | None],
     initial: Sequence[Tensor | None],
     peepholes: Tensor | None,
     *,
@@ -244,4 +219,4 @@ def lstm_layer(
         return d.input_bias + d.state_bias, cell
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(g, make_cell, defaults, operands, initial, products=products, **attrs)
+    return _layer(g, make_cell, defaults, operands, initial, products, **attrs)

@@ -40,9 +40,8 @@ def neighbours(g: Builder, points: Tensor, mode: str = "linear") -> Neighbours:
         return Neighbours(nearest, g.full((1,) * nearest.rank, 1, points.dtype))
     below = g.floor(g.stop_gradient(points))
     offsets = neighbour_offsets(g, RADIUS[mode], points)
-    return Neighbours(
-        below + offsets, kernel_weights(g, distances(g, offsets, points - below), mode)
-    )
+    positions, fraction = below + offsets, points - below
+    return Neighbours(positions, kernel_weights(g, distances(g, offsets, fraction), mode))
 
 
 def read_pixels(g: Builder, x: Tensor, images: Tensor, positions: Sequence[Tensor]) -> Tensor:
@@ -68,7 +67,7 @@ def weighted_pixels(g: Builder, x: Tensor, images: Tensor, axes: Sequence[Neighb
         others = [i for i in range(len(axes)) if i != axis]
         positions.append(g.unsqueeze(near.positions, others))
         weights = weights * g.unsqueeze(near.weights, others)
-    return read_pixels(g, x, images, positions) * g.unsqueeze(weights, weights.rank)
+    return read_pixels(g, x, images, positions) * weights[..., None]
 
 
 def interpolate(g: Builder, x: Tensor, images: Tensor, axes: Sequence[Neighbours]) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes
 from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.arithmetic import ceil, clamp
 from legato.lowerings.rules.images.interpolation import neighbours, read_pixels, weighted_pixels
 
 _ONES = (1,) * 5
@@ -30,10 +31,6 @@ def _samples(g: Builder, counts: Tensor, axis: int) -> Tensor:
     return g.unsqueeze(steps, [i for i in range(len(_ONES)) if i != axis])
 
 
-def _ceil(g: Builder, x: Tensor) -> Tensor:
-    return -g.floor(-x)
-
-
 @lowering("RoiAlign")
 @in_float32
 def roi_align(
@@ -53,25 +50,21 @@ def roi_align(
         raise ModelError(f"mode '{mode}' is not valid")
     is_centred = coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - 0.5 * is_centred
-    axes, shares = [], g.const(1, x.dtype)
-    for axis, (size, bins) in enumerate(
-        zip(x.shape[2:], (output_height, output_width), strict=True)
-    ):
+    axes, shares, grid = [], g.const(1, x.dtype), (output_height, output_width)
+    for axis, (size, bins) in enumerate(zip(x.shape[2:], grid, strict=True)):
         start, end = (_per_region(g.gather(corners, i - axis, 1)) for i in (1, 3))
         width = (end - start if is_centred else g.maximum(end - start, 1)) / bins
         count = g.const([sampling_ratio], x.dtype)
-        count = count if sampling_ratio > 0 else _ceil(g, g.stop_gradient(width))
+        count = count if sampling_ratio > 0 else ceil(g, g.stop_gradient(width))
         sample, divisor = _samples(g, count, axis), g.maximum(count, 1)
         within_bin = (g.minimum(sample, divisor - 1) + 0.5) * width / divisor
         points = start + _bins(g, bins, axis, x) * width + within_bin
-        near = neighbours(g, g.minimum(g.maximum(points, 0), size - 1))
+        near = neighbours(g, clamp(g, points, 0, size - 1))
         is_read = (points >= -1) & (points <= size) & (count > 0)
         axes.append(near._replace(positions=g.where(is_read, near.positions, -1)))
         shares = shares * (sample < count).astype(x.dtype) / divisor
     weighted = weighted_pixels(g, x, _per_region(batch_indices), axes)
-    if (
-        mode.lower() == "max"
-    ):  # of the weighted pixels and not of the samples, as ONNX's test has it
+    if mode.lower() == "max":  # of the weighted pixels and not of the samples, as in ONNX's test
         return g.moveaxis(g.max(weighted, range(4)), -1, 1)
     return g.moveaxis(g.sum(g.sum(weighted, (0, 1)) * g.unsqueeze(shares, 5), _SAMPLES), -1, 1)
 
@@ -88,7 +81,7 @@ def max_roi_pool(
         first, last = (_per_region(g.gather(corners, i - axis, 1)) for i in (2, 4))
         width, index = g.maximum(last - first + 1, 1) / bins, _bins(g, bins, axis, x)
         start = g.maximum(first + g.floor(index * width), 0)
-        end = g.minimum(first + _ceil(g, (index + 1) * width), size)
+        end = g.minimum(first + ceil(g, (index + 1) * width), size)
         steps = g.minimum(start + _samples(g, end - start, axis), end - 1)
         positions.append(g.where(start < end, steps, -1))  # an empty bin reads 0
     images = _per_region(g.gather(rois, 0, 1)).astype(dtypes.INT64)

@@ -7,7 +7,7 @@ two pixels is found to lie there.
 import itertools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dtypes, shapes
 from legato.ir.dtypes import FLOAT32, INT64, DType
 from legato.ir.tensor import UnknownValue
-from legato.lowerings.registry import lowering
+from legato.lowerings.registry import lowering, record_of
+from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.guards import required
 from legato.lowerings.rules.images import interpolation
 from legato.lowerings.rules.windows import taps
@@ -132,15 +133,22 @@ def _nearest(g: Builder, below: Tensor, fraction: Tensor, mode: str) -> Tensor:
 
 
 class _Filter(NamedTuple):
-    mode: str
-    cubic_coeff_a: float
-    antialias: int
-    exclude_outside: int
+    """The attributes that say how an axis is read between its pixels."""
+
+    mode: str = "nearest"
+    nearest_mode: str = "round_prefer_floor"
+    cubic_coeff_a: float = -0.75
+    antialias: int = 0
+    exclude_outside: int = 0
 
     def apply(
         self, g: Builder, x: Tensor, axis: int, below: Tensor, fraction: Tensor, scale: _Scale
     ) -> Tensor:
-        size, support = x.shape[axis], interpolation.RADIUS[self.mode]
+        size = x.shape[axis]
+        if self.mode == "nearest":
+            nearest = _nearest(g, below, fraction, self.nearest_mode)
+            return g.gather(x, taps.clamped(g, nearest, size), axis)
+        support = interpolation.RADIUS[self.mode]
         radius: Dim = support
         stretch = g.const(1, x.dtype)
         if self.antialias:  # the kernel widens by as much as the axis shrinks
@@ -180,6 +188,17 @@ def _is_given(operand: Tensor | None) -> bool:
     return operand is not None and operand.size != 0
 
 
+def _factors(
+    g: Builder, scales: Tensor | None, sizes: Tensor | None, lengths: Sequence[Dim], policy: str
+) -> list[_Scale]:
+    given = sizes if _is_given(sizes) else scales
+    if given is None or (given.is_static and given.size != len(lengths)):
+        raise ModelError(f"it needs either scales or sizes, one for each of {len(lengths)} axes")
+    if given is sizes:
+        return _from_sizes(g, given, lengths, policy)
+    return _from_scales(g, given, lengths)
+
+
 @lowering("Resize")
 def resize(
     g: Builder,
@@ -188,32 +207,25 @@ def resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
-    antialias: int = 0,
     axes: Sequence[int] | None = None,
     coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    **attrs: Any,
 ) -> Tensor:
-    if mode != "nearest" and mode not in interpolation.RADIUS:
-        raise ModelError(f"mode '{mode}' is not valid")
+    kernel = record_of(_Filter, attrs)
+    is_nearest = kernel.mode == "nearest"
+    if not is_nearest and kernel.mode not in interpolation.RADIUS:
+        raise ModelError(f"mode '{kernel.mode}' is not valid")
     axes = shapes.distinct_axes(range(x.rank) if axes is None else axes, x.rank)
-    lengths, given = [x.shape[axis] for axis in axes], sizes if _is_given(sizes) else scales
-    if given is None or (given.is_static and given.size != len(axes)):
-        raise ModelError(f"it needs either scales or sizes, one for each of {len(axes)} axes")
-    if given is sizes:
-        factors = _from_sizes(g, given, lengths, keep_aspect_ratio_policy)
-    else:
-        factors = _from_scales(g, given, lengths)
+    lengths = [x.shape[axis] for axis in axes]
+    factors = _factors(g, scales, sizes, lengths, keep_aspect_ratio_policy)
     transformation = coordinate_transformation_mode
     crops = transformation == "tf_crop_and_resize"
     if crops and not _is_given(roi):
         raise ModelError("tf_crop_and_resize needs a roi")
     wide = dtypes.accumulator(x.dtype) if x.is_float else FLOAT32
-    y, inside = x if mode == "nearest" else x.astype(wide), g.const(True)
+    y, inside = x if is_nearest else x.astype(wide), g.const(True)
     # The last axis is the slowest to gather along, so it goes first, before an image has grown.
     for index, axis in sorted(enumerate(axes), key=lambda entry: -entry[1]):
         scale, size = factors[index], lengths[index]
@@ -228,19 +240,15 @@ def resize(
             below, fraction = _split(g, points, g.const(1, points.dtype), wide)
         elif factor == 1:
             continue
-        elif factor and mode == "nearest" and (transformation, nearest_mode) in _REPEATING:
+        elif factor and is_nearest and (transformation, kernel.nearest_mode) in _REPEATING:
             y = _repeated(g, y, axis, factor)
             continue
         else:
             below, fraction = _split(g, *_points(g, scale, size, transformation), wide)
-        if mode == "nearest":
-            y = g.gather(y, taps.clamped(g, _nearest(g, below, fraction, nearest_mode), size), axis)
-        else:
-            kernel = _Filter(mode, cubic_coeff_a, antialias, exclude_outside)
-            y = kernel.apply(g, y, axis, below, fraction, scale)
+        y = kernel.apply(g, y, axis, below, fraction, scale)
     y = g.where(inside, y, extrapolation_value) if crops else y
     if y.dtype != x.dtype and x.dtype in dtypes.INTEGERS:
-        y = g.minimum(g.maximum(g.round(y), dtypes.lowest(x.dtype)), dtypes.highest(x.dtype))
+        y = clamp(g, g.round(y), dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
     return y.astype(x.dtype)
 
 

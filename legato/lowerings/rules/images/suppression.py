@@ -45,11 +45,10 @@ def non_max_suppression(
         rest = g.expand(left & ~overlaps & ~g.equal(g.arange(count), best), left.shape)
         return [g.sum(found) > 0, rest, g.squeeze(best, 2), found]
 
-    left = (
-        g.equal(scores, scores) if score_threshold is None else scores > score_threshold.reshape()
-    )
+    floor = None if score_threshold is None else score_threshold.reshape()
+    left = g.equal(scores, scores) if floor is None else scores > floor
     rounds = g.where(most < count, most, count)
     _, best, found = g.ops("Loop", 3, rounds, g.const(True), left, body=pick)
     picks = g.op("NonZero", g.moveaxis(found, 0, 2) > 0).mT  # batch, class, round
     chosen = g.op("GatherND", g.moveaxis(best, 0, 2), picks)
-    return g.concat([g.narrow(picks, 1, 0, 2), g.unsqueeze(chosen, 1)], 1)
+    return g.concat([g.narrow(picks, 1, 0, 2), chosen[:, None]], 1)

@@ -6,6 +6,7 @@ from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
 from legato.ir.window import Window
 from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.images.interpolation import interpolate, neighbours
 from legato.lowerings.rules.windows import taps
 from legato.lowerings.rules.windows.convolution import apply_filters
@@ -16,7 +17,7 @@ def _folded(g: Builder, positions: Tensor, size: Dim, padding: str, align_corner
     if padding == "zeros":
         return positions
     if padding == "border":
-        return g.minimum(g.maximum(positions, 0), size - 1)
+        return clamp(g, positions, 0, size - 1)
     if padding != "reflection":
         raise ModelError(f"padding_mode '{padding}' is not valid")
     period = g.tensor(dims.maximum(2 * size - 2 * align_corners, 1), positions.dtype)

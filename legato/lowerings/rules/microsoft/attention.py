@@ -111,13 +111,12 @@ def attention_of_packed(
     outputs: int,
     *,
     qkv_hidden_sizes: Sequence[Dim] = (),
-    do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
     **attrs: Any,
 ) -> list[Tensor]:
     """Queries, keys and values lie side by side along the last axis."""
-    _refuse_given(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    for name in ("do_rotary", "past_present_share_buffer"):
+        _refuse_given(**{name: attrs.pop(name, 0)})
     sizes = qkv_hidden_sizes or [qkv.shape[-1] // 3] * 3
     q, k, v = (split_heads(part, num_heads) for part in parts(g, qkv, sizes))
     if past is not None:

@@ -7,7 +7,6 @@ from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Tensor, dtypes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.arithmetic import widened
-from legato.quantized.bits import unpacked  # noqa: F401
 
 MICROSOFT = "com.microsoft"
 

@@ -8,6 +8,7 @@ import numpy as np
 from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
 from legato.lowerings.registry import lowering
+from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.attention import (
     attend,
     merge_heads,
@@ -17,7 +18,9 @@ from legato.lowerings.rules.attention import (
     split_heads,
 )
 from legato.lowerings.rules.microsoft.attention import parts
-from legato.lowerings.rules.microsoft.fused import MICROSOFT, unpacked
+from legato.lowerings.rules.microsoft.fused import MICROSOFT
+from legato.lowerings.rules.windows.taps import within
+from legato.quantized.bits import unpacked
 
 
 @dataclass
@@ -33,13 +36,14 @@ class _Cache:
     def rows(self, kept: Tensor, slots: Tensor) -> Tensor:
         """Some slots of a sequence of each sample's `kept` past rows, the new ones, then zeros."""
         g, new = self.g, self._encoded()
-        rows = g.where(g.unsqueeze(_within(g, slots - kept, new), 3), _at(g, new, slots - kept), 0)
+        is_new = g.squeeze(within(slots - kept, new.shape[2]), 1)
+        rows = g.where(is_new[..., None], _at(g, new, slots - kept), 0)
         if self.past is None:
             return rows
         _, heads, _, width = self.past.shape_of_rank(4)
         dims.same(heads, new.shape[1], "the numbers of heads in the cache and in the new tokens")
         dims.same(width, new.shape[3], "the widths of a head in the cache and in the new tokens")
-        return g.where(g.unsqueeze(g.squeeze(slots < kept, 1), 3), _at(g, self.past, slots), rows)
+        return g.where(g.squeeze(slots < kept, 1)[..., None], _at(g, self.past, slots), rows)
 
     def _steps(self, scale: Tensor) -> Tensor:
         _, heads, _, width = self.new.shape
@@ -53,7 +57,7 @@ class _Cache:
             raise UnsupportedError("a quantized cache must hold integers of 4 or 8 bits")
         g, half = self.g, 1 << (self.bits - 1)
         levels = g.round(self.new.astype(self.scale.dtype) / self._steps(self.scale))
-        levels = g.minimum(g.maximum(levels, -half), half - 1)
+        levels = clamp(g, levels, -half, half - 1)
         if self.bits == 8:
             return levels.astype(np.int8)
         pairs = (levels + half).reshape(*levels.shape[:3], levels.shape[3] // 2, 2)
@@ -67,25 +71,29 @@ class _Cache:
         return levels * self._steps(self.scale)
 
 
-def _within(g: Builder, places: Tensor, rows: Tensor) -> Tensor:
-    return g.squeeze((places > -1) & (places < rows.shape[2]), 1)
-
-
 def _at(g: Builder, rows: Tensor, places: Tensor) -> Tensor:
     """Each sample's rows at its places. A place that is outside gives any row."""
     if not dims.at_least(rows.shape[2], 1):
         rows = g.pad(rows, [0, 0], [1, 0])
     batch, heads, count, width = rows.shape
     places = g.reshape(places, (dims.product(places.shape[:-1]), 1, places.shape[-1]))
-    places = g.where((places > -1) & (places < count), places, 0)
+    places = g.where(within(places, count), places, 0)
     starts = g.arange(batch * heads).reshape(batch, heads, 1) * count
     return g.gather(rows.reshape(batch * heads * count, width), starts + places)
 
 
-def _evicted(g: Builder, count: Tensor, capacity: Dim, window: int) -> Tensor:
-    """How many of `count` tokens a windowed cache has let go. It frees all its slack at once."""
-    slack = capacity - window + 1
-    return g.where(count < capacity, 0, (count - window) / slack * slack)
+def _slid(
+    g: Builder, caches: list[_Cache], kept: Tensor, lengths: Tensor, capacity: Dim, window: int
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Of windowed caches: the places of the rows that are seen, those rows, and the rows kept."""
+    if window < 1 or dims.at_least(window - 1, capacity):
+        raise ModelError("a windowed cache needs a local_window_size that fits in it")
+    slack = capacity - window + 1  # which a full cache frees all at once
+    gone, going = (g.where(n < capacity, 0, (n - window) / slack * slack) for n in (kept, lengths))
+    slots, kept = g.arange(capacity + caches[0].new.shape[2]), kept - gone
+    seen = [cache.rows(kept, slots) for cache in caches]
+    present = [cache.rows(kept, going - gone + g.arange(capacity)) for cache in caches]
+    return gone + slots, seen, present
 
 
 def _rotated(
@@ -108,6 +116,11 @@ def _columns(g: Builder, bias: Tensor, places: Tensor) -> Tensor:
     shape = (places.shape[0], *bias.shape_of_rank(4)[1:3])
     places = g.expand(g.where(places < bias.shape[3], places, 0), (*shape, places.shape[3]))
     return g.op("GatherElements", g.expand(bias, (*shape, bias.shape[3])), places, axis=3)
+
+
+def _padded(g: Builder, bias: Tensor, keys: Dim) -> Tensor:
+    padded = g.pad(bias, [0], [keys - bias.shape_of_rank(4)[3]])
+    return g.assume(padded, (*bias.shape[:3], keys))
 
 
 @lowering("GroupQueryAttention", domain=MICROSOFT)
@@ -175,30 +188,21 @@ def group_query_attention(
             position_ids = g.where(g.equal(longest, queries), counted, position_ids)
         q = _rotated(g, q, cos, sin, position_ids, rotary_interleaved)
         k = _rotated(g, k, cos, sin, g.narrow(position_ids, 1, 0, fresh), rotary_interleaved)
-    caches = (
+    caches = [
         _Cache(g, past_key, k, k_scale, kv_cache_bit_width),
         _Cache(g, past_value, split_heads(value, kv_num_heads), v_scale, kv_cache_bit_width),
-    )
+    ]
     capacity = 0 if past_key is None else past_key.shape_of_rank(4)[2]
     if sliding_window_cache:
         if qk_output:
             raise UnsupportedError("qk_output is not supported with sliding_window_cache")
-        if local_window_size < 1 or dims.at_least(local_window_size - 1, capacity):
-            raise ModelError("a windowed cache needs a local_window_size that fits in it")
-        gone, going = (
-            _evicted(g, n, capacity, local_window_size) for n in (before(fresh), lengths)
-        )
-        slots, kept = g.arange(capacity + fresh), before(fresh) - gone
-        seen = [cache.rows(kept, slots) for cache in caches]
-        present = [cache.rows(kept, going - gone + g.arange(capacity)) for cache in caches]
-        places = gone + slots
+        kept = before(fresh)
+        places, seen, present = _slid(g, caches, kept, lengths, capacity, local_window_size)
         bias = None if bias is None else _columns(g, bias, places)
     else:
         places = g.op("Range", g.size(0), g.where(longest < capacity, capacity, longest), g.size(1))
         seen = present = [cache.rows(before(fresh), places) for cache in caches]
-        if bias is not None:
-            padded = g.pad(bias, [0], [places.size - bias.shape_of_rank(4)[3]])
-            bias = g.assume(padded, (*bias.shape[:3], places.size))
+        bias = None if bias is None else _padded(g, bias, places.size)
     conditions = [places < lengths]
     conditions += [places <= query_places] if causal else []
     conditions += [places > query_places - local_window_size] if local_window_size >= 0 else []

@@ -64,9 +64,8 @@ class Forest:
             nodes, tree = np.divmod(places[~is_leaf] - self.leaves * trees, trees)
             if not nodes.size:
                 return depth, *np.divmod(np.concatenate(ends), trees)
-            places = np.unique(
-                [side[nodes] * trees + tree for side in (self.if_true, self.if_false)]
-            )
+            children = np.stack([self.if_true[nodes], self.if_false[nodes]])
+            places = np.unique(children * trees + tree)
         raise UnsupportedError(f"a tree has a cycle, or over {_DEEPEST:,} levels")
 
 
@@ -119,7 +118,7 @@ def _reached_leaves(g: Builder, forest: Forest, x: Tensor, depth: int) -> Tensor
             outcome += is_beyond.astype(INT32) * outcomes.index(side)
         if sets:
             members = g.gather(sets[1], g.gather(sets[0], nodes))
-            is_member = g.max(g.equal(g.unsqueeze(value, 2), members).astype(INT32), 2)
+            is_member = g.max(g.equal(value[..., None], members).astype(INT32), 2)
             outcome += is_member * len(outcomes)
         nodes = g.gather(successors, nodes * (len(outcomes) * (2 if sets else 1)) + outcome)
     return nodes

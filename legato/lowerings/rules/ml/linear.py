@@ -6,31 +6,33 @@ onnxruntime, for which exporters write.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError
 from legato.ir import Builder, Tensor, dims, dtypes
 from legato.ir.dtypes import FLOAT32
-from legato.lowerings.registry import lowering
+from legato.lowerings.registry import lowering, record_of
 from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.ml.features import ML, as_rows
-from legato.lowerings.rules.ml.scores import (
-    best_label,
-    binary_label,
-    class_labels,
-    matrix,
-    transformed,
-)
+from legato.lowerings.rules.ml.scores import best_label, binary_label, class_labels, transformed
 
 # The constants of libsvm's coupling of pairwise probabilities.
 _MOST_ROUNDS, _TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7
 
 
+def _matrix(values: Sequence[float], rows: int, name: str) -> np.ndarray:
+    """An attribute that lists a matrix row by row."""
+    if rows < 1 or len(values) % rows:
+        raise ModelError(f"{len(values)} {name} do not make {rows} rows")
+    return np.array(values, np.float32).reshape(rows, len(values) // rows)
+
+
 def _linear(
     g: Builder, x: Tensor, coefficients: Sequence[float], intercepts: Sequence[float], count: int
 ) -> Tensor:
-    y = as_rows(g, x).astype(FLOAT32) @ g.const(matrix(coefficients, count, "coefficients").T)
+    y = as_rows(g, x).astype(FLOAT32) @ g.const(_matrix(coefficients, count, "coefficients").T)
     if not intercepts:
         return y
     dims.same(len(intercepts), count, "the numbers of intercepts and of scores")
@@ -74,27 +76,33 @@ def linear_classifier(
     return [binary_label(g, labels, scores > 0), g.concat([1 - scores, scores], 1)]
 
 
-def _kernel(
-    g: Builder, x: Tensor, vectors: np.ndarray, kernel_type: str, parameters: Sequence[float]
-) -> Tensor:
-    """Between each sample and each support vector."""
-    if len(parameters) not in (0, 3):
-        raise ModelError("kernel_params must be gamma, coef0 and the degree")
-    gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
-    rows = as_rows(g, x).astype(FLOAT32)
-    dims.same(rows.shape[1], vectors.shape[1], "the widths of the input and of the vectors")
-    if kernel_type == "RBF":  # by differences, since a product of large features would cancel
-        apart = g.unsqueeze(rows, 1) - vectors
-        return g.exp(g.sum(apart * apart, 2) * -gamma)
-    products = rows @ g.const(vectors.T)
-    match kernel_type:
-        case "LINEAR":
-            return products
-        case "POLY":
-            return (products * gamma + offset) ** degree
-        case "SIGMOID":
-            return g.tanh(products * gamma + offset)
-    raise ModelError(f"there is no kernel_type '{kernel_type}'")
+class _Supports(NamedTuple):
+    """The attributes that give a machine's support vectors and its kernel."""
+
+    support_vectors: Sequence[float] = ()
+    kernel_type: str = "LINEAR"
+    kernel_params: Sequence[float] = ()
+
+    def kernel(self, g: Builder, x: Tensor, count: int) -> Tensor:
+        """Between each sample and each of the `count` vectors."""
+        vectors = _matrix(self.support_vectors, count, "values of support vectors")
+        if len(self.kernel_params) not in (0, 3):
+            raise ModelError("kernel_params must be gamma, coef0 and the degree")
+        gamma, offset, degree = self.kernel_params or (0.0, 0.0, 0.0)
+        rows = as_rows(g, x).astype(FLOAT32)
+        dims.same(rows.shape[1], vectors.shape[1], "the widths of the input and of the vectors")
+        if self.kernel_type == "RBF":  # by differences, as a product of large features would cancel
+            apart = rows[:, None] - vectors
+            return g.exp((apart * apart).sum(2) * -gamma)
+        products = rows @ g.const(vectors.T)
+        match self.kernel_type:
+            case "LINEAR":
+                return products
+            case "POLY":
+                return (products * gamma + offset) ** degree
+            case "SIGMOID":
+                return g.tanh(products * gamma + offset)
+        raise ModelError(f"there is no kernel_type '{self.kernel_type}'")
 
 
 @lowering("SVMRegressor", domain=ML)
@@ -104,31 +112,22 @@ def svm_regressor(
     *,
     coefficients: Sequence[float],
     rho: Sequence[float],
-    support_vectors: Sequence[float] = (),
     n_supports: int = 0,
-    kernel_type: str = "LINEAR",
-    kernel_params: Sequence[float] = (),
     one_class: int = 0,
     post_transform: str = "NONE",
+    **attrs: Any,
 ) -> Tensor:
     """`post_transform` changes nothing."""
-    if n_supports:
-        vectors = matrix(support_vectors, n_supports, "values of support vectors")
-        x = _kernel(g, x, vectors, kernel_type, kernel_params)
+    supports = record_of(_Supports, attrs)
+    x = supports.kernel(g, x, n_supports) if n_supports else x
     y = _linear(g, x, coefficients, rho[:1], 1)
     return g.where(y > 0, g.const(1.0), -1) if one_class else y
-
-
-def _pairs(classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the second class of each contest."""
-    first, second = np.triu_indices(classes, 1)
-    return first, second
 
 
 def _contest_weights(coefficients: np.ndarray, counts: Sequence[int]) -> np.ndarray:
     """(contests, vectors), from libsvm's table, which has a row for each other class."""
     own = list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *counts]))))
-    first, second = _pairs(len(counts))
+    first, second = np.triu_indices(len(counts), 1)  # the two classes of each contest
     weights = np.zeros((len(first), sum(counts)), np.float32)
     for row, i, j in zip(weights, first, second):
         row[own[i]], row[own[j]] = coefficients[j - 1, own[i]], coefficients[i, own[j]]
@@ -141,7 +140,7 @@ def _coupled(g: Builder, wins: Tensor, classes: int) -> Tensor:
     This is the second method of Wu, Lin and Weng (2004), with libsvm's rule for when to stop.
     """
     samples, eye = wins.shape[0], np.eye(classes, dtype=np.float32)
-    first, second = _pairs(classes)
+    first, second = np.triu_indices(classes, 1)
     places = np.full((classes, classes), 2 * len(first))
     places[first, second] = np.arange(len(first))
     places[second, first] = np.arange(len(first)) + len(first)
@@ -149,8 +148,8 @@ def _coupled(g: Builder, wins: Tensor, classes: int) -> Tensor:
     q = g.sum(beats * beats, 1, keepdims=True) * eye - beats * beats.mT
 
     def excess(p: Tensor) -> Tensor:
-        qp = g.sum(q * g.unsqueeze(p, 1), 2)
-        return g.sum(p * qp, 1, keepdims=True) - qp
+        qp = (q * p[:, None]).sum(2)
+        return (p * qp).sum(1, keepdims=True) - qp
 
     def sweep(_: Tensor, going: Tensor, p: Tensor) -> list[Tensor]:
         is_off = g.max(abs(excess(p)), 1, keepdims=True) >= _TOLERANCE / classes
@@ -173,29 +172,26 @@ def svm_classifier(
     rho: Sequence[float],
     classlabels_ints: Sequence[int] = (),
     classlabels_strings: Sequence[str] = (),
-    support_vectors: Sequence[float] = (),
     vectors_per_class: Sequence[int] = (),
-    kernel_type: str = "LINEAR",
-    kernel_params: Sequence[float] = (),
     prob_a: Sequence[float] = (),
     prob_b: Sequence[float] = (),
     post_transform: str = "NONE",
+    **attrs: Any,
 ) -> list[Tensor]:
     """Each two classes have a contest, and the label is the one that wins the most."""
     labels = class_labels(classlabels_ints, classlabels_strings)
-    classes, total = len(labels), sum(vectors_per_class)
+    classes, total, supports = len(labels), sum(vectors_per_class), record_of(_Supports, attrs)
     if not total:
         scores = _linear(g, x, coefficients, [rho[0]] * classes, classes)
         return [best_label(g, labels, scores), transformed(g, scores, post_transform)]
     dims.same(len(vectors_per_class), classes, "the numbers of classes and of vectors_per_class")
-    table = matrix(coefficients, classes - 1, "coefficients")
+    table = _matrix(coefficients, classes - 1, "coefficients")
     dims.same(table.shape[1], total, "the numbers of coefficients in a row and of vectors")
-    vectors = matrix(support_vectors, total, "values of support vectors")
     weights = _contest_weights(table, vectors_per_class)
     dims.same(len(rho), len(weights), "the numbers of rho and of pairs of classes")
-    kernel = _kernel(g, x, vectors, kernel_type, kernel_params)
-    scores = kernel @ g.const(weights.T) + g.const(rho, FLOAT32)
-    first, second = (np.eye(classes, dtype=np.float32)[side] for side in _pairs(classes))
+    scores = supports.kernel(g, x, total) @ g.const(weights.T) + g.const(rho, FLOAT32)
+    eye = np.eye(classes, dtype=np.float32)
+    first, second = (eye[side] for side in np.triu_indices(classes, 1))
     votes = (scores > 0).astype(FLOAT32) @ g.const(first - second) + second.sum(0)
     if prob_a:
         wins = g.sigmoid(-(scores * g.const(prob_a, FLOAT32) + g.const(prob_b, FLOAT32)))

@@ -54,10 +54,3 @@ def best_label(g: Builder, labels: np.ndarray, scores: Tensor) -> Tensor:
 def binary_label(g: Builder, labels: np.ndarray, is_positive: Tensor) -> Tensor:
     """`is_positive` is a column."""
     return g.gather(g.const(labels), g.squeeze(is_positive, 1).astype(dtypes.INT64))
-
-
-def matrix(values: Sequence[float], rows: int, name: str) -> np.ndarray:
-    """An attribute that lists a matrix row by row."""
-    if rows < 1 or len(values) % rows:
-        raise ModelError(f"{len(values)} {name} do not make {rows} rows")
-    return np.array(values, np.float32).reshape(rows, len(values) // rows)

@@ -58,10 +58,8 @@ def _read_by_ids(attrs: Attributes, kind: str) -> tuple[Forest, Votes]:
     modes = np.array([_MODE_NUMBERS[mode] for mode in distinct], np.int64)[which]
     is_branch = modes != _LEAF
     leaves_first = np.argsort(is_branch, kind="stable")
-    numbers = {
-        key: number
-        for number, key in enumerate(zip(trees[leaves_first].tolist(), ids[leaves_first].tolist()))
-    }
+    keys = zip(trees[leaves_first].tolist(), ids[leaves_first].tolist())
+    numbers = {key: number for number, key in enumerate(keys)}
     if len(numbers) < len(ids):
         raise ModelError("two nodes of a tree have the same id")
 
@@ -172,9 +170,8 @@ def ensemble(
 ) -> Tensor:
     """Leaves and branching nodes are numbered apart."""
     sides = ("truenodeids", "trueleafs", "falsenodeids", "falseleafs")
-    features, thresholds, modes, *links = _columns(
-        attrs, "nodes", "featureids", "splits", "modes", *sides
-    )
+    names = ("featureids", "splits", "modes", *sides)
+    features, thresholds, modes, *links = _columns(attrs, "nodes", *names)
     if_true, true_is_leaf, if_false, false_is_leaf = links
     targets, weights = _columns(attrs, "leaf", "targetids", "weights")
     leaves = len(weights)

@@ -82,6 +82,5 @@ def col2im(g: Builder, x: Tensor, image_shape: Tensor, block_shape: Tensor, **at
     planes = (x.shape[0], x.shape[1] // table.shape[0])
     canvas = g.full((*planes, dims.product(padded)), 0, x.dtype)
     y = g.scatter_add(canvas, table.reshape(table.size), x.reshape(*planes, table.size), 2)
-    return g.pad(
-        y.reshape(*planes, *padded), [-n for n in window.before], [-n for n in window.after]
-    )
+    y = y.reshape(*planes, *padded)
+    return g.pad(y, [-n for n in window.before], [-n for n in window.after])

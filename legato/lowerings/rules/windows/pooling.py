@@ -8,9 +8,9 @@ from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
 from legato.ir.window import Window
 from legato.lowerings.registry import in_float32, lowering
+from legato.lowerings.rules.aten import ATEN
+from legato.lowerings.rules.reductions import norm_root
 from legato.lowerings.rules.windows import taps
-
-ATEN = "org.pytorch.aten"
 
 
 def _tables(g: Builder, window: Window, sizes: Sequence[Dim]) -> list[Tensor]:
@@ -64,10 +64,7 @@ def _norm(g: Builder, x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -
         raise ModelError(f"p must be positive, not {p}")
     if p == 1:
         return add_up(abs(x))
-    total = add_up(x * x if p == 2 else abs(x) ** p)
-    is_zero = g.equal(total, 0)  # where the root's slope is infinite, and the gradient is to be 0
-    total = g.where(is_zero, 1, total)
-    return g.where(is_zero, 0, g.sqrt(total) if p == 2 else total ** (1 / p))
+    return norm_root(g, add_up(x * x if p == 2 else abs(x) ** p), p)
 
 
 @lowering("LpPool")
@@ -160,8 +157,9 @@ def global_max_pool(g: Builder, x: Tensor) -> Tensor:
     return y.reshape(*x.shape[:2], *(1,) * (x.rank - 2))
 
 
-def _adaptive_counts(x: Tensor, output_size: Tensor, rank: int) -> Sequence[Dim]:
-    counts = output_size.dims()
+def _adaptive_counts(x: Tensor, output_size: Tensor, op: str) -> Sequence[Dim]:
+    """The output's size along each pooled axis. The op's name ends in their number, as in `2d`."""
+    counts, rank = output_size.dims(), int(op[-2])
     if len(counts) not in (1, rank) or x.rank - rank not in (1, 2):
         shapes = f"{dims.show(x.shape)} to {dims.show(counts)}"
         raise ModelError(f"cannot pool {rank} axes of {shapes}")
@@ -178,11 +176,13 @@ def _adaptive_table(g: Builder, size: Dim, count: Dim) -> tuple[Tensor, Tensor]:
     return scaled / count + g.iota(shape, 0), (scaled + (size + count - 1)) / count
 
 
+@lowering("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", domain=ATEN)
 @in_float32
-def adaptive_average_pool(g: Builder, x: Tensor, output_size: Tensor, *, rank: int) -> Tensor:
-    sizes, counts = x.shape[-rank:], _adaptive_counts(x, output_size, rank)
+def adaptive_average_pool(g: Builder, x: Tensor, output_size: Tensor, *, op_type: str) -> Tensor:
+    counts = _adaptive_counts(x, output_size, op_type)
+    sizes = x.shape[-len(counts) :]
     kernel = [k for k in map(dims.exact_quotient, sizes, counts) if k is not None]
-    if len(kernel) == rank:
+    if len(kernel) == len(counts):
         return g.mean(*_tiles(g, x, counts, kernel))
     tables, ends = zip(*(_adaptive_table(g, *axis) for axis in zip(sizes, counts)))
     valid = [table < end for table, end in zip(tables, ends)]
@@ -190,23 +190,11 @@ def adaptive_average_pool(g: Builder, x: Tensor, output_size: Tensor, *, rank: i
     return taps.sum_taps(g, x, tables, valid) / taps.outer_product(g, widths)
 
 
+@lowering("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", domain=ATEN)
 def adaptive_max_pool(
-    g: Builder, x: Tensor, output_size: Tensor, *, rank: int
-) -> tuple[Tensor, Tensor]:
-    axes = zip(x.shape[-rank:], _adaptive_counts(x, output_size, rank))
-    bounded = (_adaptive_table(g, *axis) for axis in axes)
-    return _first_maxima(g, x, [g.where(table < end, table, end - 1) for table, end in bounded])
-
-
-def _register_adaptive(rank: int) -> None:
-    @lowering(f"adaptive_avg_pool{rank}d", domain=ATEN)
-    def average(g: Builder, x: Tensor, output_size: Tensor) -> Tensor:
-        return adaptive_average_pool(g, x, output_size, rank=rank)
-
-    @lowering(f"adaptive_max_pool{rank}d", domain=ATEN)
-    def maximum(g: Builder, x: Tensor, output_size: Tensor, *, outputs: int) -> Sequence[Tensor]:
-        return adaptive_max_pool(g, x, output_size, rank=rank)[:outputs]
-
-
-for _rank in (1, 2, 3):
-    _register_adaptive(_rank)
+    g: Builder, x: Tensor, output_size: Tensor, *, op_type: str, outputs: int
+) -> Sequence[Tensor]:
+    counts = _adaptive_counts(x, output_size, op_type)
+    bounded = (_adaptive_table(g, *axis) for axis in zip(x.shape[-len(counts) :], counts))
+    tables = [g.where(table < end, table, end - 1) for table, end in bounded]
+    return _first_maxima(g, x, tables)[:outputs]

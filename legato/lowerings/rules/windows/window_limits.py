@@ -27,9 +27,8 @@ def _with_fewer_pads(window: Window) -> list[Window]:
 
 def _forms(window: Window, group: int) -> Iterator[tuple[Window, int]]:
     dense = replace(window, kernel=window.extents, dilations=(1,) * window.rank)
-    for groups, form in itertools.product(
-        dict.fromkeys([group, 1]), dict.fromkeys([window, dense])
-    ):
+    forms = dict.fromkeys([window, dense])
+    for groups, form in itertools.product(dict.fromkeys([group, 1]), forms):
         for inner in dict.fromkeys(_with_fewer_pads(form)):
             yield inner, groups
 
