@@ -39,6 +39,10 @@ def test_an_in_place_name_means_the_plain_op():
          "3 heads do not divide 4"),
         (Row("FusedGemm", floats(2, 2), floats(2, 2), domain="com.microsoft", activation="Odd"),
          "activation 'Odd'"),
+        (Row("SkipGroupNorm", X, floats(4), floats(4), X, domain="com.microsoft", activation=0),
+         "groups"),
+        (Row("SVMRegressor", floats(2, 1), domain="ai.onnx.ml", coefficients=[1.0], rho=[0.0],
+             odd=1), "attribute 'odd' is not supported"),
     ],
 )  # fmt: skip
 def test_refusals_name_the_cause(row, cause):

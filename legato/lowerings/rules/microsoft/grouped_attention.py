@@ -85,10 +85,14 @@ def _at(g: Builder, rows: Tensor, places: Tensor) -> Tensor:
 def _slid(
     g: Builder, caches: list[_Cache], kept: Tensor, lengths: Tensor, capacity: Dim, window: int
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """Of windowed caches: the places of the rows that are seen, those rows, and the rows kept."""
+    """Of windowed caches: the places of the rows that are seen, those rows, and the rows kept.
+
+    `kept` and `lengths` count each sample's tokens before and after this step.
+    """
     if window < 1 or dims.at_least(window - 1, capacity):
         raise ModelError("a windowed cache needs a local_window_size that fits in it")
     slack = capacity - window + 1  # which a full cache frees all at once
+    # How many tokens it has let go, before and after this step.
     gone, going = (g.where(n < capacity, 0, (n - window) / slack * slack) for n in (kept, lengths))
     slots, kept = g.arange(capacity + caches[0].new.shape[2]), kept - gone
     seen = [cache.rows(kept, slots) for cache in caches]

@@ -69,18 +69,13 @@ def skip_group_norm(
     beta: Tensor,
     skip: Tensor,
     bias: Tensor | None = None,
-    *,
-    groups: int,
-    activation: int,
-    channels_last: int = 1,
-    epsilon: float = 1e-5,
+    **attrs: Any,
 ) -> list[Tensor]:
-    pixels = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    pixels = range(1, x.rank - 1) if attrs.get("channels_last", 1) else range(2, x.rank)
     total = plus(x, g.unsqueeze(skip, pixels) if skip.rank == 2 else skip)
     if bias is not None:
         total = plus(total, g.unsqueeze(g.unsqueeze(bias, 0), pixels))
-    attrs = {"groups": groups, "activation": activation, "channels_last": channels_last}
-    return [g.op(f"{MICROSOFT}::GroupNorm", total, gamma, beta, epsilon=epsilon, **attrs), total]
+    return [g.op(f"{MICROSOFT}::GroupNorm", total, gamma, beta, **attrs), total]
 
 
 @lowering("BiasAdd", domain=MICROSOFT)
