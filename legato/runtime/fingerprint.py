@@ -10,7 +10,7 @@ from legato.ir import Dim, Graph, Tensor
 from legato.ir.dims import Expr, Symbol
 from legato.ir.inference import SMALL
 from legato.runtime.source import Source
-from legato.runtime.weights import Recipe, Workshop, release
+from legato.runtime.weights import Made, Workshop, release
 
 
 class ArrayNames:
@@ -18,7 +18,7 @@ class ArrayNames:
         self._workshop = workshop
         self._names: dict[int, str] = {}
         self.arrays: dict[str, np.ndarray] = {}  # the large ones of the model itself
-        self._recipes: dict[int, Recipe] = {}
+        self._recipes: dict[int, Made] = {}
         self._is_model = True
 
     def of(self, source: Source) -> str:
@@ -32,13 +32,10 @@ class ArrayNames:
         self._recipes = {}
         return describer.digest.hexdigest()
 
-    def recipes(self) -> dict[int, Recipe]:
+    def recipes(self) -> dict[int, Made]:
         """By the identity of what they made."""
-        return {
-            id(made.value): made.recipe
-            for made in self._workshop.values()
-            if not any(arg is made.value for arg in made.recipe.args)
-        }
+        made = self._workshop.values()
+        return {id(x.value): x for x in made if not any(arg is x.value for arg in x.args)}
 
     def known(self, array: np.ndarray) -> str | None:
         return self._names.get(id(array))

@@ -85,9 +85,8 @@ class Program:
             defaults = {x: x.default for x in unfed if x.default is not None}
             if len(self._routines) > _MOST_ROUTINES:
                 self._routines.clear()
-            self._routines[key] = Routine.of(
-                self.resources, Source(graph, defaults, (), dict(updates))
-            )
+            source = Source(graph, defaults, (), dict(updates))
+            self._routines[key] = Routine.of(self.resources, source)
         return self._routines[key]
 
 

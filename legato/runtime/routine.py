@@ -82,9 +82,8 @@ class Routine:
     @classmethod
     def of(cls, resources: Resources, source: Source) -> Routine:
         is_stored = resources.on_plan is None and is_worth_storing(resources.module, source.graph)
-        return cls(
-            resources, lambda: source, name=resources.names.of(source) if is_stored else None
-        )
+        name = resources.names.of(source) if is_stored else None
+        return cls(resources, lambda: source, name=name)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """A model may have more stages than Python's stack has room for, hence the loops."""

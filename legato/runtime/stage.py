@@ -1,8 +1,8 @@
 """A stage: as much of a graph as can be planned at once, and what has to follow it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from legato.runtime.memory import Memory, address
 from legato.runtime.planning.plan import Plan, Timing
 
 Arrays = list[np.ndarray]
-
-
-class Callee(Protocol):
-    def __call__(self, arrays: Sequence[np.ndarray]) -> Arrays: ...
+Callee = Callable[[Sequence[np.ndarray]], Arrays]
 
 
 class Continuation(NamedTuple):

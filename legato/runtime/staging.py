@@ -52,9 +52,8 @@ class Staging:
         self.g = g = Specializer(module, self.shared, self.guards, meanings)
         mapping = {x: g.initializer(x.name, value) for x, value in self.source.constants.items()}
         self.inputs = []
-        for x, kind, (shape, sizes) in zip(
-            graph.inputs, signature.kinds, signature.split(described)
-        ):
+        split = signature.split(described)
+        for x, kind, (shape, sizes) in zip(graph.inputs, signature.kinds, split):
             self.inputs.append(g.input(x.name, kind.dtype, shape))
             if kind.value is not None:
                 mapping[x] = g.const(np.frombuffer(kind.value, kind.dtype).reshape(shape))

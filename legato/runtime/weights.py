@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +17,12 @@ from legato.runtime.codegen import cache
 _SMALLEST_MAPPED, _WORTH_MAPPING = 2**15, 2**23  # bytes of one weight, and of them all
 
 
-class Recipe(NamedTuple):
-    """A function of a module, so that a stored plan can name it, and its arguments."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-
-
 class Made:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.value = recipe, recipe.function(*recipe.args)
-        for arg in recipe.args:
+    """A value, with its recipe. The function is a module's, so that a stored plan can name it."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.function, self.args, self.value = function, args, function(*args)
+        for arg in args:
             if isinstance(arg, np.ndarray):
                 release(arg)
 
@@ -78,13 +73,13 @@ class Share:
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
-        self.held: dict[int, Made] = {}  # by the identity of the value
+        self._held: dict[int, Made] = {}  # by the identity of the value
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, which must depend on nothing else."""
         key = (function, *(array_key(x) if isinstance(x, np.ndarray) else x for x in args))
         made = self._workshop.get(key)
         if made is None:
-            made = self._workshop[key] = Made(Recipe(function, args))
-        self.held.setdefault(id(made.value), made)
+            made = self._workshop[key] = Made(function, args)
+        self._held.setdefault(id(made.value), made)
         return made.value

@@ -159,7 +159,7 @@ def started(code, **environment):
     """A process in which `check(rows)` runs one session on that many rows."""
     script = f"""
 import os, numpy as np, legato
-from legato.runtime.codegen import compiler
+from tests.runtime.compilations import record_compilations
 from tests.textual import noise, parsed
 session = legato.Session(parsed({SOFTPLUS!r}), threads=int(os.environ["THREADS"]))
 def check(rows):
@@ -195,7 +195,7 @@ print(os.wait()[1])"""
 
 def test_two_processes_fill_one_cache(tmp_path):
     def start():
-        code = "check(500); print(compiler.compilations())"
+        code = "compiled = record_compilations(); check(500); print(len(compiled))"
         return started(code, THREADS=1, LEGATO_CACHE_DIR=tmp_path)
 
     assert max(int(printed(process)) for process in [start(), start()]) > 0

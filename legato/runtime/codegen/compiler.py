@@ -43,7 +43,6 @@ class Compiled:
 _lock = threading.RLock()
 _loaded: dict[tuple[Write, str], Compiled] = {}
 _log = logging.getLogger("legato.compiler")
-_compilations = 0
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
     os.register_at_fork(
@@ -58,11 +57,6 @@ def kernel(write: Write, *spec: Hashable) -> Compiled:
         if identity not in _loaded:
             _loaded[identity] = Compiled(write, spec, _load(write, spec))
         return _loaded[identity]
-
-
-def compilations() -> int:
-    """How many kernels this process has compiled, as opposed to found in the cache."""
-    return _compilations
 
 
 def _load(write: Write, spec: tuple[Hashable, ...]) -> int:
@@ -82,8 +76,6 @@ def _load(write: Write, spec: tuple[Hashable, ...]) -> int:
 
 
 def _compile(write: Write, spec: tuple[Hashable, ...], symbol: str) -> bytes:
-    global _compilations
-    _compilations += 1
     _log.info("compiling %s", write.__name__)
     code = _machine().emit_object(_optimize(_trace(write, spec, symbol)))
     _log.debug("compiled %s", write.__name__)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from legato.runtime.codegen import cpu
-from legato.runtime.codegen.listing import Listing
-from legato.runtime.codegen.memory import Pointer, Raw, Variable
+from legato.runtime.codegen.listing import Listing, Raw
+from legato.runtime.codegen.memory import Pointer, Variable
 from legato.runtime.codegen.vector import (
     BOOL,
     INT32,
@@ -20,7 +20,6 @@ from legato.runtime.codegen.vector import (
     Value,
     constant,
     index,
-    llvm_type,
     maximum,
     minimum,
 )
@@ -47,9 +46,9 @@ class Writer:
     def iota(self, lanes: int, dtype: DTypeLike = INT64) -> Value:
         return self.constant(range(lanes), dtype)
 
-    def first(self, count: int | Value, lanes: int) -> Value:
+    def first(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes. `count` may be negative, or more than `lanes`."""
-        clamped = maximum(minimum(index(self.code, count), lanes), 0)
+        clamped = maximum(minimum(count, lanes), 0)
         return self.iota(lanes, INT32) < clamped.astype(INT32)
 
     def variable(self, initial: Operand, dtype: DTypeLike = INT64, lanes: int = 1) -> Variable:
@@ -57,6 +56,11 @@ class Writer:
         if not isinstance(initial, Value):
             initial = self.constant(initial, dtype, lanes)
         return Variable(initial)
+
+    def sums(self, rows: int, vectors: int, dtype: DTypeLike) -> list[list[Variable]]:
+        """A block of registers, all zero."""
+        lanes = cpu.lanes(dtype)
+        return [[self.variable(0, dtype, lanes) for _ in range(vectors)] for _ in range(rows)]
 
     def array(self, dtype: DTypeLike, size: int) -> Pointer:
         """Uninitialized space on the stack."""
@@ -112,9 +116,9 @@ class Writer:
     def masks(self, count: Value, lanes: int) -> Iterator[Value | None]:
         """Write the body of the `for` with a mask of the first `count` lanes.
 
-        Where masks are slow, it is also written with None, for when all lanes are on.
+        Masks are slow without AVX-512, so there it is also written with None, for all lanes.
         """
-        if cpu.has_cheap_masks():
+        if cpu.vector_bytes() == 64:
             yield self.first(count, lanes)
             return
         with self.when(count >= lanes):
@@ -174,10 +178,10 @@ class Writer:
         """Call the C function at `address`."""
         self.code.call("void", Pointer.at(address, np.uint8).name, arguments)
 
-    def evaluate(self, address: Value, dtype: DTypeLike, *arguments: Value | Pointer) -> Value:
-        """Call the C function at `address`, which returns a `dtype`."""
-        dtype, callee = np.dtype(dtype), Pointer.at(address, np.uint8).name
-        return Value(self.code, self.code.call(llvm_type(dtype), callee, arguments), dtype)
+    def evaluate(self, address: Value) -> Value:
+        """Call the C function at `address`, which takes nothing and returns an int64."""
+        name = self.code.call("i64", Pointer.at(address, np.uint8).name, ())
+        return Value(self.code, name, INT64)
 
     def pause(self) -> None:
         """Tell the CPU that this thread is only waiting."""

@@ -77,10 +77,6 @@ def registers() -> int:
     return 32 if IS_ARM or vector_bytes() == 64 else 16
 
 
-def has_cheap_masks() -> bool:
-    return vector_bytes() == 64
-
-
 def lanes(dtype: DTypeLike) -> int:
     """The number of elements in a vector register."""
     return vector_bytes() // np.dtype(dtype).itemsize

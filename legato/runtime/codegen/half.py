@@ -35,9 +35,9 @@ def widened(bits: Value) -> Value:
 
 def exact_bits(x: Value, dtype: str) -> Value:
     """For values that need no rounding."""
-    return (
-        (x.bitcast(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else to_bits(x, dtype)
-    )
+    if dtype == "bfloat16":
+        return (x.bitcast(np.uint32) >> 16).astype(np.uint16)
+    return to_bits(x, dtype)
 
 
 def to_bits(x: Value, dtype: str) -> Value:

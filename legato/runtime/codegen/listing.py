@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from legato.runtime.codegen import cpu
 
@@ -18,6 +18,16 @@ class TypedValue(Protocol):
 
     @property
     def type(self) -> str: ...
+
+
+class Raw(NamedTuple):
+    """An operand of a type that the language has no class for."""
+
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
 
 
 @dataclass

@@ -1,11 +1,14 @@
-"""Typed pointers and mutable variables. Nothing here checks bounds or assumes alignment."""
+"""Typed pointers and mutable variables. Nothing here checks bounds or assumes alignment.
+
+A mask has as many lanes as the vector that it guards. A scalar takes none.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen.listing import Listing
+from legato.runtime.codegen.listing import Listing, Raw
 from legato.runtime.codegen.vector import (
     BOOL,
     INT32,
@@ -15,6 +18,7 @@ from legato.runtime.codegen.vector import (
     constant,
     index,
     llvm_type,
+    mangled,
 )
 
 
@@ -44,9 +48,6 @@ class Pointer:
     def __add__(self, offset: int | Value) -> Pointer:
         return Pointer(self.code, self._offset(index(self.code, offset)), self.dtype)
 
-    def __sub__(self, offset: int | Value) -> Pointer:
-        return self + -offset
-
     def __getitem__(self, offset: int | Value) -> Value:
         return (self + offset).load()
 
@@ -64,19 +65,18 @@ class Pointer:
         if mask is None:
             self.code.do(f"store {self._to_stored(value)}, {self}, align 1")
         else:
-            stored = self._to_stored(value, mask.lanes)
-            self._write_masked("store", self, mask.splat(stored.lanes), stored)
+            self._write_masked("store", self, mask, self._to_stored(value, mask.lanes))
 
-    def gather(self, offsets: Value, mask: Value | None = None, fill: Operand = 0) -> Value:
-        """Read one element for each lane of `offsets`."""
+    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+        """Read one element for each lane of `offsets`. A scalar offset ignores `mask`."""
         if offsets.lanes == 1:
-            return (self + offsets).load(1, mask, fill)
-        return self._read_masked("gather", self._spread(offsets), _all(offsets, mask), fill)
+            return self[offsets]
+        return self._read_masked("gather", self._spread(offsets), _all(offsets, mask), 0)
 
     def scatter(self, offsets: Value, value: Operand, mask: Value | None = None) -> None:
-        """Write one element for each lane of `offsets`. Of equal offsets, the last one wins."""
+        """The reverse of `gather`. Of equal offsets, the last one wins."""
         if offsets.lanes == 1:
-            return (self + offsets).store(value, mask)
+            return (self + offsets).store(value)
         stored = self._to_stored(value, offsets.lanes)
         return self._write_masked("scatter", self._spread(offsets), _all(offsets, mask), stored)
 
@@ -91,8 +91,8 @@ class Pointer:
         return Value(self.code, name, self.dtype)
 
     def atomic_add(self, value: Operand) -> Value:
-        """Add to the element, and return what it was before."""
-        return self._atomic("fadd" if self.dtype.kind == "f" else "add", value)
+        """Add to an integer, and return what it was before."""
+        return self._atomic("add", value)
 
     def atomic_exchange(self, value: Operand) -> Value:
         return self._atomic("xchg", value)
@@ -105,7 +105,6 @@ class Pointer:
         return self.code.let(f"getelementptr {llvm_type(self._stored)}, {self}, {offsets}")
 
     def _spread(self, offsets: Value) -> Raw:
-        offsets = offsets if offsets.dtype == INT32 else offsets.astype(INT64)
         return Raw(f"<{offsets.lanes} x ptr>", self._offset(offsets))
 
     def _to_stored(self, value: Operand, lanes: int = 1) -> Value:
@@ -116,44 +115,21 @@ class Pointer:
         return value.astype(self._stored).splat(max(lanes, value.lanes))
 
     def _masked_name(self, operation: str, lanes: int) -> str:
-        element = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
         pointer = "p0" if operation in ("load", "store") else f"v{lanes}p0"
-        return f"llvm.masked.{operation}.v{lanes}{element}.{pointer}"
+        return f"llvm.masked.{operation}.{mangled(self.dtype, lanes)}.{pointer}"
 
     def _read_masked(self, operation: str, at: Pointer | Raw, mask: Value, fill: Operand) -> Value:
-        code, lanes = self.code, mask.lanes
-        rest = _as_vector(self._to_stored(fill, lanes))
-        intrinsic = self._masked_name(operation, lanes)
-        name = code.call_external(rest.type, intrinsic, at, _as_vector(mask), rest)
-        if lanes == 1:
-            name = code.let(f"extractelement {rest.type} {name}, i64 0")
-        return Value(code, name, self._stored, lanes).astype(self.dtype)
+        rest = self._to_stored(fill, mask.lanes)
+        intrinsic = self._masked_name(operation, mask.lanes)
+        name = self.code.call_external(rest.type, intrinsic, at, mask, rest)
+        return Value(self.code, name, self._stored, mask.lanes).astype(self.dtype)
 
     def _write_masked(self, operation: str, at: Pointer | Raw, mask: Value, value: Value) -> None:
-        intrinsic = self._masked_name(operation, mask.lanes)
-        self.code.call_external("void", intrinsic, _as_vector(value), at, _as_vector(mask))
-
-
-class Raw:
-    """An operand of a type that the language has no class for."""
-
-    def __init__(self, type: str, name: str) -> None:
-        self.type, self.name = type, name
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-
-def _as_vector(value: Value) -> Value | Raw:
-    """LLVM's masked operations take no scalars, but they do take vectors of one lane."""
-    if value.lanes > 1:
-        return value
-    type = f"<1 x {value.type}>"
-    return Raw(type, value.code.let(f"insertelement {type} poison, {value}, i64 0"))
+        self.code.call_external("void", self._masked_name(operation, mask.lanes), value, at, mask)
 
 
 def _all(offsets: Value, mask: Value | None) -> Value:
-    return (constant(offsets.code, True, BOOL) if mask is None else mask).splat(offsets.lanes)
+    return constant(offsets.code, True, BOOL).splat(offsets.lanes) if mask is None else mask
 
 
 class Variable:

@@ -33,6 +33,12 @@ def llvm_type(dtype: np.dtype, lanes: int = 1) -> str:
     return _TYPES[dtype] if lanes == 1 else f"<{lanes} x {_TYPES[dtype]}>"
 
 
+def mangled(dtype: np.dtype, lanes: int) -> str:
+    """A type as the name of an intrinsic spells it."""
+    vector = f"v{lanes}" if lanes > 1 else ""
+    return f"{vector}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+
 def _literal(number: Any, dtype: np.dtype) -> str:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -55,9 +61,8 @@ def constant(
         elements = ", ".join(f"{_TYPES[dtype]} {_literal(each, dtype)}" for each in number)
         return Value(code, f"<{elements}>", dtype, len(number))
     literal = _literal(number, dtype)
-    return Value(
-        code, literal if lanes == 1 else f"splat ({_TYPES[dtype]} {literal})", dtype, lanes
-    )
+    name = literal if lanes == 1 else f"splat ({_TYPES[dtype]} {literal})"
+    return Value(code, name, dtype, lanes)
 
 
 Operator: TypeAlias = Callable[["Value", Operand], "Value"]
@@ -115,9 +120,8 @@ class Value:
         return Value(self.code, self.code.let(instruction), dtype, lanes or self.lanes)
 
     def _intrinsic(self, name: str, *others: Value) -> Value:
-        vector = f"v{self.lanes}" if self.lanes > 1 else ""
-        suffix = f"{vector}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        result = self.code.call_external(self.type, f"llvm.{name}.{suffix}", self, *others)
+        intrinsic = f"llvm.{name}.{mangled(self.dtype, self.lanes)}"
+        result = self.code.call_external(self.type, intrinsic, self, *others)
         return Value(self.code, result, self.dtype, self.lanes)
 
     def like(self, other: Operand) -> Value:
@@ -135,7 +139,7 @@ class Value:
     __mul__, __rmul__ = _arithmetic("mul", "mul", "fmul")
     __truediv__, __rtruediv__ = _arithmetic("", "", "fdiv")
     __floordiv__, __rfloordiv__ = _arithmetic("sdiv", "udiv", "")
-    __mod__, __rmod__ = _arithmetic("srem", "urem", "frem")
+    __mod__, __rmod__ = _arithmetic("srem", "urem", "")
     __and__, __rand__ = _arithmetic("and", "and", "")
     __or__, __ror__ = _arithmetic("or", "or", "")
     __xor__, __rxor__ = _arithmetic("xor", "xor", "")
@@ -216,35 +220,31 @@ class Value:
         mask = f"<{lanes} x i32> zeroinitializer"
         return vector._derive(f"shufflevector {vector}, {vector.type} poison, {mask}")
 
-    def __getitem__(self, lane: int | Value) -> Value:
+    def __getitem__(self, lane: int) -> Value:
         if self.lanes == 1:
             return self
-        return self._derive(f"extractelement {self}, {index(self.code, lane)}", lanes=1)
+        return self._derive(f"extractelement {self}, i64 {lane}", lanes=1)
 
     def __iter__(self) -> Iterator[Value]:
         return (self[lane] for lane in range(self.lanes))
 
-    def replace(self, lane: int | Value, scalar: Value) -> Value:
+    def replace(self, lane: int, scalar: Value) -> Value:
         if self.lanes == 1:
             return scalar
-        return self._derive(f"insertelement {self}, {scalar}, {index(self.code, lane)}")
+        return self._derive(f"insertelement {self}, {scalar}, i64 {lane}")
 
     def shuffle(self, picks: Iterable[int], other: Value | None = None) -> Value:
-        """Pick lanes by number, from this vector's followed by `other`'s."""
-        picks, other = list(picks), self if other is None else other
-        if len(picks) == 1 or self.lanes == 1:
-            return from_lanes([(self, other)[i // self.lanes][i % self.lanes] for i in picks])
-        mask = constant(self.code, picks, INT32)
-        return self._derive(f"shufflevector {self}, {other}, {mask}", lanes=len(picks))
+        """Pick two lanes or more by number, from this vector's followed by `other`'s."""
+        mask, other = constant(self.code, list(picks), INT32), self if other is None else other
+        return self._derive(f"shufflevector {self}, {other}, {mask}", lanes=mask.lanes)
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine all lanes into a scalar, pairwise."""
-        if self.lanes == 1:
-            return self
+        """Combine all lanes into a scalar, pairwise. Their number is 2, 4, 8 and so on."""
+        if self.lanes == 2:
+            return combine(self[0], self[1])
         half = self.lanes // 2
-        low, high = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
-        result = combine(low, high).reduce(combine)
-        return combine(result, self[self.lanes - 1]) if self.lanes % 2 else result
+        low, high = self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
+        return combine(low, high).reduce(combine)
 
     def any(self) -> Value:
         mask = self.astype(BOOL)
@@ -266,17 +266,8 @@ def unify(*operands: Operand) -> list[Value]:
     return [widest.like(operand) for operand in operands]
 
 
-def from_lanes(scalars: Sequence[Value]) -> Value:
-    vector = Value(scalars[0].code, "poison", scalars[0].dtype, len(scalars))
-    for lane, scalar in enumerate(scalars):
-        vector = vector.replace(lane, scalar)
-    return vector
-
-
 def where(condition: Value, yes: Operand, no: Operand) -> Value:
-    """Choose lane by lane. Two Python numbers take the dtype that NumPy would give them."""
-    if not isinstance(yes, Value) and not isinstance(no, Value):
-        yes = constant(condition.code, yes, np.result_type(yes, no))
+    """Choose lane by lane."""
     a, b = unify(yes, no)
     if condition.lanes > 1:
         a, b = a.splat(condition.lanes), b.splat(condition.lanes)
@@ -311,7 +302,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 def libm(name: str, *operands: Operand) -> Value:
     """Call the C library lane by lane. `name` is that of the float64 function, such as "pow"."""
     values = unify(*operands)
-    code, dtype = values[0].code, values[0].dtype
+    code, dtype, lanes = values[0].code, values[0].dtype, values[0].lanes
     name += "f" if dtype == np.float32 else ""
-    results = [code.call_external(llvm_type(dtype), name, *lane) for lane in zip(*values)]
-    return from_lanes([Value(code, result, dtype) for result in results])
+    calls = [code.call_external(llvm_type(dtype), name, *lane) for lane in zip(*values)]
+    result = Value(code, "poison", dtype, lanes)
+    for lane, call in enumerate(calls):
+        result = result.replace(lane, Value(code, call, dtype))
+    return result

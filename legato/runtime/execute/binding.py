@@ -1,6 +1,5 @@
 """Works out a plan's numbers from a run's sizes, natively, in a few microseconds."""
 
-import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -8,11 +7,12 @@ import numpy as np
 
 from legato.ir import dims
 from legato.runtime.codegen import Kernel, Pointer, kernel, maximum, minimum, where
+from legato.runtime.execute.threads import callable_at
 from legato.runtime.sizes import Guards, Size
 from legato.runtime.sizes.arithmetic import fold
 
 _LARGEST = 2.0**62  # a result beyond it is taken for an overflow
-KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_INSTRUCTION_WORDS = 4  # its kind, and the registers of its result and its two operands
 _KINDS = ("+", "*", "//", "max", "min", ">=", "==", "!=")  # the last three are conditions
 
 
@@ -22,13 +22,6 @@ class _Header(IntEnum):
     PASSED = 0
     START = 1
     STOP = 2
-
-
-class _Instruction(IntEnum):
-    KIND = 0
-    RESULT = 1
-    LEFT = 2
-    RIGHT = 3
 
 
 class Assembler:
@@ -69,7 +62,7 @@ class Assembler:
 class SizeProgram:
     def __init__(self, words: np.ndarray) -> None:
         self.words, self.address = words, words.ctypes.data
-        self._run = KERNEL(kernel(_evaluate).address)
+        self._run = callable_at(kernel(_evaluate).address)
 
     def __reduce__(self) -> tuple[type, tuple[np.ndarray]]:
         return SizeProgram, (self.words,)
@@ -91,8 +84,8 @@ class SizeProgram:
 def _evaluate(k: Kernel) -> None:
     words: Pointer = k.args
     words[_Header.PASSED] = 0
-    for at in k.range(words[_Header.START], words[_Header.STOP], len(_Instruction)):
-        kind, result, left, right = (words[at + field] for field in _Instruction)
+    for at in k.range(words[_Header.START], words[_Header.STOP], _INSTRUCTION_WORDS):
+        kind, result, left, right = (words[at + field] for field in range(_INSTRUCTION_WORDS))
         a, b = words[left], words[right]
         x, y = a.astype(np.float64), b.astype(np.float64)
         outcomes = {  # the result, and whether it is valid

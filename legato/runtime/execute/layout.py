@@ -43,17 +43,13 @@ class Grid(NamedTuple):
         return self.units if self.parts is None else smaller(self.parts, self.units)
 
 
-class Jump(NamedTuple):
-    position: int
-    cost: int = 0  # of a round, if it goes back
-
-
 class Step(NamedTuple):
     """Calls to make, in order, on each tile."""
 
     calls: Sequence[Call]
     grid: Grid
-    jump: Jump = Jump(0)  # taken if a kernel asks for it
+    jump: int = 0  # the position of the step that follows, if a kernel asks for it
+    jump_cost: int = 0  # of a round, if that is backwards
 
 
 class NestField(IntEnum):
@@ -130,8 +126,8 @@ class _Writer:
             Record.UNITS: grid.units,
             Record.UNIT_TILES: 1 if grid.chains == 1 else grid.chain_tiles,
             Record.PARTS: grid.part_count,
-            Record.JUMP: step.jump.position,
-            Record.JUMP_COST: step.jump.cost,
+            Record.JUMP: step.jump,
+            Record.JUMP_COST: step.jump_cost,
         }
         self.words[start : start + len(Record)] = [fields[field] for field in Record]
 

@@ -15,9 +15,8 @@ from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Compiled, Kernel, Pointer, kernel
 from legato.runtime.codegen.abi import Status, Tile
 from legato.runtime.execute import worker
-from legato.runtime.execute.binding import KERNEL
 from legato.runtime.execute.layout import WORD, Image, NestField, Step, image
-from legato.runtime.execute.threads import launch, yield_address
+from legato.runtime.execute.threads import callable_at, launch, yield_address
 from legato.runtime.execute.worker import FUEL, LINE, RunWord
 from legato.runtime.sizes import Guards
 
@@ -59,7 +58,8 @@ class StepTable:
             own.nests.ctypes.data, len(own.nests), 0, 0,
         ]  # fmt: skip
         self._patching = np.array(patching, np.int64)
-        self._patch, self._worker = KERNEL(kernel(_patch).address), kernel(worker.worker).address
+        self._patch = callable_at(kernel(_patch).address)
+        self._worker = kernel(worker.worker).address
         self._most_parts = 1
         self._prepared: tuple[int, int] | None = None
         if own is not source:
@@ -90,10 +90,8 @@ class StepTable:
         state.fill(0)
         self._start = start = state.ctypes.data
         state[first_base - len(own) : first_base] = own
-        state[[RunWord.WORDS, RunWord.STEP_COUNT]] = (
-            self.image.words.ctypes.data,
-            self.image.step_count,
-        )
+        state[RunWord.WORDS] = self.image.words.ctypes.data
+        state[RunWord.STEP_COUNT] = self.image.step_count
         state[[RunWord.THREADS, RunWord.YIELD, RunWord.FUEL]] = threads, _YIELD, FUEL
         for number in range(threads):
             tile = state[tiles + number * len(Tile) :]

@@ -11,8 +11,7 @@ from types import ModuleType
 from legato.host import cgroups
 from legato.host.memory import collector_paused
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-_callable = functools.cache(_KERNEL)
+callable_at = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64))  # a kernel
 
 # numba's workqueue layer aborts the process if two callers enter it at once.
 _region_in_use = threading.Lock()
@@ -47,7 +46,7 @@ def use_numba_from_now() -> None:
 def launch(function: int, args: int, tiles: int, tile_bytes: int, threads: int) -> None:
     """Call a kernel once on each thread, with consecutive tiles, and wait for all the calls."""
     if threads == 1:
-        return _callable(function)(args, tiles)
+        return callable_at(function)(args, tiles)
     if _has_result and not _forked and _region_in_use.acquire(blocking=False):
         try:
             parallel = _numba_region()
@@ -69,7 +68,7 @@ def _numba_region() -> ModuleType | None:
 
 
 def _launch_plain(function: int, args: int, tiles: int, tile_bytes: int, threads: int) -> None:
-    call, starting = _KERNEL(function), threading.Lock()
+    call, starting = callable_at(function), threading.Lock()
     started: list[threading.Thread] = []
 
     def work(tile: int) -> None:

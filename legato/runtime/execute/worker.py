@@ -144,10 +144,7 @@ def _await_offer(k: Kernel, run: Pointer) -> None:
 def _following(k: Kernel, run: Pointer, position: Value) -> Value:
     """Close a step, and find the next."""
     with k.when(run[RunWord.CLOCK] != 0):
-        now, times = (
-            k.evaluate(run[RunWord.CLOCK], np.int64),
-            Pointer.at(run[RunWord.TIMES], np.int64),
-        )
+        now, times = k.evaluate(run[RunWord.CLOCK]), Pointer.at(run[RunWord.TIMES], np.int64)
         times[position] += now - run[RunWord.LAST_TIME]
         run[RunWord.LAST_TIME] = now
     record, result = _record(run, position), k.variable(position + 1)

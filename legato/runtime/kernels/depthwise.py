@@ -40,7 +40,7 @@ def depthwise(k: Kernel, element: str) -> None:
     def block(first: Value, channel: Value, vectors: int, mask: Value | None) -> None:
         pixels = [minimum(first + i, stop - 1) for i in range(_PIXELS)]  # the last is repeated
         sources = [x + (args.pixels[pixel] + channel) for pixel in pixels]
-        sums = [[k.variable(0, word, lanes) for _ in range(vectors)] for _ in pixels]
+        sums = k.sums(_PIXELS, vectors, word)
         for tap in k.range(args.tap_count):
             offset, weights = args.taps[tap], args.w + (tap * args.channels + channel)
             only = dots.passes(element)[0]
@@ -49,11 +49,7 @@ def depthwise(k: Kernel, element: str) -> None:
                 for source, row in zip(sources, sums):
                     left = (source + offset + v * lanes).load(lanes, mask).astype(word)
                     row[v].value = only.add(only.left(left), right, row[v].value)
-        if word == np.float32:
-            with k.when(args.finish.address != 0):
-                for row in sums:
-                    for v, total in enumerate(row):
-                        total.value = finish.finished(total.value, args.finish, channel + v * lanes)
+        finish.apply(k, args.finish, sums, channel)
         for pixel, row in zip(pixels, sums):
             for v, total in enumerate(row):
                 (args.y + (args.places[pixel] + channel + v * lanes)).store(total.value, mask)

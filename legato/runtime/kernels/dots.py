@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from legato.runtime.codegen import Value, cpu, fma
-from legato.runtime.codegen.memory import Raw
+from legato.runtime.codegen.listing import Raw
 
 _HAS_ARM_DOT = cpu.has_arm_dot()
 LEFT_BYTES = np.dtype(np.int8 if _HAS_ARM_DOT else np.uint8)

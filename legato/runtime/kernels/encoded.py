@@ -38,7 +38,7 @@ from legato.runtime.codegen import (
 )
 from legato.runtime.kernels.gemm import Destination, Matrix
 from legato.runtime.kernels.microkernel import CornerOfC, Left, Panel, multiply_panel, panel_width
-from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size
 
 BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16}
@@ -151,10 +151,10 @@ def call(
     n, depth = (header.depth, header.columns) if is_transposed else (header.columns, header.depth)
     scales = _HEADER + header.panels * header.words * _WIDTH
     arguments = _Arguments(
-        m=offsets(a.rows).size, n=n, depth=depth, scale=scale,
-        a=a.data, a_rows=offsets(a.rows), a_depth=offsets(a.columns),
+        m=a.rows.size, n=n, depth=depth, scale=scale,
+        a=a.data, a_rows=a.rows, a_depth=a.columns,
         b=_Encoded(b, scales, header.words, header.block, header.blocks),
-        c=c.data, c_rows=offsets(c.rows), scratch=scratch,
+        c=c.data, c_rows=c.rows, scratch=scratch,
         by_rows=Nest(((_DEPTH, _WIDTH),)), by_columns=Nest(((_WIDTH, 1),)),
     )  # fmt: skip
     return Call(kernel(encoded_product, header.format, is_transposed), [arguments])
@@ -168,9 +168,8 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
         k.leave()
 
     def target(j: Value, adds: Value) -> CornerOfC:
-        return CornerOfC(
-            args.c + j, args.c_rows + first, adds, Pointer.at(k.constant(0), FLOAT32), j
-        )
+        data, places = args.c + j, args.c_rows + first
+        return CornerOfC(data, places, adds, Pointer.at(k.constant(0), FLOAT32), j)
 
     if not is_transposed:
         left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)
@@ -264,13 +263,9 @@ def _few_rows(
     lanes = cpu.lanes(FLOAT32)
     sources = [a.data + a.rows[i] for i in range(height)]
     scales_sums = format.factors == 1  # once for a block, and not for each of its elements
-
-    def zeros() -> list[list[Any]]:
-        return [[k.variable(0, FLOAT32, lanes) for _ in range(_WIDTH // lanes)] for _ in sources]
-
-    totals = zeros()
+    totals = k.sums(height, _WIDTH // lanes, FLOAT32)
     for start, stop, factors in _blocks(k, format, b, panel, k.constant(0), b.words):
-        sums = zeros() if scales_sums else totals
+        sums = k.sums(height, _WIDTH // lanes, FLOAT32) if scales_sums else totals
         for d, elements in _rows(k, format, b, panel, start, stop):
             right = elements if scales_sums else list(map(_scaled, elements, factors))
             offset = a.depth[d]

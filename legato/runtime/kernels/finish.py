@@ -8,7 +8,7 @@ for column `j`. That covers a bias, a batch normalization, Relu and Clip. NaN st
 import numpy as np
 
 from legato.runtime.alignment import aligned
-from legato.runtime.codegen import Pointer, Value, fma, where
+from legato.runtime.codegen import Kernel, Pointer, Value, Variable, cpu, fma, where
 
 _BOUNDS = 16  # words before the scales, of which the first two are the bounds
 _GROUP = 16  # columns whose scales are followed by their shifts
@@ -20,10 +20,17 @@ def table(scales: np.ndarray, shifts: np.ndarray, low: float, high: float) -> np
     return aligned(np.concatenate([np.resize([low, high], _BOUNDS), grouped], dtype=np.float32))
 
 
-def finished(sums: Value, table: Pointer, column: Value) -> Value:
-    """`column`, that of the first lane, is a multiple of the number of lanes."""
-    at = table + (_BOUNDS + column + (column & -_GROUP))
-    y = fma(sums, at.load(sums.lanes), (at + _GROUP).load(sums.lanes))
-    low, high = table[0].splat(sums.lanes), table[1].splat(sums.lanes)
-    y = where(low > y, low, y)
-    return where(high < y, high, y)
+def apply(k: Kernel, table: Pointer, sums: list[list[Variable]], column: Value) -> None:
+    """To rows of vectors that start at `column`, a multiple of the lanes. `table` may be null."""
+    if table.dtype != np.float32:
+        return
+    lanes = cpu.lanes(np.float32)
+    with k.when(table.address != 0):
+        for row in sums:
+            for v, total in enumerate(row):
+                j = column + v * lanes
+                at = table + (_BOUNDS + j + (j & -_GROUP))
+                y = fma(total.value, at.load(lanes), (at + _GROUP).load(lanes))
+                low, high = table[0].splat(lanes), table[1].splat(lanes)
+                y = where(low > y, low, y)
+                total.value = where(high < y, high, y)

@@ -13,7 +13,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from legato.runtime.alignment import lasting_empty
 from legato.runtime.codegen import (
@@ -38,7 +38,7 @@ from legato.runtime.kernels.microkernel import (
     multiply_panel,
     panel_width,
 )
-from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size, typical
 
 _DEPTH = 512  # of a pass over C
@@ -60,39 +60,30 @@ _STRAGGLING = 0.1  # the share of a tile by which the last thread is expected to
 class Matrix(NamedTuple):
     """Element `[b, p, i, j]` is `data[batches[b] + p * plane + rows[i] + columns[j]]`."""
 
-    data: Any
-    rows: ArrayLike | Nest
-    columns: ArrayLike | Nest
-    batches: ArrayLike | Nest = Nest()
-    plane: Size = 0
+    data: Data
+    batches: Offsets
+    plane: Integer
+    rows: Offsets
+    columns: Offsets
 
 
 class PackedMatrix(NamedTuple):
     """A B of `n` columns, whose matrix `[b, p]` is packed at `data[batches[b] + p * plane]`."""
 
     data: Any
+    batches: Nest
+    plane: Size
     n: Size
-    batches: ArrayLike | Nest = Nest()
-    plane: Size = 0
 
 
 class Destination(NamedTuple):
     """A C, whose element `[b, p, i, j]` is `data[batches[b] + p * plane + rows[i] + j]`."""
 
-    data: Any
-    rows: ArrayLike | Nest
-    batches: ArrayLike | Nest = Nest()
-    plane: Size = 0
-    finish: Any = 0  # the table of `finish.py`, if its sums are to go through one
-
-
-class _Stack(NamedTuple):
     data: Data
     batches: Offsets
     plane: Integer
-
-    def matrix(self, batch: Value, plane: Value) -> Pointer:
-        return self.data + (self.batches[batch] + plane * self.plane)
+    rows: Offsets
+    finish: Data = 0  # the table of `finish.py`, if its sums are to go through one
 
 
 class _Scratch(NamedTuple):
@@ -113,15 +104,9 @@ class _Arguments(NamedTuple):
     along_depth: Integer
     packed: Integer
     copies_a: Integer
-    a: _Stack
-    a_rows: Offsets
-    a_depth: Offsets
-    b: _Stack
-    b_depth: Offsets
-    b_columns: Offsets
-    c: _Stack
-    c_rows: Offsets
-    finish: Data
+    a: Matrix
+    b: Matrix
+    c: Destination
     scratch: _Scratch
 
 
@@ -143,35 +128,25 @@ def call(
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
     """
     element, dtype = np.dtype(dtype), dots.word(dtype)
-    a_rows, a_depth, batches = offsets(a.rows), offsets(a.columns), offsets(c.batches).size
-    packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a_rows, a_depth) * dtype.itemsize
-
-    def stack(x: Matrix | PackedMatrix | Destination) -> _Stack:
-        return _Stack(x.data, offsets(x.batches), x.plane)
-
+    packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a) * dtype.itemsize
+    n = b.n if isinstance(b, PackedMatrix) else b.columns.size
+    if isinstance(b, PackedMatrix):
+        b = Matrix(b.data, b.batches, b.plane, Nest(), Nest())
     arguments = _Arguments(
-        batches=batches, planes=planes, m=a_rows.size, depth=a_depth.size, scale=scale,
-        n=b.n if isinstance(b, PackedMatrix) else offsets(b.columns).size,
-        pass_depth=_STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH,
+        batches=c.batches.size, planes=planes, m=a.rows.size, n=n, depth=a.columns.size,
+        scale=scale, pass_depth=_STRIDED_DEPTH if a_stride else _DEPTH if packed else _COPY_DEPTH,
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
-        a=stack(a), a_rows=a_rows, a_depth=a_depth, c=stack(c), c_rows=offsets(c.rows),
-        b=stack(b), b_depth=offsets(Nest() if isinstance(b, PackedMatrix) else b.rows),
-        b_columns=offsets(Nest() if isinstance(b, PackedMatrix) else b.columns),
-        finish=c.finish, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
+        a=a, b=b, c=c, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
     return Call(kernel(gemm, element.name), [arguments])
 
 
-def _depth_stride(rows: NDArray[np.int64] | Nest, depth: NDArray[np.int64] | Nest) -> int:
+def _depth_stride(a: Matrix) -> int:
     """A's stride in depth, if it is long and the rows lie side by side. Otherwise 0."""
-    if typical(rows.size) <= HEIGHT or depth.size == 1 or _first_stride(rows) != 1:
+    if typical(a.rows.size) <= HEIGHT or a.columns.size == 1 or typical(a.rows.factors[-1][1]) != 1:
         return 0
-    stride = abs(_first_stride(depth))
+    stride = abs(typical(a.columns.factors[-1][1]))
     return stride if stride > _NEAR_STRIDE else 0
-
-
-def _first_stride(table: NDArray[np.int64] | Nest) -> int:
-    return typical(table.factors[-1][1]) if isinstance(table, Nest) else int(table[1] - table[0])
 
 
 def scratch_bytes(dtype: DTypeLike) -> int:
@@ -179,12 +154,11 @@ def scratch_bytes(dtype: DTypeLike) -> int:
 
 
 @functools.cache
-def _scratch_tables(dtype: np.dtype) -> list[Any]:
+def _scratch_tables(dtype: np.dtype) -> tuple[np.ndarray, ...]:
     """Where the rows of B's panel are in scratch, and the rows and the depth of A's strips."""
     depth, (strip, row) = np.arange(_COPY_DEPTH), np.divmod(np.arange(_COPY_ROWS), _STRIP)
     width = panel_width(dtype)
-    tables = depth * width, (width + strip * _STRIP) * _COPY_DEPTH + row, depth * _STRIP
-    return [offsets(table) for table in tables]
+    return depth * width, (width + strip * _STRIP) * _COPY_DEPTH + row, depth * _STRIP
 
 
 def packed_size(depth: int, n: int, dtype: DTypeLike) -> int:
@@ -213,13 +187,7 @@ def pack(b: NDArray[Any]) -> NDArray[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def blocking(
-    batches: int,
-    m: int,
-    n: int,
-    k: int,
-    packed: bool,
-    threads: int,
-    dtype: DTypeLike = np.float32,
+    batches: int, m: int, n: int, k: int, packed: bool, threads: int, dtype: DTypeLike
 ) -> tuple[int, int]:
     """The rows, of the flattened `(b, i)`, and the columns of a tile, for a `Grid`.
 
@@ -281,22 +249,21 @@ def gemm(k: Kernel, element: str) -> None:
         """The memory that is best fetched while this panel is in use, and its length."""
         i, rows, d, deep, j = position
         is_last_panel, is_last_pass = j + width >= column_stop, d + deep >= depth
-        start = where(
-            plane + 1 < planes, args.b.plane + k.column_start * depth, (j + width) * depth
-        )
+        has_next_plane = plane + 1 < planes
+        start = where(has_next_plane, args.b.plane + k.column_start * depth, (j + width) * depth)
         start = where(is_last_pass, start, k.column_start * depth + (d + deep) * width)
         start = where(is_last_panel, start, (j + width) * depth + d * width)
-        start = where(packed, start, args.b_depth[where(packed, 0, minimum(d + deep, depth - 1))])
+        start = where(packed, start, args.b.rows[where(packed, 0, minimum(d + deep, depth - 1))])
         # A B of one panel stays in the cache, and then it is A that comes from memory.
         follows_a = (n <= width) & (planes == 1) & (deep == depth) & ~copies_a
-        span = args.a_rows[i + rows - 1] - args.a_rows[i]
-        lead = a + (args.a_rows[i] + args.a_depth[depth - 1] + span * 2 * HEIGHT // rows)
+        span = args.a.rows[i + rows - 1] - args.a.rows[i]
+        lead = a + (args.a.rows[i] + args.a.columns[depth - 1] + span * 2 * HEIGHT // rows)
         return _either(follows_a, lead, b + start), where(follows_a, span, deep * width)
 
     def one_pass(batch: Value, plane: Value, i: Value, rows: Value, d: Value, deep: Value) -> None:
         """Do `rows` rows from row `i`, over the `deep` steps in depth from step `d`."""
-        a, b, c = (stack.matrix(batch, plane) for stack in (args.a, args.b, args.c))
-        left = Left(a, args.a_rows + i, args.a_depth + d)
+        a, b, c = (x.data + (x.batches[batch] + plane * x.plane) for x in (args.a, args.b, args.c))
+        left = Left(a, args.a.rows + i, args.a.columns + d)
         strips = Left(scratch.data, scratch.strip_rows, scratch.strip_depth)
         with k.when(copies_a):
             for s in k.range(0, rows, _STRIP):
@@ -306,20 +273,18 @@ def gemm(k: Kernel, element: str) -> None:
         for j in k.range(k.column_start, column_stop, width):
             columns = minimum(column_stop - j, width)
             with k.when(~packed):
-                source = b, args.b_depth + d, args.b_columns + j
+                source = b, args.b.rows + d, args.b.columns + j
                 copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
             stride = where(packed, minimum(n - j, width), width)
             data = _either(packed, b + (j * depth + d * stride), scratch.data)
-            finish = Pointer.at(where(d + deep >= depth, args.finish.address, 0), dtype)
-            target = CornerOfC(c + j, args.c_rows + i, along_depth | (d > 0), finish, j)
+            finish = Pointer.at(where(d + deep >= depth, args.c.finish.address, 0), dtype)
+            target = CornerOfC(c + j, args.c.rows + i, along_depth | (d > 0), finish, j)
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
             multiply(k, element, left, Panel(data, stride, columns, deep), target, rows, *ahead)
 
     extent = where(along_depth, depth, m)
-    start, stop = (
-        k.band_start * args.scale,
-        minimum(k.band_stop * args.scale, args.batches * extent),
-    )
+    start = k.band_start * args.scale
+    stop = minimum(k.band_stop * args.scale, args.batches * extent)
     with k.when((start >= stop) | (m == 0)):
         k.leave()
     for batch in k.range(start // extent, (stop - 1) // extent + 1):
@@ -327,9 +292,8 @@ def gemm(k: Kernel, element: str) -> None:
         i_start, i_stop = where(along_depth, 0, low), where(along_depth, m, high)
         d_start, d_stop = where(along_depth, low, 0), where(along_depth, high, depth)
         i_step = _round_up(_even_step(i_stop - i_start, where(copies_a, _COPY_ROWS, m)), HEIGHT)
-        d_step = minimum(
-            _round_up(_even_step(d_stop - d_start, args.pass_depth), 16), args.pass_depth
-        )
+        d_step = _round_up(_even_step(d_stop - d_start, args.pass_depth), 16)
+        d_step = minimum(d_step, args.pass_depth)
         for plane in k.range(planes):
             for i in k.range(i_start, i_stop, i_step):
                 for d in k.range(d_start, d_stop, d_step):

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,20 +106,21 @@ class _Operand(NamedTuple):
     taps: Pointer
 
 
+@dataclass
 class _Point:
     """Evaluates the formula on some lanes of one row, each instruction once."""
 
-    def __init__(self, loop: _Loop, rows: list[Pointer], known: dict[int, Value]) -> None:
-        self.loop, self.k, self.rows, self.known = loop, loop.k, rows, dict(known)
-        self.column: Value = loop.k.constant(0)
-        self.lanes = 1
-        self.mask: Value | None = None
-        self.tap: Value | None = None
+    loop: _Loop
+    rows: list[Pointer]
+    known: dict[int, Value]
+    column: Value
+    lanes: int = 1
+    mask: Value | None = None
+    tap: Value | None = None
 
-    def at(self, column: Value, lanes: int, mask: Value | None) -> _Point:
-        point = _Point(self.loop, self.rows, self.known)
-        point.column, point.lanes, point.mask, point.tap = column, lanes, mask, self.tap
-        return point
+    def but(self, **changes: Any) -> _Point:
+        """What the new point evaluates is not known to this one."""
+        return replace(self, known=dict(self.known), **changes)
 
     def __getitem__(self, index: int) -> Value:
         if index not in self.known:
@@ -136,7 +138,7 @@ class _Point:
             return offset if op == "Place" else _from_memory(self.load(source, offset), dtype)
         if op in ("Load", "Tap"):
             taps = self.loop.operands[source].taps
-            offset = self.k.constant(0) if op == "Load" or self.tap is None else taps[self.tap]
+            offset = self.loop.k.constant(0) if op == "Load" or self.tap is None else taps[self.tap]
             return _from_memory(self.load(source, offset), dtype)
         if op == "BitCast":
             bits = _to_memory(values[0], self.loop.spec.instructions[args[0]].dtype)
@@ -153,9 +155,9 @@ class _Point:
 
     def _require(self, holds: Value, code: Value) -> None:
         broken = ~holds if self.mask is None or holds.lanes == 1 else ~holds & self.mask
-        with self.k.when(broken.any() if broken.lanes > 1 else broken):
-            self.k.fail(code)
-            self.k.leave()
+        with self.loop.k.when(broken.any() if broken.lanes > 1 else broken):
+            self.loop.k.fail(code)
+            self.loop.k.leave()
 
     def _offset(self, index: Value, code: Value, stride: Value, size: Value) -> Value:
         index = index.astype(np.int64)
@@ -167,38 +169,37 @@ class _Point:
         kind, stride = self.loop.spec.strides[source], self.loop.operands[source].inner
         if kind == SAME:
             return self.rows[source], offset
-        step = self.k.constant(1) if kind == ADJACENT else stride
+        step = self.loop.k.constant(1) if kind == ADJACENT else stride
         start = self.rows[source] + self.column * step
         if kind == ADJACENT and offset.lanes == 1:
             return start + offset, None
-        return start, self.k.iota(self.lanes) * step + offset
+        return start, self.loop.k.iota(self.lanes) * step + offset
 
     def load(self, source: int, offset: Value) -> Value:
         start, offsets = self._place(source, offset)
         if offsets is None:
             return start.load(self.lanes, self.mask)
         if self.loop.spec.strides[source] == EVERY_OTHER and offset.lanes == 1 < self.lanes:
-            on = self.k.constant([True, False] * self.lanes, bool)
+            on = self.loop.k.constant([True, False] * self.lanes, bool)
             if self.mask is not None:
                 on &= self.mask.shuffle(lane // 2 for lane in range(2 * self.lanes))
             return (start + offset).load(2 * self.lanes, on).shuffle(range(0, 2 * self.lanes, 2))
-        return start.gather(offsets, self.mask if offsets.lanes > 1 else None)
+        return start.gather(offsets, self.mask)
 
     def store(self, value: Value, offset: Value) -> None:
         start, offsets = self._place(0, offset)
         if offsets is None:
             start.store(value.splat(self.lanes), self.mask)
         else:
-            start.scatter(offsets, value, self.mask if offsets.lanes > 1 else None)
+            start.scatter(offsets, value, self.mask)
 
     def _fold(self, instruction: Instruction, count: Value) -> Value:
-        k, op = self.k, instruction.op.removeprefix("Fold.")
+        k, op = self.loop.k, instruction.op.removeprefix("Fold.")
         dtype = np.dtype(_held(self.loop.spec.instructions[instruction.args[0]].dtype))
         total = k.variable(identity("Max" if op == "Arg" else op, dtype), dtype, self.lanes)
         label = k.variable(-1, instruction.dtype, self.lanes) if op == "Arg" else total
         for tap in k.range(count):
-            inside = self.at(self.column, self.lanes, self.mask)
-            inside.tap = tap
+            inside = self.but(tap=tap)
             term, best = self.loop.spec.instructions[instruction.args[0]], total.value
             if op == "Arg":
                 value = inside[instruction.args[0]]
@@ -253,7 +254,7 @@ class _Loop:
             start, stop = maximum(start, k.column_start), minimum(stop, k.column_stop)
             for i in k.range(first, first + count):
                 rows = [at + i * operand.middle for at, operand in zip(starts, self.operands)]
-                self._row(_Point(self, rows, {}), start, stop)
+                self._row(_Point(self, rows, {}, k.constant(0)), start, stop)
 
     def _outer_pointers(self, index: Value) -> list[Pointer]:
         k, rest = self.k, self.k.variable(index)
@@ -270,16 +271,11 @@ class _Loop:
         k = self.k
         edge = start + (maximum(stop - start, 0) & -self.wide)
         for column in k.range(start, edge, self.wide):
-            do(row.at(column, self.wide, None))
+            do(row.but(column=column, lanes=self.wide))
         if self.wide > 1:
             for column in k.range(edge, stop, self.lanes):
-                do(
-                    row.at(
-                        column,
-                        self.lanes,
-                        k.iota(self.lanes, np.int32) < (stop - column).astype(np.int32),
-                    )
-                )
+                mask = k.iota(self.lanes, np.int32) < (stop - column).astype(np.int32)
+                do(row.but(column=column, lanes=self.lanes, mask=mask))
 
     def _widths(self) -> tuple[int, int]:
         """The lanes of a wide step and of a masked one. Several vectors at a time hide latency."""

@@ -15,7 +15,6 @@ Nothing needs to be aligned, and C must not overlap A or B.
 
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum, where
@@ -98,7 +97,7 @@ def _multiply_block(
     """
     (element, height, vectors), lanes = shape, cpu.lanes(a.data.dtype)
     block = [(i, v) for i in range(height) for v in range(vectors)]
-    sums = {cell: k.variable(0, a.data.dtype, lanes) for cell in block}
+    sums = k.sums(height, vectors, a.data.dtype)
     sources = [a.data + a.rows[i] for i in range(height)]
     targets = [c.data + c.rows[i] for i in range(height)]
     for i, v in block:
@@ -113,17 +112,13 @@ def _multiply_block(
             for i, source in enumerate(sources):
                 left = each.left(source[offset].splat(lanes))
                 for v in range(vectors):
-                    sums[i, v].value = each.add(left, right[v], sums[i, v].value)
+                    sums[i][v].value = each.add(left, right[v], sums[i][v].value)
 
     for edge in k.masks(b.columns - (vectors - 1) * lanes, lanes):
         masks = {vectors - 1: edge}
         with k.when(c.adds):
             for i, v in block:
-                sums[i, v].value += (targets[i] + v * lanes).load(lanes, masks.get(v))
-        if a.data.dtype == np.float32:
-            with k.when(c.finish.address != 0):
-                for i, v in block:
-                    total, column = sums[i, v], c.column + v * lanes
-                    total.value = finish.finished(total.value, c.finish, column)
+                sums[i][v].value += (targets[i] + v * lanes).load(lanes, masks.get(v))
+        finish.apply(k, c.finish, sums, c.column)
         for i, v in block:
-            (targets[i] + v * lanes).store(sums[i, v].value, masks.get(v))
+            (targets[i] + v * lanes).store(sums[i][v].value, masks.get(v))

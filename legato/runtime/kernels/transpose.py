@@ -4,10 +4,8 @@ The offset tables say which way is quickest, piece by piece: plain copies where 
 columns are adjacent, transposition in registers where its rows are, and gathers elsewhere.
 """
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from legato.runtime.codegen import Call, Kernel, Nest, Pointer, Value, cpu, kernel, minimum
 
@@ -16,24 +14,9 @@ _ROWS_AHEAD = 12  # how far to prefetch, since the CPU does not follow long stri
 _BLOCK = 64  # rows and columns that are transposed together, to use up whole cache lines
 
 
-def offsets(table: ArrayLike | Nest) -> NDArray[np.int64] | Nest:
-    """An offset table in the form that kernels read."""
-    if isinstance(table, Nest):
-        return table
-    return np.ascontiguousarray(table, np.int64).reshape(-1)
-
-
-def call(
-    itemsize: int,
-    dst: Any,
-    dst_row: ArrayLike | Nest,
-    src: Any,
-    src_row: ArrayLike | Nest,
-    src_column: ArrayLike | Nest,
-) -> Call:
+def call(itemsize: int, dst: Any, dst_row: Nest, src: Any, src_row: Nest, src_column: Nest) -> Call:
     """A copy of elements of one of the `ITEMSIZES`, whose tiles range over `i` and `j`."""
-    args = [dst, offsets(dst_row), src, offsets(src_row), offsets(src_column)]
-    return Call(kernel(transpose, f"int{8 * itemsize}"), args)
+    return Call(kernel(transpose, f"int{8 * itemsize}"), [dst, dst_row, src, src_row, src_column])
 
 
 def transpose(k: Kernel, dtype: str) -> None:
@@ -61,54 +44,66 @@ def copy_block(
     lanes = cpu.lanes(dst.dtype)
 
     def store(i: Value, j: Value, vector: Value) -> None:
-        if padded:
-            (dst + dst_row[i] + j).store(vector)
-            return
-        for mask in k.masks(columns - j, lanes):
+        for mask in [None] if padded else k.masks(columns - j, lanes):
             (dst + dst_row[i] + j).store(vector, mask)
 
-    def copy_rows(start: Value, stop: Value) -> None:
-        origin = src + (src_column[start] - start)
-        for i in k.range(rows):
-            row, ahead = origin + src_row[i], origin + src_row[minimum(i + _ROWS_AHEAD, rows - 1)]
-            for j in k.range(start, stop, lanes):
-                (ahead + j).prefetch()
-                for mask in k.masks(stop - j, lanes):
-                    store(i, j, (row + j).load(lanes, mask))
-
-    def transpose_square(i: Value, j: Value, height: Value, width: Value) -> None:
-        origin = src + src_row[i]
-        starts = [origin + src_column[j + minimum(width - 1, n)] for n in range(lanes)]
-        for start in starts:
-            (start + 4 * lanes).prefetch()
-        for mask in k.masks(height, lanes):
-            square = transposed([start.load(lanes, mask) for start in starts])
-            # Rows past the edge land on the last real one, which is written after them.
-            for n in reversed(range(lanes)):
-                store(i + minimum(height - 1, n), j, square[n])
-
-    def gather_rows(start: Value, j: Value, height: Value, width: Value) -> None:
-        mask = k.first(width, lanes)
-        picks = (src_column + j).load(lanes, mask)
-        for i in k.range(start, start + height):
-            store(i, j, (src + src_row[i]).gather(picks, mask))
-
+    block = _CopiedBlock(k, src, src_row, src_column, lanes, store)
     column = k.variable(0)
     with k.loop(lambda: column.value < columns):
         j = column.value
         run = _adjacent(k, src_column + j, columns - j, lanes)
         with k.when(run > 0):
-            copy_rows(j, j + run)
+            block.copy_rows(rows, j, j + run)
             column.value += run
         with k.otherwise():
             width = minimum(columns - j, lanes)
             for i in k.range(0, rows, lanes):
                 height = minimum(rows - i, lanes)
                 with k.when(_adjacent(k, src_row + i, height, lanes) > 0):
-                    transpose_square(i, j, height, width)
+                    block.transpose_square(i, j, height, width)
                 with k.otherwise():
-                    gather_rows(i, j, height, width)
+                    block.gather_rows(i, j, height, width)
             column.value += lanes
+
+
+class _CopiedBlock(NamedTuple):
+    """The three ways to read a piece of the source, and to `store` it as vectors along rows."""
+
+    k: Kernel
+    data: Pointer
+    rows: Pointer
+    columns: Pointer
+    lanes: int
+    store: Callable[[Value, Value, Value], None]
+
+    def copy_rows(self, height: Value, start: Value, stop: Value) -> None:
+        k, data, rows, columns, lanes, store = self
+        origin = data + (columns[start] - start)
+        for i in k.range(height):
+            row, ahead = origin + rows[i], origin + rows[minimum(i + _ROWS_AHEAD, height - 1)]
+            for j in k.range(start, stop, lanes):
+                (ahead + j).prefetch()
+                for mask in k.masks(stop - j, lanes):
+                    store(i, j, (row + j).load(lanes, mask))
+
+    def transpose_square(self, i: Value, j: Value, height: Value, width: Value) -> None:
+        k, data, rows, columns, lanes, store = self
+        origin = data + rows[i]
+        starts = [origin + columns[j + minimum(width - 1, n)] for n in range(lanes)]
+        for start in starts:
+            (start + 4 * lanes).prefetch()
+        for mask in k.masks(height, lanes):
+            square = _transposed([start.load(lanes, mask) for start in starts])
+            # Rows past the edge land on the last real one, which is written after them.
+            for n in reversed(range(lanes)):
+                store(i + minimum(height - 1, n), j, square[n])
+
+    def gather_rows(self, start: Value, j: Value, height: Value, width: Value) -> None:
+        k, data, rows, columns, lanes, store = self
+        mask = k.first(width, lanes)
+        picks = (columns + j).load(lanes, mask)
+        for i in k.range(start, start + height):
+            store(i, j, (data + rows[i]).gather(picks, mask))
 
 
 def _adjacent(k: Kernel, table: Pointer, count: Value, lanes: int) -> Value:
@@ -124,7 +119,7 @@ def _adjacent(k: Kernel, table: Pointer, count: Value, lanes: int) -> Value:
     return minimum(length.value, count)
 
 
-def transposed(rows: list[Value]) -> list[Value]:
+def _transposed(rows: list[Value]) -> list[Value]:
     """Transpose a square of vectors, by interleaving its halves once for each bit of an index."""
     size, half = len(rows), len(rows) // 2
     low = [lane // 2 + lane % 2 * size for lane in range(size)]

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from legato.ir import dims
+from legato.ir.dims import Shape
+from legato.ir.dtypes import FLOAT32
 from legato.runtime.codegen import (
     Call,
     Kernel,
@@ -30,12 +32,11 @@ from legato.runtime.codegen import (
     where,
 )
 from legato.runtime.kernels import gemm
-from legato.runtime.kernels.transpose import copy_block, offsets
+from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size
 
 SIDES = (2, 4)
-_FLOAT = np.dtype(np.float32)
-_LINE = cpu.CACHE_LINE // _FLOAT.itemsize
+_LINE = cpu.CACHE_LINE // FLOAT32.itemsize
 
 # Costs, in multiply-adds for each element.
 _READ_COST = 2  # to read a weight from the cache
@@ -91,29 +92,20 @@ class Winograd(NamedTuple):
     @property
     def u_stride(self) -> int:
         """The elements of U for each plane."""
-        return _odd_lines(gemm.packed_size(self.channels, self.outputs, _FLOAT))
+        return _odd_lines(gemm.packed_size(self.channels, self.outputs, FLOAT32))
 
     def weight_call(self, w: Any, strides: Sequence[int], u: Any) -> Call:
         """Fill U from `w[output, channel, y, x]`, over tiles of channels by whole panels."""
         output_stride, channel_stride, y_stride, x_stride = map(int, strides)
         taps = np.add.outer(np.arange(3) * y_stride, np.arange(3) * x_stride).ravel()
         order = np.argsort(taps)  # taps that are read in the order of memory need no gathering
-        tables = (
-            taps[order],
-            order * gemm.panel_width(_FLOAT),
-            np.arange(self.outputs) * output_stride,
-        )
+        outputs = np.arange(self.outputs) * output_stride
+        tables = taps[order], order * gemm.panel_width(FLOAT32), outputs
         sizes = self.side, self.channels, self.outputs, channel_stride, self.u_stride
-        return Call(kernel(winograd_weights), [*sizes, w, u, *map(offsets, tables)])
+        return Call(kernel(winograd_weights), [*sizes, w, u, *tables])
 
     def input_call(
-        self,
-        x: Any,
-        size: Sequence[int],
-        strides: Sequence[int],
-        pads: Sequence[int],
-        v: Any,
-        scale: Size = 1,
+        self, x: Any, size: Shape, strides: Sequence[Size], pads: Shape, v: Any, scale: Size
     ) -> Call:
         """Fill V from images of `size` (height, width), with `strides` (image, y, x) and `pads`
         (top, left). Everything outside the images counts as zero."""
@@ -121,14 +113,14 @@ class Winograd(NamedTuple):
         sizes = scale, self.side, self.down, self.across, *size, *strides, *layout, *pads
         return Call(kernel(winograd_input), [*sizes, x, v, Nest(((self.channels, 0),))])
 
-    def product_call(self, v: Any, u: Any, m: Any, scale: Size = 1) -> Call:
+    def product_call(self, v: Any, u: Any, m: Any, scale: Size) -> Call:
         v_rows, m_rows = (Nest(((self.squares, step),)) for step in (self.v_stride, self.m_stride))
-        a = gemm.Matrix(v, v_rows, Nest(((self.channels, 1),)), plane=_whole_lines(self.channels))
-        b = gemm.PackedMatrix(u, self.outputs, plane=self.u_stride)
-        c = gemm.Destination(m, m_rows, plane=_whole_lines(self.outputs))
-        return gemm.call(_FLOAT, a, b, c, scratch=0, planes=self.planes, scale=scale)
+        a = gemm.Matrix(v, Nest(), _whole_lines(self.channels), v_rows, Nest(((self.channels, 1),)))
+        b = gemm.PackedMatrix(u, Nest(), self.u_stride, self.outputs)
+        c = gemm.Destination(m, Nest(), _whole_lines(self.outputs), m_rows)
+        return gemm.call(FLOAT32, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
-    def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: Size = 1) -> Call:
+    def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: Size) -> Call:
         """Fill y, with `strides` (image, y, x), and raise the flag if any of it is not finite:
         the transforms spread an infinity or a NaN to outputs that it does not belong to."""
         layout = self.m_stride, _whole_lines(self.outputs), self.outputs
@@ -145,7 +137,7 @@ class Winograd(NamedTuple):
         return self._time(self.blocking(threads), threads) + weights / threads
 
     def _tilings(self, threads: int) -> Iterator[tuple[int, int]]:
-        panel = gemm.panel_width(_FLOAT)
+        panel = gemm.panel_width(FLOAT32)
         widths = {
             math.ceil(self.outputs / (panel * cuts)) * panel for cuts in range(1, threads + 1)
         }
@@ -156,8 +148,8 @@ class Winograd(NamedTuple):
         squares, columns = tile[0], min(tile[1], _whole_lines(self.outputs))
         weights = self.planes * self.channels * columns
         transformed = self.planes * squares * (_whole_lines(self.channels) + columns)
-        spills = transformed * _FLOAT.itemsize > _CACHE_BYTES
-        streams = weights * _FLOAT.itemsize > _CACHE_BYTES
+        spills = transformed * FLOAT32.itemsize > _CACHE_BYTES
+        streams = weights * FLOAT32.itemsize > _CACHE_BYTES
         product = weights * (squares + (_STREAM_COST if streams else _READ_COST))
         work = product + transformed * (_TRANSFORM_COST + _SPILL_COST * spills)
         tiles = math.ceil(self.squares / squares) * math.ceil(self.outputs / columns)
@@ -199,14 +191,9 @@ def _from_input(d: Sequence[Value]) -> list[Value]:
     even_1, odd_1 = fma(-4, d[2], d[4]), fma(-4, d[1], d[3])
     even_2, odd_2 = d[4] - d[2], d[3] - d[1]
     first, last = fma(4, d[0] - d[2], even_2), fma(-4, odd_2, d[5] - d[3])
-    return [
-        first,
-        even_1 + odd_1,
-        even_1 - odd_1,
-        fma(2, odd_2, even_2),
-        fma(-2, odd_2, even_2),
-        last,
-    ]
+    at_1 = even_1 + odd_1, even_1 - odd_1
+    at_2 = fma(2, odd_2, even_2), fma(-2, odd_2, even_2)
+    return [first, *at_1, *at_2, last]
 
 
 def _from_filter(side: int, g: Sequence[Value]) -> list[Value]:
@@ -252,12 +239,12 @@ def _corner(square: Value, side: int, down: Value, across: Value) -> tuple[Value
 def winograd_input(k: Kernel) -> None:
     scale, chosen, down, across, height, width, image_stride, y_stride, x_stride = k.integers(9)
     square_stride, plane_stride, channels, top, left = k.integers(5)
-    source, target, zeros = k.pointer(_FLOAT), k.pointer(_FLOAT), k.pointer(_FLOAT)
-    lanes, pixels = cpu.lanes(_FLOAT), k.array(np.int64, 36)
+    source, target, zeros = k.pointer(FLOAT32), k.pointer(FLOAT32), k.pointer(FLOAT32)
+    lanes, pixels = cpu.lanes(FLOAT32), k.array(np.int64, 36)
 
     def transform(size: int, square: Value, c: Value, mask: Value | None) -> None:
         def read(i: int) -> Value:
-            return (Pointer.at(pixels[i], _FLOAT) + c).load(lanes, mask)
+            return (Pointer.at(pixels[i], FLOAT32) + c).load(lanes, mask)
 
         at = target + square * square_stride + c
         for vector in _both_axes(_from_input, size, read):
@@ -273,7 +260,7 @@ def winograd_input(k: Kernel) -> None:
                 y = first_y - top + i
                 row = (source + image * image_stride + y * y_stride).address
                 inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                addresses = row + x * x_stride * _FLOAT.itemsize
+                addresses = row + x * x_stride * FLOAT32.itemsize
                 (pixels + i * size).store(where(inside, addresses, zeros.address))
             for c in k.range(0, channels, lanes):
                 for mask in k.masks(channels - c, lanes):
@@ -283,9 +270,9 @@ def winograd_input(k: Kernel) -> None:
 def winograd_output(k: Kernel) -> None:
     scale, chosen, down, across, height, width, image_stride, y_stride, x_stride = k.integers(9)
     square_stride, plane_stride, outputs = k.integers(3)
-    source, target = k.pointer(_FLOAT), k.pointer(_FLOAT)
-    lanes, stop = cpu.lanes(_FLOAT), minimum(k.column_stop, outputs)
-    probe = k.variable(0, _FLOAT, lanes)  # stays 0 until it meets a value that is not finite
+    source, target = k.pointer(FLOAT32), k.pointer(FLOAT32)
+    lanes, stop = cpu.lanes(FLOAT32), minimum(k.column_stop, outputs)
+    probe = k.variable(0, FLOAT32, lanes)  # stays 0 until it meets a value that is not finite
 
     def transform(size: int, at: Pointer, pixels: list[Pointer], j: Value) -> None:
         planes = _both_axes(_to_output, size, lambda i: (at + i * plane_stride + j).load(lanes))
@@ -311,10 +298,10 @@ def winograd_output(k: Kernel) -> None:
 
 def winograd_weights(k: Kernel) -> None:
     chosen, channels, outputs, channel_stride, plane_stride = k.integers(5)
-    source, target = k.pointer(_FLOAT), k.pointer(_FLOAT)
+    source, target = k.pointer(FLOAT32), k.pointer(FLOAT32)
     source_tap, tap_row, source_output = k.table(), k.table(), k.table()
-    lanes, width = cpu.lanes(_FLOAT), gemm.panel_width(_FLOAT)
-    taps, nine, copy = k.array(_FLOAT, 9 * width), k.constant(9), k.function(copy_block)
+    lanes, width = cpu.lanes(FLOAT32), gemm.panel_width(FLOAT32)
+    taps, nine, copy = k.array(FLOAT32, 9 * width), k.constant(9), k.function(copy_block)
 
     @k.function  # inside the loops, its many addresses take LLVM ten times as long to compile
     def transform(

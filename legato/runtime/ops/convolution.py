@@ -8,10 +8,10 @@ from typing import Any
 from legato.ir.window import Window
 from legato.runtime.kernels import dots
 from legato.runtime.ops import depthwise, winograd
-from legato.runtime.ops.products import joined, multiply
+from legato.runtime.ops.products import multiply
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.views import Axis, Level, View, coalesced
+from legato.runtime.planning.views import Axis, Level, View, coalesced, joined
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, is_fixed, typical
 
@@ -55,9 +55,8 @@ def with_border(
         return work.plain(x, spatial)
     if is_gradient:
         swap = (2, 1, 0, *spatial)
-        return with_border(
-            work, x.moved(lambda view: view.transpose(swap)), before, after
-        ).transpose(swap)
+        swapped = x.moved(lambda view: view.transpose(swap))
+        return with_border(work, swapped, before, after).transpose(swap)
     key = (x.view if x.op == "Load" else x, *before, *after)  # a gradient finds the forward pass's
     if key not in work.copies:
         zero = formulas.constant(0, x.dtype, ())
@@ -110,9 +109,8 @@ def correlate(
         if is_gradient and (w.axes[0] != ((groups, filters),) or max(map(len, w.axes)) > 1):
             w = work.copy(formulas.load(w), (2, *range(3, len(w.axes)), 0, 1))
         result = (depthwise.by_rows if is_gradient else depthwise.by_taps)(work, reads, w)
-        result = work.move(
-            result, lambda view: view.reshape((x.shape[0], groups * filters, *counts))
-        )
+        shape = (x.shape[0], groups * filters, *counts)
+        result = work.move(result, lambda view: view.reshape(shape))
         if target:
             work.write(result, target)
         return result
@@ -124,7 +122,7 @@ def correlate(
         target, strides = views.laid_out(
             dots.word(x.buffer.dtype), 2 + len(counts), [*loops, channels]
         )
-        rows = coalesced((level.size, level.strides[0]) for level in loops)
+        rows = views.axis_of(loops, 0)
         result_rows = coalesced((level.size, stride) for level, stride in zip(loops, strides))
     planes, columns = coalesced([(groups, filters)]), coalesced([(filters, 1)])
     multiply(

@@ -13,11 +13,10 @@ from legato.ir.dtypes import FLOAT32, INT32
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call, kernel
 from legato.runtime.kernels import depthwise, dots
-from legato.runtime.ops.products import joined
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task
-from legato.runtime.planning.views import Axis, View, offsets
+from legato.runtime.planning.views import Axis, View, joined, offsets
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, is_fixed
 

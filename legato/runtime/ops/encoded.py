@@ -36,16 +36,15 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
     header, b = encoded.Header.of(array), View.of(array)
     n = header.depth if is_transposed else header.columns
     c = View.new(FLOAT32, (*a.shape[:-1], n))
-    a, rows = (replace(x, axes=((), (), products.joined(*x.axes[:-1]), x.axes[-1])) for x in (a, c))
+    a, rows = (replace(x, axes=((), (), views.joined(*x.axes[:-1]), x.axes[-1])) for x in (a, c))
     views.require_within(a.place, (*a.axes[2], *a.axes[3]), FLOAT32)
     m, depth = a.shape[2:]
     scratch = Buffer(np.dtype(np.uint8), encoded.SCRATCH_BYTES)
 
     def calls(bands: Size) -> list[Call]:
         left, result = products.matrix(a), products.result(rows, rows.place)
-        return [
-            encoded.call(left, b.place, header, is_transposed, result, Place(scratch), m // bands)
-        ]
+        place, scale = Place(scratch), m // bands
+        return [encoded.call(left, b.place, header, is_transposed, result, place, scale)]
 
     task = Task(
         kind=f"product with {header.format.element}", origin=work.origin, calls=calls,

@@ -8,10 +8,9 @@ from legato.ir import dtypes
 from legato.ir.window import Window
 from legato.runtime.codegen import Nest
 from legato.runtime.ops.convolution import border_after, positions_and_taps
-from legato.runtime.ops.products import joined
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.views import View, offsets
+from legato.runtime.planning.views import View, joined, offsets
 from legato.runtime.planning.worklist import Worklist
 
 

@@ -18,16 +18,7 @@ from legato.runtime.ops import words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task, Tiles
-from legato.runtime.planning.views import (
-    Axis,
-    Buffer,
-    NoView,
-    Place,
-    View,
-    coalesced,
-    dense_bands,
-    offsets,
-)
+from legato.runtime.planning.views import Axis, Buffer, NoView, Place, View, joined, offsets
 from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
 from legato.runtime.sizes import (
     Size,
@@ -47,10 +38,6 @@ _PART_DEPTH = 512
 _SMALL_RESULT = 2**17
 _SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
 _BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
-
-
-def joined(*axes: Axis) -> Axis:
-    return coalesced(itertools.chain(*axes))
 
 
 def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
@@ -99,7 +86,7 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
         views.require_within(x.place, itertools.chain(*x.axes), dtype)
     with contextlib.suppress(NoView):  # go through the depth in the order of A's memory
         steps = views.in_memory_order(views.levels([a.axes[3], b.axes[2]]), 0)
-        along = [coalesced((level.size, level.strides[i]) for level in steps) for i in (0, 1)]
+        along = [views.axis_of(steps, i) for i in (0, 1)]
         a = replace(a, axes=(*a.axes[:3], along[0]))
         b = replace(b, axes=(*b.axes[:2], along[1], b.axes[3]))
     if len(a.axes[1]) > 1 or len(b.axes[1]) > 1:
@@ -128,11 +115,11 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
 
 def matrix(view: View) -> gemm.Matrix:
     batch, _, rows, columns = view.axes
-    return gemm.Matrix(view.place, offsets(rows), offsets(columns), offsets(batch), view.stride(1))
+    return gemm.Matrix(view.place, offsets(batch), view.stride(1), offsets(rows), offsets(columns))
 
 
 def result(view: View, place: Place) -> gemm.Destination:
-    return gemm.Destination(place, offsets(view.axes[2]), offsets(view.axes[0]), view.stride(1))
+    return gemm.Destination(place, offsets(view.axes[0]), view.stride(1), offsets(view.axes[2]))
 
 
 def _is_packable(b: View) -> bool:
@@ -149,7 +136,7 @@ def _packed(work: Worklist, b: View) -> gemm.PackedMatrix:
     for count, stride in reversed(b.axes[0]):
         batches.insert(0, (count, 0 if stride == 0 else step))
         step *= 1 if stride == 0 else count
-    return gemm.PackedMatrix(View.of(packed).place, b.shape[3], offsets(batches), size)
+    return gemm.PackedMatrix(View.of(packed).place, offsets(batches), size, b.shape[3])
 
 
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
@@ -187,7 +174,8 @@ def _task(
 
 
 def dense(view: View, axis: int) -> Access:
-    return Access(view.buffer.owner, dense_bands(view.buffer, view.axes[0] + view.axes[axis]))
+    bands = views.dense_bands(view.buffer, view.axes[0] + view.axes[axis])
+    return Access(view.buffer.owner, bands)
 
 
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:

@@ -50,14 +50,8 @@ def conv_transpose(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]
     x = grouped(work, x, 1, groups)
     filters = work.plain(grouped(work, w, 0, groups), spatial).transpose((0, 2, 1, *spatial))
     shape: Any = (x.shape[0], groups * filters.shape[1], *output)
-    columns = (
-        sizes,
-        output,
-        map(int, window.kernel),
-        window.strides,
-        window.dilations,
-        window.before,
-    )
+    kernel = map(int, window.kernel)
+    columns = sizes, output, kernel, window.strides, window.dilations, window.before
     axes = [Phases(*fields) for fields in zip(*columns)]
     phases = [list(_phases(axis)) for axis in axes]
     if not all(phases):

@@ -29,19 +29,14 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     """`x` is (batch, 1, channel, y, x) and `w` is (1, filter, channel, 3, 3), if it applies."""
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
-    if (
-        work.exact
-        or w.shape[0] != 1
-        or x.dtype not in (FLOAT32, BFLOAT16)
-        or not is_fixed(*w.shape)
-    ):
+    is_supported = w.shape[0] == 1 and x.dtype in (FLOAT32, BFLOAT16) and is_fixed(*w.shape)
+    if work.exact or not is_supported:
         return None
     batch, _, channels, *sizes = x.shape
     counts: Any = window.output(sizes)
-    is_constant = w.is_weight
     winograd.compile_kernels()  # whether or not this shape needs them
     usual = winograd.choose(
-        *map(typical, (batch, *counts)), w.shape[2], w.shape[1], work.threads, is_constant
+        *map(typical, (batch, *counts)), w.shape[2], w.shape[1], work.threads, w.is_weight
     )
     if usual is None:
         return None
@@ -64,18 +59,16 @@ def _strides(view: View, *axes: int) -> list[Size]:
 def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
     plain = chosen._replace(batch=1, height=1, width=1)
     strides = tuple(_strides(filters, 0, 1, 2, 3))
-    return View.of(
-        work.shared(_transform, plain, filters.buffer.array, filters.offset, strides)
-    ).buffer
+    u = work.shared(_transform, plain, filters.buffer.array, filters.offset, strides)
+    return View.of(u).buffer
 
 
 def _transform(chosen: Winograd, array: np.ndarray, offset: int, strides: Any) -> np.ndarray:
     u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
     u.fill(0)
     call = chosen.weight_call(array.ctypes.data + offset * array.itemsize, strides, u)
-    StepTable(
-        [Step([call], Grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs))]
-    ).run()
+    whole = Grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs)
+    StepTable([Step([call], whole)]).run()
     return u
 
 

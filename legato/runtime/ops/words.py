@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from legato.ir.dtypes import BFLOAT16, FLOAT32
+from legato.runtime import recipes
 from legato.runtime.kernels import dots
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
@@ -53,7 +54,7 @@ def _widened(work: Worklist, x: View) -> View:
     """The same view of bfloat16 numbers, over a float32 copy of their buffer."""
     assert x.buffer.dtype == BFLOAT16
     if x.buffer.array is not None:
-        array = work.shared(_as_float32, x.buffer.array)
+        array = work.shared(recipes.cast, x.buffer.array, FLOAT32)
         if array.strides == tuple(2 * stride for stride in x.buffer.array.strides):
             return replace(x, buffer=View.of(array).buffer)
         return work.copy(formulas.load(x).astype(FLOAT32))
@@ -61,10 +62,6 @@ def _widened(work: Worklist, x: View) -> View:
     if (key := (x.buffer, FLOAT32)) not in work.copies:
         work.copies[key] = work.copy(flat.astype(FLOAT32))
     return replace(x, buffer=work.copies[key].buffer)
-
-
-def _as_float32(array: np.ndarray) -> np.ndarray:
-    return array.astype(FLOAT32)
 
 
 def _inserted(axis: Axis, at: int, factor: Factor) -> Axis:

@@ -10,7 +10,7 @@ from legato.ir.dtypes import FLOAT32
 from legato.runtime.kernels import finish
 from legato.runtime.planning.loops import Loop, LoopTask
 from legato.runtime.planning.tasks import Task, Turn
-from legato.runtime.planning.views import Level, View, coalesced
+from legato.runtime.planning.views import Buffer, Level, View, axis_of, coalesced
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import divides
 
@@ -19,9 +19,7 @@ _AFFINE, _BOUNDS = ("Add", "Mul"), ("Relu", "Max.number", "Min.number")
 
 
 def with_finishes(work: Worklist) -> list[Task]:
-    uses = Counter(
-        buffer for task in work.tasks for buffer in (*(x.buffer for x in task.reads), *task.written)
-    )
+    uses = Counter(buffer for task in work.tasks for buffer in _touched(task))
     tasks: list[Task] = []
     for task in work.tasks:
         if isinstance(task, LoopTask) and (index := _maker(tasks, task)) is not None:
@@ -33,13 +31,16 @@ def with_finishes(work: Worklist) -> list[Task]:
     return tasks
 
 
+def _touched(task: Task) -> list[Buffer]:
+    return [*(x.buffer for x in task.reads), *task.written]
+
+
 def _maker(tasks: Sequence[Task], loop: LoopTask) -> int | None:
     """The task that makes the loop's operand, if that could as well write the loop's result."""
     read = {x.buffer for x in loop.reads}
     for index in range(len(tasks))[: -_FARTHEST - 1 : -1]:
         task = tasks[index]
-        touched = (*(x.buffer for x in task.reads), *task.written)
-        if isinstance(task, Turn) or loop.write.buffer in touched:
+        if isinstance(task, Turn) or loop.write.buffer in _touched(task):
             return None
         if task.write.buffer in read:
             return index if task.finisher and task.write.buffer.slot is None else None
@@ -51,14 +52,14 @@ def _merged(work: Worklist, task: Task, loop: Loop) -> Task | None:
     sums, columns, recipe = task.write.buffer, task.finisher.columns, loop.recipe
     source = [view.buffer for view in recipe.views].index(sums) + 1
     *outer, inner = loop.levels
-    is_in_order = coalesced((x.size, x.strides[source]) for x in loop.levels) == ((sums.size, 1),)
+    is_in_order = axis_of(loop.levels, source) == ((sums.size, 1),)
     is_plain = not loop.combine and not loop.scatters and loop.places[source].offset == 0
     if not (is_in_order and is_plain and inner.strides[0] == 1 and divides(columns, inner.size)):
         return None
     if (steps := _steps(loop, source, columns)) is None:
         return None
     outer.append(Level(inner.size // columns, (columns,)))
-    rows = coalesced((level.size, level.strides[0]) for level in outer)
+    rows = axis_of(outer, 0)
     target = View(loop.target.buffer, loop.target.offset, (rows, coalesced([(columns, 1)])))
     ops, constants = tuple(op for op, _ in steps), [constant for _, constant in steps]
     return task.finisher.task(target, View.of(work.shared(_table, ops, columns, *constants)))

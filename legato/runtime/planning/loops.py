@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from legato.runtime.codegen import Call, Words, kernel
+from legato.runtime.codegen import Call, Nest, Words, kernel
 from legato.runtime.kernels import loop as loops
 from legato.runtime.kernels import transpose
 from legato.runtime.kernels.loop import Instruction, LoopSpec
@@ -177,8 +177,8 @@ def transposition(origin: str, source: View, target: View) -> Task:
             break
         inner.insert(0, outer.pop())
     outer = views.in_memory_order(outer, 1)
-    starts = [views.offsets((level.size, level.strides[i]) for level in outer) for i in (0, 1)]
-    columns = views.offsets((level.size, level.strides[1]) for level in inner)
+    starts = [Nest(views.axis_of(outer, i)) for i in (0, 1)]
+    columns = Nest(views.axis_of(inner, 1))
     itemsize, rows = source.buffer.dtype.itemsize, _count(outer)
     call = transpose.call(itemsize, target.place, starts[0], source.place, starts[1], columns)
     height = max(_TURNED_TILE // typical(columns.size) // _SQUARE, 1) * _SQUARE

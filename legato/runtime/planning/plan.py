@@ -12,7 +12,7 @@ from legato.ir import Tensor
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call
 from legato.runtime.codegen.control import leaves
-from legato.runtime.execute.layout import Jump, Step, image
+from legato.runtime.execute.layout import Step, image
 from legato.runtime.execute.table import StepTable
 from legato.runtime.planning.arena import Layout
 from legato.runtime.planning.finishing import with_finishes
@@ -49,9 +49,9 @@ class Draft:
         for step, grid, first in zip(self.steps, self.grids, firsts):
             with about_node(first.origin):
                 calls = [self._placed(*x) for task in step.tasks for x in task.calls(step.bands)]
-            jumps = isinstance(first, Turn) and first.target is not None
-            jump = Jump(labels[first.target], first.cost) if jumps else Jump(0)  # type: ignore[attr-defined]
-            result.append(Step(calls, grid, jump))
+            is_jump = isinstance(first, Turn) and first.target is not None
+            jump = (labels[first.target], first.cost) if is_jump else ()  # type: ignore[attr-defined]
+            result.append(Step(calls, grid, *jump))
         return result
 
     def _placed(self, kernel: object, args: Sequence[object]) -> Call:

@@ -69,9 +69,9 @@ class PlannedStep:
         accesses = (*self.accesses(), *fitted.reads, fitted.write)
         linked = [x for x in accesses if x.buffer in shared]
         bands = common_factor(self.bands, fitted.bands, *(access.bands for access in linked))
-        if not (
-            self._is_legal(fitted, bands, linked) and self._pays(fitted, bands, shared, threads)
-        ):
+        if not self._is_legal(fitted, bands, linked):
+            return False
+        if not self._pays(fitted, bands, shared, threads):
             return False
         self.tasks.append(fitted)
         self.bands, self.leader = bands, self.leader or (task if task.tiles else None)
@@ -98,11 +98,8 @@ class PlannedStep:
         """Whether the coarser bands still fit the cache and keep the threads busy."""
         if len(self.tasks) > _LARGEST_STEP:
             return False
-        if (
-            task.tiles
-            and not self.leader
-            and typical(task.bands) < typical(task.tiles.height) * threads
-        ):
+        tiles = None if self.leader else task.tiles
+        if tiles and typical(task.bands) < typical(tiles.height) * threads:
             return False  # its tiles would be too few for the work that is here
         if not all(_keeps_its_tiles(member, bands) for member in (self.leader, task) if member):
             return False

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from legato.errors import ModelError
 from legato.ir import dims
@@ -80,6 +81,10 @@ def coalesced(factors: Iterable[Factor]) -> Axis:
         elif size != 1:
             merged.append((size, stride))
     return tuple(merged)
+
+
+def joined(*axes: Axis) -> Axis:
+    return coalesced(itertools.chain(*axes))
 
 
 def length(axis: Iterable[Factor]) -> Size:
@@ -203,8 +208,7 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in row-major order."""
-        flat = coalesced(itertools.chain(*self.axes))
-        return self.offset == 0 and flat == coalesced([(self.buffer.size, 1)])
+        return self.offset == 0 and joined(*self.axes) == coalesced([(self.buffer.size, 1)])
 
     def numpy(self) -> np.ndarray:
         """A constant's elements. Only an axis of two strides makes a copy."""
@@ -213,9 +217,7 @@ class View:
         first: Any = (ctypes.c_char * itemsize).from_address(address + self.offset * itemsize)
         factors = list(itertools.chain(*self.axes))
         sizes, strides = [n for n, _ in factors], [stride * itemsize for _, stride in factors]
-        words = np.lib.stride_tricks.as_strided(
-            np.frombuffer(first, f"u{itemsize}"), sizes, strides
-        )
+        words = as_strided(np.frombuffer(first, f"u{itemsize}"), sizes, strides)
         return words.view(self.buffer.dtype).reshape(self.shape)
 
     def stride(self, axis: int) -> Size:
@@ -227,7 +229,7 @@ class View:
         return replace(self, axes=tuple(self.axes[axis] for axis in perm))
 
     def reshape(self, shape: Sequence[Size]) -> View:
-        factors = list(_respelled(coalesced(itertools.chain(*self.axes)), math.prod(shape)))
+        factors = list(_respelled(joined(*self.axes), math.prod(shape)))
         axes = [_take(factors, size) for size in shape[::-1]]
         return View(self.buffer, self.offset, tuple(axes[::-1]))
 
@@ -280,6 +282,11 @@ def levels(axes: Sequence[Axis], axis: int = 0) -> list[Level]:
         strides = tuple(_take(rest, size)[0][1] for rest in rests)
         found.append(Level(size, strides, axis, len(found)))
     return found[::-1]
+
+
+def axis_of(loops: Iterable[Level], operand: int) -> Axis:
+    """How one operand moves through the loops."""
+    return coalesced((level.size, level.strides[operand]) for level in loops)
 
 
 def nest(views: Sequence[View]) -> list[Level]:

@@ -139,9 +139,8 @@ class Worklist:
         sizes = formula.shape[first:]
         shape = (*formula.shape[:first], *(n + a + b for n, a, b in zip(sizes, before, after)))
         kept = [n + _cropped(a) + _cropped(b) for n, a, b in zip(sizes, before, after)]
-        target = View.new(
-            formula.dtype, shape, order or (None if 0 in sizes else axis_order(formula))
-        )
+        order = order or (None if 0 in sizes else axis_order(formula))
+        target = View.new(formula.dtype, shape, order)
         if any(n <= 0 for n in kept):
             self.write(value.expand(shape), target)
             return target
@@ -187,19 +186,14 @@ class Worklist:
         steps = iter(strides)
         loops = merged(_with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
         if loops[0].strides[0] != 0:
-            self._reduce_in_bands(op, recipe, view.buffer, loops)
+            bands = _free_bands(loops)
+            overwrites = bands == view.buffer.size and all(x.strides[0] != 0 for x in loops[:-1])
+            view.buffer.fill = None if overwrites else identity(op, dtype)
+            self.add_loop(Loop(recipe, view.place, loops, op, overwrites), bands)
         else:
             self._reduce_in_parts(op, recipe, view.buffer, loops)
         result = formulas.load(view)
         return (self.reduce(op, result, axes) if in_two_steps else result).astype(formula.dtype)
-
-    def _reduce_in_bands(
-        self, op: str, recipe: LoopRecipe, target: Buffer, loops: list[Level]
-    ) -> None:
-        bands = _free_bands(loops)
-        overwrites = bands == target.size and all(level.strides[0] != 0 for level in loops[:-1])
-        target.fill = None if overwrites else identity(op, target.dtype)
-        self.add_loop(Loop(recipe, Place(target), loops, op, overwrites), bands)
 
     def _reduce_in_parts(
         self, op: str, recipe: LoopRecipe, target: Buffer, loops: list[Level]
@@ -214,8 +208,7 @@ class Worklist:
 
     @staticmethod
     def partial_results(op: str, target: Buffer, parts: int) -> Buffer:
-        fill = identity(op, target.dtype)
-        return Buffer(target.dtype, parts * target.size, fill=fill)
+        return Buffer(target.dtype, parts * target.size, fill=identity(op, target.dtype))
 
     def combine_parts(self, op: str, partial: Buffer, target: Buffer) -> None:
         starts = Nest(((partial.size // target.size, target.size),))

@@ -6,7 +6,7 @@ them, and a result never depends on what was run before.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from legato.errors import ModelError
 from legato.ir import dims, shapes
@@ -14,16 +14,9 @@ from legato.ir.dims import Dim, Expr, Symbol
 from legato.runtime.sizes.arithmetic import OPERATIONS, Size, fold, is_fixed
 
 SMALLEST = 2  # 0 and 1 are not symbolic, since they decide what is empty and what is broadcast
-
-
-class _Range(NamedTuple):
-    """Sizes for which the same choices stay good, and the one for which they are made."""
-
-    start: int
-    typical: int
-
-
-_RANGES = (_Range(SMALLEST, 4), _Range(16, 128), _Range(1024, 2048), _Range(2**15, 2**17))
+# Ranges of sizes for which the same choices stay good: where each starts, and the size for which
+# those choices are made.
+_RANGES = {SMALLEST: 4, 16: 128, 1024: 2048, 2**15: 2**17}
 
 
 class Guards:
@@ -146,8 +139,8 @@ class Guards:
 
     def _choose_ranges(self) -> None:
         for place in self._free:
-            reached = [each for each in _RANGES if self.is_not_negative(place - each.start)]
-            self._typical[place.symbol] = reached[-1].typical
+            reached = [start for start in _RANGES if self.is_not_negative(place - start)]
+            self._typical[place.symbol] = _RANGES[reached[-1]]
 
 
 def typical(size: Size) -> int:

@@ -55,9 +55,8 @@ def loop(outer: Translator, node: Node) -> Sequence[Formula]:
 
     tasks = work.tasks[first:]
     cost = _ROUND_COST + sum(typical(task.work) for task in tasks)
-    made = {x for task in tasks for x in task.written} - {
-        x.buffer for x in (counter, going, *state)
-    }
+    carried = {x.buffer for x in (counter, going, *state)}
+    made = {x for task in tasks for x in task.written} - carried
     lasting = [x.buffer for task in tasks for x in task.reads if x.buffer not in made]
     lasting += [*opened, *(view.buffer for view in state)]
     _turn(work, jumps.jump, [], target=start, cost=cost, kept=lasting)

@@ -10,8 +10,7 @@ from legato.runtime.kernels import pointwise
 from legato.runtime.planning.formulas import Formula
 
 ELEMENTWISE = {op.partition(".")[0] for op in pointwise.OPS} | {"Cast", "BitCast", "Pow"}
-_GATHERS = ("Gather", "GatherElements")
-_FORMULA_READERS = {*ELEMENTWISE, *traits.FOLDS, *_GATHERS, "Pad", "Concat", "ScatterElements"}
+_FORMULA_READERS = {*ELEMENTWISE, *traits.FOLDS, *traits.GATHERS, *traits.SCATTERS, "Pad", "Concat"}
 
 CHEAP = 3  # a cost that is less than a trip through the cache
 _MODEST = 4 * CHEAP
@@ -48,7 +47,7 @@ def demands(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> dict[Tensor, De
         own = found[node.output]
         if node.output in leaving:
             own.loops[position] = position
-        is_lazy = node.op in ELEMENTWISE or node.op in _GATHERS
+        is_lazy = node.op in ELEMENTWISE or node.op in traits.GATHERS
         if node.op in traits.VIEWS:
             passed = Demand(dict(list(own.loops.items())[-_MANY:]), own.in_memory)
         elif is_lazy and len(own.loops) == 1 and not own.in_memory:
@@ -58,7 +57,7 @@ def demands(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> dict[Tensor, De
         for x in node.reads():
             found[x].loops |= passed.loops
             found[x].in_memory |= passed.in_memory
-        if node.op in _GATHERS:
+        if node.op in traits.GATHERS:
             found[node.inputs[0]].in_memory = True
     return found
 

@@ -34,9 +34,8 @@ def uniform(translator: Translator, node: Node) -> Formula:
         return formulas.apply(op, x, formulas.constant(number, x.dtype, y.shape))
 
     positions = formulas.load(View.counting(y.shape)).astype(_WORD)
-    bits = apply(
-        "Mul", formulas.apply("Add", positions, formulas.load(key.expand(y.shape))), _GOLDEN
-    )
+    keyed = formulas.apply("Add", positions, formulas.load(key.expand(y.shape)))
+    bits = apply("Mul", keyed, _GOLDEN)
     for shift, factor in _ROUNDS:
         mixed = formulas.apply("BitwiseXor", bits, apply("BitShift.RIGHT", bits, shift))
         bits = apply("Mul", mixed, factor)

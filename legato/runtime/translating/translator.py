@@ -27,11 +27,23 @@ from legato.runtime.planning.views import View
 from legato.runtime.planning.worklist import Worklist, across, axis_order, picking
 from legato.runtime.sizes import Size, typical
 from legato.runtime.translating import fusion
-from legato.runtime.translating.fusion import ELEMENTWISE
 from legato.runtime.translating.recompute import Backward, recompute_scores
 
 LISTED = "legato::Sizes"  # a tensor whose content is its value
 _SCATTERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+
+Translation = Callable[["Translator", Node], Formula | Sequence[Formula]]
+_TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translation(*ops: str) -> Callable[[Translation], Translation]:
+    """Register the function that adds an op's tasks, and returns its results as formulas."""
+
+    def register(function: Translation) -> Translation:
+        _TRANSLATIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
 
 
 class Translator:
@@ -57,6 +69,7 @@ class Translator:
             self.work.origin, self.position = node.origin, position
             if node.op == WEIGHT:  # its readers go by its inputs
                 continue
+            is_view = node.op in traits.VIEWS
             with about_node(node.origin):
                 for y, formula in zip(node.outputs, self.results(node)):
                     if y is None:
@@ -64,9 +77,7 @@ class Translator:
                     formula = self.define(y, formula)
                     if y in outputs:
                         self.deliver(y, outputs[y])
-                    elif node.op not in traits.VIEWS and self.demands[y].prefers_memory(
-                        formula, position
-                    ):
+                    elif not is_view and self.demands[y].prefers_memory(formula, position):
                         self.stored(y)
 
     def define(self, y: Tensor, formula: Formula) -> Formula:
@@ -118,13 +129,10 @@ class Translator:
             _require_ordinary(x)
         if all(y.size == 0 for y in node.results()):
             return [formulas.constant(0, y.dtype, y.shape) for y in node.results()]
-        if node.op in ELEMENTWISE:
-            return [self.elementwise(node)]
-        if node.op in traits.FOLDS:
-            return [self.reduction(node)]
         result = _TRANSLATIONS[node.op](self, node)
         return [result] if isinstance(result, Formula) else result
 
+    @translation(*fusion.ELEMENTWISE)
     def elementwise(self, node: Node) -> Formula:
         op, y = node.op, node.output.shape
         args = self.work.compatible([self.broadcast(x, y) for x in node.inputs])
@@ -143,6 +151,7 @@ class Translator:
             op = f"{op}.{variant}"
         return Formula(op, node.output.dtype, tuple(args), parameters=parameters)
 
+    @translation(*traits.FOLDS)
     def reduction(self, node: Node) -> Formula:
         x, axes, y, op = node.inputs[0], node.input(1), node.output, traits.FOLDS[node.op]
         if x.size == 0:
@@ -152,15 +161,19 @@ class Translator:
         result = self.work.reduce(op, self[x], chosen)
         return self.work.move(result, lambda view: view.reshape(y.shape))
 
+    @translation(*traits.RESHAPES, "Identity")
     def reshape(self, node: Node) -> Formula:
         return self.work.move(self[node.inputs[0]], lambda view: view.reshape(node.output.shape))
 
+    @translation("Transpose")
     def transpose(self, node: Node) -> Formula:
         return self[node.inputs[0]].moved(lambda view: view.transpose(permutation(node)))
 
+    @translation("Expand")
     def expand(self, node: Node) -> Formula:
         return self.broadcast(node.inputs[0], node.output.shape)
 
+    @translation("Slice")
     def cut(self, node: Node) -> Formula:
         def narrowed(view: View) -> View:
             for axis, (start, step) in slice_starts(node).items():
@@ -169,10 +182,12 @@ class Translator:
 
         return self.work.move(self[node.inputs[0]], narrowed)
 
+    @translation(LISTED)
     def listed(self, node: Node) -> Formula:
         y = node.output
         return formulas.load(View.listing(Words(y.dims()), y.shape)).astype(y.dtype)
 
+    @translation("Range")
     def arange(self, node: Node) -> Formula:
         (start, _, delta), y = node.inputs, node.output
         dtype = dtypes.accumulator(y.dtype)
@@ -183,6 +198,7 @@ class Translator:
                 result = formulas.apply(op, result, operand.astype(dtype))
         return result.astype(y.dtype)
 
+    @translation("Pad")
     def pad(self, node: Node) -> Formula:
         x, pads, value = node.inputs[0], node.inputs[1].dims(), node.input(2)
         fill = formulas.constant(0, x.dtype, ())
@@ -192,6 +208,7 @@ class Translator:
             return fill.expand(node.output.shape)
         return formulas.load(self.work.pad(self[x], pads[: x.rank], pads[x.rank :], fill))
 
+    @translation("Concat")
     def concat(self, node: Node) -> Formula:
         axis, y = node.attrs["axis"] % node.output.rank, node.output
         largest = max(node.inputs, key=lambda x: typical(x.size))
@@ -205,6 +222,7 @@ class Translator:
     def _index_error(self, x: Tensor, axis: int) -> int:
         return self.work.error("an index is out of range for an axis of size {}", x.shape[axis])
 
+    @translation("Gather")
     def gather(self, node: Node) -> Formula:
         (x, indices), shape = node.inputs, node.output.shape
         axis = node.attrs.get("axis", 0) % x.rank
@@ -222,6 +240,7 @@ class Translator:
         parameters = picking(source, axis, self._index_error(x, axis))
         return Formula("Pick", x.dtype, (index,), view, parameters=parameters)
 
+    @translation("GatherElements")
     def gather_elements(self, node: Node) -> Formula:
         x, indices = node.inputs
         axis = node.attrs.get("axis", 0) % x.rank
@@ -230,6 +249,7 @@ class Translator:
         view = across(source, axis, indices.shape)
         return Formula("Pick", x.dtype, (self[indices],), view, parameters=parameters)
 
+    @translation("ScatterElements")
     def scatter_elements(self, node: Node) -> Formula:
         x, indices, updates = node.inputs
         if updates.size == 0:
@@ -243,6 +263,7 @@ class Translator:
         self.work.scatter(op, target, axis, index, values, self._index_error(x, axis))
         return formulas.load(target).astype(x.dtype)
 
+    @translation("MatMul")
     def matmul(self, node: Node) -> Formula:
         a, b = node.inputs
         if a.size == 0:
@@ -272,9 +293,8 @@ class Translator:
 
     def operand(self, x: Tensor) -> Formula:
         """A factor of a product, in a type that the microkernel has."""
-        dtype = (
-            dtypes.accumulator(x.dtype) if x.is_float else np.dtype(f"i{max(x.dtype.itemsize, 4)}")
-        )
+        integer = np.dtype(f"i{max(x.dtype.itemsize, 4)}")
+        dtype = dtypes.accumulator(x.dtype) if x.is_float else integer
         if x.is_constant and dtype != x.dtype:
             return formulas.load(View.of(self.work.shared(recipes.cast, x.numpy(), dtype)))
         return self[x].astype(dtype)
@@ -283,6 +303,7 @@ class Translator:
         formula = self.operand(x)
         return self.stored(x) if formula is self[x] else self.work.store(formula)
 
+    @translation(*traits.CONVOLUTIONS)
     def convolution(self, node: Node) -> Formula:
         (x, w), bias, y = node.inputs[:2], node.input(2), node.output
         dtype, shape = dtypes.accumulator(y.dtype), y.shape
@@ -294,43 +315,13 @@ class Translator:
             result = convolve(self.work, operand(x), operand(w), node.attrs)
         if bias is not None:
             column = self.stored(bias).reshape((shape[1], *[1] * (y.rank - 2)))
-            result = formulas.apply(
-                "Add", result, formulas.load(column.expand(shape)).astype(dtype)
-            )
+            shifts = formulas.load(column.expand(shape)).astype(dtype)
+            result = formulas.apply("Add", result, shifts)
         return result.astype(y.dtype)
 
+    @translation("MaxPool")
     def max_pool(self, node: Node) -> Sequence[Formula]:
         return pooling.max_pool(self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1)
-
-
-Translation = Callable[[Translator, Node], Formula | Sequence[Formula]]
-_TRANSLATIONS: dict[str, Translation] = {
-    **dict.fromkeys((*traits.RESHAPES, "Identity"), Translator.reshape),
-    "Transpose": Translator.transpose,
-    "Expand": Translator.expand,
-    "Slice": Translator.cut,
-    "Range": Translator.arange,
-    LISTED: Translator.listed,
-    "Pad": Translator.pad,
-    "Concat": Translator.concat,
-    "Gather": Translator.gather,
-    "GatherElements": Translator.gather_elements,
-    "ScatterElements": Translator.scatter_elements,
-    "MatMul": Translator.matmul,
-    "Conv": Translator.convolution,
-    "ConvTranspose": Translator.convolution,
-    "MaxPool": Translator.max_pool,
-}
-
-
-def translation(*ops: str) -> Callable[[Translation], Translation]:
-    """Register the function that adds an op's tasks, and returns its results as formulas."""
-
-    def register(function: Translation) -> Translation:
-        _TRANSLATIONS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def _has_narrow_products(a: Tensor, b: Tensor) -> bool:

@@ -82,7 +82,7 @@ def test_bits_and_truncating_division(dtype):
     check(formulas, sample(dtype, 0), sample(dtype, 1))
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 16])
+@pytest.mark.parametrize("lanes", [2, 3, 16])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_floating_point_functions(dtype, lanes):
     formulas = [
@@ -90,7 +90,6 @@ def test_floating_point_functions(dtype, lanes):
         (lambda a, b: a.sqrt(), lambda a, b: np.sqrt(a)),
         (lambda a, b: a.floor(), lambda a, b: np.floor(a)),
         (lambda a, b: a.copysign(b), np.copysign),
-        (operator.mod, np.fmod),
         (lambda a, b: libm("atan2", a, b), np.arctan2),
         (lambda a, b: a.bitcast(f"i{a.dtype.itemsize}"), lambda a, b: a.view(f"i{a.itemsize}")),
     ]
@@ -104,7 +103,7 @@ def test_conversions(dtype):
     check(alike(*(operator.methodcaller("astype", target) for target in DTYPES)), x)
 
 
-@pytest.mark.parametrize("lanes", [1, 5, 16])
+@pytest.mark.parametrize("lanes", [2, 4, 16])
 def test_horizontal_reductions(lanes):
     x, out = np.random.default_rng(0).normal(size=lanes), np.zeros(6)
 

@@ -148,9 +148,11 @@ def test_one_thread_needs_no_numba():
 
 
 def test_the_cache_is_reused_and_survives_damage(tmp_path):
-    code = (
-        "from legato.runtime.codegen import compiler as c; check_chain(1); print(c.compilations())"
-    )
+    code = """
+from tests.runtime.compilations import record_compilations
+compiled = record_compilations()
+check_chain(1)
+print(len(compiled))"""
     assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "4"
     damaged = next((tmp_path / "kernels").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-9])

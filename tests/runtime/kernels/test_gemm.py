@@ -12,6 +12,7 @@ from legato.runtime.codegen import Address, cpu, kernel
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import gemm
+from tests.runtime.tables import table
 
 THREADS = 2
 UNTOUCHED = 77
@@ -35,14 +36,16 @@ def lay_out(x, layout):
     size = rows.max() + columns.max() + 1
     data = np.zeros((*x.shape[:2], size), x.dtype)
     data[..., rows[:, None] + columns] = x
-    return gemm.Matrix(data, rows, columns, np.arange(len(x)) * x.shape[1] * size, size)
+    batches = table(np.arange(len(x)) * x.shape[1] * size)
+    return gemm.Matrix(data, batches, size, table(rows), table(columns))
 
 
 def operand(x, layout):
     if layout != "packed":
         return lay_out(x, layout)
     data = gemm.pack(x)
-    return gemm.PackedMatrix(data, x.shape[-1], np.arange(len(x)) * data[0].size, data.shape[-1])
+    batches = table(np.arange(len(x)) * data[0].size)
+    return gemm.PackedMatrix(data, batches, data.shape[-1], x.shape[-1])
 
 
 def check(m, k, n, layouts, dtype="float32", along_depth=False, tile_rows=None, scale=1):
@@ -50,7 +53,7 @@ def check(m, k, n, layouts, dtype="float32", along_depth=False, tile_rows=None, 
     a, b = sample((batches, planes, m, k), dtype, 0), sample((batches, planes, k, n), dtype, 1)
     c = np.full((batches, planes, m + 1, n + 1), UNTOUCHED, dtype)
     result = gemm.Destination(
-        c, np.arange(m) * (n + 1), np.arange(batches) * c[0].size, c[0, 0].size
+        c, table(np.arange(batches) * c[0].size), c[0, 0].size, table(np.arange(m) * (n + 1))
     )
     scratch = np.empty((THREADS, gemm.scratch_bytes(dtype)), np.uint8)
     call = gemm.call(
@@ -115,7 +118,7 @@ def test_packing_is_aligned_and_wastes_little():
 @pytest.mark.parametrize("threads", [2, 4])
 @pytest.mark.parametrize(("m", "n"), [(1, 3072), (49, 512), (197, 768), (3136, 64)])
 def test_threads_get_even_shares(m, n, threads):
-    grid = Grid(m, n, *gemm.blocking(1, m, n, 768, True, threads))
+    grid = Grid(m, n, *gemm.blocking(1, m, n, 768, True, threads, "float32"))
     largest = min(grid.height, m) * min(grid.width, n)
     assert largest * -(-grid.part_count // threads) <= 1.1 * m * n / threads
 

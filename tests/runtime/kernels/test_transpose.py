@@ -6,6 +6,7 @@ import pytest
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import transpose
+from tests.runtime.tables import table
 
 VIEWS = {
     "plain": lambda x: x,
@@ -25,7 +26,7 @@ def test_copies(shape, view, dtype):
     rows, columns = picks.shape
     expected = np.pad(source.ravel()[picks], ((0, 1), (0, 1)))
     target = np.zeros_like(expected, order="C")
-    tables = picks[:, 0], picks[0] - picks[0, 0]
+    tables = table(picks[:, 0]), table(picks[0] - picks[0, 0])
     call = transpose.call(source.itemsize, target, np.arange(rows) * (columns + 1), source, *tables)
     StepTable([Step([call], Grid(rows, columns, 100, 40))]).run(threads=2)
     np.testing.assert_array_equal(target, expected)

@@ -40,9 +40,9 @@ def convolve(side, x, w, pads):
     )
     weights = Grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))
     calls = [
-        plan.input_call(x, x.shape[1:3], strides(x)[:3], pads[:2], v),
-        plan.product_call(v, u, m),
-        plan.output_call(m, y, strides(y)[:3]),
+        plan.input_call(x, x.shape[1:3], strides(x)[:3], pads[:2], v, 1),
+        plan.product_call(v, u, m, 1),
+        plan.output_call(m, y, strides(y)[:3], 1),
     ]
     steps = [
         Step([plan.weight_call(w, strides(w), u)], weights),
