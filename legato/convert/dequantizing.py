@@ -172,6 +172,7 @@ class Dequantizer(Lowerer):
             scale, zero = (self.expand(p.reshape(q.shape[0], 1, -1), shape) for p in parameters)
             return self.real(q, scale, zero, axis=1, block_size=int(q.shape[1])).mT
 
+        self.give_types(node)  # which checks it
         x = node.inputs
         inputs = (x[0], weights(x[1], *x[8:10]), weights(x[2], *x[10:12]), *x[3:8])
         return self.ops("LSTM", len(node.outputs), *inputs, **node.attrs)

@@ -71,7 +71,7 @@ class Layers:
     def _source(self, x: Tensor) -> tuple[Tensor, list[Node]]:
         """The tensor behind an operand, and the nodes on the way there."""
         way = []
-        while (node := x.node) and node.op in _TOWARD_STORED:
+        while (node := self.makers.get(x)) and node.op in _TOWARD_STORED:
             way.append(node)
             x = node.inputs[0]
         return x, way
@@ -135,7 +135,7 @@ class Layers:
 
     def _unquantized(self, layer: Layer) -> Layer | None:
         """The same layer, reading the floats that its input was quantized from."""
-        quantizer = layer.x.node
+        quantizer = self.makers.get(layer.x)
         if quantizer is None or quantizer.op not in QUANTIZERS:
             return None
         return replace(layer, x=quantizer.inputs[0])

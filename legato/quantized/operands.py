@@ -61,8 +61,9 @@ def integer_bias(node: Node) -> Tensor | None:
 
 
 def result_encoding(node: Node) -> tuple[Tensor, ...]:
-    """The scale and the zero point of a quantized op's result, as far as it has them."""
-    return tuple(x for x in map(node.input, FORMATS[node.op].result) if x is not None)
+    """The scale and the zero point of a quantized op's result, or nothing if it has no scale."""
+    given = [node.input(index) for index in FORMATS[node.op].result]
+    return tuple(x for x in given if x is not None and given[0] is not None)
 
 
 def encoding_inputs(node: Node) -> list[int]:

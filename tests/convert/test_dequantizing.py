@@ -211,7 +211,9 @@ def test_output_dtype_is_kept():
     np.testing.assert_array_equal(got, np.float16(STORED["w"] / 2), strict=True)
 
 
-@pytest.mark.parametrize("node", ["GatherBlockQuantized(w, rows)", "QGemm(w, one, zero)"])
+@pytest.mark.parametrize(
+    "node", ["GatherBlockQuantized(w, rows)", "QGemm(w, one, zero)", "DynamicQuantizeLSTM(x, w)"]
+)
 def test_a_node_that_lacks_operands_is_refused(node):
     with pytest.raises(legato.LegatoError, match="is not a valid"):
         legato.load(with_stored(f"y = com.microsoft.{node}")).convert(dequantize=True)

@@ -55,7 +55,7 @@ def test_folding_leaves_a_weight_quantized(tmp_path, job, domain):
     weights = {"q": BYTES[:512].reshape(32, 16), "scale": np.float32(0.1), "zero": np.uint8(9)}
     model = legato.load(parsed(text, domains=MICROSOFT, **weights))
     target = tmp_path / "device.toml"
-    allowed = ["DequantizeLinear", "MatMul"]
+    allowed = ["DequantizeLinear", "com.microsoft::DequantizeLinear", "MatMul"]
     target.write_text(f"allow = {allowed}\nstatic_shapes = true")
     result = model.convert(simplify=True) if job == "simplify" else model.legalize(target)
     graph = result.to_onnx().graph
@@ -102,15 +102,16 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("freeze", [None, "w"])
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.filterwarnings("ignore:.*cannot be written back")
-def test_inspect_and_train_count_weights_and_not_bytes_or_scales(tmp_path, name):
+def test_inspect_and_train_count_weights_and_not_bytes_or_scales(tmp_path, name, freeze):
     nodes, arrays, weights = LAYERS[name]
     text = f"(float[n, 32] x) => (float[n, 4] y) {{ {nodes}  y = Add(h, b) }}"
     opset = onnx.defs.onnx_opset_version() if name == "gguf" else 18
     onnx.save(parsed(text, opset, MICROSOFT, b=noise(4), **arrays), path := tmp_path / "m.onnx")
     assert legato_command("inspect", path, "--json").json["parameters"] == weights + 4
-    plan = legato.train(path, {"x": noise(2, 32)}, loss="mean")[1].plan
+    plan = legato.train(path, {"x": noise(2, 32)}, loss="mean", freeze=freeze)[1].plan
     assert sum(w.elements for w in (plan.trained | plan.frozen).values()) == weights + 4
 
 
@@ -134,9 +135,15 @@ def test_lora_finds_the_sizes_of_a_layer(layer, arrays):
 
 
 @pytest.mark.parametrize(
-    "node", ["QLinearAdd(x, s)", "QLinearSigmoid(x, , , s)", "QLinearConcat(s, , x, s)"]
+    "node",
+    [
+        "QLinearAdd(x, s)",
+        "QLinearSigmoid(x, , , s)",
+        "QLinearConcat(s, , x, s)",
+        "QLinearConv(x, s, x, x, , x, s, x)",
+    ],
 )
 def test_an_op_between_codes_that_lacks_an_operand_or_an_attribute_is_refused(node):
     text = f"(uint8[2] x) => (uint8[2] y) {{ y = com.microsoft.{node} }}"
-    with pytest.raises(legato.LegatoError, match="is not a valid"):
+    with pytest.raises(legato.LegatoError, match="is not a valid|takes 8 inputs"):
         legato.load(parsed(text, 18, MICROSOFT, s=np.float32(1))).legalize()

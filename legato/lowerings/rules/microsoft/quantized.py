@@ -76,8 +76,8 @@ def between_quantizers(g: Builder, *inputs: Tensor, op_type: str, **attrs: Any) 
 
 @lowering("QLinearConv", domain=MICROSOFT)
 def conv(g: Builder, x: Tensor, *others: Tensor, channels_last: int = 0, **attrs: Any) -> Tensor:
-    if len(others) not in (7, 8):
-        raise ModelError(f"QLinearConv takes 8 or 9 inputs, not {1 + len(others)}")
+    if len(others) not in (7, 8) or None in others[:7]:
+        raise ModelError("QLinearConv takes 8 inputs, and then perhaps a bias")
     return on_channels_first(g, "QLinearConv", channels_last, x, *others, **attrs)
 
 
