@@ -21,15 +21,8 @@ def unpacked_array(packed: np.ndarray, bits: int) -> np.ndarray:
     return fields.reshape(*packed.shape[:-1], -1)
 
 
-def digits(g: Builder, x: Tensor, radix: int, count: int) -> Tensor:
-    """Each integer of the last axis becomes `count` digits there, the least significant first."""
-    if count == 1:
-        return x
-    powers = g.const([radix**place for place in range(count)], x.dtype)
-    split = g.unsqueeze(x, -1) / powers % radix
-    return split.reshape(*x.shape[:-1], x.shape[-1] * count)
-
-
 def unpacked(g: Builder, packed: Tensor, bits: int, dtype: dtypes.DType) -> Tensor:
     """As `unpacked_array`, in a graph. It divides, since few engines shift bits."""
-    return digits(g, packed.astype(dtypes.INT32), 2**bits, 8 // bits).astype(dtype)
+    places = g.const([1 << shift for shift in range(0, 8, bits)], dtypes.INT32)
+    fields = g.unsqueeze(packed, -1).astype(dtypes.INT32) / places % (1 << bits)
+    return fields.astype(dtype).reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))

@@ -145,5 +145,5 @@ def test_lora_finds_the_sizes_of_a_layer(layer, arrays):
 )
 def test_an_op_between_codes_that_lacks_an_operand_or_an_attribute_is_refused(node):
     text = f"(uint8[2] x) => (uint8[2] y) {{ y = com.microsoft.{node} }}"
-    with pytest.raises(legato.LegatoError, match="is not a valid|takes 8 inputs"):
+    with pytest.raises(legato.LegatoError, match=r"is not a valid|takes 8 inputs"):
         legato.load(parsed(text, 18, MICROSOFT, s=np.float32(1))).legalize()

@@ -8,9 +8,20 @@ import onnx
 from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, dims, dtypes
 from legato.lowerings.registry import lowering
-from legato.quantized.bits import digits
 
 _UINT8 = np.dtype(np.uint8)
+
+
+def _powers(g: Builder, radix: int, count: int) -> Tensor:
+    return g.const([radix**place for place in range(count)], dtypes.INT64)
+
+
+def digits(g: Builder, x: Tensor, radix: int, count: int) -> Tensor:
+    """Each int64 of the last axis becomes `count` digits there, the least significant first."""
+    if count == 1:
+        return x
+    split = g.unsqueeze(x, -1) / _powers(g, radix, count) % radix
+    return split.reshape(*x.shape[:-1], x.shape[-1] * count)
 
 
 def numbers(g: Builder, x: Tensor, radix: int, count: int, length: Dim) -> Tensor:
@@ -20,8 +31,7 @@ def numbers(g: Builder, x: Tensor, radix: int, count: int, length: Dim) -> Tenso
         return x
     # Not ReduceSum, which onnxruntime takes through float64.
     rows = x.reshape(dims.product(x.shape[:-1]) * length, count)
-    powers = g.const([[radix**place] for place in range(count)], dtypes.INT64)
-    return (rows @ powers).reshape(*x.shape[:-1], length)
+    return (rows @ g.unsqueeze(_powers(g, radix, count), 1)).reshape(*x.shape[:-1], length)
 
 
 def _regrouped(g: Builder, x: Tensor, bits: int, new_bits: int, length: Dim) -> Tensor:
