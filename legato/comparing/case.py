@@ -15,7 +15,7 @@ from legato.comparing.difference import (
 from legato.comparing.nudging import is_within_nudges
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner
-from legato.engines.process import EngineError
+from legato.engines.process import Engine, EngineError
 from legato.errors import about
 from legato.frontends.arrays import Arrays
 
@@ -28,6 +28,13 @@ class Case:
     oracle: Oracle
     tolerance: Tolerance
     other: str | None = None  # what the second model is called, if there is one
+
+    @property
+    def oracle_title(self) -> str:
+        """Its name, unless a reader would take that for another onnxruntime."""
+        is_twin = isinstance(self.engine, Engine) and self.engine.name.startswith("onnxruntime")
+        is_unclear = self.oracle.name == "onnxruntime" and (is_twin or self.oracle.is_corrected)
+        return "the oracle" if is_unclear else self.oracle.name
 
     def at_own_precision(self) -> Case:
         """With the default tolerance of the coarsest float type in either model."""
@@ -69,5 +76,8 @@ class Case:
 
     def is_rounding(self, got: Arrays, expected: Arrays) -> bool:
         """Whether rounding explains all that is beyond the tolerance."""
-        off = {x.name: expected[x.name] for x in self.differences(got, expected) if not x.agrees}
-        return is_within_nudges(got, off, self.theirs, self.oracle, self.tolerance.precision)
+        off = [found for found in self.differences(got, expected) if not found.agrees]
+        if any(found.mismatch for found in off):
+            return False
+        missed = {found.name: expected[found.name] for found in off}
+        return is_within_nudges(got, missed, self.theirs, self.oracle, self.tolerance.precision)

@@ -28,13 +28,13 @@ def is_within_nudges(
     got: Arrays, expected: Arrays, piece: Piece, runner: Runner, precision: DType
 ) -> bool:
     """Whether the tensors in `expected` move about as far as `got` is from them."""
-    distances = _distances(got, expected, expected)
-    if np.isinf(distances).any() or all(node.op in _EXACT for node in piece.module.graph.nodes):
+    if all(node.op in _EXACT for node in piece.module.graph.nodes):
         return False
     try:
         unmoved = runner.run(piece.module, piece.feeds)
     except LegatoError:
         return False
+    distances = _distances(got, expected, expected)
     reach = np.zeros_like(distances)
     for moved in nudged_results(piece, runner, precision):
         reach = np.maximum(reach, np.nan_to_num(_distances(moved, unmoved, expected), posinf=0))

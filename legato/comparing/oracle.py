@@ -37,14 +37,14 @@ class Oracle:
     def __init__(self) -> None:
         self.name = ""
         self.notes: list[str] = []
+        self.is_corrected = False  # whether its answer may differ from stock onnxruntime's
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         name, notes = "onnxruntime", list[str]()
+        corrected = _with_right_pads(module, notes.append)
         try:
             results = legalized_if_refused(
-                _with_right_pads(module, notes.append),
-                lambda variant: on_onnxruntime(variant, feeds),
-                notes.append,
+                corrected, lambda variant: on_onnxruntime(variant, feeds), notes.append
             )
         except UnsupportedError as refusal:
             name, cause = "onnx.reference", " ".join(str(refusal).split())
@@ -55,7 +55,7 @@ class Oracle:
                 lines = ["no oracle can run it:", f"onnxruntime: {cause}", f"{name}: {error}"]
                 raise OracleError("\n  ".join(lines)) from error
         if not self.name:
-            self.name, self.notes = name, notes
+            self.name, self.notes, self.is_corrected = name, notes, corrected is not module
         return results
 
 
@@ -134,8 +134,8 @@ def _with_right_pads(module: Module, note: Callable[[str], object]) -> Module:
     if ops := {node.op for node in module.graph.walk() if _may_be_padded_wrongly(node)}:
         with contextlib.suppress(UnsupportedError):
             legal = _legalized(module, ops)[0]
-            names = ", ".join(sorted(ops))
-            note(f"onnxruntime may be wrong on auto_pad SAME, so {names} was legalized for it")
+            pads = f"the pads of {', '.join(sorted(ops))} written out"
+            note(f"the oracle is onnxruntime with {pads}, as it gets some auto_pad SAME wrong")
             return legal
     return module
 

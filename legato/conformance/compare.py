@@ -107,7 +107,8 @@ class Comparison:
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)
         self.report.trials.append(run_trial(case, title, self.options.every_node))
-        self.report.oracle = self.report.oracle or case.oracle.name
+        if not self.report.oracle:
+            self.report.oracle, self.report.onnxruntime_title = case.oracle.name, case.oracle_title
         for note in case.oracle.notes:
             self.note(f"{case.other}: {note}" if case.other else note)
         if isinstance(case.engine, Oracle):

@@ -109,6 +109,7 @@ class Report:
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     engine: str = "Legato"
+    onnxruntime_title: str = "onnxruntime"  # what the text calls that oracle
 
     def __bool__(self) -> bool:
         return all(trial.agrees for trial in self.trials)
@@ -120,9 +121,10 @@ class Report:
     @property
     def headline(self) -> str:
         verb = "agrees with" if self else "differs from"
+        oracle = self.onnxruntime_title if self.oracle == "onnxruntime" else self.oracle
         if self.against:
-            return f"{self.model} {verb} {self.against}, both run on {self.oracle}"
-        return f"{self.model}: {self.engine} {verb} {self.oracle}"
+            return f"{self.model} {verb} {self.against}, both run on {oracle}"
+        return f"{self.model}: {self.engine} {verb} {oracle}"
 
     def __str__(self) -> str:
         lines = [*self.notes, *(line for trial in self.trials for line in trial.lines())]
@@ -134,4 +136,5 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         trials = [trial.as_dict() for trial in self.trials]
         node = self.fault and self.fault.node
-        return vars(self) | {"trials": trials, "agrees": bool(self), "first_wrong_node": node}
+        fields = {key: value for key, value in vars(self).items() if key != "onnxruntime_title"}
+        return fields | {"trials": trials, "agrees": bool(self), "first_wrong_node": node}

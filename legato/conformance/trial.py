@@ -104,7 +104,7 @@ def _second_opinion(fault: FaultyNode) -> list[str]:
             third = on_reference(case.ours.module, case.ours.feeds)
             results = {
                 "Legato" if is_ours else "the engine": case.got(),
-                "onnxruntime": case.expected(),
+                case.oracle_title: case.expected(),
             }
             sides = [
                 name

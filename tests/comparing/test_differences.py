@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from legato.comparing.difference import Tolerance, difference
+from legato.comparing.difference import PROBED, Tolerance, difference
 
 NAN, INF = np.nan, np.inf
 
@@ -44,3 +44,21 @@ def test_the_worst_element_and_the_share_are_reported():
     )
     assert (found.index, found.got, found.expected) == ((1, 1), 5, 4)
     assert (found.share_off, found.error, found.relative) == (0.5, 1, 0.25)
+
+
+def test_a_huge_value_is_held_to_its_own_size():
+    assert agree([-3.0001e38, 1], [-3e38, 1]) and not agree([-2e38, 1], [-3e38, 1])
+
+
+def test_another_shape_or_type_differs_unless_floats_may_be_mixed():
+    one = np.ones(2, np.float32)
+    assert "shape" in difference("y", one[:1], one, Tolerance()).mismatch
+    assert "float16" in difference("y", one.astype(np.float16), one, Tolerance()).mismatch
+    assert difference("y", one.astype(np.float16), one, Tolerance(), mixed=True).agrees
+    assert not difference("y", one.astype(np.int32), one, Tolerance(), mixed=True).agrees
+
+
+def test_the_probe_holds_a_small_result_to_the_size_of_its_operands():
+    small = np.float32([1e-6])
+    assert difference("y", small + np.float32(2e-4), small, PROBED).agrees
+    assert not difference("y", small + np.float32(4e-4), small, PROBED).agrees

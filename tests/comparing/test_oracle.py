@@ -65,7 +65,7 @@ def test_same_padding_is_right_where_onnxruntime_is_wrong(name):
     assert oracles.on_onnxruntime(model, feeds)[0].tolist() != [[y]]
     assert run(model, **feeds)["y"].tolist() == [[y]]
     report = legato.conform(model, feeds)
-    assert report and "may be wrong on auto_pad SAME" in str(report)
+    assert report and "the oracle is onnxruntime with the pads of" in str(report)
 
 
 def test_same_padding_that_onnxruntime_gets_right_is_left_to_it():
@@ -80,7 +80,9 @@ def test_conform_and_legalize_accept_and_blame_the_same_engines(tmp_path):
     legal = legato.load(model).legalize(engine=right, inputs=feeds).to_onnx()
     assert list(legal.graph.node) == list(model.graph.node)
     assert legato.conform(model, feeds, engine=right)
-    assert legato.conform(model, feeds, engine="onnxruntime").fault.op == "Conv"
+    report = legato.conform(model, feeds, engine="onnxruntime")
+    assert report.fault.op == "Conv" and report.headline.endswith("differs from the oracle")
+    assert report.fault.remarks == ["onnx.reference agrees with the oracle"]
 
 
 def test_a_crash_of_onnxruntime_is_reported_and_the_next_model_runs(tmp_path):
