@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.comparing.runners import Oracle
+from legato.comparing.oracle import Oracle
 from legato.errors import LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, Node, Tensor, dtypes, schemas

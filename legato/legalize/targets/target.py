@@ -129,7 +129,7 @@ class Target:
 
     def denied_dtype(self, node: Node) -> DType | None:
         """Operands that ONNX allows in only one dtype, such as shapes, are exempt unless bool."""
-        if not self.deny_dtypes or node.op == "Constant":
+        if not self.deny_dtypes:
             return None
         used = [
             dtype

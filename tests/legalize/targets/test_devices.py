@@ -172,6 +172,38 @@ def test_a_refusal_names_the_cure(text, said, target):
         legato.load(model).legalize(target(text))
 
 
+@pytest.mark.parametrize(
+    ("text", "nodes", "said"),
+    [
+        ("operands.Sin.rank = [3]", "y = Sin(x)", "an input of rank 2"),
+        ("operands.Sin.rank = [2]", "a = Reshape(x, s)  y = Sin(a)", "an input of unknown rank"),
+        ('operands.Sin.dtypes = ["float16"]', "y = Sin(x)", "an input of float32"),
+        ("operands.Pow.constant = [1]", "y = Pow(x, x)", "a computed input 1"),
+        ("max_rank = 4", "a = Reshape(x, s)  y = ReduceSum<keepdims = 0>(a)", "unknown rank"),
+    ],
+)
+def test_an_operand_that_the_device_cannot_take_is_refused(text, nodes, said, target):
+    model = legato.load(parsed(f"(float[2, 3] x, int64[k] s) => (y) {{ {nodes} }}"))
+    with pytest.raises(legato.LegatoError, match=said):
+        model.legalize(target(f'allow = ["Sin", "Pow", "Reshape", "ReduceSum"]\n{text}'))
+
+
+def test_a_shape_that_the_values_decide_is_not_fixed(target):
+    nodes = "a = NonZero(x)  y = ReduceSum<keepdims = 0>(a)"
+    model = legato.load(parsed(f"(float[2, 3] x) => (int64 y) {{ {nodes} }}"))
+    with pytest.raises(legato.LegatoError, match="a shape that is not fixed"):
+        model.legalize(target("static_shapes = true"))
+
+
+@pytest.mark.parametrize("text", ['allow = ["Add"]', 'faults.Constant = ["out.float"]'])
+def test_a_constant_is_never_what_a_target_lacks(text, target):
+    nodes = "k = Constant<value = float[2] {1, 2}>()  y = Add(x, k)"
+    model = parsed(f"(float[2] x) => (float[2] y) {{ {nodes} }}")
+    result, report = legato.load(model).legalize_with_report(target(text))
+    assert not report.rewritten
+    assert_alike(result.to_onnx(), model, x=noise(2))
+
+
 def test_a_refusal_names_the_opset_that_would_do():
     model = parsed("(int64[3] i, int64[3] j) => (int64[3] y) { y = BitwiseXor(i, j) }")
     with pytest.raises(legato.LegatoError, match="--opset 18"):

@@ -1,7 +1,5 @@
 """The `onnxruntime` target, probed against the onnxruntime that is installed."""
 
-import copy
-import dataclasses
 import tomllib
 
 import numpy as np
@@ -10,13 +8,14 @@ import onnxruntime
 import pytest
 
 import legato
+from legato.engines.process import Engine
 from legato.ir import dtypes
-from legato.ir.signatures import formal_at, signature
 from legato.legalize.targets import onnxruntime_kernels
+from legato.probing.samples import in_dtype
 from legato.table import ROWS
 from scripts import onnxruntime_table
 from tests import oracles
-from tests.textual import assert_alike, noise, op_types, parsed
+from tests.textual import noise, op_types, parsed
 
 FIRST_ROWS = {row.op: row for row in reversed(ROWS) if not row.domain}
 PROBED = sorted(dtypes.ORDINARY - {dtypes.FLOAT32, dtypes.BFLOAT16}, key=str)
@@ -41,23 +40,6 @@ def test_every_row_runs_there(row):
         oracles.assert_close(oracles.on_onnxruntime(model, feeds), row.expected(feeds), 1e-2)
 
 
-def in_dtype(row, dtype):
-    """The row with its first input's type variable bound to another dtype, if ONNX allows it."""
-    formals = signature(row.op, row.opset)[0]
-    if not formals or dtype not in formals[0].allowed or "x0" not in row.fed:
-        return None
-    twin, before = copy.copy(row), row.fed["x0"].dtype
-    alike = [formal_at(formals, i).variable == formals[0].variable for i in range(len(row.inputs))]
-    twin.inputs = [
-        x if x is None or not changes
-        else dataclasses.replace(x, dtype=dtype) if f"x{i}" in row.fed
-        else np.asarray(x, before).astype(dtype)
-        for i, (x, changes) in enumerate(zip(row.inputs, alike))
-    ]  # fmt: skip
-    twin.fed = {name: twin.inputs[int(name[1:])] for name in row.fed}
-    return twin
-
-
 @pytest.mark.parametrize("op", FIRST_ROWS)
 def test_whatever_it_accepts_loads_in_every_dtype(op):
     for row in filter(None, (in_dtype(FIRST_ROWS[op], dtype) for dtype in PROBED)):
@@ -77,14 +59,48 @@ def test_a_kernel_that_loads_but_fails_is_lowered(op):
     assert oracles.on_onnxruntime(model, row.feeds(row.sizes[0], double=True))
 
 
+@pytest.fixture(scope="module")
+def optimizing():
+    """onnxruntime with its optimizer, in a process that may crash."""
+    with Engine("onnxruntime", None, 60) as engine:
+        yield engine
+
+
 @pytest.mark.parametrize("order", [[1, 0, 2], [1, 2, 0]])
 @pytest.mark.parametrize("operands", ["t, w", "w, t"])
-def test_a_half_product_behind_a_transpose_survives_its_optimizer(order, operands):
+def test_a_half_product_behind_a_transpose_survives_its_optimizer(order, operands, optimizing):
     nodes = f"t = Transpose<perm = {order}>(x)  y = MatMul({operands})"
     model = parsed(f"(float[a, b, c] x) => (float[p, q, r] y) {{ {nodes} }}", w=noise(3, 3))
-    half = legato.load(model).convert(dtype="float16").to_onnx()
-    assert "Transpose" in op_types(half)
-    assert_alike(half, model, 1e-2, x=noise(3, 3, 3))
+    half, feeds = legato.load(model).convert(dtype="float16"), {"x": noise(3, 3, 3)}
+    assert "Transpose" in op_types(half.to_onnx())
+    got = optimizing.run(half.module, feeds)["y"]
+    oracles.assert_close([got], oracles.on_onnxruntime(model, feeds), 1e-2)
+
+
+def test_a_scatter_that_adds_halves_runs_there():
+    node = 'y = ScatterElements<reduction = "add">(x, i, x)'
+    model = parsed(f"(float16[3] x) => (float16[3] y) {{ {node} }}", i=[0, 0, 1])
+    written = legato.load(model).legalize("onnxruntime-kernels").to_onnx()
+    (y,) = oracles.on_onnxruntime(written, {"x": np.float16([1, 2, 4])})
+    assert y.tolist() == [4, 6, 4]
+
+
+def test_the_maximum_of_no_bools_runs_there():
+    model = parsed("(bool[n, 2] x) => (bool[1, 2] y) { y = ReduceMax(x, axes) }", 20, axes=[0])
+    written = legato.load(model).legalize("onnxruntime-kernels").to_onnx()
+    (y,) = oracles.on_onnxruntime(written, {"x": np.zeros((0, 2), bool)})
+    assert y.tolist() == [[False, False]]
+
+
+def test_the_layouts_that_its_optimizer_wrote_stay():
+    domain, kind = "com.microsoft.nchwc", "float[1, 8, 2, 2]"
+    model = parsed(f"({kind} x) => ({kind} y) {{ y = {domain}.ReorderInput(x) }}", domains=[domain])
+    assert op_types(legato.load(model).legalize("onnxruntime").to_onnx()) == {"ReorderInput"}
+
+
+@pytest.mark.parametrize(("op", "has_it"), [("Transpose", True), ("Exp", False), ("Not", False)])
+def test_few_kernels_take_bfloat16(op, has_it):
+    assert onnxruntime_kernels.has_bfloat16(op, 21) == has_it
 
 
 @pytest.mark.parametrize(("op", "opset"), [("Swish", 25), ("Bernoulli", 15)])

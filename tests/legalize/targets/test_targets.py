@@ -49,6 +49,12 @@ def test_a_file_from_windows_with_ops_in_another_case(target):
         ('[limits.Conv]\ngroup = ["1"]', "'group' must be a flat list of int"),
         ('allow = ["Add"]\ndeny = ["add"]', "Add is in both"),
         ('cast_outputs = ["reshape"]', "no kind 'reshape'; did you mean 'reshaped'"),
+        ("io_dtypes = []", "io_dtypes: it names no dtype"),
+        ("limits.Conv = 1", "limits.Conv: it must be a table"),
+        ("limits.Conv.group = { min = 2, max = 1 }", "'group' has a min above its max"),
+        ("operands.Conv = 1", "operands.Conv: it must be a table"),
+        ("operands.Conv.rank = [-1]", "'rank' must be a list of whole numbers"),
+        ('faults.Conv = "depthwise"', "faults.Conv: it must be a list of strings"),
         ("deny = [", "not valid TOML"),
     ],
 )

@@ -1,0 +1,178 @@
+"""Each condition holds of a node that has what docs/targets.md says, and not of its near miss."""
+
+import numpy as np
+import pytest
+
+import legato
+from legato.legalize.targets.conditions import (
+    Condition,
+    OfAttribute,
+    OfNode,
+    OfOperand,
+    parse_condition,
+)
+from legato.legalize.targets.forms import form_of, is_condition
+from legato.legalize.targets.peculiarities import PECULIARITIES
+from legato.lowerings.typed import typed_tensors
+from tests.textual import parsed
+
+INPUTS = """float[n, 4] x, float[3, 4] fixed, float[4, m] wide, float16[n, 4] half, float[0] none,
+    int64[3] i, int64[3, 4] picks, int64[3, 2] few, int64[5, 4] many, float[n, 4, 6] line,
+    float[n, 4, 6, 6] image, float[n, 4, 6, 6, 6] volume, float[f, 4, 3] filters,
+    float[2, 4, 3, 8] q, float[2, 2, 3, 8] pairs, float[2, 4, 5, 8] keys, int64[2, 3] places,
+    int64[1, 3] row, float[1, 4, 4] one, uint8[3, 3] bytes"""
+SHAPES = {
+    "square": (4, 4), "vector": (4,), "scalar": (), "k": (2, 4, 3), "k1": (1, 4, 3),
+    "k3": (2, 4, 3, 3, 3), "depth": (4, 1, 3), "even": (4, 4, 3), "mask": (3, 3), "short": (3, 2),
+    "spread": (1, 3), "angles": (9, 4),
+}  # fmt: skip
+WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} | {
+    "zero": [0], "first": [1], "last": [-1], "two": [0, 1], "ends": [2, 2], "nought": 0,
+    "inner_pads": [0, 0, 1, 0, 0, 1], "outer_pads": [0, 1, 0, 0, 0, 0], "sizes": [2, 4, 3, 12],
+    "odd_sizes": [2, 4, 3, 16], "deep_sizes": [2, 8, 3, 8], "u0": np.uint8(0), "u1": np.uint8(1),
+    "i0": np.int8(0), "double": np.float32([1, 1, 2]), "halve": np.float32([1, 1, 0.5]),
+    "deeper": np.float32([1, 2, 1]),
+}  # fmt: skip
+SIZE = "s = Shape<end = 1>(x)"
+POOL = "MaxPool<kernel_shape = [2]"
+QLINEAR = "QLinearMatMul(bytes, scalar, u0, bytes, scalar, u0, scalar"
+WRAP = "up = Add(i, first)  low = Less(i, {})  j = Where(low, up, i); Gather(x, j)"
+# A condition, a node of which it holds and one of which it does not; others before a semicolon.
+CASES = [
+    ("dtype=float16", "Abs(half)", "Abs(x)"),
+    ("out.dtype=bool", "IsNaN(x)", "Abs(x)"),
+    ("float", "Abs(half)", "Abs(i)"),
+    ("integer", "Abs(bytes)", "Abs(x)"),
+    ("rank=3", "Abs(line)", "Abs(image)"),
+    ("rank>3", "Abs(image)", "Abs(line)"),
+    ("rank<4", "Abs(line)", "Abs(image)"),
+    ("static", "Abs(fixed)", "Abs(x)"),
+    ("symbolic", "Abs(x)", "Abs(fixed)"),
+    ("symbolic-channels", "Abs(wide)", "Abs(x)"),
+    ("symbolic-last", "Abs(wide)", "Abs(x)"),
+    ("B.single", "Add(x, scalar)", "Add(x, vector)"),
+    ("empty", "Abs(none)", "Abs(scalar)"),
+    ("B.square", "MatMul(x, square)", "MatMul(x, wide)"),
+    ("B.broadcast", "Add(x, vector)", "Add(vector, x)"),
+    ("min.given", "Clip(x, scalar)", "Clip(x, , scalar)"),
+    ("min.absent", "Clip(x, , scalar)", "Clip(x, scalar)"),
+    ("in2.constant", "Max(x, x, vector)", "Max(vector, vector, x)"),
+    ("computed", "Abs(x)", "Abs(vector)"),
+    ("from=Neg", "a = Neg(x); Abs(a)", "a = Exp(x); Abs(a)"),
+    ("derived", "a = Neg(square); Abs(a)", "a = RandomNormalLike(square); Abs(a)"),
+    ("fed", "Abs(i)", f"{SIZE}; Abs(s)"),
+    ("intricate", f"{SIZE}  a = Div(s, ends); Neg(a)", f"{SIZE}  a = Mul(s, ends); Neg(a)"),
+    ("indices.negative", "Gather(x, last)", "Gather(x, first)"),
+    ("indices.negative", "Gather(x, i)", "a = ArgMax(x); Gather(x, a)"),
+    ("indices.negative", WRAP.format("last"), WRAP.format("zero")),
+    ("negative", "Div(i, first)", f"{SIZE}; Div(s, first)"),
+    ("negative", "Mod(i, first)", "Add(i, first)"),
+    ("y_zero_point.nonzero", "QuantizeLinear(x, scalar, u1)", "QuantizeLinear(x, scalar, u0)"),
+    ("extreme", "Abs(x)", "Abs(i)"),
+    ("mode=edge", 'Pad<mode = "edge">(line, inner_pads)', "Pad(line, inner_pads)"),
+    ("mode=constant", "Pad(line, inner_pads)", 'Pad<mode = "edge">(k, inner_pads)'),
+    ("dtype=1", "EyeLike<dtype = 1>(fixed)", "EyeLike(fixed)"),
+    ("strides=1", "Conv(line, k)", "Conv<strides = [2]>(line, k)"),
+    ("kernel_shape>2", "Conv(line, k)", f"{POOL}>(line)"),
+    ("axis<0", "Softmax(x)", "Softmax<axis = 1>(x)"),
+    ("alpha:set", "Elu<alpha = 2.0>(x)", "Elu<alpha = 1.0>(x)"),
+    ("perm:absent", "Transpose(x)", "Transpose<perm = [1, 0]>(x)"),
+    ("pads:uneven", "Conv<pads = [0, 1]>(line, k)", "Conv<pads = [1, 1]>(line, k)"),
+    ("pads:asymmetric", "Conv<pads = [0, 1]>(line, k)", "Conv<pads = [1, 1]>(line, k)"),
+    ("axis:first", "Softmax<axis = -3>(line)", "Softmax<axis = 1>(line)"),
+    ("axes:inner", "ReduceSum(line, first)", "ReduceSum(x, first)"),
+    ("axes:last", "Slice(x, zero, first, first)", "Slice(x, zero, first, zero)"),
+    ("inputs>2", "Max(x, x, x)", "Max(x, x)"),
+    ("outputs>1", f"y, z = {POOL}>(line)", f"{POOL}>(line)"),
+    ("any-symbolic", "Add(vector, x)", "Add(vector, fixed)"),
+    ("all-constant", "Add(square, vector)", "Add(fixed, vector)"),
+    ("repeated-input", "Add(x, x)", "Add(x, vector)"),
+    ("mixed-floats", "Pow(x, half)", "Pow(x, first)"),
+    ("short-mask", "Attention(q, q, q, short)", "Attention(q, q, q, mask)"),
+    ("spread-mask", "Attention(q, q, q, spread)", "Attention(q, q, q, mask)"),
+    ("grouped-heads", "Attention(q, pairs, pairs)", "Attention(q, keys, keys)"),
+    ("rectangular", "Attention(q, keys, keys)", "Attention(q, pairs, pairs)"),
+    ("volumetric", "Conv(volume, k3)", "Conv(line, k)"),
+    ("same-padding", 'Conv<auto_pad = "SAME_LOWER">(line, k)', 'Conv<auto_pad = "VALID">(line, k)'),
+    ("stride-over-kernel", "Conv<strides = [4]>(line, k)", "Conv<strides = [3]>(line, k)"),
+    ("depthwise", "Conv<group = 4>(line, depth)", "Conv(line, k)"),
+    ("equal-channels", "Conv(line, even)", "Conv<group = 4>(line, depth)"),
+    ("single-filter", "Conv(line, k1)", "Conv(line, k)"),
+    ("symbolic-filters", "Conv(line, filters)", "Conv(line, k)"),
+    ("implied-strides", f"{POOL}>(line)", f"{POOL}, strides = [1]>(line)"),
+    ("pads-reach-kernel", f"{POOL}, pads = [0, 2]>(line)", f"{POOL}, pads = [1, 1]>(line)"),
+    ("implied-axis", "Softmax(x)", "Softmax<axis = -1>(x)"),
+    ("implied-epsilon", "RMSNormalization(x, vector)",
+     "RMSNormalization<epsilon = 0.1>(x, vector)"),
+    ("by-sizes", f"{SIZE}  a = Cast<to = 1>(s); Div(x, a)", "a = Neg(vector); Div(x, a)"),
+    ("ellipsis", 'Einsum<equation = "...j->...">(x)', 'Einsum<equation = "ij->i">(x)'),
+    ("uneven-ellipses", 'Einsum<equation = "...j,...j">(one, square)',
+     'Einsum<equation = "...j,...j">(x, x)'),
+    ("partial-indices", "GatherElements(fixed, few)", "GatherElements(fixed, many)"),
+    ("more-indices", "GatherElements(fixed, many)", "GatherElements(fixed, picks)"),
+    ("even-size", "LRN<size = 2>(image)", "LRN<size = 3>(image)"),
+    ("broadcast-batch", "MatMul(one, line)", "MatMul(square, line)"),
+    ("leading-axes", "Pad(line, outer_pads)", "Pad(line, inner_pads)"),
+    ("leading-axes", "Resize(line, , deeper)", "Resize(line, , double)"),
+    ("leading-axes", "Resize(q, , , deep_sizes)", "Resize(q, , , sizes)"),
+    ("shrinks", "Resize(line, , halve)", "Resize(line, , double)"),
+    ("fractional-nearest", "Resize(line, , halve)", 'Resize<mode = "linear">(line, , halve)'),
+    ("fractional-nearest", "Resize(q, , , sizes)", "Resize(q, , , odd_sizes)"),
+    ("mixed-signs", f"{QLINEAR}, i0)", f"{QLINEAR}, u0)"),
+    ("shared-angles", "RotaryEmbedding(q, angles, angles, row)",
+     "RotaryEmbedding(q, angles, angles, places)"),
+    ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
+]  # fmt: skip
+
+
+def last_node(text):
+    before, _, last = text.rpartition(";")
+    nodes = f"{before} {last if last.startswith('y') else f'y = {last}'}"
+    model = parsed(f"({INPUTS}) => (y) {{ {nodes} }}", 24, **WEIGHTS)
+    return typed_tensors(legato.load(model).module)["y"].node
+
+
+@pytest.mark.parametrize(("word", "having", "lacking"), CASES)
+def test_a_condition_holds_where_it_should(word, having, lacking):
+    condition, node = parse_condition(word), last_node(having)
+    assert str(condition) == word and is_condition(node.op, condition)
+    assert condition in form_of(node)
+    assert condition not in form_of(last_node(lacking))
+
+
+def test_every_condition_has_a_case():
+    tried = [parse_condition(word) for word, _, _ in CASES]
+    assert {kind for kind, _, _ in tried} == {*OfOperand, *OfAttribute, *OfNode}
+    assert set().union(*PECULIARITIES.values()) <= {value for _, _, value in tried}
+
+
+@pytest.mark.parametrize(
+    ("node", "word", "having", "lacking"),
+    [("Abs(x)", "extreme", [1.0, -31.0], [1.0, -29.0]), ("Mod(i, first)", "negative", [-1], [0])],
+)
+def test_the_values_of_a_run_decide_what_any_may_otherwise_be(node, word, having, lacking):
+    node = last_node(node)
+    forms = (form_of(node, {node.inputs[0]: np.array(values)}) for values in (having, lacking))
+    assert [parse_condition(word) in form for form in forms] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("word", "condition"),
+    [
+        ("constant", Condition(OfOperand.CONSTANT)),
+        ("mode=constant", Condition(OfAttribute.EQUAL, "mode", "constant")),
+        ("constant_value.rank<2", Condition(OfOperand.RANK_BELOW, "constant_value", 2)),
+        ("from=com.microsoft::Gelu", Condition(OfOperand.FROM, "", "com.microsoft::Gelu")),
+        ("outputs>1", Condition(OfNode.OUTPUTS_ABOVE, "", 1)),
+        ("num_outputs>1", Condition(OfAttribute.ABOVE, "num_outputs", 1)),
+    ],
+)
+def test_a_condition_is_parsed_by_what_it_is_about(word, condition):
+    assert parse_condition(word) == condition and str(condition) == word
+
+
+@pytest.mark.parametrize(
+    "word", ["rank=high", "rank>", "V.constant", "W.group=1", "W.inputs>1", "group:odd", "shrinks"]
+)
+def test_what_conv_cannot_have_is_no_condition_of_it(word):
+    assert not is_condition("Conv", parse_condition(word))
