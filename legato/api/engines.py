@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from legato.comparing.difference import Tolerance
-from legato.conformance.compare import Comparison
-from legato.conformance.report import Report as Conformance
+from legato.conformance.compare import generated_inputs
 from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
 from legato.ir import Module
@@ -85,7 +84,7 @@ def fitted(
     progress: Progress,
 ) -> tuple[Module, Legalization]:
     if inputs is None:
-        trials = [feeds for _, feeds in Comparison(source, Conformance("")).generated({})]
+        trials = list(generated_inputs(source, {}))
     else:
         trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, inputs)]
     with engine:

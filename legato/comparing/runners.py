@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from legato.comparing.oracle import Oracle  # noqa: F401
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
 from legato.runtime.program import Program

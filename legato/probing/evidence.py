@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from legato.comparing.difference import Difference
 from legato.legalize.targets.conditions import Condition, Form, OfOperand, parse_form, spelled
-from legato.probing.merging import merged
 from legato.probing.priors import UNUSUAL, depends_on_shape, is_incidental, unlikeliness
 
 _EXTREME = Condition(OfOperand.EXTREME)
@@ -20,6 +19,7 @@ _MOSTLY = 0.5  # the share of failures from which a setting, or a whole op, is n
 _BEAM = 24
 _ENOUGH = 12  # guesses that cover a failure, which then needs no search of its own
 _CONVINCING = 4  # failures with one explanation
+_SUSPICIOUS = 0.5  # the explanations that are merged, times the share of wrong results under them
 _RIVALS = 2  # other explanations of fewer wrong results, which are kept too
 
 
@@ -63,7 +63,7 @@ class Evidence:
         if self._is_erratic(found):
             found = [frozenset()]
         wrong = [form for form, failure in failures.items() if failure.is_silent]
-        fewer = merged(_loosest(found), wrong, passes)
+        fewer = _merged(_loosest(found), wrong, passes)
         # One that was replaced may also have explained errors.
         unexplained = [form for form in failures if not any(cause <= form for cause in fewer)]
         needed = [cause for cause in found if any(cause <= form for form in unexplained)]
@@ -127,6 +127,43 @@ def _with_evidence(
     covered = [form for form in failures if conditions <= form]
     telling = min(covered, key=lambda form: sum(cause <= form for cause in kept))
     return Explanation(conditions, len(covered), failures[telling].text)
+
+
+def _merged(explanations: list[Form], wrong: list[Form], right: list[Form]) -> list[Form]:
+    """The explanations, with several replaced by one or two conditions that their failures share.
+
+    A fault that depends on sizes or values shows in only some of its forms, which the search finds
+    one by one. An explanation of one condition stays, and its samples are left out of the count.
+    """
+    certain = [cause for cause in explanations if len(cause) == 1]
+    wrong, right = (
+        [form for form in forms if not any(cause <= form for cause in certain)]
+        for forms in (wrong, right)
+    )
+    shown = {cause: [form for form in wrong if cause <= form] for cause in explanations}
+    shared = {cause: frozenset.intersection(*forms) for cause, forms in shown.items() if forms}
+
+    def parts(candidate: Form) -> list[Form]:
+        return [cause for cause, common in shared.items() if candidate <= common]
+
+    def suspicion(candidate: Form) -> float:
+        bad, good = (sum(map(candidate.issubset, forms)) for forms in (wrong, right))
+        return len(parts(candidate)) * bad / (bad + good + 2)
+
+    def merit(candidate: Form) -> tuple[float, str]:
+        doubt = len(candidate) + sum(map(unlikeliness, candidate))
+        return suspicion(candidate) * 0.97**doubt, spelled(candidate)
+
+    candidates = {
+        frozenset(pair)
+        for first, second in itertools.combinations(shared.values(), 2)
+        for pair in itertools.combinations_with_replacement(first & second, 2)
+    }
+    best = max(candidates, key=merit, default=None)
+    if best is None or suspicion(best) < _SUSPICIOUS:
+        return explanations
+    others = [cause for cause in explanations if cause not in parts(best)]
+    return _merged([*others, best], wrong, right)
 
 
 def _loosest(explanations: list[Form]) -> list[Form]:

@@ -8,24 +8,28 @@ from dataclasses import replace
 from legato.comparing.difference import passing_flags
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning, UnsupportedError, warn
-from legato.ir import Module, Node
+from legato.frontends import writer
+from legato.ir import Module, Node, traits
 from legato.legalize.boundary import declared_symbolic, dim_flags
+from legato.legalize.driver import carry_out, plan
 from legato.legalize.output_casts import CAST_LIKE_OPSET, outputs_of_kind
 from legato.legalize.report import Legalization
 from legato.legalize.targets.forms import form_of
 from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.target import Target
 from legato.messages import some
-from legato.probing import drift, objections, versions
+from legato.probing import objections
 from legato.probing.blame import Blame, Suspect, blame, known_causes
 from legato.probing.evidence import Evidence, Failure
 from legato.probing.judge import Judge
-from legato.probing.priors import UNUSUAL
+from legato.probing.priors import UNUSUAL, at_any_shape
 from legato.progress import Progress
 
 Legalize = Callable[[Target], tuple[Module, Legalization]]
 
 _MOST_ROUNDS = 100
+_SLIGHT = 30  # times the tolerance
+_LESSENED = 0.5  # the share of a slight error that a rewrite may leave
 
 
 def fit(
@@ -68,8 +72,8 @@ def _narrowed(
         raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
     where = f"{found.node.op} of {found.node.label}"
     suspects: Iterable[Suspect] = (*known_causes(module, found.node), *_suspects(found))
-    if drift.is_slight(found.failure):
-        suspects = drift.curing(found, (*suspects, *drift.computing_forms(found)), target, judge)
+    if _is_slight(found.failure):
+        suspects = _curing(found, (*suspects, *_computing_forms(found)), target, judge)
     for op, conditions in suspects:
         if conditions not in target.faults.get(op, ()):
             narrower = target.with_fault(op, conditions)
@@ -108,15 +112,16 @@ def _with_other_settings(
 
 def _allowance(failure: Failure) -> list[str]:
     """The remedy, if the outputs are only a little off."""
-    if failure.difference is None or not drift.is_slight(failure):
+    if failure.difference is None or not _is_slight(failure):
         return []
     return [f"On these inputs the outputs would pass with {passing_flags([failure.difference])}"]
 
 
 def _with_older_versions(target: Target, module: Module, engine: Engine) -> Target | None:
-    if not versions.refusal(engine, module.opset, versions.ir_version(module)):
+    written = writer.write_model(module, store=lambda *_: None).ir_version
+    if not objections.to_versions(engine, module.opset, written):
         return None
-    opset, ir_version = versions.highest_versions(engine)
+    opset, ir_version = objections.highest_versions(engine)
     newest = min(opset, target.newest_opset)
     asked = target.opset and min(target.opset, newest)
     ir_version = min(ir_version, target.ir_version or ir_version)
@@ -137,3 +142,36 @@ def _suspects(found: Blame) -> Iterator[Suspect]:
     feeding = [x.node for x in node.reads() if x.node is not None]
     suspects: list[Node] = [node, *inner, *feeding]
     yield from (Suspect(each.op, form_of(each)) for each in suspects if each.op != "Constant")
+
+
+def _is_slight(failure: Failure) -> bool:
+    found = failure.difference
+    return found is not None and found.error < _SLIGHT * found.allowed
+
+
+def _computing_forms(found: Blame) -> Iterator[Suspect]:
+    """The forms of the nodes that compute floats before the failure, the nearest first."""
+    nodes = list(found.prefix.graph.walk())
+    computing = (node for node in reversed(nodes) if node.op not in traits.MOVES)
+    floats = (node for node in computing if any(x.is_float for x in node.reads()))
+    return (Suspect(node.op, at_any_shape(form_of(node))) for node in floats)
+
+
+def _curing(
+    found: Blame, suspects: Iterable[Suspect], target: Target, judge: Judge
+) -> Iterator[Suspect]:
+    """The suspects without which the failing prefix of the model is much nearer to the truth.
+
+    A slight error, as from a Gelu fused into its tanh form, passes the tolerance some way behind
+    its cause, at a node that is right. Unchecked, the search would forbid one node after another.
+    """
+    for suspect in dict.fromkeys(suspects):
+        with contextlib.suppress(UnsupportedError):
+            job = plan(found.prefix, target.with_fault(*suspect))
+            left = judge.failure(carry_out(found.prefix, job)[0], found.prefix)
+            if left is None or _error(left) < _LESSENED * _error(found.failure):
+                yield suspect
+
+
+def _error(failure: Failure) -> float:
+    return float("inf") if failure.difference is None else failure.difference.error

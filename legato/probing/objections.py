@@ -1,4 +1,4 @@
-"""What an engine may hold against a whole file, though it runs each of its nodes."""
+"""What an engine may hold against a whole file, such as its versions, though it runs each node."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,12 +7,16 @@ import numpy as np
 import onnx
 
 from legato.engines.process import Engine, EngineError
+from legato.errors import UnsupportedError
 from legato.frontends import files
-from legato.ir import Module
+from legato.ir import Module, schemas
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.keys import OUTPUT_KINDS
+from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN
 
+_OLDEST_IR_VERSION = 4
+_SIMPLEST = ("Add(x, x)", "Mul(x, x)", "Relu(x)")  # one of which any engine has
 _SHAPE = (2, 3)  # of the input and of the output y
 # Exporters and Legato name some sizes by a formula, which an engine may hold against its own.
 _DECLARED = """
@@ -66,3 +70,31 @@ def to_outputs(engine: Engine, kinds: Iterable[str] = OUTPUT_KINDS) -> dict[str,
         if failure := _cured(engine, source, carry_out(source, plan(source, casting))[0]):
             found[kind] = failure
     return found
+
+
+def to_versions(engine: Engine, opset: int, ir_version: int) -> EngineError | None:
+    """Why it does not run the simplest models of these versions."""
+    for call in _SIMPLEST:
+        header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>'
+        text = f"{header} g (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) {{ y = {call} }}"
+        try:
+            module = files.load_module(onnx.parser.parse_model(text))
+            engine.run(module, {"x": np.ones((1, 2, 3, 4), np.float32)})
+        except EngineError as error:
+            last = error
+        else:
+            return None
+    return last
+
+
+def highest_versions(engine: Engine) -> tuple[int, int]:
+    """The opset, as far as the oracle goes, and the IR version."""
+    oldest = schemas.OLDEST_WRITTEN
+    ir_versions = range(onnx.IR_VERSION, _OLDEST_IR_VERSION - 1, -1)
+    for opset in (oldest, 13, 17):
+        found = next((n for n in ir_versions if not to_versions(engine, opset, n)), None)
+        if found is not None:
+            opsets = range(NEWEST_OPSET, opset, -1)
+            return next((n for n in opsets if not to_versions(engine, n, found)), opset), found
+    cause = to_versions(engine, oldest, _OLDEST_IR_VERSION)
+    raise UnsupportedError(f"{engine.title} runs not even a model of one Add, Mul or Relu: {cause}")

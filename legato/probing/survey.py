@@ -18,7 +18,6 @@ from legato.probing.rewrites import mend, passes, rewritten
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
 from legato.probing.single_nodes import keep_a_comparison, try_node, works
 from legato.probing.trials import Trials
-from legato.probing.versions import highest_versions
 from legato.progress import Progress
 from legato.table import ROWS
 from legato.table.row import Row, Within
@@ -61,7 +60,7 @@ def survey(engine: Engine, options: ProbeOptions, progress: Progress) -> Finding
 
 def _file_constraints(engine: Engine, options: ProbeOptions) -> Findings:
     """The versions that the engine loads, and what else it holds against a whole file."""
-    opset, ir_version = highest_versions(engine)
+    opset, ir_version = objections.highest_versions(engine)
     start = replace(options.base or BUILT_IN["onnx"], ir_version=ir_version)
     notes = {"ir_version": "The highest that it loads."}
     notes["opset"] = f"The highest that it loads is {opset}."

@@ -9,6 +9,7 @@ import pytest
 
 import legato
 from legato.engines.process import Engine
+from legato.legalize.targets.target_file import find_target
 from tests import oracles
 from tests.commandline import legato_command
 from tests.probing import fickle, flawed
@@ -42,6 +43,13 @@ def test_a_probe_finds_the_planted_flaws_and_its_file_avoids_them(tmp_path):
     source = model_of("a = Conv<dilations = [2, 1]>(x, k)  b = Softplus(a)  y = Conv(b, k)")
     legato.load(source).legalize(file).save(tmp_path / "legal.onnx")
     assert_right_there(tmp_path / "legal.onnx", source)
+
+
+def test_a_probe_may_deny_what_its_base_allows(tmp_path):
+    (base := tmp_path / "base.toml").write_text('opset = 15\nallow = ["Softplus", "Relu"]')
+    legato.probe(FLAWED, only="Softplus", extends=str(base)).save(file := tmp_path / "heir.toml")
+    target = find_target(file)
+    assert (target.opset, target.has("Relu"), target.has("Softplus")) == (15, True, False)
 
 
 def test_legalize_goes_on_until_the_engine_agrees(tmp_path):

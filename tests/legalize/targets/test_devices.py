@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import legato
-from legato.legalize.targets.target_file import target_names
+from legato.legalize.targets.target_file import find_target, target_names
 from legato.probing.samples import Sample
 from legato.probing.sweeps import SWEEPS, rows_of
 from tests import oracles
@@ -195,13 +195,11 @@ def test_a_shape_that_the_values_decide_is_not_fixed(target):
         model.legalize(target("static_shapes = true"))
 
 
-@pytest.mark.parametrize("text", ['allow = ["Add"]', 'faults.Constant = ["out.float"]'])
-def test_a_constant_is_never_what_a_target_lacks(text, target):
-    nodes = "k = Constant<value = float[2] {1, 2}>()  y = Add(x, k)"
-    model = parsed(f"(float[2] x) => (float[2] y) {{ {nodes} }}")
-    result, report = legato.load(model).legalize_with_report(target(text))
-    assert not report.rewritten
-    assert_alike(result.to_onnx(), model, x=noise(2))
+@pytest.mark.parametrize("text", ['deny = ["Constant"]', 'faults.Constant = [""]'])
+def test_a_constant_is_legal_whatever_the_target_says(text, target):
+    model = parsed("() => (float[2] y) { y = Constant<value_floats = [1.0, 2.0]>() }")
+    (node,), device = legato.load(model).module.graph.nodes, find_target(target(text))
+    assert device.lacks(node, 18) is None and device.refuses(node, 18) is None
 
 
 def test_a_refusal_names_the_opset_that_would_do():
