@@ -68,7 +68,9 @@ def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:
-        module = _freed(module, how.free)
+        from legato.convert.free.freeing import with_free_axes
+
+        module = with_free_axes(module, how.free)
     if how.dequantize:
         module = _dequantized(module)
     if how.simplify:
@@ -92,12 +94,6 @@ def _prepared(module: Module, job: Request, how: Conversion) -> Module:
     if rewrites_weights or how.simplify:
         module = replace(module, graph=module.graph.with_weights_apart())
     return module
-
-
-def _freed(module: Module, axes: Sequence[str]) -> Module:
-    from legato.convert.free.freeing import with_free_axes
-
-    return with_free_axes(module, axes)
 
 
 def _dequantized(module: Module) -> Module:

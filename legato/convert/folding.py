@@ -55,10 +55,8 @@ def _redeclared(declared: onnx.ValueInfoProto | None, x: Tensor) -> onnx.ValueIn
     if len(old.dim) != len(new.dim):
         old.CopyFrom(new)
     for before, after in zip(old.dim, new.dim):
-        if after.HasField("dim_value"):
-            before.dim_value = after.dim_value
-        elif after.dim_param:
-            before.dim_param = after.dim_param
+        if after.HasField("dim_value") or after.dim_param:
+            before.MergeFrom(after)
         else:
             before.ClearField("dim_value")
     return info
@@ -123,19 +121,17 @@ class _Simplifier(Folder):
             node.output.value = None
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
+        """A folded weight is named for the only weight that it comes from, or else for itself."""
         results = super().add(node, verbatim)
+        sources = [x.name for x in node.inputs if _is_weight(x)]
         for old, new in zip(node.outputs, results):
             if old is not None and new is not None and _is_weight(new):
-                new.name = new.name or self._name_of_only_weight(node) or old.name
+                new.name = new.name or (sources[0] if len(sources) == 1 else None) or old.name
         return results
 
-    def _name_of_only_weight(self, node: Node) -> str | None:
-        weights = [x for x in node.reads() if _is_weight(x)] if not node.subgraphs() else []
-        return weights[0].name if len(weights) == 1 else None
 
-
-def _is_weight(x: Tensor) -> bool:
-    return x.node is None and x.value is not None and x.value.size > inference.SMALL
+def _is_weight(x: Tensor | None) -> bool:
+    return x is not None and not x.node and x.is_stored and x.numpy().size > inference.SMALL
 
 
 def simplified(module: Module) -> Module:

@@ -1,7 +1,6 @@
 """`--vmap`: some inputs and every output get a new first axis."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,8 +12,6 @@ from legato.ir.feeds import require_known
 from legato.lowerings.lowerer import Lowerer, without_lists
 from legato.vmap.mapper import Mapper
 from legato.vmap.rules import Sampled
-
-_NAMES = ("batch", "samples")
 
 
 def with_samples(module: Module, names: Sequence[str]) -> Module:
@@ -42,8 +39,8 @@ def _free_name(module: Module) -> str:
     ends = [x.declared for x in graph.inputs] + [y.declared for y in graph.outputs]
     declared = filter(None, ends)
     taken = {dim.dim_param for info in declared for dim in info.type.tensor_type.shape.dim}
-    numbered = (f"{_NAMES[-1]}_{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain(_NAMES, numbered) if name not in taken)
+    names = ["batch", "samples", *(f"samples_{n}" for n in range(2, 2 + len(taken)))]
+    return next(name for name in names if name not in taken)
 
 
 def _with_first_axis(declared: onnx.ValueInfoProto | None, name: str) -> onnx.ValueInfoProto | None:

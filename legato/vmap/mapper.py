@@ -15,7 +15,6 @@ from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
 from legato.ir.control import Body, Subgraph
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import has_user_lowering
-from legato.vmap import high_level  # noqa: F401  (it registers its rules)
 from legato.vmap.rules import RULES, BatchedNode, Sampled
 
 
@@ -80,9 +79,9 @@ class Mapper:
         if node.op == "Shape":
             sizes = read[node.inputs[0]].shape[node.attrs.get("start") : node.attrs.get("end")]
             return [Sampled(self.g.sizes(sizes), False)]
-        rule = RULES.get(node.op)
-        if rule and all(i in rule.maps for i, x in enumerate(operands) if x and x.is_mapped):
-            results = rule.function(BatchedNode(self.g, node, operands, self.count))
+        rule, maps = RULES.get(node.op, (None, ()))
+        if rule and all(i in maps for i, x in enumerate(operands) if x and x.is_mapped):
+            results = rule(BatchedNode(self.g, node, operands, self.count))
             if results is not None:
                 return [Sampled(y, True) for y in results]
         return self._lowered(node, read)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from legato.ir import Builder, Dim, Node, Tensor, dims, primitives, shapes
+from legato.ir import Builder, Dim, Node, Tensor, dims, shapes, traits
 from legato.ir.dims import Shape
 
 
@@ -55,26 +55,19 @@ class BatchedNode:
 
 
 Function = Callable[[BatchedNode], Sequence[Tensor] | None]
-
-
-class BatchingRule(NamedTuple):
-    function: Function
-    maps: Container[int]  # the operands that may be mapped
-
-
-RULES: dict[str, BatchingRule] = {}
-ALL = range(2**31)  # every operand
+RULES: dict[str, tuple[Function, Container[int]]] = {}  # with the operands that may be mapped
+_ALL = range(2**31)  # every operand
 
 
 def batching(*ops: str, maps: Container[int] = (0,)) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(ops, BatchingRule(function, maps)))
+        RULES.update(dict.fromkeys(ops, (function, maps)))
         return function
 
     return register
 
 
-def shifted(axis: int) -> int:
+def _shifted(axis: int) -> int:
     return axis if axis < 0 else axis + 1
 
 
@@ -84,14 +77,15 @@ def _shifted_axes(g: Builder, axes: Tensor) -> Tensor:
     return g.where(axes < 0, axes, axes + 1)
 
 
-@batching(*(op for op, x in primitives.PRIMITIVES.items() if x.is_elementwise), maps=ALL)
+@batching(*traits.ELEMENTWISE, "BitCast", "BitwiseOr", "Mean", "Sum", "Xor", maps=_ALL)
 @batching("Identity", "RandomUniformLike")
 def elementwise(call: BatchedNode) -> Sequence[Tensor]:
     rank = max(x.rank for x in call.operands if x)
     return call.again(*(x and x.aligned(rank) for x in call.operands))
 
 
-@batching("ReduceSum", "ReduceMax", "ReduceProd")
+@batching(*traits.FOLDS, "ReduceMean", "ReduceSumSquare")
+@batching("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def reduction(call: BatchedNode) -> Sequence[Tensor]:
     x, axes, g = call.operands[0], call.operand(1), call.g
     if axes is not None and axes.size != 0:
@@ -100,15 +94,16 @@ def reduction(call: BatchedNode) -> Sequence[Tensor]:
     return call.again(x.tensor, g.const([axis + 1 for axis in every]), noop_with_empty_axes=1)
 
 
-def along(default: int) -> Function:
+def _along(default: int) -> Function:
     """For an op whose attribute `axis` is all that it knows of its first operand's shape."""
     return lambda call: call.again(
-        *call.tensors(), axis=shifted(call.node.attrs.get("axis", default))
+        *call.tensors(), axis=_shifted(call.node.attrs.get("axis", default))
     )
 
 
-batching("ArgMax")(along(0))
-batching("TopK")(along(-1))
+batching("ArgMax", "ArgMin", "Split")(_along(0))
+batching("Hardmax", "TopK", *traits.SOFTMAXES)(_along(-1))
+batching("LayerNormalization", "LpNormalization", "RMSNormalization")(_along(-1))
 
 
 @batching("CumSum", "Unsqueeze")
@@ -172,13 +167,13 @@ def pad(call: BatchedNode) -> Sequence[Tensor] | None:
     return [g.where(inside, g.op("Pad", x.for_each(call.count), widths), value)]
 
 
-@batching("Concat", "GatherElements", "ScatterElements", maps=ALL)
+@batching("Concat", "GatherElements", "ScatterElements", maps=_ALL)
 def all_alike(call: BatchedNode) -> Sequence[Tensor]:
     operands = (x.for_each(call.count) for x in call.operands)
-    return call.again(*operands, axis=shifted(call.node.attrs.get("axis", 0)))
+    return call.again(*operands, axis=_shifted(call.node.attrs.get("axis", 0)))
 
 
-@batching("Gather", maps=ALL)
+@batching("Gather", maps=_ALL)
 def gather(call: BatchedNode) -> Sequence[Tensor]:
     (x, indices), g = call.operands, call.g
     axis = dims.axis_index(call.node.attrs.get("axis", 0), x.rank)
@@ -193,7 +188,7 @@ def gather(call: BatchedNode) -> Sequence[Tensor]:
     return [y.reshape(call.count, *dims.replaced(x.shape, axis, *indices.shape))]
 
 
-@batching("MatMul", maps=ALL)
+@batching("MatMul", maps=_ALL)
 def matmul(call: BatchedNode) -> Sequence[Tensor]:
     """Where one factor is a plain matrix, the samples are more rows of a single product."""
     (a, b), g = call.operands, call.g
@@ -210,13 +205,13 @@ def matmul(call: BatchedNode) -> Sequence[Tensor]:
     return [g.squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])]
 
 
-def into_batch(call: BatchedNode, x: Sampled, axis: int = 0) -> Tensor:
+def _into_batch(call: BatchedNode, x: Sampled, axis: int = 0) -> Tensor:
     """With the samples as a part of an axis that holds a batch already."""
     moved = call.g.moveaxis(x.for_each(call.count), 0, axis)
     return moved.reshape(*dims.replaced(x.shape, axis, call.count * x.shape[axis]))
 
 
-def out_of_batch(call: BatchedNode, y: Tensor, batch: Dim, axis: int = 0) -> Tensor:
+def _out_of_batch(call: BatchedNode, y: Tensor, batch: Dim, axis: int = 0) -> Tensor:
     return call.g.moveaxis(y.reshape(*dims.replaced(y.shape, axis, call.count, batch)), axis, 0)
 
 
@@ -226,5 +221,75 @@ def batched(call: BatchedNode) -> Sequence[Tensor] | None:
     x = call.operands[0]
     if len(call.node.outputs) > 1 or call.node.attrs.get("training_mode"):
         return None
-    (y,) = call.again(into_batch(call, x), *call.tensors(1))
-    return [out_of_batch(call, y, x.shape[0])]
+    (y,) = call.again(_into_batch(call, x), *call.tensors(1))
+    return [_out_of_batch(call, y, x.shape[0])]
+
+
+# More ops that are batched already, and so need not be lowered.
+
+batching(
+    "Acos", "Acosh", "Asin", "Asinh", "Atanh", "BitwiseNot", "Celu", "Clip", "Cosh", "IsInf",
+    "IsNaN", "Mish", "PRelu", "Selu", "Shrink", "Sign", "Sinh", "Softsign", "Swish", "Tan",
+    "ThresholdedRelu", "legato::StopGradient", "legato::Watch",
+)(elementwise)  # fmt: skip
+batching("QuantizeLinear", "DequantizeLinear")(
+    lambda call: None if call.node.attrs.get("block_size") else _along(1)(call)
+)
+batching(
+    "AveragePool", "BatchNormalization", "ConvInteger", "ConvTranspose", "DepthToSpace",
+    "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GroupNormalization",
+    "InstanceNormalization", "LpPool", "LRN", "MaxPool", "QLinearConv", "SpaceToDepth",
+)(batched)  # fmt: skip
+
+
+@batching("Trilu", "Det", "com.microsoft::MatMulNBits")
+def on_last_axes(call: BatchedNode) -> Sequence[Tensor]:
+    return call.again(*call.tensors())
+
+
+@batching("MatMulInteger", "QLinearMatMul")
+def quantized_product(call: BatchedNode) -> Sequence[Tensor] | None:
+    a, *others = call.operands
+    is_plain = a.rank >= 2 and all(x.rank <= 2 for x in others if x)
+    by_rows = others[1] if call.node.op == "MatMulInteger" and len(others) > 1 else others[0]
+    is_per_tensor = len(others) == 1 or by_rows is None or by_rows.tensor.size == 1
+    return on_last_axes(call) if is_plain and is_per_tensor else None
+
+
+@batching("Gemm")
+def gemm(call: BatchedNode) -> Sequence[Tensor] | None:
+    c = call.operand(2)
+    has_rows = c is not None and c.rank == 2 and c.shape[0] != 1
+    return None if has_rows or call.node.attrs.get("transA") else batched(call)
+
+
+@batching("Resize")
+def resize(call: BatchedNode) -> Sequence[Tensor] | None:
+    """By scales that leave the first axis alone."""
+    scales, attrs = call.operand(2), call.node.attrs
+    if scales is None or scales.value is None or scales.size == 0 or "axes" in attrs:
+        return None
+    crops = attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return None if crops or scales.numpy().flat[0] != 1 else batched(call)
+
+
+@batching("GridSample", "Attention", maps=(0, 1, 2))
+def all_in_batch(call: BatchedNode) -> Sequence[Tensor] | None:
+    """A mask of Attention must be the same for the whole batch, and there may be no cache."""
+    data, (mask, *rest) = call.operands[:3], call.operands[3:] or [None]
+    if len(call.node.outputs) > 1 or any(rest) or (mask and mask.rank == 4 and mask.shape[0] != 1):
+        return None
+    (y,) = call.again(*(_into_batch(call, x) for x in data), *call.tensors(3))
+    return [_out_of_batch(call, y, data[0].shape[0])]
+
+
+@batching("RNN", "GRU", "LSTM", maps=(0, 4, 5, 6))
+def recurrent(call: BatchedNode) -> Sequence[Tensor]:
+    axis = 0 if call.node.attrs.get("layout") else 1
+    batch_axes = {0: axis, 4: 0, 5: axis, 6: axis}  # the input, the lengths and the states
+    operands = [
+        x and (_into_batch(call, x, batch_axes[i]) if i in batch_axes else x.tensor)
+        for i, x in enumerate(call.operands)
+    ]
+    batch, results = call.operands[0].shape[axis], call.again(*operands)
+    return [_out_of_batch(call, y, batch, at) for y, at in zip(results, (2 * axis, axis, axis))]

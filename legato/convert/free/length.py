@@ -9,7 +9,7 @@ import numpy as np
 
 from legato.convert.free.mending import Mender
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Module, Node, Shape, Tensor, dims, shapes, traits
+from legato.ir import Dim, Module, Node, Shape, Tensor, dims, traits
 from legato.ir.builder import END
 from legato.ir.graph import needed
 
@@ -95,20 +95,19 @@ class LengthMender(Mender):
         steps = self.iota(dims.replaced(x.shape, axis, self.batch), axis, x.dtype)
         return steps + self.const(x.value.take([0], axis))
 
-    def _reshaped(self, x: Tensor, sizes: Tensor, allowzero: int) -> Tensor:
+    def _reshaped(self, x: Tensor, before: Shape, after: Shape) -> Tensor:
         """Axes that a Reshape leaves alone keep their sizes, however many hold the length."""
         held = self._axes(x)
         if len(held) == 1 and dims.exact_quotient(x.shape[held[0]], self.batch) is not None:
-            return super()._reshaped(x, sizes, allowzero)
-        before = tuple(map(self._as_before, x.shape))
-        after = list(shapes.reshape(Tensor(x.known_dtype, before), sizes, allowzero=allowzero))
-        for old, new in _groups(before, tuple(after)):
+            return super()._reshaped(x, before, after)
+        sizes = list(after)
+        for old, new in _groups(before, after):
             if any(axis in held for axis in old):
                 places = [axis for axis in new if after[axis] != 1] or new[-1:]
                 if len(places) != 1:
                     raise UnsupportedError(f"its shape {dims.show(after)} splits the axis")
-                after[places[0]] = dims.product(x.shape[axis] for axis in old)
-        return self.reshape(x, after)
+                sizes[places[0]] = dims.product(x.shape[axis] for axis in old)
+        return self.reshape(x, sizes)
 
 
 def _groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:

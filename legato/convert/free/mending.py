@@ -14,10 +14,11 @@ import numpy as np
 from legato.convert.folding import Folder
 from legato.errors import UnsupportedError
 from legato.ir import Dim, Module, Node, Shape, Tensor, dims, shapes, traits
+from legato.quantized.formats import computing
 
 _BROADCASTING = traits.ELEMENTWISE | {"BitCast", "Xor"}
 _MAY_END_THE_BATCH = ("Shape", "Size", "Reduce", "NegativeLogLikelihood", "SoftmaxCrossEntropy")
-RECURRENT = traits.RECURRENT | {"com.microsoft::DynamicQuantizeLSTM"}
+RECURRENT = traits.RECURRENT | computing(*traits.RECURRENT)
 
 
 class Mender(Folder):
@@ -104,7 +105,10 @@ class Mender(Folder):
             picked = self._picked_per_sample(node)
             return node if picked is None else picked
         if node.op == "Reshape" and self._is_for_old_size(node.inputs[1]):
-            return self._reshaped(node.inputs[0], node.inputs[1], node.attrs.get("allowzero", 0))
+            x, sizes = node.inputs
+            old = Tensor(x.known_dtype, tuple(map(self._as_before, x.shape)))
+            after = shapes.reshape(old, sizes, allowzero=node.attrs.get("allowzero", 0))
+            return self._reshaped(x, old.shape, after)
         if node.op in ("Expand", "Resize") and self._is_for_old_size(node.inputs[-1]):
             return self._with_new_sizes(node)
         return node
@@ -194,12 +198,11 @@ class Mender(Folder):
             return None
         return self.gather(x, self.const(positions[0]), 1)
 
-    def _reshaped(self, x: Tensor, sizes: Tensor, allowzero: int) -> Tensor:
+    def _reshaped(self, x: Tensor, before: Shape, after: Shape) -> Tensor:
+        """`before` and `after` are the shapes around the Reshape, at the old size."""
         axis, *others = self._axes(x)
         if others:
             raise UnsupportedError("its input has the batch on two axes")
-        before = tuple(map(self._as_before, x.shape))
-        after = shapes.reshape(Tensor(x.known_dtype, before), sizes, allowzero=allowzero)
         slower = dims.product(before[:axis]) * self._outer.get(x.shape[axis], 1)
         starts = list(itertools.accumulate(after, operator.mul, initial=1))
         places = [

@@ -66,14 +66,9 @@ def _expanded(y: Tensor, x: Tensor, depth: int) -> Polynomial | None:
     a, b = (_expanded(operand, x, depth - 1) for operand in y.node.inputs)
     if a is None or b is None:
         return None
-    number = b.coef[0] if b.degree() == 0 else None
-    match y.node.op:
-        case "Add":
-            return a + b
-        case "Mul":
-            return a * b
-        case "Div" if number:
-            return a / number
-        case "Pow" if number in (2, 3):
-            return a ** int(number)
-    return None
+    if y.node.op in ("Add", "Mul"):
+        return a + b if y.node.op == "Add" else a * b
+    number = b.coef[0] if b.degree() == 0 else 0
+    if y.node.op == "Div":
+        return a / number if number else None
+    return a ** int(number) if number in (2, 3) else None

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from legato.ir import Module, Node, Tensor, schemas
 from legato.ir.match import Match, Pattern
@@ -11,16 +10,7 @@ from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import import_all
 
 Replacement = Callable[["Fuser", Match], Tensor | None]
-
-
-class Fusion(NamedTuple):
-    pattern: Pattern
-    replacement: Replacement
-    absorbs: str | None
-    needs: str | None
-
-
-_FUSIONS: list[Fusion] = []
+_FUSIONS: list[Callable[["Fuser", Tensor], Tensor | None]] = []
 
 
 def fusion(
@@ -33,7 +23,17 @@ def fusion(
     """
 
     def register(replacement: Replacement) -> Replacement:
-        _FUSIONS.append(Fusion(pattern, replacement, absorbs, needs))
+        def attempt(g: Fuser, end: Tensor) -> Tensor | None:
+            if needs and not schemas.schema(needs, g.opset):
+                return None
+            for found in pattern.search(end, Match(y=end)):
+                if absorbs and not g.has_one_reader(found.node(absorbs)):
+                    continue
+                if (y := replacement(g, found)) is not None:
+                    return y
+            return None
+
+        _FUSIONS.append(attempt)
         return replacement
 
     return register
@@ -50,7 +50,6 @@ class Fuser(Lowerer):
     def __init__(self, module: Module, opset: int) -> None:
         super().__init__(module)
         self.opset = opset
-        self._fusions = [f for f in _FUSIONS if not f.needs or schemas.schema(f.needs, opset)]
         self._uses = Counter(x for node in module.graph.walk() for x in node.inputs)
         self._uses.update(y.tensor for graph in module.graph.graphs() for y in graph.outputs)
         self._shared: set[Tensor] = set()  # new tensors that have more than one reader
@@ -61,23 +60,16 @@ class Fuser(Lowerer):
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         has_ranks = all(x.known_shape is not None for x in node.inputs if x is not None)
-        is_plain = has_ranks and len(node.results()) == 1 and not node.defect
-        y = self._fused(node) if is_plain else None
-        return super().add(node, verbatim) if y is None else [y]
+        if has_ranks and len(node.results()) == 1 and not node.defect:
+            end = Tensor()  # stands for the result, which the node gets only if it stays
+            end.node = node
+            for attempt in _FUSIONS:
+                if (y := attempt(self, end)) is not None:
+                    return [y]
+        return super().add(node, verbatim)
 
-    def _fused(self, node: Node) -> Tensor | None:
-        end = Tensor()  # stands for the result, which the node gets only if it stays
-        end.node = node
-        for pattern, replacement, absorbs, _ in self._fusions:
-            for found in pattern.search(end, Match(y=end)):
-                if absorbs and not self._has_one_reader(found[absorbs]):
-                    continue
-                if (y := replacement(self, found)) is not None:
-                    return y
-        return None
-
-    def _has_one_reader(self, x: Tensor) -> bool:
-        return x not in self._shared and x.node is not None and len(x.node.results()) == 1
+    def has_one_reader(self, node: Node) -> bool:
+        return len(node.results()) == 1 and node.output not in self._shared
 
     def again(self, like: Node, *inputs: Tensor | None, **changes: object) -> Tensor:
         """A node with other inputs. It keeps its name, its notes and its other attributes."""

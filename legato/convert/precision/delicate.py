@@ -9,6 +9,7 @@ from legato.ir import Graph, Node, Tensor, dtypes, primitives, traits
 from legato.ir.dtypes import FLOAT16
 from legato.ir.match import ANY, KNOWN, Pattern, op, var
 from legato.ir.signatures import named_dtype
+from legato.quantized.formats import FORMATS
 
 Reasons = dict[Node, str]
 
@@ -17,10 +18,9 @@ _SUMS = frozenset(
     ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
 )
 # Norms, losses, and ops whose operands are coordinates or scales.
-_DELICATE = frozenset(
-    """DFT DequantizeLinear Det DynamicQuantizeLinear GroupNormalization InstanceNormalization LRN
-    LayerNormalization LpNormalization MeanVarianceNormalization NegativeLogLikelihoodLoss
-    QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RoiAlign STFT
+_DELICATE = set(FORMATS) | set(
+    """DFT Det GroupNormalization InstanceNormalization LRN LayerNormalization LpNormalization
+    MeanVarianceNormalization NegativeLogLikelihoodLoss RMSNormalization RoiAlign STFT
     SoftmaxCrossEntropyLoss""".split()  # noqa: SIM905
 )
 # What a sum's terms go through in an exported norm or softmax.

@@ -20,15 +20,12 @@ class _Rounder(Lowerer):
     def __init__(self, module: Module, narrow: Container[Node], dtype: DType) -> None:
         super().__init__(module)
         self.narrow_nodes, self.dtype = narrow, dtype
-        self._is_rounded: set[Tensor] = set()
 
     def refuses(self, node: Node) -> str | None:
         return None
 
     def _rounded(self, x: Tensor) -> Tensor:
-        if x.is_float and x not in self._is_rounded:
-            self._is_rounded.add(x := x.astype(self.dtype).astype(x.dtype))
-        return x
+        return x.astype(self.dtype).astype(x.dtype) if x.is_float else x
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
         if old not in self.narrow_nodes:
@@ -54,9 +51,8 @@ class _Widener(Lowerer):
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         halves = {x.dtype for x in node.inputs if x is not None and x.known_dtype in dtypes.HALVES}
         has_body = any(isinstance(value, Subgraph) for value in node.attrs.values())
-        if not halves or node.op in (*traits.CASTS, "BitCast") or has_body:
-            return super().add(node, verbatim)
-        if node.domain or node.is_legacy or any(x.known_dtype is None for x in node.reads()):
+        is_opaque = node.domain or has_body or any(x.known_dtype is None for x in node.reads())
+        if not halves or is_opaque or node.is_legacy or node.op in (*traits.CASTS, "BitCast"):
             return super().add(node, verbatim)
         twin, former = recast(node, dict.fromkeys(halves, dtypes.FLOAT32), Tensor.astype)
         results = zip(super().add(twin), former)

@@ -1,8 +1,11 @@
-"""What a convolution's weights, bias and padding can take over from its neighbours."""
+"""What a convolution or a matrix product can take over from its neighbours."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from legato.convert.fuse.arithmetic import FLOAT
 from legato.convert.fuse.fuser import Fuser, fusion
 from legato.ir import Node, Tensor, traits
 from legato.ir.dtypes import DType
@@ -10,6 +13,16 @@ from legato.ir.match import ANY, KNOWN, Match, op, var
 
 _CONV = op(traits.CONVOLUTIONS, ANY, KNOWN).named("conv")
 _C = KNOWN.named("c")
+_MATRIX = FLOAT.where(lambda x: len(x.known_shape or ()) == 2)
+
+
+@fusion((_MATRIX @ _MATRIX).named("product") + var("bias"), absorbs="product")
+def gemm(g: Fuser, found: Match) -> Tensor | None:
+    product, bias = found.node("product"), found["bias"]
+    sizes = zip(bias.shape[::-1], product.output.shape[::-1])
+    if bias.rank > 2 or any(n not in (1, m) for n, m in sizes):  # Gemm broadcasts only the bias
+        return None
+    return g.again(replace(product, op="Gemm"), *product.inputs, bias)
 
 
 @fusion(op("BatchNormalization", _CONV, KNOWN, KNOWN, KNOWN, KNOWN), absorbs="conv")
@@ -22,20 +35,13 @@ def batch_norm_after(g: Fuser, found: Match) -> Tensor | None:
     return _rescaled(g, found.node("conv"), gain, bias - mean * gain)
 
 
-@fusion(_CONV * _C | _CONV / _C, absorbs="conv")
-def scale_after(g: Fuser, found: Match) -> Tensor | None:
+@fusion(_CONV * _C | _CONV / _C | _CONV + _C | _CONV - _C, absorbs="conv")
+def scale_or_shift_after(g: Fuser, found: Match) -> Tensor | None:
     if (c := _by_channel(found["c"], found["conv"])) is None:
         return None
     with np.errstate(all="ignore"):
-        gain = c if found.node("y").op == "Mul" else 1 / c
-    return _rescaled(g, found.node("conv"), gain, 0)
-
-
-@fusion(_CONV + _C | _CONV - _C, absorbs="conv")
-def shift_after(g: Fuser, found: Match) -> Tensor | None:
-    if (c := _by_channel(found["c"], found["conv"])) is None:
-        return None
-    return _rescaled(g, found.node("conv"), 1, c if found.node("y").op == "Add" else -c)
+        gain_and_shift = {"Mul": (c, 0), "Div": (1 / c, 0), "Add": (1, c), "Sub": (1, -c)}
+    return _rescaled(g, found.node("conv"), *gain_and_shift[found.node("y").op])
 
 
 @fusion(op("Conv", (var("x") * _C | var("x") / _C).named("scaled"), KNOWN), absorbs="scaled")
@@ -78,7 +84,7 @@ def _by_channel(c: Tensor, x: Tensor) -> np.ndarray | None:
     return c.numpy().astype(float).ravel() if fits else None
 
 
-def _rescaled(g: Fuser, conv: Node, gain: ArrayLike, shift: ArrayLike) -> Tensor | None:
+def _rescaled(g: Fuser, conv: Node, gain: Any, shift: Any) -> Tensor | None:
     """`conv * gain + shift`, each by output channel, as one convolution."""
     x, w, b = conv.inputs[0], conv.inputs[1], conv.input(2)
     if b is not None and b.value is None:
