@@ -218,7 +218,5 @@ def _is_huge(array: np.ndarray) -> bool:
 
 def _is_extreme(array: np.ndarray) -> bool:
     """Whether it is huge, or is an epsilon that float16 would round away."""
-    if array.dtype not in dtypes.FLOATS:
-        return False
     is_tiny = array.size == 1 and 0 < abs(array.item()) < float(np.finfo(FLOAT16).smallest_normal)
     return bool(is_tiny) or _is_huge(array)

@@ -199,19 +199,21 @@ def test_a_state_that_is_an_input_must_be_freed_too():
     oracles.assert_close([y[:, :, 1:]], second)
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "y = Softmax<axis = 1>(x)",
-        "y = Flatten<axis = 0>(x)",
-        "y = Shape(x)",
-        "i = ArgMax<axis = 1>(x)  y = Gather<axis = 0>(taller, i)",
-        STATISTICS.replace("y, m, v", "y").replace("= 1", "= 0"),
-    ],
-)
-def test_what_keeps_the_samples_apart_is_known_to(body):
-    """Only then is the result compared sample by sample."""
+MIXES = {
+    "y = Softmax<axis = 0>(x)": True,
+    "y = Softmax<axis = 1>(x)": False,
+    "y = Flatten<axis = 0>(x)": False,
+    "y = Shape(x)": False,
+    "i = ArgMax<axis = 1>(x)  y = Gather<axis = 0>(taller, i)": False,
+    STATISTICS.replace("y, m, v", "y"): True,
+    STATISTICS.replace("y, m, v", "y").replace("= 1", "= 0"): False,
+}
+
+
+@pytest.mark.parametrize("body", MIXES)
+def test_it_is_known_whether_a_node_mixes_the_samples(body):
+    """If none does, the result is compared sample by sample."""
     module, batch = legato.load(built(body, 2)).module, dims.named("batch")
     mender = Mender(module, batch, 2)
     mender.resized({module.graph.inputs[0]: (batch, 4, 6)})
-    assert not mender.mixes_samples
+    assert mender.mixes_samples == MIXES[body]
