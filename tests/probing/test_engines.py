@@ -9,6 +9,7 @@ import pytest
 
 import legato
 from legato.engines.process import Engine
+from legato.ir import primitives
 from legato.legalize.targets.target_file import find_target
 from tests import oracles
 from tests.commandline import legato_command
@@ -46,7 +47,8 @@ def test_a_probe_finds_the_planted_flaws_and_its_file_avoids_them(tmp_path):
 
 
 def test_a_probe_may_deny_what_its_base_allows(tmp_path):
-    (base := tmp_path / "base.toml").write_text('opset = 15\nallow = ["Softplus", "Relu"]')
+    allowed = [*primitives.PRIMITIVES, "Softplus", "Relu"]
+    (base := tmp_path / "base.toml").write_text(f"opset = 15\nallow = {allowed}")
     legato.probe(FLAWED, only="Softplus", extends=str(base)).save(file := tmp_path / "heir.toml")
     target = find_target(file)
     assert (target.opset, target.has("Relu"), target.has("Softplus")) == (15, True, False)
