@@ -4,7 +4,7 @@
 
 All but `memory` need the `bench` and `text` extras, and the models of `models.py`. `memory` runs on
 Linux only. The exit status is 1 if a figure is over its limit. With `--short`, the jobs have half
-of their texts, and no limit applies.
+of their texts, smollm-int4 is left out, and no limit applies.
 """
 
 import argparse
@@ -124,18 +124,17 @@ def classifier(size: JobSize) -> Limits:
     return {"the classifier's time": (ratios.seconds, 0.6)}
 
 
-def lora(size: JobSize) -> Limits:
+def lora(size: JobSize, with_int4: bool) -> Limits:
     ours = rehearsed(partial(jobs.legato_lora, "smollm"), size)
-    narrow = rehearsed(partial(jobs.legato_lora, "smollm-int4"), size)
     theirs = jobs.run(jobs.pytorch_lora, size)
     table = job_table(f"LoRA of rank {jobs.RANK} on smollm", size)
     ratios = add_sides(table, ours, theirs)
-    table.add("Legato on smollm-int4", *narrow)
-    return {
-        "LoRA's time": (ratios.seconds, 0.7),
-        "LoRA's peak memory": (ratios.megabytes, 0.7),
-        "smollm-int4's time over smollm's": (narrow.seconds / ours.seconds, 1.3),
-    }
+    limits = {"LoRA's time": (ratios.seconds, 0.7), "LoRA's memory": (ratios.megabytes, 0.7)}
+    if with_int4:
+        narrow = rehearsed(partial(jobs.legato_lora, "smollm-int4"), size)
+        table.add("Legato on smollm-int4", *narrow)
+        limits["smollm-int4's time over smollm's"] = narrow.seconds / ours.seconds, 1.3
+    return limits
 
 
 def anonymous_peak(folder: str) -> float:
@@ -183,7 +182,7 @@ if __name__ == "__main__":
     parts = {
         "speed": speed,
         "classifier": partial(classifier, sized(jobs.CLASSIFIER)),
-        "lora": partial(lora, sized(jobs.LORA)),
+        "lora": partial(lora, sized(jobs.LORA), with_int4=not options.short),
         "memory": memory,
         "bfloat16": bfloat16,
     }

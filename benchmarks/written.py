@@ -60,7 +60,7 @@ def grad(specs: Sequence[str], rounds: int) -> None:
 
 
 STAGES = {
-    "legalize": (legalize, "resnet50 mobilenet minilm minilm-int8 piper"),
+    "legalize": (legalize, "resnet50 mobilenet minilm minilm-int8"),
     "grad": (grad, "resnet50,8 minilm,16,128"),
 }
 
