@@ -24,9 +24,8 @@ _USUAL_SIZE = 2  # of a symbolic axis, as far as choosing a direction goes
 def step_for(module: Module, options: StepOptions) -> StepGraph:
     if options.per_sample:
         return PerSample(module, options)
-    return {"forward": ForwardMode, "jacobian": Jacobian}.get(options.mode, StepGraph)(
-        module, options
-    )
+    modes = {"reverse": StepGraph, "forward": ForwardMode, "jacobian": Jacobian}
+    return modes[options.mode](module, options)
 
 
 def tangent_suffix(options: StepOptions) -> str:
@@ -43,12 +42,8 @@ class _Linearized(StepGraph):
         return list(zip(results.values(), self._placeholders))
 
     def _linear(self) -> Graph:
-        g = self.g
-        gradients = [
-            self.gradients[name] if name in self.gradients else g.zeros_like(x)
-            for name, x in self.variables.items()
-        ]
-        nodes = needed(g.nodes[self._start :], gradients)[0]
+        gradients = self._all_gradients()
+        nodes = needed(self.g.nodes[self._start :], gradients)[0]
         return Graph(self._placeholders, [Output(None, dx) for dx in gradients], nodes)
 
     def _backward(self, linear: Graph, seeds: Sequence[Tensor]) -> list[Tensor]:
@@ -79,7 +74,8 @@ class Jacobian(_Linearized):
         g, linear = self.g, self._linear()
         ys, xs = list(self.results.values()), list(self.variables.values())
         self._require_room(ys, xs)
-        is_forward = _usual(sum(x.size for x in xs)) < _usual(sum(y.size for y in ys))
+        rows, columns = (dims.at_size(sum(x.size for x in each), _USUAL_SIZE) for each in (ys, xs))
+        is_forward = columns < rows
         near, direction = (xs, self._forward) if is_forward else (ys, self._backward)
         with g.on_behalf_of("jacobian"):
             starts = list(itertools.accumulate((x.size for x in near), initial=0))
@@ -105,7 +101,7 @@ class Jacobian(_Linearized):
 
     @staticmethod
     def _require_room(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
-        rows, columns = (_at(sum(x.size for x in each), 1) for each in (ys, xs))
+        rows, columns = (dims.at_size(sum(x.size for x in each), 1) for each in (ys, xs))
         size = rows * columns * max(x.dtype.itemsize for x in xs)
         if size > memory_limit():
             raise UnsupportedError(
@@ -113,13 +109,3 @@ class Jacobian(_Linearized):
                 f"{size / 2**30:,.1f} GiB, which is more than the memory; narrow --of or --wrt, or "
                 "take one direction at a time by --mode forward or reverse"
             )
-
-
-def _at(size: Dim, each: int) -> int:
-    """With every symbol at one value."""
-    atoms = size.atoms if isinstance(size, dims.Expr) else ()
-    return int(dims.substituted(size, dict.fromkeys(atoms, each)))
-
-
-def _usual(size: Dim) -> int:
-    return _at(size, _USUAL_SIZE)

@@ -33,10 +33,7 @@ class PerSample(StepGraph):
 
     def _derivatives(self) -> list[Output]:
         g, single = self.g, self._single
-        dxs = [
-            single.gradients[name] if name in single.gradients else single.g.zeros_like(x)
-            for name, x in single.variables.items()
-        ]
+        dxs = single._all_gradients()
         graph = single.g.finish([Output(None, y) for y in (*dxs, *single.scored.values())])
         results = Mapper(g, self._count).whole(graph, self._given(graph))
         self._merged = {

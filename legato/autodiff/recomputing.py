@@ -61,9 +61,7 @@ def _is_repeatable(node: Node, activations: set[Tensor]) -> bool:
 
 
 def _bytes(x: Tensor) -> int:
-    size = x.size if x.known_shape is not None else 0
-    atoms = size.atoms if isinstance(size, dims.Expr) else ()
-    return int(dims.substituted(size, dict.fromkeys(atoms, _USUAL_SIZE))) * x.dtype.itemsize
+    return 0 if x.known_shape is None else dims.at_size(x.size, _USUAL_SIZE) * x.dtype.itemsize
 
 
 def _segments(nodes: Sequence[Node], saved: set[Tensor]) -> list[Sequence[Node]]:

@@ -161,6 +161,13 @@ class StepGraph:
                 x.known_shape = tuple(dims.substituted(n, self._namesakes) for n in x.shape)
         return self.finish(outputs)
 
+    def _all_gradients(self) -> list[Tensor]:
+        """In the order of the variables, with zeros for those that cannot influence the result."""
+        found, g = self.gradients, self.g
+        return [
+            found[name] if name in found else g.zeros_like(x) for name, x in self.variables.items()
+        ]
+
     def _derivatives(self) -> list[Output]:
         g, options, outputs = self.g, self.options, []
         limited = optimizers.clipped(g, [*self.gradients.values()], options.clip_norm)

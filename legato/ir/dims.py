@@ -300,6 +300,12 @@ def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return sum(factor * product(map(value, monomial)) for monomial, factor in dim.terms.items())
 
 
+def at_size(dim: Dim, size: int) -> int:
+    """With every free size at one value, for an estimate."""
+    atoms = dim.atoms if isinstance(dim, Expr) else ()
+    return int(substituted(dim, dict.fromkeys(atoms, size)))
+
+
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_least(a, b) or at_least(b, a):
         return a if at_least(a, b) else b
