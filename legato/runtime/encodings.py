@@ -107,9 +107,8 @@ def _words(fields: np.ndarray) -> np.ndarray:
         return fields.view(np.uint32)
     words = fields[:, ::count].astype(np.uint32)
     for index in range(1, count):
-        words |= np.left_shift(
-            fields[:, index::count], 8 * fields.itemsize * index, dtype=np.uint32
-        )
+        shift = 8 * fields.itemsize * index
+        words |= np.left_shift(fields[:, index::count], shift, dtype=np.uint32)
     return words
 
 

@@ -38,13 +38,8 @@ from legato.runtime.weights import Share
 
 # Beside the primitives, the runtime has these.
 NATIVE = {"Abs", "ConvTranspose", "LessOrEqual", "MaxPool", "Or", "ReduceMin", "Relu"}
-_LOOKED_THROUGH = (
-    "Optional",
-    "SequenceConstruct",
-    "SequenceEmpty",
-    ROWS,
-    PACKED,
-)  # by their readers
+# Their readers look through them, so they need no plan.
+_LOOKED_THROUGH = ("Optional", "SequenceConstruct", "SequenceEmpty", ROWS, PACKED)
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -84,7 +79,7 @@ class Specializer(Lowerer):
         return f"the runtime has no kernel for this {node.op_type}"
 
     def lower(self, node: Node) -> Sequence[Tensor | None]:
-        is_plain = not (node.is_legacy or node.defect or registry.has_user_lowering(node.op))
+        is_plain = _is_plain(node)
         while True:
             try:
                 if node.op in SHORTCUTS and is_plain:
@@ -95,7 +90,7 @@ class Specializer(Lowerer):
                 if x in node.inputs and x.made_by(WEIGHT):
                     node.inputs = tuple(self._decoded(x) if y is x else y for y in node.inputs)
                     continue
-                if x.content is None or not self._knows(x.dims()):
+                if not self._holds_sizes(x):
                     raise
                 x.learn(self._as_numbers(x))
 
@@ -109,7 +104,7 @@ class Specializer(Lowerer):
                 if node.op in ("Reshape", "Expand", "TopK"):
                     inputs[where] = map(self._as_shape, inputs[where])
                 node.inputs = tuple(inputs)
-        if node.is_legacy or node.defect or registry.has_user_lowering(node.op):
+        if not _is_plain(node):
             return super().add(node)
         if (narrower := quantized.rewritten(self, node)) is not None:
             return [narrower]
@@ -136,13 +131,13 @@ class Specializer(Lowerer):
         return self.const(x.value) if x.pinned and x.value is not None else x
 
     def _as_numbers(self, x: Tensor) -> Tensor:
-        if x.content is None or not self._knows(x.dims()):
+        if not self._holds_sizes(x):
             return self._as_sizes(x)
         return self.listed(map(dims.pinned, x.dims()), x.shape, x.dtype)
 
     def _as_shape(self, x: Tensor) -> Tensor:
         """In a shape, 1, 0 and -1 mean something of their own."""
-        if x.content is None or not self._knows(x.dims()):
+        if not self._holds_sizes(x):
             return x
         return self.listed(map(self.guards.settled, x.dims()), x.shape, x.dtype)
 
@@ -155,14 +150,12 @@ class Specializer(Lowerer):
         if limit.known_dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or size.content is None:
             return None
         is_direct = limit.node is not None and limit.node.inputs[0] is size
-        if not is_direct or not all(
-            x.value is not None and x.item() % 1 == 0 for x in (start, delta)
-        ):
+        is_whole = (x.value is not None and x.item() % 1 == 0 for x in (start, delta))
+        if not is_direct or not all(is_whole):
             return None
         bounds = [int(start.item()), size.dims()[0], int(delta.item())]
-        if not self._knows(bounds) or not all(
-            -_EXACT_IN_FLOAT32 < n < _EXACT_IN_FLOAT32 for n in bounds
-        ):
+        is_exact = (-_EXACT_IN_FLOAT32 < n < _EXACT_IN_FLOAT32 for n in bounds)
+        if not self._knows(bounds) or not all(is_exact):
             return None
         return [self.op("Range", *map(self.size, bounds)).astype(limit.dtype)]
 
@@ -170,6 +163,9 @@ class Specializer(Lowerer):
 
     def _knows(self, sizes: Iterable[Dim]) -> bool:
         return all(map(self.guards.knows, sizes))
+
+    def _holds_sizes(self, x: Tensor) -> bool:
+        return x.content is not None and self._knows(x.dims())
 
     def is_sized(self, x: Tensor) -> bool:
         return x.known_dtype is not None and x.known_shape is not None and self._knows(x.shape)
@@ -221,7 +217,7 @@ class Specializer(Lowerer):
 
     def _folded(self, node: Node) -> list[Tensor | None] | None:
         y = node.outputs[0] if len(node.outputs) == 1 else None
-        if y is not None and y.content is not None and self._knows(y.dims()):
+        if y is not None and self._holds_sizes(y):
             return [self.listed(y.dims(), y.shape, y.dtype)]
         return super()._folded(node)
 
@@ -253,10 +249,8 @@ class Specializer(Lowerer):
             return super().describe(node)
         x = node.inputs[0]
         if node.op == "MaxPool":
-            shape = (
-                *x.shape[:2],
-                *Window.for_pooling(x.shape[2:], **node.attrs).output(x.shape[2:]),
-            )
+            sizes = Window.for_pooling(x.shape[2:], **node.attrs).output(x.shape[2:])
+            shape = (*x.shape[:2], *sizes)
         else:
             w, group = node.inputs[1], node.attrs.get("group", 1)
             check_operands(x, w, node.input(2), group)
@@ -300,15 +294,13 @@ class Specializer(Lowerer):
         if node.refusal is not None or not all(map(self.is_sized, node.results())):
             return True
         if node.op in traits.CONTROL_FLOW:
-            return not self.guards.is_symbolic or not all(
-                map(self._fits_in_table, node.subgraphs())
-            )
+            return not all(map(self._fits_in_table, node.subgraphs()))
         return not all(map(is_known, parameters(node)))
 
     def _fits_in_table(self, body: Graph) -> bool:
         tensors = [*body.tensors(), *(output.tensor for output in body.outputs)]
         is_plain = all(self.is_sized(x) and x.dtype in dtypes.ORDINARY for x in tensors)
-        return is_plain and self.waiting.isdisjoint(tensors)
+        return self.guards.is_symbolic and is_plain and self.waiting.isdisjoint(tensors)
 
     def specialize(self, graph: Graph, mapping: dict[Tensor, Tensor]) -> Specialized:
         results = self.replay(graph, mapping)
@@ -337,8 +329,7 @@ class Specializer(Lowerer):
         """The inputs whose values would let a node be planned."""
         candidates = parameters(node) or node.inputs
         if node.op == "Loop" and node.refusal is None:
-            is_simple = self.guards.is_symbolic and self._fits_in_table(node.attrs["body"])
-            candidates = node.inputs[:2] if is_simple else ()
+            candidates = node.inputs[:2] if self._fits_in_table(node.attrs["body"]) else ()
         unknown = [x for x in candidates if x is not None and not is_known(x) and self.is_sized(x)]
         if isinstance(node.refusal, UnknownValue) and node.refusal.tensor in unknown:
             return [node.refusal.tensor]
@@ -349,6 +340,10 @@ class Specializer(Lowerer):
             if node.refusal is None:
                 raise ModelError("the shape of its result cannot be found").at(node.origin)
         raise refusal("cannot run the model", self, stuck)
+
+
+def _is_plain(node: Node) -> bool:
+    return not (node.is_legacy or node.defect or registry.has_user_lowering(node.op))
 
 
 def _foreign_kind(node: Node) -> str | None:
