@@ -10,7 +10,7 @@ from tests.textual import assert_alike, noise, op_types, parsed
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "tiny": 1e-3, "root": 2**0.5}
 NUMBERS |= {"zero": 0, "rsqrt": -0.5, "inverse_root": 0.70711, "quarter": 0.25, "huge": 3e38}
-NUMBERS |= {"cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
+NUMBERS |= {"more": 3.5, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5}
 CONSTANTS = {name: np.float32(value) for name, value in NUMBERS.items()} | {
     "w": noise(4, 4, 3, 3), "halves": noise(4, 2, 3, 3), "b": noise(4, seed=1), "m": noise(6, 6),
     "v": 1 + abs(noise(4)), "channels": noise(4, 1, 1, seed=2), "g": noise(6), "flat": [-1, 6],
@@ -151,9 +151,10 @@ def test_what_only_resembles_one_is_left_alone(body, opset):
         ("float[2,n]", RMS),
         ("float[6,6]", RMS.replace("ReduceMean", "ReduceMean<keepdims = 0>")),
         ("float[]", RMS),
+        ("float[2]", TANH_GELU.replace("three", "more")),
         ("float[2,4,5,6]", NORMALIZED.replace("ion(", "ion<training_mode = 1>(")),
     ],
-    ids=["float64", "open size", "axes dropped", "unknown rank", "batch statistics"],
+    ids=["float64", "open size", "axes dropped", "unknown rank", "no cube", "batch statistics"],
 )  # fmt: skip
 def test_what_the_larger_op_would_compute_otherwise_is_left_alone(x, body):
     model = parsed(f"({x} x) => (y) {{ {body} }}", 23, **CONSTANTS)

@@ -30,6 +30,7 @@ NORMS_AND_SUMS = {
     "s = Shape(x)  c = Cast<to = 1>(s)  y = Div(c, two)": "c y",
     "b = Less(x, two)  c = Cast<to = 1>(b)  y = Mul(c, x)": "",
     "r = Range(two, three, two)  y = Neg(r)": "r y",
+    "s = CumSum(x, none)  u = Unsqueeze(s, last)  y = Conv(u, kernel)": "s u",
 }
 EXTREME_CONSTANTS = {
     "a = Add(x, tiny)  q = Div(x, a)  y = Neg(q)": "a q",
