@@ -11,7 +11,7 @@ from legato.autodiff.step import StepGraph
 from legato.comparing.difference import Tolerance
 from legato.conformance import zoo
 from legato.conformance.changes import check_changes, outputs_only
-from legato.conformance.compare import Comparison, ConformOptions, Named
+from legato.conformance.compare import Comparison, ConformOptions
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.conformance.transforms import check_mode, check_slices
@@ -69,11 +69,11 @@ def conform(
 def _comparison(
     model: Model, other: Model | None, options: ConformOptions, engine: Engine | None = None
 ) -> Comparison:
-    named = None if other is None else Named(other.module, other.source or "the other model")
-    report = Report(model.source or "the model", named.name if named else None)
-    if engine is not None:
-        report.engine = engine.title
-    return Comparison(model.module, report, named, options, engine)
+    report = Report(model.source or "the model", engine=engine.title if engine else "Legato")
+    if other is None:
+        return Comparison(model.module, report, None, options, engine)
+    report.against = other.source or "the other model"
+    return Comparison(model.module, report, other.module, options)
 
 
 def check_written(

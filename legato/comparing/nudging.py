@@ -1,5 +1,6 @@
 """Tells rounding from a fault, by how far a model's results move when its operands are nudged."""
 
+import contextlib
 from collections.abc import Collection, Iterator
 
 import ml_dtypes
@@ -48,11 +49,9 @@ def nudged_results(piece: Piece, runner: Runner, precision: DType) -> Iterator[A
     random = np.random.default_rng(0)
     for share in _NUDGES:
         size = max(share * SHARES[precision], float(ml_dtypes.finfo(precision).eps))
-        try:
+        with contextlib.suppress(LegatoError):
             nudged = _nudged(piece, size, random)
             yield runner.run(nudged.module, nudged.feeds)
-        except LegatoError:
-            continue
 
 
 def _distances(got: Arrays, expected: Arrays, names: Collection[str]) -> np.ndarray:

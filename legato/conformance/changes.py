@@ -63,8 +63,7 @@ def _runs(comparison: Comparison, case: Case, what: str) -> bool:
 def outputs_only(case: Case, title: str) -> Trial:
     case = case.at_own_precision()
     got, expected = case.got(), case.expected()
-    trial = Trial(title, case.differences(got, expected))
-    trial.agrees = all(found.agrees for found in trial.outputs)
+    trial = Trial.of(title, case.differences(got, expected))
     # In half precision, rounding is the very thing that is being tested.
     is_excusable = case.tolerance.is_default and case.tolerance.precision not in dtypes.HALVES
     if not trial.agrees and is_excusable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +23,6 @@ from legato.ir.feeds import checked_feeds
 from legato.messages import some
 
 VARIANTS = 3  # sets of generated inputs, for a model with symbolic dimensions
-
-
-class Named(NamedTuple):
-    module: Module
-    name: str
 
 
 @dataclass(frozen=True)
@@ -60,23 +55,18 @@ def generated_inputs(
 class Comparison:
     model: Module
     report: Report
-    against: Named | None = None
+    against: Module | None = None  # which the report names
     options: ConformOptions = field(default_factory=ConformOptions)
     engine: Runner | None = None  # in place of Legato's runtime
 
     def __post_init__(self) -> None:
         self.model = with_names(self.model)
         if self.against:
-            self.against = self.against._replace(module=with_names(self.against.module))
-
-    def generated(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, Arrays]]:
-        other = self.against.module if self.against else None
-        for feeds in generated_inputs(self.model, {**self.fixed_by_other(), **sizes}, other):
-            yield f"generated {describe(feeds)}" if feeds else "no inputs", feeds
+            self.against = with_names(self.against)
 
     def fixed_by_other(self) -> dict[str, int]:
         """The sizes that the other model has where this one has symbolic dimensions."""
-        others = required_inputs(self.against.module.graph) if self.against else {}
+        others = required_inputs(self.against.graph) if self.against else {}
         return {
             dim: size
             for name, shape in axes_of(self.model.graph).items()
@@ -90,7 +80,7 @@ class Comparison:
         if self.against is None:
             piece = _fed(self.model, feeds)
             return Case(piece, piece, self.engine or Runtime(), oracle, tolerance)
-        other, name = self.against
+        other, name = self.against, self.report.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own
         ours = _fed(self.model, {key: x for key, x in feeds.items() if key not in foreign})
@@ -121,11 +111,15 @@ class Comparison:
 
     def inputs(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
         """The title and the arrays of each trial."""
-        if (feeds := self.options.inputs) is None:
-            return self.generated(self.options.dims)
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"the inputs are arrays by name, not a {type(feeds).__name__}")
-        return iter([(f"given {describe(self.case(feeds).ours.feeds)}", feeds)])
+        given = self.options.inputs
+        if given is None:
+            sizes = {**self.fixed_by_other(), **self.options.dims}
+            for feeds in generated_inputs(self.model, sizes, self.against):
+                yield f"generated {describe(feeds)}" if feeds else "no inputs", feeds
+        elif isinstance(given, Mapping):
+            yield f"given {describe(self.case(given).ours.feeds)}", given
+        else:
+            raise InputError(f"the inputs are arrays by name, not a {type(given).__name__}")
 
     def run(self) -> Report:
         """It stops at the first inputs that show a difference."""

@@ -42,11 +42,11 @@ def check_gradients(comparison: Comparison) -> None:
         raise UnsupportedError("no output is floating-point, so it has no gradients to check")
     wrt = [name for name, x in piece.feeds.items() if x.dtype in dtypes.FLOATS]
     try:
-        wrt += _backward(piece.module, None, None)[0].variables
+        wrt += _backward(piece.module)[0].variables
     except LegatoError:
         if not wrt:
             raise
-    step, backward = _backward(piece.module, list(dict.fromkeys(wrt)), None)
+    step, backward = _backward(piece.module, list(dict.fromkeys(wrt)))
     seeds = _seeds(piece, step.of)
     on_both = replace(comparison, model=backward)
     on_both.add(f"the backward graph, {title}", piece.feeds | _cotangents(seeds))
@@ -80,10 +80,10 @@ def _obstacle(piece: Piece) -> str | None:
 
 
 def _backward(
-    module: Module, wrt: list[str] | None, of: list[str] | None
+    module: Module, wrt: list[str] | None = None, of: list[str] | None = None
 ) -> tuple[StepGraph, Module]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LegatoWarning)  # of what does not reach the result
+    """Without the warnings of what does not reach the result."""
+    with warnings.catch_warnings(action="ignore", category=LegatoWarning):
         step = StepGraph(module, StepOptions(wrt, of=of, suffix=_SUFFIX))
         whole = step.whole()
         return step, carry_out(whole, plan(whole, BUILT_IN["onnx"]))[0]
@@ -109,7 +109,7 @@ def _add_differences(report: Report, piece: Piece, wrt: Sequence[str], seeds: Ar
     size = max(1, math.ceil(len(names) / _MOST_GROUPS))
     found = [x for i in range(0, len(names), size) for x in slopes.compare(names[i : i + size])]
     title = f"float64 finite differences of {some(list(seeds))} by {some(names, 2)}"
-    report.trials.append(Trial(title, found, all(each.agrees for each in found)))
+    report.trials.append(Trial.of(title, found))
     if not report:
         report.oracle = "finite differences"
 

@@ -61,6 +61,10 @@ class Trial:
     random_nodes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, title: str, outputs: list[Difference]) -> Trial:
+        return cls(title, outputs, all(found.agrees for found in outputs))
+
     def differences(self) -> list[Difference]:
         return [*self.outputs, *(row.alone for row in self.nodes if row.status != "renamed")]
 

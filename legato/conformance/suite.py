@@ -1,7 +1,7 @@
 """The operator tests that ship with the onnx package, on Legato and on stock onnxruntime."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,16 +16,12 @@ from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.errors import LegatoError
 from legato.frontends import files
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes
+from legato.ir import dtypes
 from legato.messages import suggestion
 from legato.progress import SILENT, Progress
 
 _TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
-_ENGINES: dict[str, Callable[[Module, Arrays], Arrays]] = {
-    "legato": Runtime().run,
-    "onnxruntime": on_onnxruntime,
-}
+_ENGINES = {"legato": Runtime().run, "onnxruntime": on_onnxruntime}
 
 
 @dataclass

@@ -13,7 +13,7 @@ import numpy as np
 from legato.autodiff.modes import tangent_suffix
 from legato.autodiff.step import StepGraph
 from legato.comparing.cutting import Piece, with_names
-from legato.comparing.difference import Difference, Tolerance, coarsest, difference
+from legato.comparing.difference import Tolerance, coarsest, difference
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.report import Report, Trial
@@ -38,7 +38,7 @@ def check_slices(
         sample = {name: cast_to_input(inputs[name], x) for name, x in sample.items()}
         for name, y in Runtime().run(source, sample).items():
             found.append(difference(f"{name}[{index}]", got[name][index], y, tolerance, mixed=True))
-    _add(report, "each slice, against the model on that sample", found)
+    report.trials.append(Trial.of("each slice, against the model on that sample", found))
 
 
 def check_mode(report: Report, step: StepGraph, written: Module, feeds: Arrays) -> None:
@@ -46,8 +46,7 @@ def check_mode(report: Report, step: StepGraph, written: Module, feeds: Arrays) 
     if options.training or _is_random(report, written, feeds):
         return
     plain = replace(options, mode="reverse", per_sample=False, wrt=list(step.variables))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LegatoWarning)  # they have been given
+    with warnings.catch_warnings(action="ignore", category=LegatoWarning):  # they have been given
         reverse = StepGraph(step.module, replace(plain, suffix=_SUFFIX, recompute=False)).whole()
     got = Runtime().run(written, feeds)
     compare = _per_sample if options.per_sample else _along_seeds
@@ -56,7 +55,7 @@ def check_mode(report: Report, step: StepGraph, written: Module, feeds: Arrays) 
         difference(name, np.asarray(ours, np.asarray(theirs).dtype), theirs, tolerance)
         for name, ours, theirs in compare(step, reverse, feeds, got)
     ]
-    _add(report, "against reverse mode", found)
+    report.trials.append(Trial.of("against reverse mode", found))
 
 
 def _run(reverse: Module, feeds: Arrays) -> Arrays:
@@ -108,7 +107,3 @@ def _is_random(report: Report, module: Module, feeds: Arrays) -> bool:
 def _tolerance(module: Module) -> Tolerance:
     types = (y.known_dtype for node in module.graph.walk() for y in node.results())
     return Tolerance(precision=coarsest([dtypes.FLOAT32, *types]))
-
-
-def _add(report: Report, title: str, found: list[Difference]) -> None:
-    report.trials.append(Trial(title, found, all(each.agrees for each in found)))

@@ -69,8 +69,8 @@ def _stored_trial(comparison: Comparison, feeds: Mapping[str, object], files: li
     if len(files) > len(names):
         raise InputError(f"{folder} holds {len(files)} outputs, and the model has {len(names)}")
     got, expected = case.got(), dict(zip(names, map(_read_tensor, files)))
-    trial = Trial(f"{STORED} of {folder}", case.differences(got, expected))
-    if not all(found.agrees for found in trial.outputs):
+    trial = Trial.of(f"{STORED} of {folder}", case.differences(got, expected))
+    if not trial.agrees:
         trial.is_rounding = case.is_rounding(got, expected)
         trial.agrees = trial.is_rounding and case.tolerance.is_default
     if not trial.agrees and comparison.report.oracle != STORED:

@@ -73,14 +73,10 @@ def oracle() -> tuple[str, Callable[..., Any]]:
 
 
 def onnxruntime() -> tuple[str, Callable[..., Any]]:
-    ort = _import_onnxruntime()
-
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
-        options = ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        return ort.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, feeds)
+        return StockSession(path, threads=1, optimized=True).session.run(None, feeds)
 
-    return ort.__version__, run
+    return _import_onnxruntime().__version__, run
 
 
 def openvino() -> tuple[str, Callable[..., Any]]:

@@ -42,6 +42,13 @@ def _described(error: BaseException) -> dict[str, Any]:
     return {"error": text, "is_missing": isinstance(error, ImportError)}
 
 
+def _reply(serve: Callable[..., Any], request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"result": serve(**request)}
+    except BaseException as error:  # as a panic in Rust is
+        return _described(error)
+
+
 def main(engine: str) -> None:
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the engine, and what it starts, get neither
@@ -65,10 +72,7 @@ def main(engine: str) -> None:
         return answer(**_described(error))
     answer(version=version)
     while requests.peek():
-        try:
-            answer(result=serve(**pickle.load(requests)))
-        except BaseException as error:  # as a panic in Rust is
-            answer(**_described(error))
+        answer(**_reply(serve, pickle.load(requests)))
 
 
 if __name__ == "__main__":
