@@ -42,7 +42,7 @@ def check_freed(
         answers.append(Runtime().run(fixed, parts[-1]))
     output_axes = {str(y.name): _axes(y.tensor, batch) for y in freed.graph.outputs}
     whole, expected = feeds | _joined(parts, axes), _joined(answers, output_axes)
-    _require_same(freed, whole, expected, f"at size {_PARTS * sizes[0]}")
+    _require_same(freed, whole, expected, f"with '{batch}' at size {_PARTS * sizes[0]}")
 
 
 def _axes(x: Tensor, batch: dims.Dim) -> list[int]:
