@@ -17,8 +17,9 @@ from legato.lowerings import registry as lowerings
 from tests.commandline import MPIEXEC, legato_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:\bas\s`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+SOURCES = ("legato", "tests", "benchmarks", "samples", "scripts")
 # These install something, or are benchmarks.
 NOT_RUN = re.compile(r"pip install|benchmarks/")
 
@@ -72,3 +73,19 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_tour_opens_with_the_output_that_the_readme_shows():
+    tour = [sys.executable, ROOT / "samples" / "tour.py"]
+    printed = subprocess.run(tour, check=True, capture_output=True, text=True, timeout=600).stdout
+    blocks = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    shown = next(code for _, language, code in blocks if language == "console")
+    lines = [re.escape(line).replace(r"\.\.\.", ".*") for line in shown.splitlines() if line]
+    assert re.search(r"\n(?:.*\n)*?".join(lines), printed), printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [path.as_posix() for top in SOURCES for path in (ROOT / top).rglob("*.py")]
+    for name in re.findall(r"`(\w+(?:/\w+)+\.py)`", page.read_text(encoding="utf-8")):
+        assert any(file.endswith(f"/{name}") for file in files), name
