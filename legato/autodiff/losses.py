@@ -1,4 +1,4 @@
-"""The registry of losses: each is a builder formula, and says what its labels are."""
+"""The table of losses: each is a builder formula, and says what its labels are."""
 
 import enum
 from collections.abc import Callable, Collection
@@ -43,24 +43,6 @@ class Loss:
     before: Collection[str] = ()  # the activations that it applies itself
 
 
-LOSSES: dict[str, Loss] = {}
-_WEIGHTS, _SMOOTHING = "--class-weights", "--label-smoothing"
-
-
-def _loss(
-    name: str,
-    labels: Labels,
-    has_classes: bool = False,
-    flags: tuple[str, ...] = (),
-    before: Collection[str] = (),
-) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        LOSSES[name] = Loss(formula, labels, has_classes, flags, before)
-        return formula
-
-    return register
-
-
 def class_axis(y: Tensor, given: int | None) -> int:
     if not y.rank:
         raise LegatoError("a scalar has no class axis; name the scores with --of")
@@ -69,43 +51,23 @@ def class_axis(y: Tensor, given: int | None) -> int:
     return ((-1 if y.rank <= 3 else 1) if given is None else given) % y.rank
 
 
-@_loss("sum", Labels.NONE)
-def total(g: Builder, y: Tensor, labels: None) -> Tensor:
-    return g.sum(y)
-
-
-@_loss("mean", Labels.NONE)
-def mean(g: Builder, y: Tensor, labels: None) -> Tensor:
-    return g.mean(y)
-
-
-@_loss("mse", Labels.VALUES)
 def mse(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
     error = y - labels
     return g.mean(error * error)
 
 
-@_loss("l1", Labels.VALUES)
-def l1(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
-    return g.mean(abs(y - labels))
-
-
-@_loss("bce-logits", Labels.PROBABILITIES, before=("Sigmoid",))
 def bce_logits(g: Builder, y: Tensor, labels: Tensor) -> Tensor:
     return g.mean(g.op("org.pytorch.aten::binary_cross_entropy_with_logits", y, labels))
 
 
-@_loss("cross-entropy", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return _by_class(g, "SoftmaxCrossEntropyLoss", y, labels, classes)
 
 
-@_loss("nll", Labels.CLASSES, True, (_WEIGHTS,))
 def nll(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return _by_class(g, "NegativeLogLikelihoodLoss", y, labels, classes._replace(smoothing=0))
 
 
-@_loss("next-token", Labels.CLASSES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def next_token(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """Cross-entropy against the next label. Shifting the scores would copy far more."""
     _require_rank("next-token", y, 3, "(samples, tokens, vocabulary)")
@@ -141,7 +103,6 @@ def _over(g: Builder, summed: Tensor, count: Tensor) -> Tensor:
     return summed / g.where(count > 0, count, 1)
 
 
-@_loss("soft-cross-entropy", Labels.PROBABILITIES, True, (_WEIGHTS, _SMOOTHING), traits.SOFTMAXES)
 def soft_cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     axis, smoothing = classes.axis, classes.smoothing
     if smoothing:
@@ -150,7 +111,6 @@ def soft_cross_entropy(g: Builder, y: Tensor, labels: Tensor, classes: Classes) 
     return -g.mean(g.sum(labels * log_prob, axis))
 
 
-@_loss("kl", Labels.PROBABILITIES, True, before=traits.SOFTMAXES)
 def kl(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """Labels that are all zero, as for padding, do not count."""
     is_possible = labels > 0
@@ -159,7 +119,6 @@ def kl(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return _over(g, g.sum(g.where(is_possible, labels * ratio, 0)), count)
 
 
-@_loss("contrastive", Labels.NONE)
 def contrastive(g: Builder, y: Tensor, labels: None) -> Tensor:
     """Each row of the batch's first half is to pick its partner from the second."""
     _require_rank("contrastive", y, 2, "(samples, features), as from --head embed")
@@ -173,7 +132,6 @@ def unit_length(g: Builder, x: Tensor) -> Tensor:
     return x / g.sqrt(g.maximum(g.sum(x * x, -1, keepdims=True), 1e-24))
 
 
-@_loss("dice", Labels.CLASSES, True, before=("Sigmoid", *traits.SOFTMAXES))
 def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The mean over samples and classes. Labels like the output are masks, each with a sigmoid."""
     axis = classes.axis
@@ -188,7 +146,6 @@ def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return 1 - g.mean((2 * overlap + 1) / (both + 1))
 
 
-@_loss("ctc", Labels.SEQUENCES, True, before=traits.SOFTMAXES)
 def ctc(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     """The forward algorithm of Graves et al., over the labels with a blank around each."""
     _require_rank("ctc", y, 3, "(samples, frames, classes)")
@@ -228,3 +185,22 @@ def _log_sum_exp(g: Builder, x: Tensor) -> Tensor:
 def _require_rank(name: str, y: Tensor, rank: int, wanted: str) -> None:
     if y.rank != rank:
         raise LegatoError(f"--loss {name} needs the shape {wanted}, not {dims.show(y.shape)}")
+
+
+_WEIGHTS, _BOTH = ("--class-weights",), ("--class-weights", "--label-smoothing")
+_SOFTMAX = traits.SOFTMAXES
+LOSSES = {
+    "sum": Loss(lambda g, y, _: g.sum(y), Labels.NONE),
+    "mean": Loss(lambda g, y, _: g.mean(y), Labels.NONE),
+    "mse": Loss(mse, Labels.VALUES),
+    "l1": Loss(lambda g, y, labels: g.mean(abs(y - labels)), Labels.VALUES),
+    "bce-logits": Loss(bce_logits, Labels.PROBABILITIES, before=("Sigmoid",)),
+    "cross-entropy": Loss(cross_entropy, Labels.CLASSES, True, _BOTH, _SOFTMAX),
+    "nll": Loss(nll, Labels.CLASSES, True, _WEIGHTS),
+    "next-token": Loss(next_token, Labels.CLASSES, True, _BOTH, _SOFTMAX),
+    "soft-cross-entropy": Loss(soft_cross_entropy, Labels.PROBABILITIES, True, _BOTH, _SOFTMAX),
+    "kl": Loss(kl, Labels.PROBABILITIES, True, before=_SOFTMAX),
+    "contrastive": Loss(contrastive, Labels.NONE),
+    "dice": Loss(dice, Labels.CLASSES, True, before=("Sigmoid", *_SOFTMAX)),
+    "ctc": Loss(ctc, Labels.SEQUENCES, True, before=_SOFTMAX),
+}

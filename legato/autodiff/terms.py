@@ -62,10 +62,10 @@ class Term:
 
 def read_terms(options: StepOptions) -> list[Term]:
     given: Any = options.loss
-    return [_term(each) for each in (given if isinstance(given, list | tuple) else [given]) if each]
+    return list(map(read_term, filter(None, given if isinstance(given, list | tuple) else [given])))
 
 
-def _term(given: str | Callable[..., Tensor] | Term) -> Term:
+def read_term(given: str | Callable[..., Tensor] | Term) -> Term:
     if isinstance(given, Term):
         return given
     if callable(given):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from legato.data.dataset import LABELS, Dataset
-from legato.data.labels import read_labels
 from legato.data.metadata import beside, read_json
 from legato.data.pixels import Pixels, Size
 from legato.data.reading import Reading
+from legato.data.rows import read_labels
 from legato.data.tables import Column
 from legato.errors import InputError, LegatoError, about, warn
 from legato.frontends.arrays import Arrays

@@ -1,5 +1,6 @@
 """What a tuned file says of itself in `metadata_props`, and the files that lie beside a model."""
 
+import copy
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -59,12 +60,9 @@ def with_metadata(
     if preprocessing:
         entries[PREPROCESSING] = json.dumps({"format": _FORMAT, "version": VERSION} | preprocessing)
     stale = {*entries, LABELS} if is_new_head else set(entries)
-    header = onnx.ModelProto()
-    header.CopyFrom(module.header)
-    del header.metadata_props[:]
-    header.metadata_props.extend(e for e in module.header.metadata_props if e.key not in stale)
-    for key, value in entries.items():
-        header.metadata_props.add(key=key, value=value)
+    kept = {e.key: e.value for e in module.header.metadata_props if e.key not in stale}
+    header = copy.deepcopy(module.header)
+    onnx.helper.set_model_props(header, kept | entries)
     return replace(module, header=header)
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from legato.data import tables
-from legato.data.arrays import ArrayData
+from legato.data.arrays import ArrayData, Stream
 from legato.data.dataset import Dataset
 from legato.data.images import Images
 from legato.data.reading import Reading
 from legato.data.rows import Features
-from legato.data.streams import Stream
 from legato.data.texts import Texts
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import is_collection, read_arrays

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.data.embeddings import most_positions
 from legato.data.metadata import beside, read_text
-from legato.data.reading import Reading
+from legato.data.reading import Reading, most_positions
 from legato.data.rows import Rows
 from legato.data.tables import Table
 from legato.errors import InputError, LegatoError, about

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from legato.errors import InputError, LegatoError, ModelError
-from legato.inputs.caches import GROUPED_ATTENTION, grouped_width
 from legato.inputs.feeding import required_inputs
-from legato.inputs.tokens import TokenInputs
+from legato.inputs.tokens import GROUPED_ATTENTION, TokenInputs, grouped_width
 from legato.ir import Dim, Graph, Module, Node, dims
 from legato.lowerings.typed import typed, typed_tensors
 from legato.messages import suggestion

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -12,7 +11,7 @@ import onnx
 from legato.errors import LegatoError
 from legato.frontends.files import weight_bytes
 from legato.frontends.reader import declared_type
-from legato.inputs.sizes import Sizes, axes_of, choose_sizes, symbols
+from legato.inputs.sizes import axes_of, choose_sizes, symbols
 from legato.ir import Dim, Graph, Module, Node, Tensor, dims, dtypes, traits
 from legato.lowerings.typed import typed
 from legato.quantized.formats import computing
@@ -25,17 +24,9 @@ _HOLDING_PRODUCTS = computing(*traits.PRODUCTS) | {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Cost:
-    flops: int
-    sizes: Sizes
-    is_whole: bool  # whether all shapes, and how often each node runs, were known
-
-
 def overview(module: Module, sizes: Mapping[str, int]) -> dict[str, Any]:
     """As `legato inspect --json` prints it."""
     graph = module.graph
-    cost = count_flops(module, sizes)
     inputs = [(x, type_of(x, x.declared), x.default is not None) for x in graph.inputs]
     outputs = [(y.name, y.declared) for y in graph.outputs if y.declared is not None]
     return {
@@ -48,9 +39,7 @@ def overview(module: Module, sizes: Mapping[str, int]) -> dict[str, Any]:
         "ops": count_ops(graph),
         "parameters": count_parameters(graph),
         "weight_bytes": weight_bytes(graph),
-        "flops": cost and cost.flops,
-        "flops_at": cost and cost.sizes,
-        "flops_are_whole": bool(cost and cost.is_whole),
+        **_cost(module, sizes),
     }
 
 
@@ -71,7 +60,7 @@ def count_parameters(graph: Graph) -> int:
     return sum(counts.values())
 
 
-def count_flops(module: Module, fixed: Mapping[str, int]) -> Cost | None:
+def _cost(module: Module, fixed: Mapping[str, int]) -> dict[str, Any]:
     """Twice the multiplications in products and convolutions, by default for a batch of 1."""
     try:
         batches = {name: 1 for name, axes in symbols(axes_of(module.graph)).items() if axes == {0}}
@@ -80,10 +69,11 @@ def count_flops(module: Module, fixed: Mapping[str, int]) -> Cost | None:
     except LegatoError:
         if fixed:
             raise
-        return None
+        return {"flops": None, "flops_at": None, "flops_are_whole": False}
     counts = [_multiplications(node) for node in graph.nodes]
     known = [count for count in counts if isinstance(count, int)]
-    return Cost(2 * sum(known), sized.sizes, len(known) == len(counts))
+    is_whole = len(known) == len(counts)  # all shapes, and how often each node runs, are known
+    return {"flops": 2 * sum(known), "flops_at": sized.sizes, "flops_are_whole": is_whole}
 
 
 def _multiplications(node: Node) -> Dim | None:

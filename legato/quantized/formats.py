@@ -30,12 +30,12 @@ class Scheme(NamedTuple):
     code: Callable[..., Code | None] | None = None
 
 
-LINEAR = Scheme(linear.shape, linear.decode, linear.code)
+LINEAR = Scheme(lambda stored, **_: stored.shape, linear.decode, linear.code)
 N_BITS = Scheme(blocks.matrix_shape, blocks.decode_n_bits, blocks.n_bits_code)
 BNB4 = Scheme(blocks.matrix_shape, blocks.decode_bnb4)
 TABLE = Scheme(blocks.unpacked_shape, blocks.decode_table, blocks.table_code)
 EXPERTS = Scheme(blocks.unpacked_shape, blocks.decode_experts)
-GGUF = Scheme(gguf.shape, gguf.decode)
+GGUF = Scheme(lambda stored, shape=(), **_: tuple(shape), gguf.decode)
 
 
 def _attributes(*names: str) -> Layout:

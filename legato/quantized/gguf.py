@@ -175,10 +175,6 @@ BLOCK_TYPES: dict[str, tuple[int, int, Callable[[Fields], Codes]]] = {
 }
 
 
-def shape(stored: np.ndarray, *, shape: Sequence[int] = (), **_: object) -> tuple[int, ...]:
-    return tuple(shape)
-
-
 def decode(
     g: Builder,
     x: Tensor,

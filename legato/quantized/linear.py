@@ -1,15 +1,9 @@
 """ONNX's linear quantization: `(codes - zero) * scale`, by tensor, by channel or by block."""
 
-import numpy as np
-
 from legato.errors import ModelError
 from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.ir.dtypes import FLOAT32, DType
 from legato.quantized.codes import Code, is_integer, stored_value
-
-
-def shape(stored: np.ndarray, **_: int) -> tuple[int, ...]:
-    return stored.shape
 
 
 def decode(

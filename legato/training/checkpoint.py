@@ -2,17 +2,20 @@
 
 import json
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from legato.autodiff.options import listed
+from legato.editing import weights
 from legato.errors import LegatoError, warn
 from legato.frontends.arrays import Arrays
 from legato.frontends.atomic import atomic_write
 from legato.progress import Progress
-from legato.training.history import History
-from legato.training.settings import Settings, difference
+from legato.training.history import Epoch, History
+from legato.training.run import Run
 
 FORMAT, VERSION = "legato-checkpoint", 1
 NAME = "checkpoint.npz"
@@ -23,6 +26,19 @@ _IMPLIED = {
     "freeze_statistics": False,
     "pool": "mean",
     "keep_best": False,
+}
+Settings = dict[str, Any]
+
+_STEP = (
+    "optimizer", "momentum", "weight_decay", "clip_norm", "training", "seed", "precision",
+    "class_weights", "label_smoothing", "freeze_statistics",
+)  # fmt: skip
+_RUN = ("accumulate", "warmup", "schedule", "shuffle", "keep_best")
+_DIGESTS = {
+    "model": "another model",
+    "data": "other data",
+    "teacher": "another teacher",
+    "validate": "other validation data",
 }
 
 
@@ -45,7 +61,8 @@ class Checkpoint:
             "tensors": [[name, array.dtype.name, array.shape] for name, array in state.items()],
             "history": history.to_json() | {"counts": history.counts},
         }
-        arrays: dict[str, Any] = {f"tensor_{i}": _bytes(a) for i, a in enumerate(state.values())}
+        as_bytes = (a.reshape(-1).view(np.uint8) for a in state.values())  # .npy has no bfloat16
+        arrays: dict[str, Any] = {f"tensor_{i}": array for i, array in enumerate(as_bytes)}
         with atomic_write(self.path) as file:
             np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
         self.step, self.saved_at = history.steps, time.monotonic()
@@ -72,7 +89,7 @@ class Checkpoint:
                     raise LegatoError(f"{self.path} is from a run with {other}; {remedy}")
                 for name, (entry, dtype) in header["tensors"].items():
                     state[name][...] = archive[entry].view(dtype).reshape(state[name].shape)
-                return History.from_json(header["history"])
+                return header["history"]
         except (LegatoError, MemoryError):
             raise
         except Exception as error:  # zipfile and NumPy raise many kinds on damaged bytes
@@ -98,9 +115,42 @@ class Checkpoint:
             for index, (name, dtype, _) in enumerate(header["tensors"])
             if name in state
         }
-        return {"settings": settings, "history": history | {"counts": counts}, "tensors": tensors}
+        epochs = [Epoch(**entry) for entry in history["epochs"]]
+        history = History(history["objective"], history["losses"], epochs, counts)
+        return {"settings": settings, "history": history, "tensors": tensors}
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    """A view. NumPy's format has no bfloat16."""
-    return array.reshape(-1).view(np.uint8)
+def settings_of(run: Run) -> Settings:
+    """What the weights depend on, but for the order of sums, in the types that JSON reads back."""
+    job, step, options, rates = run.job, run.job.options, run.options, run.rates
+    terms = [goal.term for goal in job.objective.goals]
+    found = asdict(run.how)
+    found |= {key: getattr(step, key) for key in _STEP}
+    found |= {key: getattr(options, key) for key in _RUN}
+    found |= {
+        "model": weights.fingerprint(job.source),
+        "data": job.data.fingerprint(),
+        "wrt": listed(step.wrt),
+        "freeze": listed(step.freeze),
+        "of": [name for term in terms for name in term.of or listed(step.of)],
+        "loss": " + ".join(term.fingerprint() for term in terms),
+        "class_axis": terms[0].axis if len(terms) == 1 else [term.axis for term in terms],
+        "lr": [rates.values["lr"], *rates.by_glob] if rates.by_glob else rates.values["lr"],
+        "batch_size": run.batch,
+    }
+    if options.schedule != "constant":
+        found["epochs"] = options.epochs
+    if job.teacher_module is not None:
+        found["teacher"] = weights.fingerprint(job.teacher_module)
+    if run.held_out is not None and options.keep_best:
+        found["validate"] = run.held_out.fingerprint()
+    return json.loads(json.dumps(found, default=lambda value: np.asarray(value).tolist()))
+
+
+def difference(ours: Settings, theirs: Settings) -> str | None:
+    """The first setting that differs, in words."""
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            flag = key.replace("_", "-")
+            return _DIGESTS.get(key, f"--{flag} {theirs.get(key)}, not {ours.get(key)}")
+    return None

@@ -10,14 +10,14 @@ from legato.editing.edits import edited
 from legato.editing.layers import Layers
 from legato.errors import LegatoError
 from legato.inputs.tokens import TokenInputs
-from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
+from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, traits
 from legato.ir.graph import fresh_name, needed
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.lowerer import Lowerer
 from legato.quantized.formats import ROUNDING, computing
 from legato.training.options import Adaptation
-from legato.training.typed import Typed
+from legato.training.programs import Typed
 
 OUTPUTS = {"classify": "logits", "regress": "prediction", "embed": "embedding"}
 _ACTIVATIONS = traits.SCORINGS | computing(*traits.SCORINGS)
@@ -30,14 +30,7 @@ class _Features(NamedTuple):
     encoding: tuple[Tensor, ...] = ()  # the scale and the zero point, if they are integers
 
 
-def at_written_opset(module: Module) -> Module:
-    """The model, raised to the oldest opset at which new nodes can be written."""
-    if module.opset >= schemas.OLDEST_WRITTEN:
-        return module
-    return _at_opset(module, schemas.OLDEST_WRITTEN)
-
-
-def _at_opset(module: Module, opset: int) -> Module:
+def at_opset(module: Module, opset: int) -> Module:
     return carry_out(module, plan(module, find_target("onnx"), opset))[0]
 
 
@@ -81,7 +74,7 @@ def with_head(model: Typed, how: Adaptation, width: int, seed: int) -> tuple[Mod
             y = _linear(g, x, width, seed, taken)
     name = fresh_name(OUTPUTS[str(how.head)], taken)
     head = replace(module, graph=g.finish([Output(name, y)]))
-    legal = _at_opset(head, module.opset).graph
+    legal = at_opset(head, module.opset).graph
     what = f"head: '{name}' {dims.show(y.shape)}, from {pooling}'{features.x.name}'"
     what += f", in place of {features.replaced.label}" if features.replaced else ""
     return _grafted(module, legal, sources, kept), what

@@ -1,9 +1,9 @@
-"""What a run has done so far."""
-
-from __future__ import annotations
+"""What a run is going to do, which `--dry-run` prints, and what it has done so far."""
 
 import dataclasses
+import itertools
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,43 @@ import numpy as np
 
 from legato.errors import LegatoError
 from legato.frontends.atomic import atomic_write, require_writable
-from legato.training.plan import DryRun
+from legato.messages import some
+
+
+@dataclass(frozen=True)
+class TrainedWeight:
+    dtype: str  # in the file
+    shape: tuple[int, ...]
+    elements: int  # several of which may be packed into a byte
+
+
+@dataclass(frozen=True)
+class DryRun:
+    objective: str
+    samples: int
+    shapes: dict[str, tuple[int, ...]]  # of the first batch
+    trained: dict[str, TrainedWeight]
+    frozen: dict[str, TrainedWeight]
+
+    @staticmethod
+    def summary(weights: dict[str, TrainedWeight]) -> str:
+        """Names that differ only in their numbers are shown once."""
+        if not weights:
+            return "nothing"
+        kinds = [
+            names[0] if len(names := list(group)) == 1 else kind
+            for kind, group in itertools.groupby(sorted(weights, key=_kind), _kind)
+        ]
+        elements = sum(weight.elements for weight in weights.values())
+        tensors = f"{len(weights)} tensor{'s' * (len(weights) != 1)}"
+        return f"{tensors} of {elements:,} elements: {some(kinds, 4)}"
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"(?<![A-Z\d])\d+", "*", name)
 
 
 @dataclass(frozen=True)
@@ -36,11 +72,6 @@ class History:
     def to_json(self) -> dict[str, Any]:
         epochs = list(map(dataclasses.asdict, self.epochs))
         return {"objective": self.objective, "losses": list(self.losses), "epochs": epochs}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> History:
-        epochs = [Epoch(**entry) for entry in data["epochs"]]
-        return cls(data["objective"], data["losses"], epochs, data["counts"])
 
     def end_epoch(self, validation_loss: float | None, accuracy: float | None) -> None:
         losses = self.losses[-len(self.counts) :]

@@ -9,21 +9,21 @@ from legato.autodiff.losses import Labels
 from legato.autodiff.options import StepOptions
 from legato.autodiff.terms import Term, read_terms
 from legato.data import metadata
+from legato.data.arrays import Stream
 from legato.data.dataset import LABELS, Batch, Dataset, chunks
 from legato.data.opening import Data, Source, column_roles, open_data, title
 from legato.data.reading import LabelKind, Reading
-from legato.data.streams import Stream
 from legato.errors import InputError, LegatoError, about, warn
 from legato.inputs.feeding import required_inputs
 from legato.inputs.tokens import TokenInputs
-from legato.ir import Module, Tensor
+from legato.ir import Module, Tensor, schemas
 from legato.ir.graph import needed
 from legato.messages import some
 from legato.training import heads
 from legato.training.objective import Objective, takes_teacher
 from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
+from legato.training.programs import Typed
 from legato.training.teacher import Teacher
-from legato.training.typed import Typed
 
 _MOST_UNSEEN_CLASSES = 100_000  # that a head may have beyond the number of samples
 _LABELS_BY_HEAD = {"classify": LabelKind.CLASSES, "regress": LabelKind.NUMBERS}
@@ -45,7 +45,8 @@ class Job:
     ) -> None:
         self.source, self.teacher_module = module, teacher
         self.options, self.threads = options, threads
-        self.model = Typed(heads.at_written_opset(module) if how.head else module)
+        is_too_old = how.head and module.opset < schemas.OLDEST_WRITTEN  # for new nodes
+        self.model = Typed(heads.at_opset(module, schemas.OLDEST_WRITTEN) if is_too_old else module)
         terms = read_terms(options)
         stored = metadata.stored_preprocessing(module)
         self._head = how.head or (None if options.of else stored.get("head"))

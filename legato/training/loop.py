@@ -12,13 +12,13 @@ from legato.data.dataset import Picked
 from legato.errors import LegatoError, about
 from legato.ir import Module
 from legato.progress import Progress
-from legato.training import settings, sharding
-from legato.training.checkpoint import Checkpoint
+from legato.training import sharding
+from legato.training.checkpoint import Checkpoint, difference, settings_of
 from legato.training.history import Epoch, History
-from legato.training.interrupts import deferred_interrupt
+from legato.training.programs import Typed
 from legato.training.run import Run
-from legato.training.typed import Typed
 from legato.training.validation import score
+from legato.training.world import deferred_interrupt
 
 
 class Observer(Progress):
@@ -63,8 +63,8 @@ class TrainingLoop:
         """Bring every rank to the checkpoint's step, if there is one to resume."""
         if resume and folder is None:
             raise LegatoError("there is nothing to resume without a checkpoint folder")
-        ours = settings.of_run(self.run) if folder is not None or self.world.size > 1 else {}
-        if other := settings.difference(ours, self.world.first(ours)):
+        ours = settings_of(self.run) if folder is not None or self.world.size > 1 else {}
+        if other := difference(ours, self.world.first(ours)):
             raise LegatoError(f"rank 0 was started with {other}")
         if folder is not None and not self.world.rank:
             self.checkpoint = Checkpoint(folder, ours)
@@ -106,7 +106,8 @@ class TrainingLoop:
         self.history.losses.append(loss)
         self.history.counts.append(count)
         self.observer.step(step, run.steps, sum(len(each.samples) for each in batches), loss)
-        if must_stop or self._is_time_to_save():
+        unsaved = time.monotonic() - self.checkpoint.saved_at if self.checkpoint else 0
+        if must_stop or unsaved > self.options.checkpoint_seconds:
             self._save()
         if must_stop:
             self.world.first(None)  # the other ranks wait for the checkpoint
@@ -128,11 +129,6 @@ class TrainingLoop:
                 array[...] = self.state[name]
         self._save()
         self.observer.epoch(history.epochs[-1], self.options.epochs)
-
-    def _is_time_to_save(self) -> bool:
-        if self.checkpoint is None:
-            return False
-        return time.monotonic() - self.checkpoint.saved_at > self.options.checkpoint_seconds
 
     def _save(self) -> None:
         if self.checkpoint is not None:

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from legato.autodiff.losses import BLANK, IGNORED, LOSSES, Labels, class_axis
+from legato.autodiff.losses import BLANK, IGNORED, Labels, class_axis
 from legato.autodiff.options import StepOptions
 from legato.autodiff.selection import Named
-from legato.autodiff.terms import Term, require_heeded
+from legato.autodiff.terms import Term, read_term, require_heeded
 from legato.data.dataset import LABELS, Dataset, chunks
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
 from legato.ir import Dim, Node, Tensor, dims, dtypes, traits
 from legato.ir.match import ANY, op, var
 from legato.quantized.formats import ROUNDING
-from legato.training.typed import Typed
+from legato.training.programs import Typed
 
 _BY_HEAD = {"regress": "mse", "embed": "contrastive"}
 # scikit-learn spells two classes as `[1 - p, p]`, of a Sigmoid.
@@ -117,8 +117,8 @@ class Objective:
         self._model, self._options, self._data = model, options, data
         self._has_teacher = has_teacher
         if has_teacher and not any(map(takes_teacher, terms)):
-            terms = [*terms, _built_in("mse" if head in _BY_HEAD else "kl")]
-        terms = terms or [_built_in(self._default_loss(head))]
+            terms = [*terms, read_term("mse" if head in _BY_HEAD else "kl")]
+        terms = terms or [read_term(self._default_loss(head))]
         require_heeded(terms, options)
         outputs = [model.results(term.of or options.of) for term in terms]
         labelled = {
@@ -226,10 +226,6 @@ class Objective:
         """The weight of a part's value in the whole step's, for each term."""
         is_sum = [goal.term.name == "sum" for goal in self.goals]
         return np.where(is_sum, 1, counts / np.where(totals > 0, totals, 1))
-
-
-def _built_in(name: str) -> Term:
-    return Term(name, LOSSES[name])
 
 
 def takes_teacher(term: Term) -> bool:

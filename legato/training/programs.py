@@ -1,17 +1,32 @@
-"""A graph on the runtime, with no more nodes or inputs than its outputs need."""
+"""A model in the two forms that training computes with: typed, and on the runtime."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from legato.autodiff.forward import Forward
+from legato.autodiff.options import Patterns
+from legato.autodiff.selection import Named, choose_results
 from legato.frontends.arrays import Arrays
 from legato.ir import Module
 from legato.ir.graph import needed
 from legato.runtime.program import Program
 
 
+class Typed:
+    """A user's `module` beside its typed forward pass. `twins` maps its tensors into `graph`."""
+
+    def __init__(self, module: Module) -> None:
+        forward = Forward(module)
+        self.module, self.graph = module, forward.build()
+        self.named, self.twins = forward.named, forward.twins
+
+    def results(self, patterns: Patterns = None) -> Named:
+        return choose_results(self.graph, self.named, patterns)
+
+
 class PrunedProgram:
-    """A node that no output needs may be one that cannot run, and such an input is not fed."""
+    """Without what no output needs: such a node may not run, and such an input is not fed."""
 
     def __init__(self, module: Module, threads: int) -> None:
         graph = module.graph.pruned()

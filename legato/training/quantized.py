@@ -10,25 +10,15 @@ from dataclasses import replace
 import numpy as np
 
 from legato.autodiff.rules.quantization import STRAIGHT_THROUGH
-from legato.autodiff.selection import Named
 from legato.convert.dequantizing import Dequantizer
 from legato.errors import UnsupportedError
-from legato.ir import Graph, Module, Node, Tensor, traits
+from legato.ir import Module, Node, Tensor, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.graph import needed
 from legato.lowerings.rules.quantization import dynamic_quantize_linear
 from legato.quantized import linear
 from legato.quantized.codes import Code, is_integer
-from legato.quantized.operands import QuantizedTensor, quantized_operands, weight_counts
-
-
-def is_quantized(graph: Graph) -> bool:
-    return any(map(quantized_operands, graph.walk()))
-
-
-def quantized_weights(graph: Graph, results: Named) -> dict[Tensor, int]:
-    """Those that reach the results, each with the number of weights that it holds."""
-    return weight_counts(Graph([], [], needed(graph.nodes, results.values())[0]))
+from legato.quantized.operands import QuantizedTensor, quantized_operands
 
 
 def with_copies(

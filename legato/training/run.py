@@ -1,19 +1,47 @@
-"""A run before its first step: what is trained, on which step graph, and for how many steps."""
+"""A run before its first step: what is trained, at which rates, and for how many steps."""
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from legato.autodiff.step import StepGraph
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
 from legato.progress import Progress
+from legato.training.history import DryRun
 from legato.training.job import Job
-from legato.training.options import Adaptation, RunOptions
-from legato.training.plan import DryRun
-from legato.training.rates import choose_rates
+from legato.training.options import (
+    LEARNING_RATE,
+    PRETRAINED_RATE,
+    Adaptation,
+    Rates,
+    RunOptions,
+    read_rates,
+)
 from legato.training.steppers import Stepper, SummingStepper
-from legato.training.trainee import Trainee
+from legato.training.trainee import Trainee, is_head
 from legato.training.world import World
+
+
+class ChosenRates(NamedTuple):
+    values: dict[str, float]  # by the input of the step graph that takes each
+    groups: dict[str, str]  # that input for each weight, unless it is `lr`
+    by_glob: list[str]
+
+
+def choose_rates(given: Rates, trainee: Trainee, job: Job, how: Adaptation) -> ChosenRates:
+    """Those of `--lr`, or the defaults. Of two globs that match a weight, the later counts."""
+    plain, by_glob = read_rates(given)
+    head = [name for name in trainee.trained if how.head and is_head(name)]
+    is_pretrained = how.head is not None or job.data.first.longest is not None
+    is_gentle = is_pretrained and not how.lora and len(head) < len(trainee.trained)
+    if plain is None and is_gentle and job.options.optimizer != "sgd":
+        plain, by_glob = PRETRAINED_RATE, ({"head.*": LEARNING_RATE} if head else {}) | by_glob
+    values, groups = {"lr": LEARNING_RATE if plain is None else plain}, dict[str, str]()
+    for number, (glob, rate) in enumerate(by_glob.items(), 1):
+        values[f"lr_{number}"] = rate
+        groups |= dict.fromkeys(trainee.matching("--lr", glob), f"lr_{number}")
+    return ChosenRates(values, groups, [f"{glob}={rate}" for glob, rate in by_glob.items()])
 
 
 class Run:
@@ -76,12 +104,13 @@ class Run:
     def announce(self, progress: Progress) -> None:
         job, plan = self.job, self.plan
         accumulate, ranks = self.options.accumulate, self.world.size
+        rates = ", ".join([f"{self.rates.values['lr']:g}", *self.rates.by_glob])
         notes = [
             *job.notes,
             f"loss: {plan.objective}",
             f"trained: {plan.summary(plan.trained)}",
             f"frozen: {plan.summary(plan.frozen)}",
-            f"training with {job.options.optimizer}, at the rate {self.rates.description}",
+            f"training with {job.options.optimizer}, at the rate {rates}",
             f"samples: {job.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
             + (f" x {accumulate}" if accumulate > 1 else "")
             + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")

@@ -1,33 +1,30 @@
 """The samples of each step, and this rank's shard of them."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from legato.data.dataset import Batch, Picked
-from legato.training import order
+from legato.data.dataset import Batch, Order, Picked
 from legato.training.run import Run
 from legato.training.steppers import MicroBatch
+
+_ROUNDS = 8
 
 
 def batches_by_step(run: Run, start: int) -> Iterator[list[Picked]]:
     """The batches of each step from `start` on, over all ranks."""
+    data, seed, accumulate = run.job.data, run.job.options.seed, run.options.accumulate
     first_epoch, skipped = divmod(start, run.steps_per_epoch)
     for epoch in itertools.count(first_epoch):
-        batches = _epoch(run, epoch, skipped * run.options.accumulate)
+        shuffle = partial(shuffled, count=data.count, seed=seed, epoch=epoch)
+        order: Order = shuffle if run.options.shuffle else lambda places: places
+        batches = data.batches(run.batch, order, skipped * accumulate)
         for _ in range(skipped, run.steps_per_epoch):
-            yield list(itertools.islice(batches, run.options.accumulate))
+            yield list(itertools.islice(batches, accumulate))
         skipped = 0
-
-
-def _epoch(run: Run, epoch: int, skipped: int) -> Iterator[Picked]:
-    data, seed = run.job.data, run.job.options.seed
-
-    def in_order(places: np.ndarray) -> np.ndarray:
-        return order.shuffled(places, data.count, seed, epoch) if run.options.shuffle else places
-
-    return data.batches(run.batch, in_order, skipped)
 
 
 def micro_batches(run: Run, batches: list[Picked]) -> tuple[list[MicroBatch], float]:
@@ -55,3 +52,24 @@ def _shards(run: Run, batches: list[Picked]) -> Iterator[tuple[Batch, int, int]]
         if len(places):
             yield run.job.batch(data, samples[places], samples), start + places[0], len(places)
         start += len(samples)
+
+
+def shuffled(positions: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
+    """The samples at `positions` of an epoch's permutation of `range(count)`.
+
+    A Feistel network permutes the next power of four, and is applied again to what lands outside.
+    No permutation is stored, so memory does not grow with the data.
+    """
+    digest = hashlib.sha512(f"{seed}/{epoch}".encode()).digest()
+    keys = np.frombuffer(digest, "<u8", _ROUNDS)
+    bits = max(4, ((count - 1).bit_length() + 1) // 2)
+    samples, outside = positions.astype(np.uint64), np.ones(len(positions), bool)
+    while outside.any():
+        left, right = np.divmod(samples[outside], 1 << bits)
+        for key in keys:
+            mixed = (right + key) * 0x9E3779B97F4A7C15
+            mixed = (mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93
+            left, right = right, left ^ (mixed >> (64 - bits))
+        samples[outside] = (left << bits) | right
+        outside = samples >= count
+    return samples.astype(np.int64)

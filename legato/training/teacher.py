@@ -11,8 +11,7 @@ from legato.frontends.arrays import Arrays
 from legato.inputs.tokens import TokenInputs
 from legato.ir import Module, Output, dims
 from legato.training.objective import Goal, logits_of
-from legato.training.programs import PrunedProgram
-from legato.training.typed import Typed
+from legato.training.programs import PrunedProgram, Typed
 
 
 class Teacher:

@@ -3,21 +3,22 @@
 import math
 from dataclasses import replace
 
-from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import StepOptions, listed
-from legato.autodiff.selection import Named, answers_to, choose_variables, trainable
+from legato.autodiff.selection import Named, answers_to, choose_variables, find_aliases, trainable
 from legato.editing import lora
 from legato.editing.layers import Layers
 from legato.editing.weights import with_weights
 from legato.errors import LegatoError, warn
 from legato.frontends.arrays import Arrays
-from legato.ir import Module, Output, dims
+from legato.ir import Graph, Module, Output, dims
+from legato.ir.graph import needed
 from legato.messages import some, suggestion
 from legato.quantized.codes import Code
+from legato.quantized.operands import quantized_operands, weight_counts
 from legato.training import halves, quantized
+from legato.training.history import TrainedWeight
 from legato.training.options import Adaptation
-from legato.training.plan import TrainedWeight
-from legato.training.typed import Typed
+from legato.training.programs import Typed
 
 
 class Trainee:
@@ -26,7 +27,7 @@ class Trainee:
     def __init__(self, model: Typed, results: Named, options: StepOptions, how: Adaptation) -> None:
         self.module, self.adapters = model.module, list[lora.Adapter]()
         self.codes: dict[str, Code] = {}
-        counts = quantized.quantized_weights(model.graph, results)
+        counts = weight_counts(Graph([], [], needed(model.graph.nodes, results.values())[0]))
         encoded = {str(x.name): x for x in counts if x.name in model.named}
         weights = trainable(model.graph, model.named, results.values(), encoded)
         chosen = choose_variables(model.graph, model.named, results, options, encoded)
@@ -36,7 +37,7 @@ class Trainee:
                 warn(f"--freeze '{pattern}' matches no weight, and so freezes nothing")
         if how.lora:
             chosen = self._adapted(chosen, weights, options, how)
-        elif how.head in ("classify", "regress") and not any(map(_is_head, chosen)):
+        elif how.head in ("classify", "regress") and not any(map(is_head, chosen)):
             warn("the new head is frozen at random weights; add --wrt 'head.*'")
         self.working = self._working(model, results, chosen, options.seed)
         if stuck := [name for name in chosen if name in encoded and name not in self.codes]:
@@ -59,7 +60,7 @@ class Trainee:
     ) -> Named:
         """The adapters of the chosen linear layers, and the head."""
         frozen = {name for p in listed(options.freeze) for name in self._matching(p, weights)}
-        head = {n: x for n, x in weights.items() if how.head and _is_head(n) and n not in frozen}
+        head = {n: x for n, x in weights.items() if how.head and is_head(n) and n not in frozen}
         layers = [
             layers
             for weight, layers in Layers(self.module.graph).by_weight().items()
@@ -80,7 +81,7 @@ class Trainee:
 
     def _working(self, model: Typed, results: Named, chosen: Named, seed: int) -> Module:
         module = lora.with_branches(self.module, self.adapters)
-        is_quantized = quantized.is_quantized(model.graph)
+        is_quantized = any(map(quantized_operands, model.graph.walk()))
         has_halves = halves.has_halves(model.graph)
         if not is_quantized and not has_halves:
             return module
@@ -110,5 +111,5 @@ class Trainee:
         return with_weights(self.module, state | encoded)
 
 
-def _is_head(name: str) -> bool:
+def is_head(name: str) -> bool:
     return name.startswith("head.")

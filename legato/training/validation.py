@@ -14,8 +14,7 @@ from legato.frontends.arrays import Arrays
 from legato.ir import Module, Output, dims
 from legato.training.job import Job
 from legato.training.objective import Goal
-from legato.training.programs import PrunedProgram
-from legato.training.typed import Typed
+from legato.training.programs import PrunedProgram, Typed
 from legato.training.world import World
 
 _MOST_CLASSES = 1024  # in a confusion table

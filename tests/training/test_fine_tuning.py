@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import legato
-from legato.training.order import shuffled
+from legato.training.sharding import shuffled
 from tests.classifier import Truth, classifier, model_of, normal, run_by_name, samples, stored
 from tests.commandline import legato_command
 

@@ -12,7 +12,7 @@ from legato.cli.step_flags import step_flags
 from legato.training.options import HEADS, POOLS, SCHEDULES, Adaptation, RunOptions, TrainingStep
 
 if TYPE_CHECKING:
-    from legato.training.plan import DryRun
+    from legato.training.history import DryRun
 
 
 def _option(record: type, flag: str, help: str, **settings: Any) -> Any:
