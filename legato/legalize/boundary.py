@@ -1,7 +1,7 @@
 """What a target asks of a whole file: its inputs and outputs, declared shapes and IR version."""
 
 import copy
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -68,21 +68,15 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     g = _Copier(module)
     mapping = g.adopt_inputs(graph)
     for old, new in mapping.items():
-        if old.name in changes:
-            new.known_dtype, new.declared = changes[old.name], copy.deepcopy(old.declared)
-            new.value = None
-            new.default = None if old.default is None else saturated(old.default, new.dtype)
-            mapping[old] = new.astype(old.dtype)
-    outputs = [
-        Output(y.name, new.astype(changes[y.name]), copy.deepcopy(y.declared))
-        if y.name in changes
-        else y._replace(tensor=new)
-        for y, new in zip(graph.outputs, g.replay(graph, mapping))
-    ]
-    for x in g.inputs:
-        _set_dtype(x.declared, x)
-    for y in outputs:
-        _set_dtype(y.declared, y.tensor)
+        if (dtype := changes.get(old.name)) is not None:
+            new.known_dtype, new.declared = dtype, _redeclared(old.declared, dtype)
+            new.default = None if old.default is None else saturated(old.default, dtype)
+            new.value, mapping[old] = None, new.astype(old.dtype)
+    outputs = []
+    for (name, _, declared), y in zip(graph.outputs, g.replay(graph, mapping)):
+        if (dtype := changes.get(name)) is not None:
+            y, declared = y.astype(dtype), _redeclared(declared, dtype)
+        outputs.append(Output(name, y, declared))
     return replace(module, graph=g.finish(outputs, graph))
 
 
@@ -93,9 +87,11 @@ class _Copier(Lowerer):
         return None
 
 
-def _set_dtype(info: onnx.ValueInfoProto | None, x: Tensor) -> None:
-    if info is not None and x.known_dtype is not None and info.type.HasField("tensor_type"):
-        info.type.tensor_type.elem_type = dtypes.to_onnx(x.dtype)
+def _redeclared(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.ValueInfoProto | None:
+    """A copy of a tensor's declaration, with another dtype."""
+    if (info := copy.deepcopy(declared)) is not None and info.type.HasField("tensor_type"):
+        info.type.tensor_type.elem_type = dtypes.to_onnx(dtype)
+    return info
 
 
 def declare_shapes(graph: Graph) -> None:
@@ -122,36 +118,31 @@ def fit_ir_version(module: Module, highest: int) -> None:
             raise UnsupportedError(f"{dtype} needs IR version {needed}; the target has {highest}")
     fields = ["metadata_props"] if highest < _METADATA_IR_VERSION else []
     fields += ["device_configurations"] if highest < _DEVICES_IR_VERSION else []
-    dropped = sum(_stripped(module.graph, fields))
+    dropped = [_strip(graph, fields) for graph in module.graph.graphs()]
     if highest < _DEVICES_IR_VERSION and module.header.configuration:
         module.header.ClearField("configuration")
-        dropped += 1
-    if dropped:
+        dropped.append(True)
+    if any(dropped):
         warn(f"IR version {highest} has no metadata on nodes and tensors, so that is dropped")
     if writer.write_model(module, store=lambda *_: None).ir_version > highest:
         module.header.ir_version = highest
 
 
-def _stripped(graph: Graph, fields: list[str]) -> Iterator[bool]:
-    """Clears the fields in copies of the graph's protos, and yields for each whether it had any."""
+def _strip(graph: Graph, fields: list[str]) -> bool:
+    """Clears the fields in copies of a graph's protos. Returns whether any was set."""
+    cleared: list[str] = []
 
-    def has(message: Any) -> bool:
-        return any(getattr(message, name, None) for name in fields)
+    def bare(proto: Any) -> Any:
+        for name in (name for name in fields if getattr(proto, name, None)):
+            proto = copy.deepcopy(proto)
+            proto.ClearField(name)
+            cleared.append(name)
+        return proto
 
-    def bare(message: Any) -> Any:
-        if not has(message):
-            return message
-        twin = copy.deepcopy(message)
-        for name in (name for name in fields if hasattr(twin, name)):
-            twin.ClearField(name)
-        return twin
-
-    for each in graph.graphs():
-        holders: list[tuple[Any, str]] = [(each, "header")]
-        holders += [(node, "proto") for node in each.nodes]
-        holders += [(x, "declared") for x in each.tensors()]
-        for holder, name in holders:
-            yield has(getattr(holder, name))
-            setattr(holder, name, bare(getattr(holder, name)))
-        yield any(has(y.declared) for y in each.outputs)
-        each.outputs = [y._replace(declared=bare(y.declared)) for y in each.outputs]
+    graph.header = bare(graph.header)
+    graph.outputs = [y._replace(declared=bare(y.declared)) for y in graph.outputs]
+    for node in graph.nodes:
+        node.proto = bare(node.proto)
+    for x in graph.tensors():
+        x.declared = bare(x.declared)
+    return bool(cleared)

@@ -47,7 +47,7 @@ def by_formula(g: TargetBuilder, node: Node) -> Results:
 def alternatives(g: TargetBuilder, node: Node) -> Iterator[Candidate]:
     """The rewrites other than the formula. Of two that cost the same, the earlier wins."""
     operands_matter = node.op in g.target.operands or node.op in g.target.faults
-    if primitives.is_primitive(node):
+    if node.op in primitives.PRIMITIVES:
         yield Candidate(partial(storing.stored_results, g, node))
     if operands_matter:
         yield Candidate(partial(_with_stored_operands, g, node))
@@ -62,11 +62,11 @@ def alternatives(g: TargetBuilder, node: Node) -> Iterator[Candidate]:
 
 def _with_stored_operands(g: TargetBuilder, node: Node) -> Results | None:
     twin = storing.with_stored_operands(g, node)
-    return g.add(twin) if twin is not None and g.is_legal(twin) else None
+    return g.add(twin) if g.is_legal(twin) else None
 
 
 def _in_other_dtype(g: TargetBuilder, node: Node, dtype: DType, other: DType) -> Results | None:
     twin, former = recast(node, {dtype: other}, Tensor.astype)
-    if twin.inputs == node.inputs or g.refuses(twin):
+    if g.refuses(twin):
         return None
     return [y if y is None or was is None else y.astype(was) for y, was in zip(g.add(twin), former)]

@@ -73,8 +73,7 @@ def in_parts(module: Module, request: Request) -> tuple[list[tuple[bool, Module]
     modules = []
     for is_on_device, part in parts:
         cast = boundary.with_io_dtypes(replace(module, graph=part), g.target, borders).graph
-        if cast is not part:
-            spell_nodes(g, cast)
+        spell_nodes(g, cast)
         modules.append((is_on_device, finished(g, cast)))
     return modules, report_of(g, graph)
 

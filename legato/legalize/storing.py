@@ -14,7 +14,7 @@ _LARGEST_TABLE = 2**24  # elements, of a stored result that is larger than what 
 def _computed(node: Node, arrays: list[np.ndarray | None]) -> list[np.ndarray] | None:
     """The results of a primitive on these operands, or None if they cannot be stored."""
     is_plain = node.op in primitives.PRIMITIVES and primitives.is_primitive(node)
-    if not is_plain or node.is_legacy or node.op in ("RandomUniformLike", "Shape"):
+    if not is_plain or node.is_legacy or node.op in traits.RANDOM:
         return None
     given = [array for array in arrays if array is not None]
     if not all(y.is_static and y.dtype in dtypes.ORDINARY for y in node.results()):
@@ -55,16 +55,14 @@ def _holding(g: Builder, value: np.ndarray) -> Tensor:
 
 def stored_results(g: Builder, node: Node) -> list[Tensor] | None:
     """The results of a primitive that reads only weights."""
-    if node.op not in primitives.PRIMITIVES or not all(map(is_derived, node.reads())):
+    if not all(map(is_derived, node.reads())):
         return None
     return [_holding(g, value) for value in _values(node)]
 
 
-def with_stored_operands(g: Builder, node: Node) -> Node | None:
+def with_stored_operands(g: Builder, node: Node) -> Node:
     """A twin that reads stored tensors in place of those that are computed from weights."""
     derived = {x for x in node.reads() if not x.is_stored and is_derived(x)}
-    if not derived:
-        return None
     stored = {
         x: g.recall(("stored", x)) or g.remember(("stored", x), [_holding(g, _value(x))])
         for x in derived

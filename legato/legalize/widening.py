@@ -60,7 +60,7 @@ def widened(
     g: Builder, node: Node, is_legal: Callable[[Node], bool], through_floats: bool = False
 ) -> Results | None:
     """The node's results from the first wider twin that is legal, if there is one."""
-    if node.op in _NEVER or node.is_legacy or not signature(node.op)[0]:
+    if node.op in _NEVER or node.is_legacy:
         return None
     given = (x.known_dtype for x in node.inputs if x is not None and x.known_dtype is not None)
     for dtype in dict.fromkeys(given):

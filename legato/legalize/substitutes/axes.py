@@ -62,7 +62,7 @@ def with_equal_ranks(g: Builder, *inputs: Tensor, op_type: str, **attrs: Any) ->
 @substitute(*traits.ELEMENTWISE)
 def without_broadcasting(g: Builder, *inputs: Tensor, op_type: str, **attrs: Any) -> Tensor | None:
     shape = shapes.elementwise(*inputs)
-    if all(x.shape == shape for x in inputs) or not all(map(g.can_compute, shape)):
+    if all(x.shape == shape for x in inputs):
         return None
     whole = [g.expand(x, shape) for x in inputs]
     if len(shape) > 2 and dims.is_static(shape):

@@ -141,7 +141,7 @@ def slice_by_gather(g: Builder, x: Tensor, *operands: Tensor | None) -> Tensor |
     shape = shapes.slice_(x, *operands)  # type: ignore[arg-type]
     for axis, start, _, step in slices(x, *operands):
         first = shapes.slice_bound(start, x.shape[axis])
-        if first is None or not g.can_compute(shape[axis]):
+        if first is None:
             return None
         first = dims.minimum(first, x.shape[axis] - 1) if step < 0 else first
         x = g.gather(x, g.arange(shape[axis]) * step + first, axis)

@@ -93,8 +93,7 @@ def or_by_sum(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 def where_at_full_size(g: TargetBuilder, *operands: Tensor) -> Tensor | None:
     """For an engine that broadcasts wrongly."""
     shape = shapes.elementwise(*operands)
-    is_needed = "Where" in g.target.faults and any(x.shape != shape for x in operands)
-    if not is_needed or not all(map(g.can_compute, shape)):
+    if "Where" not in g.target.faults or all(x.shape == shape for x in operands):
         return None
     return g.op("Where", *(g.expand(x, shape) for x in operands))
 

@@ -31,10 +31,8 @@ def where_by_gather(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tens
 
 
 @substitute("Expand")
-def expand_by_tile(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
+def expand_by_tile(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
     wanted = shapes.expand(x, shape)
-    if not all(map(g.can_compute, wanted)):
-        return None
     x = g.unsqueeze(x, range(len(wanted) - x.rank))
     repeats = [1 if n == m else m if n == 1 else m // n for n, m in zip(x.shape, wanted)]
     return g.assume(g.op("Tile", x, g.sizes(repeats)), wanted)
@@ -57,10 +55,8 @@ def expand_by_broadcasting(g: Builder, x: Tensor, shape: Tensor) -> Tensor | Non
 
 
 @substitute("Expand")
-def expand_by_gather(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
+def expand_by_gather(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
     wanted = shapes.expand(x, shape)
-    if not all(map(g.can_compute, wanted)):
-        return None
     x = g.unsqueeze(x, range(len(wanted) - x.rank))
     for axis, (n, m) in enumerate(zip(x.shape, wanted)):
         if n != m:
