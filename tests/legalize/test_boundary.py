@@ -1,0 +1,41 @@
+"""What a target asks of a whole file."""
+
+import onnx
+import pytest
+
+import legato
+from tests.textual import parsed
+
+
+def test_an_input_that_does_not_fit_is_refused_though_no_node_reads_it(legalize_for):
+    model = parsed("(float[2] x, float[9] unread) => (float[2] y) { y = Relu(x) }")
+    with pytest.raises(legato.LegatoError, match="input 'unread' has an axis longer than 4"):
+        legalize_for("max_dim = 4", model)
+
+
+@pytest.mark.parametrize("kind", ["float", "string"])
+def test_integers_stand_neither_for_floats_nor_for_strings(legalize_for, kind):
+    model = parsed(f"({kind}[2] x) => ({kind}[2] y) {{ y = Identity(x) }}")
+    with pytest.raises(legato.LegatoError, match="none of the target's io_dtypes can stand for"):
+        legalize_for('io_dtypes = ["int32"]', model)
+
+
+def test_a_dtype_that_the_ir_version_lacks_is_refused(legalize_for):
+    model = parsed("(float[2] x) => (float8e5m2[2] y) { y = Cast<to = 19>(x) }", 19)
+    with pytest.raises(legato.LegatoError, match="needs IR version 9; the target has 8"):
+        legalize_for("ir_version = 8", model)
+
+
+def test_an_old_ir_version_drops_the_configurations_of_devices(legalize_for):
+    model = parsed("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    model.ir_version = 11
+    model.configuration.add(name="pair", num_devices=2)
+    with pytest.warns(legato.LegatoWarning, match="dropped"):
+        assert not legalize_for("ir_version = 10", model).configuration
+
+
+@pytest.mark.parametrize(("size", "stays"), [("3", True), ("n", False)])
+def test_symbolic_value_info_is_dropped_for_a_target_that_says_so(legalize_for, size, stays):
+    model = parsed(f"(float[{size}] x) => (float[{size}] y) {{ a = Relu(x)  y = Neg(a) }}")
+    declared = onnx.shape_inference.infer_shapes(model)
+    assert bool(legalize_for("symbolic_value_info = false", declared).graph.value_info) == stays
