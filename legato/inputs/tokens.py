@@ -71,7 +71,9 @@ class TokenInputs:
         named = {x: role for x in inputs if (role := _role(x))}
         self.ids = _first(x for x in inputs if x not in named and _may_hold_ids(x))
         # A decoder may also take an encoder's mask and cache, which are about other tokens.
-        is_encoder = self.ids is not None and "encoder" in _name(self.ids)
+        others = {named.get(x) for x in inputs if x is not self.ids}
+        has_context = None in others or TokenRole.CACHE in others
+        is_encoder = self.ids is not None and ("encoder" in _name(self.ids) or not has_context)
         own = [x for x in inputs if is_encoder or "encoder" not in _name(x)]
         self.roles = {x: r for x, r in named.items() if x in own or r is TokenRole.CACHE}
         self.mask = _first(x for x in own if named.get(x) is TokenRole.MASK)

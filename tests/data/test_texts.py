@@ -5,7 +5,7 @@ import pytest
 
 import legato
 from tests import language
-from tests.classifier import stored
+from tests.classifier import model_of, stored
 
 TEXTS = ["red cat", "blue dog green owl red cat dog", "owl owl red", "green", "cat dog cat dog"]
 
@@ -83,3 +83,11 @@ def test_a_head_without_a_mask_is_warned_of_padding(tmp_path):
         legato.train(
             language.save(tmp_path, model), tmp_path / "data.csv", head="classify", dry_run=True
         )
+
+
+def test_a_mask_named_for_the_encoder_is_filled_if_there_are_no_other_tokens(job):
+    scored = model_of("""g (int64[n, t] input_ids, int64[n, t] encoder_attention_mask) => (float y)
+        { tokens = ReduceSum <keepdims = 0> (encoder_attention_mask)
+          y = Cast <to = 1> (tokens) }""")
+    scores = legato.evaluate(scored, job[1], loss="mean", tokenizer=job[0].parent)
+    assert scores.loss == len(" ".join(TEXTS).split())
