@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import legato
-from legato.table.row import Row, floats
+from legato.table.row import Row, floats, ints
 from tests.interpreter import Interpreter
 
 X = floats(2, 3, 4)
@@ -43,6 +43,8 @@ def test_an_in_place_name_means_the_plain_op():
          "groups"),
         (Row("SVMRegressor", floats(2, 1), domain="ai.onnx.ml", coefficients=[1.0], rho=[0.0],
              odd=1), "attribute 'odd' is not supported"),
+        (Row("QLinearAveragePool", ints(1, 2, 4, dtype=np.uint8), *[np.float32(1), np.uint8(0)] * 2,
+             domain="com.microsoft"), "'kernel_shape' of AveragePool is missing"),
     ],
 )  # fmt: skip
 def test_refusals_name_the_cause(row, cause):

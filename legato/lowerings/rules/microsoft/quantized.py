@@ -13,6 +13,7 @@ from legato.lowerings.rules.microsoft.attention import attention_of_packed
 from legato.lowerings.rules.microsoft.fused import MICROSOFT, mask_lengths, plus
 from legato.lowerings.rules.microsoft.images import on_channels_first
 from legato.lowerings.rules.quantization import requantized
+from legato.lowerings.validity import check_structure
 from legato.quantized.formats import FORMATS, computing
 from legato.quantized.operands import quantized_operands
 
@@ -44,9 +45,11 @@ def _softmax(g: Builder, x: Tensor, *, opset: int = 13, axis: int | None = None)
 
 
 def _float_op(op: str) -> Callable[..., Tensor]:
-    return lambda g, *xs, channels_last=0, **attrs: on_channels_first(
-        g, op, channels_last, *xs, **attrs
-    )
+    def formula(g: Builder, *xs: Tensor, channels_last: int = 0, **attrs: Any) -> Tensor:
+        check_structure(g.draft(op, 1, *xs, **attrs))  # the quantized op has no schema of its own
+        return on_channels_first(g, op, channels_last, *xs, **attrs)
+
+    return formula
 
 
 # What stands between the quantizers, where that is not the float op with the same attributes.
