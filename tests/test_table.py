@@ -66,7 +66,7 @@ def test_lowering_keeps_the_result(row, target, opset):
     check_nodes(model)
     for sizes in row.sizes:
         feeds = row.feeds(sizes)
-        oracles.assert_close(run_written(model, feeds), row.expected(feeds))
+        oracles.assert_close(run_written(model, feeds), oracles.truth(row, feeds))
 
 
 @every_row
@@ -74,7 +74,7 @@ def test_runtime_equals_the_oracle(row):
     session = legato.Session(row.model())
     for sizes in row.sizes:
         feeds = row.feeds(sizes)
-        oracles.assert_close(session.run(None, feeds), row.expected(feeds))
+        oracles.assert_close(session.run(None, feeds), oracles.truth(row, feeds))
 
 
 def seeded_gradient(model, feeds, wrt, of=None, **options):

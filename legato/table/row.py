@@ -1,14 +1,11 @@
 """How a row of the sample table is written."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-
-from legato.table import truth
 
 # Each row is run at every one of these settings of the symbolic dimensions.
 SIZES = [
@@ -100,15 +97,6 @@ class Row:
             )
             for name, x in self.fed.items()
         }
-
-    def expected(self, feeds):
-        if self.reference is not None:
-            arrays = (feeds.get(f"x{i}", x) for i, x in enumerate(self.inputs))
-            results = self.reference(*(None if x is None else np.asarray(x) for x in arrays))
-            return list(results) if isinstance(results, list | tuple) else [results]
-        with contextlib.suppress(Exception):
-            return truth.on_onnxruntime(self.model(), feeds)
-        return truth.on_reference(self.model(), feeds)
 
 
 def _widened(dtype, double):

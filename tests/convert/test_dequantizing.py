@@ -68,7 +68,7 @@ QUANTIZED = [
 def test_each_quantized_op_stays_within_its_rounding(row):
     feeds = row.feeds(row.sizes[0])
     session = legato.Session(legato.load(row.model()).convert(dequantize=True))
-    for got, expected in zip(session.run(None, feeds), row.expected(feeds), strict=True):
+    for got, expected in zip(session.run(None, feeds), oracles.truth(row, feeds), strict=True):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         got, expected = got.astype(float), expected.astype(float)
         steps = row.op.startswith(("QLinear", "QGemm"))

@@ -6,6 +6,7 @@ import numpy as np
 
 from legato.table import ROWS
 from legato.table.row import Within
+from tests import oracles
 from tests.random_graphs.draft import Rejected
 from tests.random_graphs.structures import structure
 
@@ -298,7 +299,7 @@ def sample(g):
             g.dims[x.name] = [n if isinstance(n, int) else dim for n, dim in declared]
 
     def oracle(arrays):
-        return row.expected({name: a for name, a in zip(inputs, arrays) if name in feeds})
+        return oracles.truth(row, {name: a for name, a in zip(inputs, arrays) if name in feeds})
 
     options = {"outputs": row.outputs, "domain": row.domain, "oracle": oracle}
     g.add(row.op, *inputs.values(), **options, **row.attributes)

@@ -37,7 +37,7 @@ def test_every_row_runs_there(row):
     if dtypes.BFLOAT16 in (x.dtype for x in feeds.values()):  # which NumPy cannot hand to it
         assert onnxruntime.InferenceSession(model.SerializeToString()).get_outputs()
     else:  # coarsely, as a node that stays has the accuracy of onnxruntime's kernel
-        oracles.assert_close(oracles.on_onnxruntime(model, feeds), row.expected(feeds), 1e-2)
+        oracles.assert_close(oracles.on_onnxruntime(model, feeds), oracles.truth(row, feeds), 1e-2)
 
 
 @pytest.mark.parametrize("op", FIRST_ROWS)

@@ -46,4 +46,4 @@ def test_the_op_stays_within_the_limits(row, limits, tmp_path):
             )
     for sizes in row.sizes:
         feeds = row.feeds(sizes)
-        oracles.assert_close(oracles.on_onnxruntime(model, feeds), row.expected(feeds))
+        oracles.assert_close(oracles.on_onnxruntime(model, feeds), oracles.truth(row, feeds))
