@@ -10,8 +10,8 @@ from legato.api.model import Model, load
 from legato.autodiff.step import StepGraph
 from legato.comparing.difference import Tolerance
 from legato.conformance import zoo
-from legato.conformance.changes import check_changes, outputs_only
-from legato.conformance.compare import Comparison, ConformOptions
+from legato.conformance.changes import check_rewrite
+from legato.conformance.compare import Comparison
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.conformance.transforms import check_mode, check_slices
@@ -53,10 +53,10 @@ def conform(
     source, folder = load_with_data(model)
     folder = Path(data_sets) if data_sets is not None else folder
     other = None if against is None else load_with_data(against)[0]
-    options = ConformOptions(inputs, dims or {}, Tolerance(rtol, atol), every_node)
+    how = {"given": inputs, "dims": dims, "tolerance": Tolerance(rtol, atol)}
     running = None if engine is None else Engine(engine, engine_python, time_limit)
     with running or contextlib.nullcontext(), about(source.source):
-        comparison = _comparison(source, other, options, running)
+        comparison = _comparison(source, other, running, every_node=every_node, **how)
         if folder is not None and inputs is None:
             report = zoo.run_data_sets(comparison, folder)
         else:
@@ -66,14 +66,10 @@ def conform(
     return report
 
 
-def _comparison(
-    model: Model, other: Model | None, options: ConformOptions, engine: Engine | None = None
-) -> Comparison:
+def _comparison(model: Model, other: Model | None, engine: Engine | None, **how: Any) -> Comparison:
     report = Report(model.source or "the model", engine=engine.title if engine else "Legato")
-    if other is None:
-        return Comparison(model.module, report, None, options, engine)
-    report.against = other.source or "the other model"
-    return Comparison(model.module, report, other.module, options)
+    report.against = None if other is None else other.source or "the other model"
+    return Comparison(model.module, report, other and other.module, engine, **how)
 
 
 def check_written(
@@ -83,14 +79,13 @@ def check_written(
     rtol: float | None = None,
     vmap: Sequence[str] | None = None,
 ) -> Report:
-    """A rewrite is held to its source, and a step to onnxruntime and to finite differences.
-
-    `rtol` is for a rewrite that changes the results on purpose. Only outputs are compared then.
-    """
+    """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
     try:
         written = load(path)
         if isinstance(source, Model) and not vmap:
-            return _check_rewrite(written, source, ConformOptions(inputs, {}, Tolerance(rtol)))
+            comparison = _comparison(written, source, None, given=inputs, tolerance=Tolerance(rtol))
+            with about(written.source):
+                return check_rewrite(comparison)
         report, feeds = conform(written, inputs), dict(inputs or generate_inputs(written.module))
         if isinstance(source, Model):
             check_slices(report, written.module, source.module, vmap or (), feeds)
@@ -101,21 +96,6 @@ def check_written(
         return report
     except LegatoError as error:
         raise LegatoError(f"{path} was written, but could not be checked: {error}") from error
-
-
-def _check_rewrite(written: Model, source: Model, options: ConformOptions) -> Report:
-    comparison = _comparison(written, source, options)
-    report = comparison.report
-    with about(written.source):
-        if options.tolerance.is_default:
-            comparison.run()
-        else:
-            title, feeds = next(comparison.inputs())
-            report.trials.append(outputs_only(case := comparison.case(feeds), title))
-            report.oracle = case.oracle.name
-        if report:
-            check_changes(comparison)
-    return report
 
 
 def load_with_data(model: files.Source | Model) -> tuple[Model, Path | None]:

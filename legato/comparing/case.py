@@ -6,12 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from legato.comparing.cutting import Piece
-from legato.comparing.difference import (
-    Difference,
-    Tolerance,
-    coarsest,
-    difference,
-)
+from legato.comparing.difference import Difference, Tolerance, coarsest, difference
 from legato.comparing.nudging import is_within_nudges
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner

@@ -79,10 +79,9 @@ class Piece:
         graph, made, read = piece.module.graph, dict[Tensor, Tensor](), dict[Tensor, Tensor]()
         for node in self.segment(outputs, given):
             for x in node.reads():
-                if x not in read and x in made and x.name not in given:
-                    read[x] = made[x]
-                elif x not in read:
-                    read[x] = self._source(x, given, piece, is_made=x in made)
+                if x not in read:
+                    is_inner = x in made and x.name not in given
+                    read[x] = made[x] if is_inner else self._source(x, given, piece, x in made)
             graph.nodes.append(_copied(node, read, made))
         for name in outputs:
             x = self.tensors[name]

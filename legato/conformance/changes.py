@@ -8,7 +8,7 @@ from legato.comparing.case import Case
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.compare import Comparison
-from legato.conformance.report import Trial
+from legato.conformance.report import Report, Trial
 from legato.convert.precision.rounding import in_real_halves
 from legato.errors import InputError, LegatoError
 from legato.frontends.arrays import Arrays
@@ -20,12 +20,22 @@ _LENGTHS = (4096, 2048, 1024, 512)  # the first that the source takes is tried
 _LARGEST = 2**26  # elements of a tensor in a trial of a long sequence
 
 
-def check_changes(comparison: Comparison) -> None:
-    """Adds trials to the report of a written model against its source, until one differs."""
-    for trial in _trials(comparison):
-        comparison.report.trials.append(trial)
-        if not trial.agrees:
-            break
+def check_rewrite(comparison: Comparison) -> Report:
+    """A written model against its source, until a trial differs.
+
+    A tolerance is for a rewrite that changes the results on purpose. Only outputs count then.
+    """
+    report = comparison.report
+    if comparison.tolerance.is_default:
+        comparison.run()
+    else:
+        title, feeds = next(comparison.inputs())
+        report.trials.append(_outputs_only(case := comparison.case(feeds), title))
+        report.oracle = case.oracle.name
+    further = _trials(comparison)
+    while report and (trial := next(further, None)):
+        report.trials.append(trial)
+    return report
 
 
 def _trials(comparison: Comparison) -> Iterator[Trial]:
@@ -36,18 +46,18 @@ def _trials(comparison: Comparison) -> Iterator[Trial]:
     is_half = case.ours.precision in dtypes.HALVES and case.theirs.precision not in dtypes.HALVES
     is_half = is_half and _runs(comparison, _in_halves(case), "real half arithmetic")
     if is_half:
-        yield outputs_only(_in_halves(case), f"{title}, in real half arithmetic")
+        yield _outputs_only(_in_halves(case), f"{title}, in real half arithmetic")
     try:
         old = comparison.fixed_by_other()
     except InputError:  # no inputs can be generated for it
         return
     yield from _freed(comparison, old)
     # Halves that were measured on a user's inputs are not held to noise.
-    if not (is_half and comparison.options.inputs) and (long := _long(comparison, old)):
+    if not (is_half and comparison.given) and (long := _long(comparison, old)):
         title, case = f"long {describe(long)}", comparison.case(long)
         if is_half:
             title, case = f"{title}, in real half arithmetic", _in_halves(case)
-        yield outputs_only(case, title)
+        yield _outputs_only(case, title)
 
 
 def _runs(comparison: Comparison, case: Case, what: str) -> bool:
@@ -60,7 +70,7 @@ def _runs(comparison: Comparison, case: Case, what: str) -> bool:
     return True
 
 
-def outputs_only(case: Case, title: str) -> Trial:
+def _outputs_only(case: Case, title: str) -> Trial:
     case = case.at_own_precision()
     got, expected = case.got(), case.expected()
     trial = Trial.of(title, case.differences(got, expected))
@@ -92,7 +102,7 @@ def _freed(comparison: Comparison, old: Sizes) -> Iterator[Trial]:
             comparison.note(f"{show_sizes(sizes)} was not tried: {error}")
             continue
         if _runs(comparison, case := alone.case(feeds), show_sizes(sizes)):
-            yield outputs_only(case, f"freed {describe(feeds)}")
+            yield _outputs_only(case, f"freed {describe(feeds)}")
 
 
 def _long(comparison: Comparison, fixed: Sizes) -> Arrays | None:

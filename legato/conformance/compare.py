@@ -25,14 +25,6 @@ from legato.messages import some
 VARIANTS = 3  # sets of generated inputs, for a model with symbolic dimensions
 
 
-@dataclass(frozen=True)
-class ConformOptions:
-    inputs: Mapping[str, Any] | None = None  # without them, inputs are generated
-    dims: Mapping[str, int] = field(default_factory=dict)  # for those that are generated
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    every_node: bool = False  # whether to compare the nodes even if the outputs agree
-
-
 def generated_inputs(
     module: Module, sizes: Mapping[str, int], stand_in: Module | None = None
 ) -> Iterator[Arrays]:
@@ -56,8 +48,11 @@ class Comparison:
     model: Module
     report: Report
     against: Module | None = None  # which the report names
-    options: ConformOptions = field(default_factory=ConformOptions)
     engine: Runner | None = None  # in place of Legato's runtime
+    given: Mapping[str, Any] | None = None  # the inputs, unless they are to be generated
+    dims: Mapping[str, int] | None = None  # for those that are generated
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    every_node: bool = False  # whether to compare the nodes even if the outputs agree
 
     def __post_init__(self) -> None:
         self.model = with_names(self.model)
@@ -76,10 +71,9 @@ class Comparison:
         }
 
     def case(self, feeds: Mapping[str, Any]) -> Case:
-        oracle, tolerance = Oracle(), self.options.tolerance
         if self.against is None:
             piece = _fed(self.model, feeds)
-            return Case(piece, piece, self.engine or Runtime(), oracle, tolerance)
+            return Case(piece, piece, self.engine or Runtime(), Oracle(), self.tolerance)
         other, name = self.against, self.report.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own
@@ -92,11 +86,11 @@ class Comparison:
             ours = ours.cut(shared)
         with about(name):
             theirs = _twin(other, {**feeds, **ours.feeds}, shared)
-        return Case(ours, theirs, Oracle(), oracle, tolerance, name)
+        return Case(ours, theirs, Oracle(), Oracle(), self.tolerance, name)
 
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)
-        self.report.trials.append(run_trial(case, title, self.options.every_node))
+        self.report.trials.append(run_trial(case, title, self.every_node))
         if not self.report.oracle:
             self.report.oracle, self.report.onnxruntime_title = case.oracle.name, case.oracle_title
         for note in case.oracle.notes:
@@ -111,9 +105,8 @@ class Comparison:
 
     def inputs(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
         """The title and the arrays of each trial."""
-        given = self.options.inputs
-        if given is None:
-            sizes = {**self.fixed_by_other(), **self.options.dims}
+        if (given := self.given) is None:
+            sizes = {**self.fixed_by_other(), **(self.dims or {})}
             for feeds in generated_inputs(self.model, sizes, self.against):
                 yield f"generated {describe(feeds)}" if feeds else "no inputs", feeds
         elif isinstance(given, Mapping):

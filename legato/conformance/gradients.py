@@ -56,11 +56,10 @@ def check_gradients(comparison: Comparison) -> None:
 def check_step(report: Report, step: StepGraph, feeds: Arrays) -> None:
     """Hold the gradients of a step's tensors to differences too, where that has a meaning."""
     source = with_names(step.module)
-    piece = Piece(
-        source, {str(x.name): feeds[x.name] for x in source.graph.inputs if x.name in feeds}
-    )
+    own = {str(x.name): feeds[x.name] for x in source.graph.inputs if x.name in feeds}
+    piece = Piece(source, own)
+    needed = piece.cut(step.of).tensors
     wrt = [x for x in step.variables if x in feeds or piece.tensors[x].stored is not None]
-    needed = piece.cut(list(step.of)).tensors
     wrt = [x for x in wrt if x in needed]
     obstacle = "it is in training mode" if step.options.training else _obstacle(piece)
     if obstacle or not wrt:
@@ -124,9 +123,8 @@ class _Slopes:
         if not used:
             raise UnsupportedError(f"{some(list(seeds))} does not depend on {some(wrt)}")
         backward = _backward(exposed.module, used, list(seeds))[1]
-        self.program = Program(
-            convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True))[0]
-        )
+        wide = convert(backward, Conversion(dtype=dtypes.FLOAT64, io_dtype=True))[0]
+        self.program = Program(wide)
         self.seeds, self.feeds = _widened(seeds), _widened(exposed.feeds | _cotangents(seeds))
         self.random = np.random.default_rng(1)
         results = dict(zip(self.program.outputs, self.program.run(self.feeds)))

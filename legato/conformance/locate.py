@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from legato.comparing.bisection import frontier, shortest_failing
 from legato.comparing.case import Case
 from legato.comparing.difference import Difference, Tolerance
-from legato.conformance.edits import edits
 from legato.conformance.report import FaultyNode, NodeResult
 from legato.errors import LegatoError
 from legato.frontends.arrays import Arrays
-from legato.ir import Node, dtypes
+from legato.inspection.listing import literal
+from legato.ir import Node, dtypes, schemas
 
 _AT_ONCE = 400  # tensors that one run computes
 _GROSS = 100  # times the tolerance: so far off, a tensor may be another one under the same name
@@ -51,11 +53,10 @@ class Search:
     def _judged(self, name: str, given: Arrays, found: Difference) -> str:
         if found.agrees:
             return "right"
-        if found.mismatch is None:
+        if found.mismatch is None and self.case.tolerance.is_default:
             with contextlib.suppress(LegatoError):
                 piece = self.case.cut([name], given)
-                is_default = self.case.tolerance.is_default
-                if is_default and piece.is_rounding(piece.got(), {name: self.values[name]}):
+                if piece.is_rounding(piece.got(), {name: self.values[name]}):
                     return "rounding"
         return "wrong"
 
@@ -96,7 +97,7 @@ class Search:
                     self.alone[name], self.status[name], self._strict[name] = found, "wrong", strict
 
     def _edits(self, name: str) -> list[str]:
-        return edits(self.makers[name], self.case.theirs.makers[name]) if self.case.other else []
+        return _edited(self.makers[name], self.case.theirs.makers[name]) if self.case.other else []
 
     def first_fault(self) -> FaultyNode | None:
         for name in self.having("wrong"):
@@ -148,3 +149,27 @@ class Search:
             for name, node in self.makers.items()
             if name in self.status
         ]
+
+
+def _edited(ours: Node, theirs: Node) -> list[str]:
+    """Its attributes and weights that differ. None, if it is not the same op on the same data."""
+    is_alike = (ours.op, len(ours.inputs)) == (theirs.op, len(theirs.inputs))
+    if not is_alike or not schemas.same_version(ours.op, ours.opset, theirs.opset):
+        return []
+    found = []
+    for x, other in zip(ours.inputs, theirs.inputs):
+        a, b = (None if each is None else each.stored for each in (x, other))
+        if a is None or b is None:
+            if a is not b or getattr(x, "name", None) != getattr(other, "name", None):
+                return []
+        elif a.dtype != b.dtype:
+            return []
+        elif not np.array_equal(a, b):
+            found.append(f"its stored input '{x.name}' has other values in the other model")
+    for name in sorted({*ours.attrs, *theirs.attrs}):
+        default = schemas.default(ours.op, name, ours.opset)
+        mine, yours = ours.attrs.get(name, default), theirs.attrs.get(name, default)
+        if not ours.subgraphs() and not np.array_equal(mine, yours):
+            values = f"{literal(mine)}, and {literal(yours)}"
+            found.append(f"its '{name}' is {values} in the other model")
+    return found

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,9 @@ from legato.progress import SILENT, Progress
 
 _TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
 _ENGINES = {"legato": Runtime().run, "onnxruntime": on_onnxruntime}
+_OUTCOMES = ("passed", "wrong", "known", "refused")  # a known difference is wrong on purpose
 
-
-@dataclass
-class Tally:
-    """The names of one op's tests, by their outcome on one engine."""
-
-    passed: list[str] = field(default_factory=list)
-    wrong: list[str] = field(default_factory=list)
-    known: list[str] = field(default_factory=list)  # wrong on purpose
-    refused: list[str] = field(default_factory=list)
+Tally = dict[str, list[str]]  # the names of one op's tests on one engine, by their outcome
 
 
 def run_suite(
@@ -47,8 +39,8 @@ def run_suite(
         for test in tests[op]:
             for engine, outcome in _outcomes(test).items():
                 is_known = outcome == "wrong" and engine == "legato" and test.name in excused
-                tally = tallies.setdefault(op, {}).setdefault(engine, Tally())
-                getattr(tally, "known" if is_known else outcome).append(test.name)
+                tally = tallies.setdefault(op, {}).setdefault(engine, {x: [] for x in _OUTCOMES})
+                tally["known" if is_known else outcome].append(test.name)
     return tallies
 
 

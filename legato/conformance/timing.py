@@ -4,7 +4,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from legato.comparing.oracle import foreign_errors, legalized_if_refused, serialized
 from legato.engines.adapters import StockSession
@@ -17,32 +17,12 @@ from legato.runtime.program import Program
 _SETTLING = 0.05  # seconds for the other's threads to stop spinning
 
 
-@dataclass
-class Times:
-    """In seconds."""
+class Benchmark(NamedTuple):
+    """In seconds, by engine."""
 
-    first: float  # from the loaded model to its first result
-    rounds: list[float] = field(default_factory=list)  # the usual run of each
-
-    def summary(self) -> dict[str, float]:
-        ends = {"fastest": min(self.rounds), "slowest": max(self.rounds)}
-        return {"median": statistics.median(self.rounds), **ends, "first": self.first}
-
-
-@dataclass
-class Benchmark:
     threads: int
-    times: dict[str, Times]
-
-    @property
-    def ratios(self) -> list[float]:
-        """Legato's time over onnxruntime's, in each round."""
-        rounds = [times.rounds for times in self.times.values()]
-        return [ours / theirs for ours, theirs in zip(*rounds)] if len(rounds) == 2 else []
-
-    @property
-    def ratio(self) -> float | None:
-        return statistics.median(self.ratios) if self.ratios else None
+    first: dict[str, float]  # from the loaded model to its first result
+    rounds: dict[str, Sequence[float]]  # the usual run in each round
 
 
 def benchmark(
@@ -52,7 +32,7 @@ def benchmark(
     feeds, start = requests[0], time.perf_counter()
     program = Program(module, threads)
     program.run(feeds)
-    times = {"Legato": Times(time.perf_counter() - start)}
+    first = {"Legato": time.perf_counter() - start}
     runs: list[Callable[[Arrays], object]] = [program.run]
 
     def started(variant: Module) -> StockSession:
@@ -65,15 +45,13 @@ def benchmark(
     try:
         start = time.perf_counter()
         runs.append(legalized_if_refused(module, started, warn).run)
-        times["onnxruntime"] = Times(time.perf_counter() - start)
+        first["onnxruntime"] = time.perf_counter() - start
     except UnsupportedError as error:
         warn(f"only Legato is timed, since onnxruntime cannot run the model: {error}")
     for run, request in itertools.product(runs, requests):
         run(request)
-    for _ in range(rounds):
-        for run, record in zip(runs, times.values()):
-            record.rounds.append(_round(run, requests, seconds / rounds))
-    return Benchmark(program.resources.threads, times)
+    turns = [[_round(run, requests, seconds / rounds) for run in runs] for _ in range(rounds)]
+    return Benchmark(program.resources.threads, first, dict(zip(first, zip(*turns))))
 
 
 def _round(run: Callable[[Arrays], object], requests: Sequence[Arrays], seconds: float) -> float:

@@ -1,7 +1,6 @@
 """One comparison: the outputs first, and then the nodes, if there is a reason."""
 
 import contextlib
-import math
 
 from legato.comparing import known
 from legato.comparing.case import Case
@@ -98,14 +97,12 @@ def _second_opinion(fault: FaultyNode) -> list[str]:
     case = fault.case
     is_ours = isinstance(case.engine, Runtime)
     remarks = known.explanations(case.ours.module.graph.nodes, case.ours.feeds) if is_ours else []
-    is_small = sum(math.prod(x.shape) for x in case.ours.feeds.values()) <= _MOST_FOR_REFERENCE
+    is_small = sum(x.size for x in case.ours.feeds.values()) <= _MOST_FOR_REFERENCE
     if is_small and case.oracle.name == "onnxruntime":
         with contextlib.suppress(LegatoError):
             third = on_reference(case.ours.module, case.ours.feeds)
-            results = {
-                "Legato" if is_ours else "the engine": case.got(),
-                case.oracle_title: case.expected(),
-            }
+            engine = "Legato" if is_ours else "the engine"
+            results = {engine: case.got(), case.oracle_title: case.expected()}
             sides = [
                 name
                 for name, values in results.items()

@@ -31,14 +31,7 @@ from legato.messages import suggestion
 TIME_LIMIT = 120.0  # seconds, to load and run one model
 PASSABLE = dtypes.ORDINARY - {dtypes.BFLOAT16}  # what NumPy has by itself
 _LEAST_TO_START = 60.0
-_INSTALL = {
-    "onnxruntime": "pip install onnxruntime",
-    "openvino": "pip install openvino",
-    "opencv": "pip install opencv-python-headless",
-    "tract": "pip install tract",
-    "mnn": "pip install MNN",
-    "onnxruntime-web": "npm install onnxruntime-web",
-}
+_PACKAGES = {"opencv": "opencv-python-headless", "mnn": "MNN"}  # the others have their own names
 
 
 class EngineError(UnsupportedError):
@@ -117,10 +110,8 @@ class Engine:
         self.name, self.version = os.fspath(name), ""
         self.is_built_in = self.name in ADAPTERS
         if not self.is_built_in and not os.path.isfile(self.name):
-            remedy = (
-                "" if self.name.endswith(".py") else suggestion(self.name, [*ADAPTERS, "FILE.py"])
-            )
-            raise LegatoError(f"there is no engine '{self.name}'{remedy}")
+            choices = [] if self.name.endswith(".py") else [*ADAPTERS, "FILE.py"]
+            raise LegatoError(f"there is no engine '{self.name}'{suggestion(self.name, choices)}")
         if time_limit is not None and not 0 < time_limit < math.inf:
             raise LegatoError(
                 f"--time-limit must be a positive number of seconds, not {time_limit}"
@@ -158,12 +149,12 @@ class Engine:
 
     def _unavailable(self, greeting: dict[str, Any]) -> str:
         text = f"engine '{self.name}' did not start: {greeting['error']}"
-        if not greeting["is_missing"]:
+        if not (greeting["is_missing"] and self.is_built_in):
             return text
-        other = "name an interpreter that has it by --engine-python"
+        tool, other = "pip", "name an interpreter that has it by --engine-python"
         if self.name == "onnxruntime-web":
-            other = "put the folder node_modules that has it on NODE_PATH"
-        return f"{text}\n  Run `{_INSTALL[self.name]}`, or {other}" if self.is_built_in else text
+            tool, other = "npm", "put the folder node_modules that has it on NODE_PATH"
+        return f"{text}\n  Run `{tool} install {_PACKAGES.get(self.name, self.name)}`, or {other}"
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         """The outputs by name, in the dtypes that the model gives them."""

@@ -78,7 +78,10 @@ def _shifted_axes(g: Builder, axes: Tensor) -> Tensor:
 
 
 @batching(*traits.ELEMENTWISE, "BitCast", "BitwiseOr", "Mean", "Sum", "Xor", maps=_ALL)
-@batching("Identity", "RandomUniformLike")
+@batching("Identity", "RandomUniformLike", "legato::StopGradient", "legato::Watch")
+@batching("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh", "Tan")
+@batching("Celu", "Mish", "PRelu", "Selu", "Shrink", "Softsign", "Swish", "ThresholdedRelu")
+@batching("BitwiseNot", "Clip", "IsInf", "IsNaN", "Sign")
 def elementwise(call: BatchedNode) -> Sequence[Tensor]:
     rank = max(x.rank for x in call.operands if x)
     return call.again(*(x and x.aligned(rank) for x in call.operands))
@@ -215,7 +218,9 @@ def _out_of_batch(call: BatchedNode, y: Tensor, batch: Dim, axis: int = 0) -> Te
     return call.g.moveaxis(y.reshape(*dims.replaced(y.shape, axis, call.count, batch)), axis, 0)
 
 
-@batching("Conv")
+@batching("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "DepthToSpace", "SpaceToDepth")
+@batching("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+@batching("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN")
 def batched(call: BatchedNode) -> Sequence[Tensor] | None:
     """With mapped weights, a convolution is lowered to a product of patches."""
     x = call.operands[0]
@@ -225,21 +230,9 @@ def batched(call: BatchedNode) -> Sequence[Tensor] | None:
     return [_out_of_batch(call, y, x.shape[0])]
 
 
-# More ops that are batched already, and so need not be lowered.
-
-batching(
-    "Acos", "Acosh", "Asin", "Asinh", "Atanh", "BitwiseNot", "Celu", "Clip", "Cosh", "IsInf",
-    "IsNaN", "Mish", "PRelu", "Selu", "Shrink", "Sign", "Sinh", "Softsign", "Swish", "Tan",
-    "ThresholdedRelu", "legato::StopGradient", "legato::Watch",
-)(elementwise)  # fmt: skip
-batching("QuantizeLinear", "DequantizeLinear")(
-    lambda call: None if call.node.attrs.get("block_size") else _along(1)(call)
-)
-batching(
-    "AveragePool", "BatchNormalization", "ConvInteger", "ConvTranspose", "DepthToSpace",
-    "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "GroupNormalization",
-    "InstanceNormalization", "LpPool", "LRN", "MaxPool", "QLinearConv", "SpaceToDepth",
-)(batched)  # fmt: skip
+@batching("QuantizeLinear", "DequantizeLinear")
+def quantization(call: BatchedNode) -> Sequence[Tensor] | None:
+    return None if call.node.attrs.get("block_size") else _along(1)(call)
 
 
 @batching("Trilu", "Det", "com.microsoft::MatMulNBits")

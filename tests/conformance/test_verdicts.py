@@ -207,4 +207,10 @@ def test_the_suite_counts_a_wrong_result(monkeypatch):
     data = [([noise(2)], [noise(2)])]
     test = SimpleNamespace(name="t", model=model("y = Neg(x)"), data_sets=data, rtol=1e-3, atol=0)
     monkeypatch.setattr(suite, "_tests", lambda: {"Neg": [test]})
-    assert [tally.wrong for tally in suite.run_suite()["Neg"].values()] == [["t"], ["t"]]
+    assert [tally["wrong"] for tally in suite.run_suite()["Neg"].values()] == [["t"], ["t"]]
+
+
+def test_a_changed_node_that_leaves_an_input_out_is_blamed():
+    ours, theirs = (model('y = Clip(x, "", top)', top=np.float32(top)) for top in (0.1, 0.2))
+    fault = legato.conform(ours, against=theirs).fault
+    assert fault.remarks == ["its stored input 'top' has other values in the other model"]

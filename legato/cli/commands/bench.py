@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
 import click
 
@@ -64,16 +65,19 @@ def bench(
     else:
         requests = [feeds.find_feeds(source, inputs, {name: n[0] for name, n in dims.items()})]
     with about(source.source):
-        measured = benchmark(source.module, requests, threads, rounds, seconds)
+        threads, first, turns = benchmark(source.module, requests, threads, rounds, seconds)
 
-    times = {name: each.summary() for name, each in measured.times.items()}
+    times = {
+        name: {"median": median(t), "fastest": min(t), "slowest": max(t), "first": first[name]}
+        for name, t in turns.items()
+    }
     header = ("ms", "median", "fastest round", "slowest round", "first result")
     rows = [(name, *(round(1000 * t, 3) for t in each.values())) for name, each in times.items()]
-    ratios, ratio, text = measured.ratios, measured.ratio, table(header, rows)
+    ratios = [ours / theirs for ours, theirs in zip(turns["Legato"], turns.get("onnxruntime", ()))]
+    ratio, text = median(ratios) if ratios else None, table(header, rows)
     if ratios:
         spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds"
-        text += f"\nLegato takes {ratio:.2f} of onnxruntime's time ({spread}; "
-        text += f"threads: {measured.threads})"
-    data = {"inputs": signature(requests[0]), "threads": measured.threads, "rounds": rounds}
+        text += f"\nLegato takes {ratio:.2f} of onnxruntime's time ({spread}; threads: {threads})"
+    data = {"inputs": signature(requests[0]), "threads": threads, "rounds": rounds}
     data |= {"ranges": varied, "requests": len(requests)} if varied else {}
     return Result(data | {"seconds": times, "ratio": ratio}, text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,12 +59,10 @@ def conform(
         raise click.UsageError(message, click.get_current_context())
     if suite:
         return _suite(only)
+    read = [*models, flags["against"], Path(flags["engine"] or ""), *feeds.files(flags["inputs"])]
     for path in filter(None, (reduce, page)):
         require_writable(path)
-        require_unread(
-            path,
-            [*models, flags["against"], Path(flags["engine"] or ""), *feeds.files(flags["inputs"])],
-        )
+        require_unread(path, read)
 
     outcomes: list[Report | LegatoError] = []
     for model in models:
@@ -129,16 +126,16 @@ def _suite(only: list[str] | None) -> Result:
         tallies = run_suite(only, shown)
     rows: list[tuple[Any, ...]] = []
     for op, engines in tallies.items():
-        counts = [(len(t.passed), len(t.wrong + t.known), len(t.refused)) for t in engines.values()]
-        rows.append((op, sum(counts[0]), *counts[0], *counts[1]))
+        groups = [(t["passed"], t["wrong"] + t["known"], t["refused"]) for t in engines.values()]
+        counts = [len(names) for group in groups for names in group]
+        rows.append((op, sum(counts[:3]), *counts))
     if not rows:
         raise LegatoError("all tests of these ops are random, so nothing was compared")
     rows.append(("all", *(sum(column) for column in list(zip(*rows))[1:])))
     header = ("op", "tests", "Legato passes", "wrong", "refused", "onnxruntime passes")
     ours = [engines["legato"] for engines in tallies.values()]
-    wrong = [name for tally in ours for name in tally.wrong]
+    wrong = [name for tally in ours for name in tally["wrong"]]
     lines = [table((*header, "wrong", "refused"), rows)]
-    lines += (f"a known difference: {name}" for tally in ours for name in tally.known)
+    lines += (f"a known difference: {name}" for tally in ours for name in tally["known"])
     lines += (f"Legato is wrong in {name}" for name in wrong)
-    ops = {op: {k: dataclasses.asdict(t) for k, t in each.items()} for op, each in tallies.items()}
-    return Result({"agrees": not wrong, "ops": ops}, "\n".join(lines), int(bool(wrong)))
+    return Result({"agrees": not wrong, "ops": tallies}, "\n".join(lines), int(bool(wrong)))

@@ -11,9 +11,7 @@ from legato.cli.check import check_flag, checked
 from legato.cli.output import Result
 from legato.messages import some
 
-_QUANTIZED = (
-    0.1  # how far a quantized model may be from its floats, as a share of the largest value
-)
+_QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the largest value
 
 
 def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
@@ -78,25 +76,19 @@ def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: A
     lines = ["{} -> {} nodes, opset {} -> {}".format(*nodes, *opsets)]
     lines += ["kept in float32:"] if result.kept else []
     lines += [f"  {some(names)}: {reason}" for reason, names in result.kept.items()]
-    done = Result(
-        dict(zip(keys, (*nodes, *opsets, out, result.kept))), "\n".join([*lines, f"wrote {out}"])
-    )
+    data = dict(zip(keys, (*nodes, *opsets, out, result.kept)))
+    done = Result(data, "\n".join([*lines, f"wrote {out}"]))
     if not check:
         return done
+    rename = how["rename"]
     if how["vmap"]:  # the steps around it have checks of their own
-        unmapped: dict[str, Any] = how | {
-            "vmap": None,
-            "dtype": None,
-            "io_dtype": False,
-            "keep": None,
-        }
-        alone = source.convert(**unmapped)
-        names = [how["rename"].get(name, name) for name in how["vmap"]]
-        samples = samples and _as_written(samples, how["rename"], result)
-        return checked(done, out, alone, inputs=samples, vmap=names)
-    if how["rename"] or how["retype"]:  # the source needs the same border to be compared
-        cut = cut.convert(outputs=how["outputs"], rename=how["rename"], retype=how["retype"])
-        samples = samples and _as_written(samples, how["rename"], result)
+        plain: dict[str, Any] = {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
+        names = [rename.get(name, name) for name in how["vmap"]]
+        samples = samples and _as_written(samples, rename, result)
+        return checked(done, out, source.convert(**how | plain), inputs=samples, vmap=names)
+    if rename or how["retype"]:  # the source needs the same border to be compared
+        cut = cut.convert(outputs=how["outputs"], rename=rename, retype=how["retype"])
+        samples = samples and _as_written(samples, rename, result)
     return checked(done, out, cut, inputs=samples, rtol=_QUANTIZED if how["dequantize"] else None)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from legato.ir import Module, Node, Tensor, schemas
-from legato.ir.match import Match, Pattern
+from legato.ir.match import ANY, Match, Pattern
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import import_all
 
+FLOAT = ANY.where(lambda x: x.is_float)
 Replacement = Callable[["Fuser", Match], Tensor | None]
 _FUSIONS: list[Callable[["Fuser", Tensor], Tensor | None]] = []
 

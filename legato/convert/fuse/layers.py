@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from legato.convert.fuse.arithmetic import FLOAT
-from legato.convert.fuse.fuser import Fuser, fusion
+from legato.convert.fuse.fuser import FLOAT, Fuser, fusion
 from legato.ir import Node, Tensor, traits
 from legato.ir.dtypes import DType
 from legato.ir.match import ANY, KNOWN, Match, op, var

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from legato.convert.fuse.arithmetic import FLOAT
-from legato.convert.fuse.fuser import Fuser, fusion
+from legato.convert.fuse.fuser import FLOAT, Fuser, fusion
 from legato.ir import Node, Tensor, dims, dtypes
 from legato.ir.match import KNOWN, SCALAR, Match, Pattern, op, var
 
