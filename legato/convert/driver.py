@@ -18,7 +18,7 @@ from legato.ir import Graph, Module, dtypes, schemas
 from legato.ir.dtypes import DType
 from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize.driver import carry_out, plan
-from legato.legalize.legalizer import Request
+from legato.legalize.legality import Request
 from legato.legalize.targets.target import BUILT_IN
 from legato.lowerings import registry
 from legato.lowerings.lowerer import Lowerer
@@ -127,25 +127,29 @@ def _samples(source: Graph, how: Conversion) -> Arrays:
 def _in_dtype(
     module: Module, job: Request, how: Conversion, samples: Arrays
 ) -> tuple[Module, Kept]:
-    assert how.dtype is not None
+    dtype = how.dtype
+    assert dtype is not None
+
+    def converted(typed: Module, wide: Reasons, io_dtype: bool = False) -> Module:
+        opset = job.opset
+        if how.opset is None and dtype == dtypes.BFLOAT16:  # which old opsets lack
+            opset = converter.lowest_opset(typed, dtype, wide)
+        builder = functools.partial(converter.Converter, dtype=dtype, io_dtype=io_dtype, wide=wide)
+        return carry_out(typed, replace(job, opset=opset), builder)[0]
+
     if not how.io_dtype:
         module = border.unlisted(module, dtypes.FLOATS, samples)
     module = carry_out(module, job)[0]  # which gives it types
-    graph, is_half = module.graph, how.dtype in dtypes.HALVES
-    wide = needing_float32(graph) | converter.unmovable(graph, how.dtype) if is_half else {}
+    graph, is_half = module.graph, dtype in dtypes.HALVES
+    wide = needing_float32(graph) | converter.unmovable(graph, dtype) if is_half else {}
     wide |= converter.named(graph, how.keep or ())
     if is_half and how.inputs is not None:
         from legato.convert.precision.measuring import measured
 
         inputs = {str(x.name): x for x in graph.inputs}
         feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
-        wide = measured(module, how.dtype, wide, feeds)
-    if how.opset is None and how.dtype == dtypes.BFLOAT16:  # which old opsets lack
-        job = replace(job, opset=converter.lowest_opset(module, how.dtype, wide))
-    builder = functools.partial(
-        converter.Converter, dtype=how.dtype, io_dtype=how.io_dtype, wide=wide
-    )
-    return carry_out(module, job, builder)[0], _by_reason(graph, wide)
+        wide = measured(module, dtype, wide, feeds, converted)
+    return converted(module, wide, how.io_dtype), _by_reason(graph, wide)
 
 
 def _by_reason(graph: Graph, wide: Reasons) -> Kept:

@@ -9,7 +9,7 @@ from legato.errors import LegatoError
 from legato.ir import Graph, Module, Node, Tensor, dtypes, schemas, traits
 from legato.ir.dtypes import FLOAT32, DType
 from legato.ir.signatures import operand_dtypes, signature
-from legato.legalize.legalizer import Request
+from legato.legalize.legality import Request
 from legato.messages import suggestion
 
 _UNMOVABLE = frozenset({"BitCast", "CastLike", "Constant", "If", "Loop", "Scan"})

@@ -6,6 +6,7 @@ an output is too far off, nodes that magnify an error are kept, with ever more o
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import ml_dtypes
@@ -15,7 +16,7 @@ from legato.comparing.difference import MASKED, SHARES, Tolerance, difference, m
 from legato.comparing.runners import Runtime
 from legato.convert.precision.converter import computes_floats
 from legato.convert.precision.delicate import Reasons
-from legato.convert.precision.rounding import with_roundings
+from legato.convert.precision.rounding import in_real_halves
 from legato.errors import warn
 from legato.frontends.arrays import Arrays
 from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
@@ -29,9 +30,12 @@ _GAIN = 4  # a node whose result is so much further off than its operands has ma
 _ROUNDS = 12
 
 Values = dict[Tensor, np.ndarray]
+Narrowing = Callable[[Module, Reasons], Module]  # converts all but the wide nodes and the border
 
 
-def measured(module: Module, dtype: DType, wide: Reasons, feeds: Arrays) -> Reasons:
+def measured(
+    module: Module, dtype: DType, wide: Reasons, feeds: Arrays, narrowed: Narrowing
+) -> Reasons:
     """`wide`, with the nodes that the inputs show to need float32 too."""
     graph = module.graph
     watched = _activations(graph)
@@ -49,7 +53,7 @@ def measured(module: Module, dtype: DType, wide: Reasons, feeds: Arrays) -> Reas
     blamed = Counter[Node]()
     for _ in range(_ROUNDS):
         narrow = {node for node in graph.walk() if computes_floats(node) and node not in wide}
-        rounded = run(with_roundings(probed, narrow, dtype))
+        rounded = run(in_real_halves(narrowed(probed, wide)))
         errors = {x: _error(rounded.pop(x), exact[x]) for x in watched}
         off = [y.tensor for y in graph.outputs if errors.get(y.tensor, 0) > ALLOWED[dtype]]
         if not off:

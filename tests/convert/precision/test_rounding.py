@@ -5,19 +5,20 @@ import onnx
 import pytest
 
 import legato
-from legato.convert.precision.rounding import in_real_halves, with_roundings
+from legato.convert.precision.rounding import in_real_halves
 from legato.frontends.writer import write_model
-from legato.ir.dtypes import FLOAT16
 from tests import oracles
 from tests.textual import noise, parsed
 
 
-def test_only_the_floats_of_narrow_nodes_are_rounded():
-    text = "(float[4000] x, int64[2] i) => (y) { a = Gather(x, i)  y = Mul(a, a) }"
-    module, x, i = legato.load(parsed(text)).module, noise(4000), np.array([3001, 3003])
-    rounded = write_model(with_roundings(module, module.graph.nodes[:1], FLOAT16))
-    (y,) = oracles.on_reference(rounded, {"x": x, "i": i})
-    np.testing.assert_array_equal(y, np.float32(np.float16(x[i])) ** 2)
+def test_each_result_is_computed_in_float32_and_rounded():
+    text = "(float16[4000] x) => (float16[4000] y) { a = Add(x, k)  y = Sub(a, k) }"
+    x, k = np.float16(noise(4000)), np.float16(1000)
+    rounded = write_model(in_real_halves(legato.load(parsed(text, k=k)).module))
+    made = {y: node.op_type for node in rounded.graph.node for y in node.output}
+    computing = [node for node in rounded.graph.node if node.op_type in ("Add", "Sub")]
+    assert [made[node.input[0]] for node in computing] == ["Cast", "Cast"]
+    np.testing.assert_array_equal(oracles.on_reference(rounded, {"x": x})[0], x + k - k)
 
 
 @pytest.mark.parametrize(
