@@ -69,7 +69,7 @@ def conform(
 def _comparison(model: Model, other: Model | None, engine: Engine | None, **how: Any) -> Comparison:
     report = Report(model.source or "the model", engine=engine.title if engine else "Legato")
     report.against = None if other is None else other.source or "the other model"
-    return Comparison(model.module, report, other and other.module, engine, **how)
+    return Comparison(model.module, report, other.module if other else None, engine, **how)
 
 
 def check_written(

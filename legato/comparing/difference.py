@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -164,10 +165,5 @@ def least_tolerances(found: list[Difference]) -> dict[str, float]:
         "rtol": max((each.relative for each in found), default=0),
         "atol": max((each.error for each in found), default=0),
     }
-    return {key: _rounded_up(value) for key, value in least.items() if value < math.inf}
-
-
-def _rounded_up(value: float) -> float:
-    """To two digits."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value else 0
-    return float(f"{(math.floor(value / unit) + 1) * unit:.2g}") if unit else 0
+    above = decimal.Context(prec=2).next_plus  # the next number of two digits
+    return {key: float(above(decimal.Decimal(x))) for key, x in least.items() if x < math.inf}

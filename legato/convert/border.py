@@ -10,7 +10,9 @@ from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.frontends import reader, writer
 from legato.ir import Graph, Module, Output, Tensor, dtypes
 from legato.ir.dtypes import DType
-from legato.legalize.legalizer import Legalizer, Request
+from legato.ir.graph import fresh_name
+from legato.legalize.legality import Request
+from legato.legalize.legalizer import Legalizer
 from legato.legalize.retyping import saturated
 from legato.lowerings.typed import typed_tensors
 from legato.messages import some, suggestion
@@ -134,9 +136,7 @@ def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
             raise LegatoError(f"two inputs or outputs would be named '{name}'")
     taken, changes = {*graph.by_name(), *new}, dict(names)
     for name in graph.by_name().keys() & set(new) - set(ends):  # an inner tensor gives way
-        changes[name] = name
-        while changes[name] in taken:
-            changes[name] += "_inner"
+        changes[name] = fresh_name(f"{name}_inner", taken)
     for x in graph.tensors():
         x.name = changes.get(str(x.name), x.name)
     header = copy.deepcopy(graph.header)

@@ -8,7 +8,8 @@ from statistics import median
 import click
 
 from legato.cli import feeds, options
-from legato.cli.output import Result, note, table
+from legato.cli.output import Result, note
+from legato.columns import table
 from legato.errors import about
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from legato.cli import feeds, options
-from legato.cli.output import Result, note, table
+from legato.cli.output import Result, note
+from legato.columns import table
 from legato.errors import LegatoError
 
 if TYPE_CHECKING:

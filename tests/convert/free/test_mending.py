@@ -1,6 +1,7 @@
 """`--free` of a batch: what is mended, and what is refused."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -217,3 +218,28 @@ def test_it_is_known_whether_a_node_mixes_the_samples(body):
     mender = Mender(module, batch, 2)
     mender.resized({module.graph.inputs[0]: (batch, 4, 6)})
     assert mender.mixes_samples == MIXES[body]
+
+
+def test_a_table_that_is_gathered_along_the_batch_is_not_spread():
+    text = "(int64[2,3] i) => (y) { y = GatherElements<axis = 0>(table, i) }"
+    model = parsed(text, table=np.tile(noise(3), (2, 1)))
+    feeds = {"i": np.ones((1, 3), np.int64)}  # which is beyond a table of one row
+    (y,) = oracles.on_onnxruntime(converted(model, free="i:0"), feeds)
+    np.testing.assert_array_equal(y, noise(3)[None])
+
+
+def test_a_sum_along_an_axis_that_is_fed_is_left_as_it_is():
+    text = "(float[2,3] x, int64 axis) => (y) { y = CumSum(x, axis) }"
+    x = noise(5, 3)
+    with warnings.catch_warnings(action="ignore"):
+        result = converted(parsed(text), free="x:0=steps")
+    oracles.assert_close(
+        oracles.on_onnxruntime(result, {"x": x, "axis": np.array(1)}), [x.cumsum(1)]
+    )
+
+
+def test_an_operand_of_unknown_rank_is_not_spread():
+    text = "(float[2,3] x, float[] u) => (y) <float[2,3] y> { y = Add(x, u) }"
+    g = Mender(module := legato.load(parsed(text)).module, dims.named("batch"), 2)
+    with pytest.raises(legato.LegatoError, match="the batch cannot be followed through this Add"):
+        g.resized({module.graph.inputs[0]: (g.batch, 3)})
