@@ -16,9 +16,7 @@ from legato.legalize.report import Legalization
 from legato.legalize.targets.conditions import spelled
 from legato.legalize.targets.target_file import find_target, target_names
 from legato.lowerings.spelling import find_ops, known_ops
-from legato.probing.findings import ProbeOptions
-from legato.probing.fitting import Legalize, fit
-from legato.probing.judge import Judge
+from legato.probing.fitting import Judge, Legalize, fit
 from legato.probing.survey import survey
 from legato.progress import SILENT, Progress
 
@@ -61,15 +59,11 @@ def probe(
     ops = None if only is None else find_ops([only] if isinstance(only, str) else only, known_ops())
     seconds = _TIME_LIMIT_OF_A_SAMPLE if time_limit is None else time_limit
     with Engine(engine, engine_python, seconds) as running:
-        found = survey(running, ProbeOptions(base, ops), progress)
+        found = survey(running, base, ops, progress)
     denied = found.denied
-    faults = {
-        op: [spelled(fault.conditions) for fault in faults]
-        for op, faults in found.faults.items()
-        if op not in denied
-    }
+    faults = {op: list(map(spelled, forms)) for op, forms in found.partial.items()}
     return Probed(
-        running.title, found.opset, found.target.ir_version, found.trials.runs,
+        running.title, found.opset, found.target.ir_version, found.runs,
         sorted(found.evidence.keys() - denied), sorted(denied), faults, found.text(),
     )  # fmt: skip
 

@@ -184,7 +184,7 @@ class Model:
         from legato.lowerings.ranks import with_ranks_if_needed
 
         found = find_target(target)
-        can_rise = found.opset is None and self.module.opset < BFLOAT16_OPSET <= found.newest_opset
+        can_rise = found.opset is None and self.module.opset < BFLOAT16_OPSET <= found.max_opset
         if opset is None and options.precision == "bfloat16" and can_rise:
             opset = BFLOAT16_OPSET
         job = plan(self.module, found, opset)

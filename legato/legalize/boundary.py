@@ -1,7 +1,7 @@
 """What a target asks of a whole file: its inputs and outputs, declared shapes and IR version."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,15 @@ import onnx
 
 from legato.errors import UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.ir.dtypes import DType
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
 
+CAST_LIKE_OPSET = 15
 _METADATA_IR_VERSION, _DEVICES_IR_VERSION = 10, 11
+_RESHAPING = traits.RESHAPES | {"Flatten"}
 
 
 def dim_flags(graph: Graph) -> str:
@@ -92,6 +94,52 @@ def _redeclared(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.Valu
     if (info := copy.deepcopy(declared)) is not None and info.type.HasField("tensor_type"):
         info.type.tensor_type.elem_type = dtypes.to_onnx(dtype)
     return info
+
+
+def outputs_of_kind(graph: Graph, kind: str) -> set[Tensor]:
+    """Those that a word of a target's `cast_outputs` names."""
+    made = {y for _, y, _ in graph.outputs if y.node is not None and y.known_dtype is not None}
+    if kind == "int64":
+        return {y for y in made if y.dtype == dtypes.INT64 and not _is_cast_like(y)}
+    reshaped = {y for node in graph.nodes if node.op in _RESHAPING for y in node.results()}
+    read = {x for node in graph.nodes for x in node.reads()}
+    return {y for y in made & reshaped & read if y.dtype.kind in "fi"}
+
+
+def _is_cast_like(y: Tensor) -> bool:
+    node = y.made_by("CastLike")
+    return node is not None and node.inputs[1].is_stored
+
+
+def with_cast_outputs(graph: Graph, kinds: Collection[str], opset: int) -> Graph:
+    """With a cast that changes no value before each output that an engine would mishandle."""
+    reshaped = outputs_of_kind(graph, "reshaped") if "reshaped" in kinds else ()
+    casts: dict[Tensor, DType | Tensor] = {y: y.dtype for y in reshaped}
+    if "int64" in kinds and (integers := outputs_of_kind(graph, "int64")):
+        if opset < CAST_LIKE_OPSET:
+            warn(f"the target's int64 outputs need a CastLike, and so --opset {CAST_LIKE_OPSET}")
+        else:
+            zero = Tensor.holding(np.zeros((), dtypes.INT64))
+            casts |= dict.fromkeys(integers, zero)
+            graph = replace(graph, initializers=[*graph.initializers, zero])
+    return with_casts(graph, casts, opset)
+
+
+def with_casts(graph: Graph, casts: Mapping[Tensor, DType | Tensor], opset: int) -> Graph:
+    """With some outputs cast to a dtype, or like a tensor."""
+    nodes, outputs = list(graph.nodes), []
+    for output in graph.outputs:
+        if (to := casts.get(x := output.tensor)) is not None:
+            y, origin = Tensor(x.dtype, x.known_shape), f"{output.name}/cast"
+            if isinstance(to, Tensor):
+                y.node = Node("CastLike", (x, to), {}, (y,), opset, origin=origin)
+            else:
+                y.known_dtype = to
+                y.node = Node("Cast", (x,), {"to": dtypes.to_onnx(to)}, (y,), opset, origin=origin)
+            nodes.append(y.node)
+            output = output._replace(tensor=y)
+        outputs.append(output)
+    return replace(graph, nodes=nodes, outputs=outputs)
 
 
 def declare_shapes(graph: Graph) -> None:

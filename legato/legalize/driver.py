@@ -26,10 +26,10 @@ def plan(
 ) -> Request:
     """The request for these options, once the opset and the names of ops are checked."""
     asked = target.opset if opset is None else opset
-    if asked is not None and not schemas.OLDEST_WRITTEN <= asked <= target.newest_opset:
-        written = f"{schemas.OLDEST_WRITTEN} to {target.newest_opset}"
+    if asked is not None and not schemas.OLDEST_WRITTEN <= asked <= target.max_opset:
+        written = f"{schemas.OLDEST_WRITTEN} to {target.max_opset}"
         raise LegatoError(f"cannot write opset {asked} for '{target.name}'; choose from {written}")
-    request = Request(target, asked or min(module.opset, target.newest_opset), asked is not None)
+    request = Request(target, asked or min(module.opset, target.max_opset), asked is not None)
     if not only and not keep:
         return request if only is None else replace(request, only=frozenset())
     present = {node.op for node in module.graph.walk()}
@@ -55,6 +55,10 @@ def carry_out(
     warn_of_losses(g, graph)
     module = finished(g, graph)
     return module, report_of(g, module.graph)
+
+
+def legalized(module: Module, target: Target, opset: int | None = None) -> Module:
+    return carry_out(module, plan(module, target, opset))[0]
 
 
 @collector_paused()

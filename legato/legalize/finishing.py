@@ -7,7 +7,6 @@ from legato.errors import warn
 from legato.ir import Graph, Module
 from legato.legalize import boundary
 from legato.legalize.legality import TargetBuilder
-from legato.legalize.output_casts import with_cast_outputs
 from legato.lowerings import functions
 from legato.lowerings.opsets.downgrade import spell
 
@@ -48,7 +47,7 @@ def _store_constants(graph: Graph) -> None:
 def finished(g: TargetBuilder, graph: Graph) -> Module:
     """The module of a spelled graph, with what the target asks of a whole file."""
     if g.target.cast_outputs and g.request.only is None:
-        graph = with_cast_outputs(graph, g.target.cast_outputs, g.opset)
+        graph = boundary.with_cast_outputs(graph, g.target.cast_outputs, g.opset)
     if g.target.static_shapes:
         boundary.declare_shapes(graph)
     if not g.target.symbolic_value_info:

@@ -126,7 +126,7 @@ class TargetBuilder(Lowerer):
 
     def opsets_for(self, node: Node) -> set[int]:
         """The opsets in which the target would take a node as it is."""
-        written = range(schemas.OLDEST_WRITTEN, self.target.newest_opset + 1)
+        written = range(schemas.OLDEST_WRITTEN, self.target.max_opset + 1)
         return {opset for opset in written if not self._target_refuses(node, opset)}
 
     def nearest_opset(self, nodes: Iterable[Node]) -> int:

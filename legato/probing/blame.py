@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from legato.comparing.bisection import frontier, shortest_failing
 from legato.ir import Module, Node, Output, Tensor, dtypes
-from legato.legalize.output_casts import with_cast_outputs
+from legato.legalize.boundary import with_cast_outputs, with_casts
 from legato.legalize.targets.conditions import Form, parse_form
 from legato.legalize.targets.forms import form_of, is_derived
 from legato.probing.evidence import Failure
@@ -54,16 +54,8 @@ def with_outputs(module: Module, tensors: list[Tensor]) -> Module:
 
 def with_float_outputs(module: Module) -> Module:
     """With int64 outputs cast to float, for an engine that cannot hand out sizes, as tract."""
-    nodes, outputs = list(module.graph.nodes), []
-    for output in module.graph.outputs:
-        if output.tensor.known_dtype == dtypes.INT64:
-            y = Tensor(dtypes.FLOAT32, output.tensor.known_shape)
-            attrs = {"to": dtypes.to_onnx(y.dtype)}
-            y.node = Node("Cast", (output.tensor,), attrs, (y,), module.opset)
-            nodes.append(y.node)
-            output = Output(f"{output.name}_as_float", y)
-        outputs.append(output)
-    return replace(module, graph=replace(module.graph, nodes=nodes, outputs=outputs))
+    casts = {y: dtypes.FLOAT32 for _, y, _ in module.graph.outputs if y.known_dtype == dtypes.INT64}
+    return replace(module, graph=with_casts(module.graph, casts, module.opset))
 
 
 def _weights(x: Tensor) -> set[Tensor]:

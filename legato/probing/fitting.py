@@ -3,17 +3,22 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from legato.comparing.difference import passing_flags
-from legato.engines.process import Engine
+from legato.comparing.case import Case
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import Tolerance, passing_flags
+from legato.comparing.oracle import Oracle
+from legato.comparing.randomness import random_outputs
+from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Module, Node, traits
-from legato.legalize.boundary import declared_symbolic, dim_flags
-from legato.legalize.driver import carry_out, plan
-from legato.legalize.output_casts import CAST_LIKE_OPSET, outputs_of_kind
+from legato.frontends.arrays import Arrays
+from legato.ir import Module, traits
+from legato.legalize.boundary import CAST_LIKE_OPSET, declared_symbolic, dim_flags, outputs_of_kind
+from legato.legalize.driver import legalized
 from legato.legalize.report import Legalization
+from legato.legalize.retyping import saturated
 from legato.legalize.targets.forms import form_of
 from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.target import Target
@@ -21,7 +26,6 @@ from legato.messages import some
 from legato.probing import objections
 from legato.probing.blame import Blame, Suspect, blame, known_causes
 from legato.probing.evidence import Evidence, Failure
-from legato.probing.judge import Judge
 from legato.probing.priors import UNUSUAL, at_any_shape
 from legato.progress import Progress
 
@@ -30,6 +34,48 @@ Legalize = Callable[[Target], tuple[Module, Legalization]]
 _MOST_ROUNDS = 100
 _SLIGHT = 30  # times the tolerance
 _LESSENED = 0.5  # the share of a slight error that a rewrite may leave
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Whether an engine gets a whole model right, on one set of inputs."""
+
+    engine: Engine
+    tolerance: Tolerance
+    feeds: Arrays
+
+    def failure(self, module: Module, source: Module | None = None) -> Failure | None:
+        """How the engine differs from the oracle, which runs the `source` if there is one."""
+        ours = self._fed(module)
+        theirs = ours if source is None else self._fed(source)
+        other = None if source is None else "the source"
+        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other).at_own_precision()
+        try:
+            got = case.got()
+        except EngineError as error:
+            return Failure(False, str(error))
+        expected = case.expected()
+        for name in random_outputs(theirs):
+            del got[name]
+        for name, y in got.items():  # `io_dtypes` may have changed the type of an output
+            if hasattr(expected[name], "dtype") and y.dtype == ours.tensors[name].known_dtype:
+                got[name] = y.astype(expected[name].dtype)
+        if not (off := case.unexplained(got, expected)):
+            return None
+        worst = max(off, key=lambda found: found.relative)
+        return Failure(True, f"wrong: {worst}", worst)
+
+    def drawn(self, module: Module) -> list[str]:
+        """The outputs that depend on a random node."""
+        return random_outputs(self._fed(module))
+
+    def _fed(self, module: Module) -> Piece:
+        arrays = {}
+        for x in (x for x in module.graph.inputs if x.name in self.feeds):
+            given = self.feeds[str(x.name)]
+            is_retyped = given.dtype != x.known_dtype  # for `io_dtypes`
+            arrays[str(x.name)] = saturated(given, x.dtype) if is_retyped else given
+        return Piece(with_names(module), arrays)
 
 
 def fit(
@@ -51,8 +97,7 @@ def fit(
             raise UnsupportedError(f"{title} still fails after {_MOST_ROUNDS} rewrites")
     module, report = legalize(target)
     for failure in filter(None, (judge.failure(module, source) for judge in judges)):
-        cause = f"{title} runs the rewrite, but not as the model: {failure.text}"
-        raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
+        raise _refusal(f"{title} runs the rewrite, but not as the model: {failure.text}", failure)
     if drawn := judges[0].drawn(source):
         warn(f"these outputs are random, so they were computed and not compared: {some(drawn)}")
     return module, replace(report, engine=title, findings=findings)
@@ -68,8 +113,7 @@ def _narrowed(
     title = judge.engine.title
     found = blame(module, judge.failure)
     if found is None:
-        cause = f"{title} fails, and no node is the cause: {failure.text}"
-        raise UnsupportedError("\n".join([cause, *_allowance(failure)]))
+        raise _refusal(f"{title} fails, and no node is the cause: {failure.text}", failure)
     where = f"{found.node.op} of {found.node.label}"
     suspects: Iterable[Suspect] = (*known_causes(module, found.node), *_suspects(found))
     if _is_slight(found.failure):
@@ -82,13 +126,8 @@ def _narrowed(
                 if not any(n.op == op and conditions <= form_of(n) for n in rewritten.graph.walk()):
                     place = where if op == found.node.op else f"{op}, seen at the {where}"
                     return narrower, rewritten, f"{place}: {found.failure.text}"
-    lines = [
-        f"{title} fails at the {where}, and no rewrite avoids that: {found.failure.text}",
-        *_allowance(failure),
-    ]
-    if flags := dim_flags(module.graph):
-        lines.append(f"Fixed sizes allow more rewrites: {flags}")
-    raise UnsupportedError("\n".join(lines))
+    cause = f"{title} fails at the {where}, and no rewrite avoids that: {found.failure.text}"
+    raise _refusal(cause, failure, dim_flags(module.graph))
 
 
 def _with_other_settings(
@@ -96,25 +135,27 @@ def _with_other_settings(
 ) -> tuple[Target, str] | None:
     """A target that avoids what the engine holds against the file as a whole, and that cause."""
     if not failure.is_silent and (older := _with_older_versions(target, module, engine)):
-        return older, f"it loads up to opset {older.newest_opset} and IR version {older.ir_version}"
+        return older, f"it loads up to opset {older.max_opset} and IR version {older.ir_version}"
     if declared_symbolic(module.graph) and (objection := objections.to_value_info(engine)):
         bare = replace(target, symbolic_value_info=False)
         return bare, f"value_info with symbolic sizes: {objection}"
-    uncast = (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs)
-    present = [kind for kind in uncast if outputs_of_kind(module.graph, kind)]
-    for kind, objection in objections.to_outputs(engine, present).items():
-        if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
-            target = replace(target, opset=CAST_LIKE_OPSET)
-        cast = replace(target, cast_outputs=target.cast_outputs | {kind})
-        return cast, f"{kind} outputs: {objection}"
+    for kind in (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs):
+        if outputs_of_kind(module.graph, kind) and (said := objections.to_output(engine, kind)):
+            if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
+                target = replace(target, opset=CAST_LIKE_OPSET)
+            cast = replace(target, cast_outputs=target.cast_outputs | {kind})
+            return cast, f"{kind} outputs: {said}"
     return None
 
 
-def _allowance(failure: Failure) -> list[str]:
-    """The remedy, if the outputs are only a little off."""
-    if failure.difference is None or not _is_slight(failure):
-        return []
-    return [f"On these inputs the outputs would pass with {passing_flags([failure.difference])}"]
+def _refusal(cause: str, failure: Failure, sizes: str = "") -> UnsupportedError:
+    """With the remedies: a tolerance, if the outputs are only a little off, and `--dim` flags."""
+    if failure.difference is not None and _is_slight(failure):
+        flags = passing_flags([failure.difference])
+        cause += f"\nOn these inputs the outputs would pass with {flags}"
+    if sizes:
+        cause += f"\nFixed sizes allow more rewrites: {sizes}"
+    return UnsupportedError(cause)
 
 
 def _with_older_versions(target: Target, module: Module, engine: Engine) -> Target | None:
@@ -122,10 +163,10 @@ def _with_older_versions(target: Target, module: Module, engine: Engine) -> Targ
     if not objections.to_versions(engine, module.opset, written):
         return None
     opset, ir_version = objections.highest_versions(engine)
-    newest = min(opset, target.newest_opset)
+    newest = min(opset, target.max_opset)
     asked = target.opset and min(target.opset, newest)
     ir_version = min(ir_version, target.ir_version or ir_version)
-    older = replace(target, opset=asked, newest_opset=newest, ir_version=ir_version)
+    older = replace(target, opset=asked, max_opset=newest, ir_version=ir_version)
     return None if older == target else older
 
 
@@ -140,7 +181,7 @@ def _suspects(found: Blame) -> Iterator[Suspect]:
     yield from (Suspect(node.op, fault.conditions) for fault in evidence.faults())
     inner = [each for body in node.subgraphs() for each in body.walk()]
     feeding = [x.node for x in node.reads() if x.node is not None]
-    suspects: list[Node] = [node, *inner, *feeding]
+    suspects = (node, *inner, *feeding)
     yield from (Suspect(each.op, form_of(each)) for each in suspects if each.op != "Constant")
 
 
@@ -167,8 +208,7 @@ def _curing(
     """
     for suspect in dict.fromkeys(suspects):
         with contextlib.suppress(UnsupportedError):
-            job = plan(found.prefix, target.with_fault(*suspect))
-            left = judge.failure(carry_out(found.prefix, job)[0], found.prefix)
+            left = judge.failure(legalized(found.prefix, target.with_fault(*suspect)), found.prefix)
             if left is None or _error(left) < _LESSENED * _error(found.failure):
                 yield suspect
 

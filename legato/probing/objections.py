@@ -1,7 +1,7 @@
 """What an engine may hold against a whole file, such as its versions, though it runs each node."""
 
-from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,14 +10,12 @@ from legato.engines.process import Engine, EngineError
 from legato.errors import UnsupportedError
 from legato.frontends import files
 from legato.ir import Module, schemas
-from legato.legalize.driver import carry_out, plan
-from legato.legalize.targets.keys import OUTPUT_KINDS
+from legato.legalize.driver import legalized
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN
 
 _OLDEST_IR_VERSION = 4
 _SIMPLEST = ("Add(x, x)", "Mul(x, x)", "Relu(x)")  # one of which any engine has
-_SHAPE = (2, 3)  # of the input and of the output y
 # Exporters and Legato name some sizes by a formula, which an engine may hold against its own.
 _DECLARED = """
     <ir_version: 6, opset_import: ["" : 11]>
@@ -41,50 +39,42 @@ _OUTPUTS = {
 }
 
 
-def _failure(engine: Engine, module: Module) -> str | None:
+def _parsed(text: str) -> Module:
+    return files.load_module(onnx.parser.parse_model(text))
+
+
+def _failure(engine: Engine, module: Module, shape: tuple[int, ...] = (2, 3)) -> str | None:
+    """The input x and the output y both have that shape."""
     try:
-        y = engine.run(module, {"x": np.ones(_SHAPE, np.float32)})["y"]
+        y = engine.run(module, {"x": np.ones(shape, np.float32)})["y"]
     except EngineError as error:
         return str(error)
-    return None if y.shape == _SHAPE else f"its shape is {y.shape} where {_SHAPE} was expected"
+    return None if y.shape == shape else f"its shape is {y.shape} where {shape} was expected"
 
 
-def _cured(engine: Engine, module: Module, cure: Module) -> str | None:
-    failure = _failure(engine, module)
-    return failure if failure and not _failure(engine, cure) else None
+def _cured(engine: Engine, text: str, **keys: Any) -> str | None:
+    """How the engine fails on a model that it runs once a target has these keys."""
+    source, target = _parsed(text), replace(BUILT_IN["onnx"], **keys)
+    failure = _failure(engine, source)
+    return failure if failure and not _failure(engine, legalized(source, target)) else None
 
 
 def to_value_info(engine: Engine) -> str | None:
-    """What the engine says of a model that it runs once the `value_info` is gone."""
-    declared, bare = (onnx.parser.parse_model(_DECLARED) for _ in range(2))
-    bare.graph.ClearField("value_info")
-    return _cured(engine, files.load_module(declared), files.load_module(bare))
+    return _cured(engine, _DECLARED, symbolic_value_info=False)
 
 
-def to_outputs(engine: Engine, kinds: Iterable[str] = OUTPUT_KINDS) -> dict[str, str]:
-    """By kind of output that is right only after a cast, what goes wrong without one."""
-    found = {}
-    for kind in kinds:
-        source = files.load_module(onnx.parser.parse_model(_OUTPUTS[kind]))
-        casting = replace(BUILT_IN["onnx"], cast_outputs=frozenset({kind}))
-        if failure := _cured(engine, source, carry_out(source, plan(source, casting))[0]):
-            found[kind] = failure
-    return found
+def to_output(engine: Engine, kind: str) -> str | None:
+    return _cured(engine, _OUTPUTS[kind], cast_outputs=frozenset({kind}))
 
 
-def to_versions(engine: Engine, opset: int, ir_version: int) -> EngineError | None:
+def to_versions(engine: Engine, opset: int, ir_version: int) -> str | None:
     """Why it does not run the simplest models of these versions."""
     for call in _SIMPLEST:
         header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>'
         text = f"{header} g (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) {{ y = {call} }}"
-        try:
-            module = files.load_module(onnx.parser.parse_model(text))
-            engine.run(module, {"x": np.ones((1, 2, 3, 4), np.float32)})
-        except EngineError as error:
-            last = error
-        else:
-            return None
-    return last
+        if not (failure := _failure(engine, _parsed(text), (1, 2, 3, 4))):
+            break
+    return failure
 
 
 def highest_versions(engine: Engine) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from legato.probing.sweeps import ROUNDINGS, TRANSFORMATIONS
 from legato.table.row import Row, Within, bools, floats, ints
 
 X, SQUARE = floats("n", "m", 6), floats(6, 6)
@@ -94,14 +95,14 @@ SINGLES = [
           coordinate_transformation_mode=transformation, nearest_mode=mode,
           tag=f"times-{times}-{rank}-{transformation}-{mode}")
       for rank, times in ((1, 3), (2, 2))
-      for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
-      for mode in ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")),
+      for transformation in TRANSFORMATIONS
+      for mode in ROUNDINGS),
     # The sizes are rounded down, so that their ratio is not the scale. The first scale leaves 1.
     *(Row("Resize", floats("n", 2, *[5] * rank), None, np.array([1, 1, *[scale] * rank], "f4"),
           mode=mode, coordinate_transformation_mode=transformation,
           tag=f"by-{scale}-{rank}-{mode}-{transformation}")
       for scale in (0.3, 0.7, 1.5) for rank, mode in ((1, "linear"), (2, "linear"), (2, "cubic"))
-      for transformation in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")),
+      for transformation in TRANSFORMATIONS),
     # Some positions lie exactly between two elements, where the order of the arithmetic decides.
     *(Row("Resize", floats(1, 1, 2, n), None, None, [1, 1, 2, m], nearest_mode=mode,
           coordinate_transformation_mode=transformation, tag=f"tie-{n}-{m}-{mode}")

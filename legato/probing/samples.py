@@ -18,7 +18,7 @@ from legato.frontends import files
 from legato.frontends.arrays import Arrays
 from legato.ir import Module, dtypes, traits
 from legato.ir.signatures import formal_at, signature
-from legato.legalize.driver import carry_out, plan
+from legato.legalize.driver import legalized
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN
 from legato.table.row import Fed, Row, Within
@@ -64,8 +64,8 @@ class Sample:
     def expected(self) -> Arrays | None:
         """From the op's formula where it has one, as an engine may share onnxruntime's faults."""
         with contextlib.suppress(LegatoError):
-            job = plan(self.module, BUILT_IN["primitives"], NEWEST_OPSET)
-            return Oracle().run(carry_out(self.module, job)[0], self.feeds)
+            formula = legalized(self.module, BUILT_IN["primitives"], NEWEST_OPSET)
+            return Oracle().run(formula, self.feeds)
         return None
 
     @property
@@ -118,12 +118,10 @@ def in_dtype(row: Row, dtype: dtypes.DType) -> Row | None:
     before, inputs = row.fed["x0"].dtype, list(row.inputs)
     for index, x in enumerate(inputs):
         if x is not None and formal_at(formals, index).variable == formals[0].variable:
-            is_fed = isinstance(x, Fed)
-            inputs[index] = (
-                dataclasses.replace(x, dtype=dtype)
-                if is_fed
-                else np.asarray(x, before).astype(dtype)
-            )
+            if isinstance(x, Fed):
+                inputs[index] = dataclasses.replace(x, dtype=dtype)
+            else:
+                inputs[index] = np.asarray(x, before).astype(dtype)
     twin = _with_inputs(row, inputs)
     twin.id = f"{row.id}-{dtype}"
     return twin

@@ -1,6 +1,5 @@
 """`probe`: single nodes first, and then the graphs that Legato would write for the engine."""
 
-import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,13 +10,13 @@ from legato.engines.process import Engine
 from legato.errors import LegatoWarning
 from legato.frontends.reader import qualified
 from legato.ir import dtypes, primitives
-from legato.legalize.targets.target import BUILT_IN
-from legato.probing import objections, patterns, sweeps
-from legato.probing.findings import Findings, ProbeOptions
-from legato.probing.rewrites import mend, passes, rewritten
+from legato.legalize.targets.keys import OUTPUT_KINDS
+from legato.legalize.targets.target import BUILT_IN, Target
+from legato.probing import objections, patterns
+from legato.probing.findings import Findings
 from legato.probing.samples import Sample, every_way, in_dtype, one_way
-from legato.probing.single_nodes import keep_a_comparison, try_node, works
-from legato.probing.trials import Trials
+from legato.probing.sweeps import SWEEPS, rows_of
+from legato.probing.trials import keep_a_comparison, mend, passes, rewritten, try_node, works
 from legato.progress import Progress
 from legato.table import ROWS
 from legato.table.row import Row, Within
@@ -29,22 +28,27 @@ _CONFIRMATIONS = 4  # rounds of fresh draws
 _FEWEST_FRESH = 30  # draws in a round, of an op that has been wrong
 
 
-def survey(engine: Engine, options: ProbeOptions, progress: Progress) -> Findings:
-    known = _file_constraints(engine, options)
+def survey(
+    engine: Engine, base: Target | None, only: frozenset[str] | None, progress: Progress
+) -> Findings:
+    opset, ir_version = objections.highest_versions(engine)
+    start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
+    known = Findings(engine, base, only, start, opset)
+    _find_objections(known)
     rows = [
         row
         for row in (*ROWS, *patterns.SINGLES, *patterns.CONTROL_FLOW)
-        if options.wants(qualified(row.domain, row.op)) and (options.base or not row.domain)
+        if known.wants(qualified(row.domain, row.op)) and (base or not row.domain)
     ]
-    swept = {op: count for op, (count, _) in sweeps.SWEEPS.items() if options.wants(op)}
+    swept = {op: count for op, (count, _) in SWEEPS.items() if known.wants(op)}
     with warnings.catch_warnings(action="ignore", category=LegatoWarning):
-        if options.base is None:
+        if base is None:
             _choose_opset(known, progress)
             _find_dtypes(known)
         for sample in progress.track(list(_first_samples(known, rows, swept)), "nodes"):
             try_node(known, sample)
         doubtful = {op: count for op, count in swept.items() if known.failures(op)}
-        more = [row for op, n in doubtful.items() for row in _drawn(op, n, (1 + _MORE) * n)]
+        more = [row for op, n in doubtful.items() for row in rows_of(op, n, (1 + _MORE) * n)]
         for row in progress.track(more, "nodes of the ops that fail"):
             try_node(known, one_way(row))
         keep_a_comparison(known)
@@ -58,25 +62,21 @@ def survey(engine: Engine, options: ProbeOptions, progress: Progress) -> Finding
     return known
 
 
-def _file_constraints(engine: Engine, options: ProbeOptions) -> Findings:
-    """The versions that the engine loads, and what else it holds against a whole file."""
-    opset, ir_version = objections.highest_versions(engine)
-    start = replace(options.base or BUILT_IN["onnx"], ir_version=ir_version)
-    notes = {"ir_version": "The highest that it loads."}
-    notes["opset"] = f"The highest that it loads is {opset}."
-    if objection := objections.to_value_info(engine):
-        start = replace(start, symbolic_value_info=False)
-        notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
-    if found := objections.to_outputs(engine):
-        start = replace(start, cast_outputs=frozenset(found))
-        told = (f"A model with an uncast {kind} output: {text}" for kind, text in found.items())
-        notes["cast_outputs"] = " ".join(told)
-    return Findings(options, Trials(engine), start, opset, notes=notes)
+def _find_objections(known: Findings) -> None:
+    """What the engine holds against a whole file, other than its versions."""
+    if objection := objections.to_value_info(known.engine):
+        known.start = replace(known.start, symbolic_value_info=False)
+        known.notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
+    said = {kind: objections.to_output(known.engine, kind) for kind in OUTPUT_KINDS}
+    if kinds := [kind for kind in said if said[kind]]:
+        known.start = replace(known.start, cast_outputs=frozenset(kinds))
+        told = (f"A model with an uncast {kind} output: {said[kind]}" for kind in kinds)
+        known.notes["cast_outputs"] = " ".join(told)
 
 
 def _choose_opset(known: Findings, progress: Progress) -> None:
     """Take the highest opset at which most primitives are right. An engine may load more."""
-    rows = (row for op in primitives.PRIMITIVES if op in sweeps.SWEEPS for row in _drawn(op, 0, 2))
+    rows = (row for op in primitives.PRIMITIVES if op in SWEEPS for row in rows_of(op, 0, 2))
     samples, scores = [Sample(row, True, True) for row in (*rows, patterns.DRAW)], {}
     for opset in progress.track([known.opset, *(n for n in _OPSETS if n < known.opset)], "opsets"):
         known.opset = opset
@@ -84,6 +84,7 @@ def _choose_opset(known: Findings, progress: Progress) -> None:
         if scores[opset] == len(samples):
             break
     known.opset = max(scores, key=lambda opset: (scores[opset], opset))
+    known.notes["opset"] = f"The highest that it loads is {max(scores)}."
     tally = ", ".join(f"{score} at {opset}" for opset, score in scores.items())
     known.notes["opset"] += f" Right of {len(samples)} primitives: {tally}."
 
@@ -107,20 +108,20 @@ def _first_samples(known: Findings, rows: list[Row], swept: dict[str, int]) -> I
     for row in rows:
         yield from every_way(row)
     first = {row.op: row for row in reversed(rows) if not row.domain}
-    first |= {op: next(sweeps.rows_of(op)) for op in swept}
+    first |= {op: next(rows_of(op)) for op in swept}
     for row in (row for row in first.values() if not isinstance(row, Within)):
         is_basic = row.op in primitives.PRIMITIVES
         wanted = (d for d in _DTYPES[: None if is_basic else 2] if d not in known.start.deny_dtypes)
         yield from map(one_way, filter(None, (in_dtype(row, dtype) for dtype in wanted)))
     for op, count in swept.items():
-        yield from map(one_way, _drawn(op, 0, count))
+        yield from map(one_way, rows_of(op, 0, count))
 
 
 def _graphs(
     known: Findings, rows: list[Row], swept: dict[str, int]
 ) -> Iterator[tuple[Sample, bool]]:
-    chains = [s for row in patterns.CHAINS if known.options.only is None for s in every_way(row)]
-    drawn = [row for op, count in swept.items() for row in _drawn(op, 0, (count + 3) // 4)]
+    chains = [s for row in patterns.CHAINS if known.only is None for s in every_way(row)]
+    drawn = [row for op, count in swept.items() for row in rows_of(op, 0, (count + 3) // 4)]
     for sample in (*chains, *(replace(one_way(row), is_static=False) for row in drawn)):
         yield from ((sample, False), (sample, True))
     yield from ((Sample(row, False, False), False) for row in rows if not row.domain)
@@ -134,7 +135,7 @@ def _confirm(known: Findings, swept: dict[str, int], progress: Progress) -> None
         for op in ops:
             count = max(swept[op], _FEWEST_FRESH if _was_wrong(known, op) else 0)
             start = (1 + _MORE) * swept[op] + number * max(swept[op], _FEWEST_FRESH)
-            rows += _drawn(op, start, start + count)
+            rows += rows_of(op, start, start + count)
         samples = map(one_way, progress.track(rows, "fresh nodes"))
         failing = [s for s in samples if not passes(known, rewritten(known, s, False))]
         before = known.target
@@ -149,7 +150,3 @@ def _confirm(known: Findings, swept: dict[str, int], progress: Progress) -> None
 
 def _was_wrong(known: Findings, op: str) -> bool:
     return any(failure.is_silent for failure in known.failures(op).values())
-
-
-def _drawn(op: str, start: int, stop: int) -> Iterator[Row]:
-    return itertools.islice(sweeps.rows_of(op), start, stop)

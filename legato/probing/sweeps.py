@@ -4,8 +4,8 @@ The sample table has a few hard rows for every op. These have many, plain ones t
 models are made of, so that the forms that fail can be told from those that work.
 """
 
-import itertools
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +17,8 @@ from legato.table.row import Fed, Row, bools, floats, ints
 
 Draw = Callable[["Dice", str], Row]
 SIZES = [{f"s{n}": n for n in range(1, 65)}]
+TRANSFORMATIONS = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")  # of Resize
+ROUNDINGS = ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")
 SWEEPS: dict[str, tuple[int, Draw]] = {}  # by op: how many rows are tried at first, and their maker
 
 
@@ -86,9 +88,9 @@ def sweep(count: int, ops: str) -> Callable[[Draw], Draw]:
     return register
 
 
-def rows_of(op: str) -> Iterator[Row]:
-    """Without end. A few are not valid, and get no result from the oracle."""
-    for number in itertools.count():
+def rows_of(op: str, start: int = 0, stop: int = sys.maxsize) -> Iterator[Row]:
+    """A few are not valid, and get no result from the oracle."""
+    for number in range(start, stop):
         row = SWEEPS[op][1](Dice(f"{op} {number}"), op)
         row.id = f"{op}-{number}"
         yield row
@@ -154,23 +156,21 @@ def _clip(d: Dice, op: str) -> Row:
 @sweep(12, "PRelu")
 def _prelu(d: Dice, op: str) -> Row:
     shape = [d.free(2), 3, *d.shape(0, 3)]
-    return _row(
-        op, floats(*shape), floats(*d.pick([3] + [1] * (len(shape) - 2), d.broadcast(shape)))
-    )
+    per_channel = [3] + [1] * (len(shape) - 2)
+    return _row(op, floats(*shape), floats(*d.pick(per_channel, d.broadcast(shape))))
 
 
 def _window(d: Dice, op: str, rank: int) -> dict[str, Any]:
     kernel = d.each(rank, 1, 2, 3, 3, 4, 5) if rank < 3 else d.each(rank, 1, 2, 3)
     pads = [d.randrange(k) for k in kernel * 2]
+    centred = [k // 2 for k in kernel] * 2
     auto_pad = d.maybe(d.pick("SAME_UPPER", "SAME_LOWER", "VALID"), 0.25)
     return {
         "kernel_shape": kernel,
         "strides": d.maybe(d.each(rank, 1, 2, 2, 3, 4), 0.7),
         "dilations": d.maybe(d.each(rank, 1, 2, 2, 3), 0.3),
         "auto_pad": auto_pad,
-        "pads": None
-        if auto_pad
-        else d.pick(None, pads, pads[:rank] * 2, [k // 2 for k in kernel] * 2),
+        "pads": None if auto_pad else d.pick(None, pads, pads[:rank] * 2, centred),
     }
 
 
@@ -220,12 +220,10 @@ def _resize(d: Dice, op: str) -> Row:
     factors = [1] * fixed + d.each(len(x.shape) - fixed, 4, 4, 8, 6, 3, 1)
     scales = np.array([1 if axis < fixed else n / 2 for axis, n in enumerate(factors)], np.float32)
     sizes = [max(int(_int(n) * scale), 1) + (scale != 1) for n, scale in zip(x.shape, scales)]
-    transformations = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
-    roundings = ("floor", "ceil", "round_prefer_ceil", "round_prefer_floor")
     return _row(
         op, x, None, *d.pick([scales], [None, np.array(sizes, np.int64)]), mode=mode,
-        coordinate_transformation_mode=d.pick(*transformations),
-        nearest_mode=d.pick(*roundings) if mode == "nearest" else None,
+        coordinate_transformation_mode=d.pick(*TRANSFORMATIONS),
+        nearest_mode=d.pick(*ROUNDINGS) if mode == "nearest" else None,
     )  # fmt: skip
 
 
@@ -364,10 +362,8 @@ def _slice(d: Dice, op: str) -> Row:
 @sweep(12, "Concat Expand Reshape Squeeze Transpose Unsqueeze")
 @sweep(6, "Shape Split Tile")
 def _movement(d: Dice, op: str) -> Row:
-    shape, dtype = (
-        d.shape(int(op not in ("Expand", "Reshape", "Squeeze", "Unsqueeze")), 6),
-        d.dtype(),
-    )
+    least = 0 if op in ("Expand", "Reshape", "Squeeze", "Unsqueeze") else 1
+    shape, dtype = d.shape(least, 6), d.dtype()
     x, rank = d.data(shape, dtype), len(shape)
     if op == "Concat":
         return _row(op, *[x] * d.pick(2, 3), axis=d.axis(rank))

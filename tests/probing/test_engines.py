@@ -54,6 +54,14 @@ def test_a_probe_may_deny_what_its_base_allows(tmp_path):
     assert (target.opset, target.has("Relu"), target.has("Softplus")) == (15, True, False)
 
 
+def test_a_probe_that_finds_no_fault_restates_nothing_of_its_base(tmp_path):
+    (base := tmp_path / "base.toml").write_text(
+        'opset = 15\ndeny = ["Erf"]\nfaults.Sin = ["empty"]'
+    )
+    found = tomllib.loads(legato.probe(FLAWED, only="Relu", extends=str(base)).text)
+    assert found.keys() == {"version", "extends", "source", "ir_version"}
+
+
 def test_legalize_goes_on_until_the_engine_agrees(tmp_path):
     nodes = """a = Conv<dilations = [2, 1]>(x, k)  b = Softplus(a)  s = Sign(a)  t = Tanh(b)
         d = Sub(t, s)  y = HardSwish(d)"""

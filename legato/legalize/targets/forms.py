@@ -42,7 +42,7 @@ def form_of(node: Node, values: Values | None = None) -> Form:
     for index, name in enumerate(_operand_names(node.op, node.opset, len(node.inputs))):
         form += _of_operand(node, name, node.input(index), values)
     if node.outputs and node.outputs[0] is not None:
-        form += _of_type("out", node.output)
+        form += _of_type("out", node.output.known_dtype, node.output.known_shape)
     return frozenset(form)
 
 
@@ -107,7 +107,7 @@ def _of_operand(node: Node, name: str, x: Tensor | None, values: Values | None) 
     if x is None:
         return [Condition(OfOperand.ABSENT, name)]
     kinds = OfOperand.GIVEN, *_of_shape(node, x), *_of_source(x), *_of_values(node, x, values)
-    conditions = [*_of_type(name, x), *_about(name, kinds)]
+    conditions = [*_of_type(name, x.known_dtype, x.known_shape), *_about(name, kinds)]
     if x.node is not None and not x.is_stored:
         conditions.append(Condition(OfOperand.FROM, name, x.node.op))
     return conditions
@@ -118,31 +118,22 @@ def _about(name: str, kinds: tuple[OfOperand, ...]) -> list[Condition]:
     return [Condition(kind, name) for kind in kinds]
 
 
-def _of_type(name: str, x: Tensor) -> Iterator[Condition]:
-    if x.known_dtype is not None:
-        yield from _of_dtype(name, x.dtype, x.is_float)
-    if x.known_shape is not None:
-        yield from _of_rank(name, x.rank)
-        if (size := x.size) in (0, 1):
-            yield Condition(OfOperand.SINGLE if size == 1 else OfOperand.EMPTY, name)
-
-
-@cache
-def _of_dtype(name: str, dtype: dtypes.DType, is_float: bool) -> list[Condition]:
-    conditions = [Condition(OfOperand.DTYPE, name, dtype.name)]
-    if is_float or dtype.kind in "iu":
-        conditions.append(Condition(OfOperand.FLOAT if is_float else OfOperand.INTEGER, name))
-    return conditions
-
-
-@cache
-def _of_rank(name: str, rank: int) -> list[Condition]:
-    higher = range(max(rank + 1, 2), _HIGHEST_RANK + 1)
-    return [
-        Condition(OfOperand.RANK, name, rank),
-        *(Condition(OfOperand.RANK_ABOVE, name, n) for n in range(rank)),
-        *(Condition(OfOperand.RANK_BELOW, name, n) for n in higher),
-    ]
+@lru_cache
+def _of_type(name: str, dtype: dtypes.DType | None, shape: dims.Shape | None) -> list[Condition]:
+    found = []
+    if dtype is not None:
+        found.append(Condition(OfOperand.DTYPE, name, dtype.name))
+        if dtype in dtypes.FLOATS or dtype.kind in "iu":
+            kind = OfOperand.FLOAT if dtype in dtypes.FLOATS else OfOperand.INTEGER
+            found.append(Condition(kind, name))
+    if shape is not None:
+        higher = range(max(len(shape) + 1, 2), _HIGHEST_RANK + 1)
+        found.append(Condition(OfOperand.RANK, name, len(shape)))
+        found += (Condition(OfOperand.RANK_ABOVE, name, n) for n in range(len(shape)))
+        found += (Condition(OfOperand.RANK_BELOW, name, n) for n in higher)
+        if (size := dims.product(shape)) in (0, 1):
+            found.append(Condition(OfOperand.SINGLE if size == 1 else OfOperand.EMPTY, name))
+    return found
 
 
 def _of_shape(node: Node, x: Tensor) -> Iterator[OfOperand]:

@@ -44,7 +44,6 @@ class FileKey(NamedTuple):
     join: Callable[[Any, Any], Any] = lambda inherited, own: own
     write: Callable[[Any], Any] = lambda value: value
     least: int | None = None
-    name: str | None = None  # if it is not that of the field
 
     def parsed(self, name: str, given: Any) -> Any:
         holds_others = isinstance(given, list) and not all(isinstance(v, str) for v in given)

@@ -29,9 +29,7 @@ class Target:
     source: str = key("", str)  # where the constraints come from
     ir_version: int | None = key(None, int, least=4)
     opset: int | None = key(None, int)  # the one that it asks for
-    newest_opset: int = key(
-        schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN, name="max_opset"
-    )
+    max_opset: int = key(schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN)
     deny_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
     static_shapes: bool = key(False, bool)
@@ -141,12 +139,7 @@ class Target:
         return next((dtype for dtype in used if dtype in self.deny_dtypes), None)
 
 
-# By its name in a file, each key with the name of its field.
-KEYS: dict[str, tuple[str, FileKey]] = {
-    found.name or field.name: (field.name, found)
-    for field in fields(Target)
-    if (found := field.metadata.get(FileKey))
-}
+KEYS: dict[str, FileKey] = {f.name: f.metadata[FileKey] for f in fields(Target) if f.metadata}
 BUILT_IN = {
     "primitives": Target("primitives", primitives_only=True, source="built in: the primitives"),
     "minimal": Target(
@@ -158,7 +151,7 @@ BUILT_IN = {
     "onnx": Target("onnx", source="built in: the default domain"),
     "onnxruntime-kernels": Target(
         "onnxruntime-kernels",
-        newest_opset=onnxruntime_kernels.NEWEST_OPSET,
+        max_opset=onnxruntime_kernels.NEWEST_OPSET,
         onnxruntime_only=True,
         source="read from the kernel registry of onnxruntime 1.32",
     ),

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from legato.legalize.targets.target import BUILT_IN, KEYS
-from legato.legalize.targets.target_file import find_target, target_names
-from legato.legalize.targets.writing import target_text
+from legato.legalize.targets.target_file import find_target, target_names, target_text
 
 EVERY_KEY = """
 source = 'a "board"'
@@ -77,4 +76,4 @@ def test_a_file_joins_each_key_with_that_of_its_base(tmp_path):
     assert (got["limits"]["Conv"]["group"], got["limits"]["Conv"]["auto_pad"]) == ([2], ["NOTSET"])
     assert got["operands"]["Conv"] == {"rank": [3], "constant": [1], "dtypes": ["float16"]}
     assert got["faults"]["acme::Magic"] == ["in1.computed level>2", "mode=fast", "empty"]
-    assert read('extends = "base.toml"\nmax_opset = 20', tmp_path).newest_opset == 17
+    assert read('extends = "base.toml"\nmax_opset = 20', tmp_path).max_opset == 17
