@@ -1,22 +1,15 @@
-"""`probe`, `targets`, and legalizing against an engine."""
+"""`probe`, and its result."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from legato.comparing.difference import Tolerance
-from legato.conformance.compare import generated_inputs
 from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
-from legato.ir import Module
-from legato.ir.feeds import checked_feeds
-from legato.legalize.report import Legalization
 from legato.legalize.targets.conditions import spelled
-from legato.legalize.targets.target_file import find_target, target_names
+from legato.legalize.targets.target_file import find_target
 from legato.lowerings.spelling import find_ops, known_ops
-from legato.probing.fitting import Judge, Legalize, fit
 from legato.probing.survey import survey
 from legato.progress import SILENT, Progress
 
@@ -66,28 +59,3 @@ def probe(
         running.title, found.opset, found.target.ir_version, found.runs,
         sorted(found.evidence.keys() - denied), sorted(denied), faults, found.text(),
     )  # fmt: skip
-
-
-def fitted(
-    source: Module,
-    legalize: Legalize,
-    target: Location | None,
-    engine: Engine,
-    inputs: Mapping[str, Any] | None,
-    tolerance: Tolerance,
-    progress: Progress,
-) -> tuple[Module, Legalization]:
-    if inputs is None:
-        trials = list(generated_inputs(source, {}))
-    else:
-        trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, inputs)]
-    with engine:
-        start = find_target(_shipped_for(engine) if target is None else target)
-        judges = [Judge(engine, tolerance, feeds) for feeds in trials]
-        return fit(source, legalize, start, judges, progress)
-
-
-def _shipped_for(engine: Engine) -> str:
-    release = ".".join(engine.version.split(".")[:2])
-    names = (f"{engine.name}-{release}", engine.name) if engine.is_built_in else ()
-    return next((name for name in names if name in target_names()), "onnx")

@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from legato.errors import LegatoError
 from legato.ir import Module
+from legato.ir.feeds import checked_feeds
 from legato.legalize.driver import carry_out, in_parts, plan
 from legato.legalize.legality import Request
 from legato.legalize.report import Legalization
 from legato.legalize.targets.target import Target
-from legato.legalize.targets.target_file import find_target
+from legato.legalize.targets.target_file import find_target, target_names
 from legato.lowerings.ranks import with_ranks_if_needed
 from legato.messages import Names, listed
 from legato.progress import Progress
 
 if TYPE_CHECKING:
     from legato.api.model import Location
+    from legato.engines.process import Engine
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,22 @@ class Legalizing:
     def whole(self, progress: Progress) -> tuple[Module, Legalization]:
         if (name := self.options.engine) is None:
             return self._carried_out(self.request)
-        from legato.api.engines import Engine, fitted
         from legato.comparing.difference import Tolerance
+        from legato.conformance.compare import generated_inputs
+        from legato.engines.process import Engine
+        from legato.probing.fitting import Judge, fit
 
-        options = self.options
+        source, options = self.module, self.options
         engine = Engine(name, options.engine_python, options.time_limit)
-        return fitted(
-            self.module, lambda target: self._carried_out(self._request(target)), options.target,
-            engine, options.inputs, Tolerance(options.rtol, options.atol), progress,
-        )  # fmt: skip
+        tolerance = Tolerance(options.rtol, options.atol)
+        if options.inputs is None:
+            trials = list(generated_inputs(source, {}))
+        else:
+            trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, options.inputs)]
+        with engine:
+            start = find_target(_shipped_for(engine) if options.target is None else options.target)
+            judges = [Judge(engine, tolerance, feeds) for feeds in trials]
+            return fit(source, self._for_target, start, judges, progress)
 
     def parts(self) -> tuple[dict[str, Module], Legalization]:
         """By name, in the order in which they run."""
@@ -86,5 +95,14 @@ class Legalizing:
     def _request(self, target: Target) -> Request:
         return plan(self.module, target, self.options.opset, self._only, self._keep)
 
+    def _for_target(self, target: Target) -> tuple[Module, Legalization]:
+        return self._carried_out(self._request(target))
+
     def _carried_out(self, request: Request) -> tuple[Module, Legalization]:
         return with_ranks_if_needed(self.module, lambda each: carry_out(each, request))
+
+
+def _shipped_for(engine: Engine) -> str:
+    release = ".".join(engine.version.split(".")[:2])
+    names = (f"{engine.name}-{release}", engine.name) if engine.is_built_in else ()
+    return next((name for name in names if name in target_names()), "onnx")

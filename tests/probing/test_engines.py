@@ -55,9 +55,8 @@ def test_a_probe_may_deny_what_its_base_allows(tmp_path):
 
 
 def test_a_probe_that_finds_no_fault_restates_nothing_of_its_base(tmp_path):
-    (base := tmp_path / "base.toml").write_text(
-        'opset = 15\ndeny = ["Erf"]\nfaults.Sin = ["empty"]'
-    )
+    base = tmp_path / "base.toml"
+    base.write_text('opset = 15\ndeny = ["Erf"]\nfaults.Sin = ["empty"]')
     found = tomllib.loads(legato.probe(FLAWED, only="Relu", extends=str(base)).text)
     assert found.keys() == {"version", "extends", "source", "ir_version"}
 

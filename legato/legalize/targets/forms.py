@@ -107,15 +107,10 @@ def _of_operand(node: Node, name: str, x: Tensor | None, values: Values | None) 
     if x is None:
         return [Condition(OfOperand.ABSENT, name)]
     kinds = OfOperand.GIVEN, *_of_shape(node, x), *_of_source(x), *_of_values(node, x, values)
-    conditions = [*_of_type(name, x.known_dtype, x.known_shape), *_about(name, kinds)]
+    conditions = _of_type(name, x.known_dtype, x.known_shape) + [Condition(k, name) for k in kinds]
     if x.node is not None and not x.is_stored:
         conditions.append(Condition(OfOperand.FROM, name, x.node.op))
     return conditions
-
-
-@cache
-def _about(name: str, kinds: tuple[OfOperand, ...]) -> list[Condition]:
-    return [Condition(kind, name) for kind in kinds]
 
 
 @lru_cache

@@ -2,7 +2,7 @@
 
 import tomllib
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from legato.ir import Node, dtypes, traits
@@ -15,9 +15,7 @@ _BROKEN_FUNCTIONS = ("Bernoulli", "SwiGLU")
 
 @cache
 def _table() -> dict[str, Any]:
-    return tomllib.loads(
-        (resources.files(__package__) / "onnxruntime_kernels.toml").read_text("utf-8")
-    )
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 @cache

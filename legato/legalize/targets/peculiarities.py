@@ -120,10 +120,6 @@ def _pads_leading_axes(node: Node) -> bool:
     return any(n != 0 for n in (*amounts[:half][:2], *amounts[half:][:2]))
 
 
-def _slices_several(node: Node) -> bool:
-    return _shape(node, 1) != (1,)
-
-
 def _divides_by_sizes(node: Node) -> bool:
     """Whether the divisor is a float that follows from shapes and constants, as a mean's does."""
     waiting, seen, has_size = [node.inputs[1]], set(), False
@@ -198,6 +194,6 @@ PECULIARITIES: dict[str, Conditions] = {
     "RMSNormalization": _NORM,
     "RotaryEmbedding": {"shared-angles": _shares_angles},
     "ScatterElements": _ELEMENTS,
-    "Slice": {"several-axes": _slices_several},
+    "Slice": {"several-axes": lambda node: _shape(node, 1) != (1,)},
     "Softmax": _SOFTMAX,
 }
