@@ -33,21 +33,7 @@ _HOMES = {
     "lowering": "lowerings.registry",
     "translation_table": "frontends.pytorch",
 }
-__all__ = [
-    "LegatoError",
-    "LegatoWarning",
-    "Model",
-    "Session",
-    "conform",
-    "evaluate",
-    "gradient",
-    "inspect",
-    "load",
-    "lowering",
-    "probe",
-    "train",
-    "translation_table",
-]
+__all__ = ["LegatoError", "LegatoWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from legato.autodiff.selection import Named
 from legato.errors import warn
-from legato.ir import Node, Tensor, dtypes, traits
-from legato.ir.graph import needed
+from legato.ir import Node, Tensor, dtypes, needed, traits
 from legato.messages import some
 
 _FLAT = traits.ROUNDINGS | {"Sign", "Hardmax", "org.pytorch.aten::trunc"}

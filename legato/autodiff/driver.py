@@ -7,8 +7,7 @@ from typing import Any
 from legato.autodiff.registry import gradient_rule
 from legato.autodiff.rules.quantization import straight_through
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Graph, Module, Node, Tensor
-from legato.ir.builder import Operand
+from legato.ir import Dim, Graph, Module, Node, Operand, Tensor
 from legato.ir.control import Body, reads
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import about_rule, as_tensors

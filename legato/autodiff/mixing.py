@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from legato.errors import UnsupportedError
-from legato.ir import Graph, Module, Node, Tensor, dims, primitives
-from legato.ir.dims import Expr, Shape
+from legato.ir import Expr, Graph, Module, Node, Shape, Tensor, dims, primitives
 from legato.lowerings.lowerer import Lowerer
 
 _INDEXING = ("Gather", "GatherElements", "ScatterElements", "Concat")

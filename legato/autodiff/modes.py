@@ -14,8 +14,7 @@ from legato.autodiff.selection import Named
 from legato.autodiff.step import StepGraph
 from legato.errors import UnsupportedError
 from legato.host.memory import memory_limit
-from legato.ir import Dim, Graph, Module, Output, Tensor, dims
-from legato.ir.graph import needed
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims, needed
 from legato.vmap.mapper import vmap
 
 _USUAL_SIZE = 2  # of a symbolic axis, as far as choosing a direction goes

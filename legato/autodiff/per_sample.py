@@ -9,9 +9,7 @@ from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
 from legato.autodiff.terms import read_terms
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
-from legato.ir import Dim, Graph, Module, Output, Tensor
-from legato.ir.dims import Expr
-from legato.ir.graph import needed
+from legato.ir import Dim, Expr, Graph, Module, Output, Tensor, needed
 from legato.vmap.mapper import Mapper
 from legato.vmap.rules import Sampled
 

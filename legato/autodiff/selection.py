@@ -8,8 +8,7 @@ import numpy as np
 
 from legato.autodiff.options import Patterns, StepOptions, listed
 from legato.errors import LegatoError
-from legato.ir import Graph, Node, Tensor, dtypes, traits
-from legato.ir.graph import users
+from legato.ir import Graph, Node, Tensor, dtypes, traits, users
 from legato.messages import suggestion
 from legato.quantized.formats import ROUNDING
 from legato.quantized.operands import encoding_inputs

@@ -15,8 +15,7 @@ from legato.autodiff.signature import Names, step_counter, stored_value, variabl
 from legato.autodiff.terms import Terms, read_terms, require_heeded
 from legato.errors import LegatoError
 from legato.host.memory import collector_paused
-from legato.ir import Dim, Graph, Module, Output, Tensor, dims
-from legato.ir.graph import needed
+from legato.ir import Dim, Graph, Module, Output, Tensor, dims, needed
 
 Mapping = dict[Tensor, Tensor]
 

@@ -13,7 +13,7 @@ from legato.errors import about
 
 if TYPE_CHECKING:
     from legato import Model
-    from legato.frontends.arrays import Arrays
+    from legato.ir import Arrays
 
 inputs = click.option(
     "--input", "inputs", multiple=True, metavar="FILE.npz|NAME=FILE",

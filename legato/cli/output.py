@@ -6,7 +6,6 @@ import sys
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from legato.columns import table as table
 from legato.messages import printable
 
 

@@ -12,7 +12,7 @@ from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner
 from legato.engines.process import Engine, EngineError
 from legato.errors import about
-from legato.frontends.arrays import Arrays
+from legato.ir import Arrays
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,8 @@ import numpy as np
 from legato.comparing.difference import coarsest
 from legato.errors import InputError
 from legato.frontends import reader, writer
-from legato.frontends.arrays import Arrays
 from legato.frontends.weights import Weights
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
-from legato.ir.dtypes import DType
+from legato.ir import Arrays, DType, Graph, Module, Node, Output, Tensor, dtypes
 from legato.lowerings.typed import typed_tensors
 
 _LONGEST_SHAPE = 16  # a vector of int64 up to this long stays a constant, as shapes and axes must

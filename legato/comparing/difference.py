@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import dims, dtypes
-from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from legato.ir import DType, dims, dtypes
+from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from legato.messages import require_number
 
 # The error that is allowed by default, as a share of a tensor's magnitude.

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from legato.frontends.arrays import Arrays
-from legato.ir import Node, dtypes
+from legato.ir import Arrays, Node, dtypes
 
 
 class Known(NamedTuple):

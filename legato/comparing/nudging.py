@@ -10,9 +10,7 @@ from legato.comparing.cutting import Piece
 from legato.comparing.difference import SHARES, as_array, gaps
 from legato.comparing.runners import Runner
 from legato.errors import LegatoError
-from legato.frontends.arrays import Arrays
-from legato.ir import dtypes
-from legato.ir.dtypes import DType
+from legato.ir import Arrays, DType, dtypes
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
 _NUDGES = (0.01, 0.03, *[0.1] * 6)

@@ -15,8 +15,7 @@ from legato.engines.adapters import ORACLE
 from legato.engines.process import EngineError, Worker
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends import files, writer
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, Node, dims
+from legato.ir import Arrays, Module, Node, dims
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.peculiarities import pads_itself
 from legato.legalize.targets.target_file import find_target

@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-from legato.frontends.arrays import Arrays
-from legato.ir import Module
+from legato.ir import Arrays, Module
 from legato.runtime.program import Program
 
 

@@ -11,10 +11,9 @@ from legato.conformance.compare import Comparison
 from legato.conformance.report import Report, Trial
 from legato.convert.precision.rounding import in_real_halves
 from legato.errors import InputError, LegatoError
-from legato.frontends.arrays import Arrays
 from legato.inputs.generate import describe, generate_inputs
 from legato.inputs.sizes import Sizes, axes_of, choose_sizes, length_axes, show_sizes, symbols
-from legato.ir import dtypes
+from legato.ir import Arrays, dtypes
 
 _LENGTHS = (4096, 2048, 1024, 512)  # the first that the source takes is tried
 _LARGEST = 2**26  # elements of a tensor in a trial of a long sequence

@@ -14,11 +14,10 @@ from legato.comparing.runners import Runner, Runtime
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
 from legato.errors import InputError, LegatoError, ModelError, about
-from legato.frontends.arrays import Arrays
 from legato.inputs.feeding import required_inputs
 from legato.inputs.generate import describe, generate_inputs
 from legato.inputs.sizes import axes_of, symbols
-from legato.ir import Module, dtypes
+from legato.ir import Arrays, Module, dtypes
 from legato.ir.feeds import checked_feeds
 from legato.messages import some
 

@@ -18,8 +18,7 @@ from legato.conformance.compare import Comparison
 from legato.conformance.report import Report, Trial
 from legato.convert.driver import Conversion, convert
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes
+from legato.ir import Arrays, Module, dtypes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target import BUILT_IN
 from legato.messages import some

@@ -11,9 +11,8 @@ from legato.comparing.case import Case
 from legato.comparing.difference import Difference, Tolerance
 from legato.conformance.report import FaultyNode, NodeResult
 from legato.errors import LegatoError
-from legato.frontends.arrays import Arrays
 from legato.inspection.listing import literal
-from legato.ir import Node, dtypes, schemas
+from legato.ir import Arrays, Node, dtypes, schemas
 
 _AT_ONCE = 400  # tensors that one run computes
 _GROSS = 100  # times the tolerance: so far off, a tensor may be another one under the same name

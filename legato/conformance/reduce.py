@@ -11,8 +11,8 @@ from legato.comparing.case import Case
 from legato.comparing.cutting import Piece
 from legato.errors import LegatoError
 from legato.frontends import files, writer
-from legato.frontends.arrays import Arrays, write_arrays
-from legato.ir import Module, Tensor
+from legato.frontends.arrays import write_arrays
+from legato.ir import Arrays, Module, Tensor
 from legato.lowerings import functions
 
 _MOST_ATTEMPTS = 100

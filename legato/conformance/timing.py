@@ -10,8 +10,7 @@ from legato.comparing.oracle import foreign_errors, legalized_if_refused, serial
 from legato.engines.adapters import StockSession
 from legato.errors import UnsupportedError, warn
 from legato.frontends import files
-from legato.frontends.arrays import Arrays
-from legato.ir import Module
+from legato.ir import Arrays, Module
 from legato.runtime.program import Program
 
 _SETTLING = 0.05  # seconds for the other's threads to stop spinning

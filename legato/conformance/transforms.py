@@ -18,8 +18,7 @@ from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
 from legato.conformance.report import Report, Trial
 from legato.errors import LegatoWarning
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes
+from legato.ir import Arrays, Module, dtypes
 from legato.ir.feeds import cast_to_input
 
 _SUFFIX = ".reverse"

@@ -12,7 +12,7 @@ from legato.conformance.locate import Search, inner_values
 from legato.conformance.report import FaultyNode, Trial
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, UnsupportedError
-from legato.frontends.arrays import Arrays
+from legato.ir import Arrays
 from legato.messages import some
 
 _MOST_FOR_REFERENCE = 10**6  # input elements, beyond which its Python loops take too long

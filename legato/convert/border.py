@@ -8,8 +8,7 @@ import onnx
 
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.frontends import reader, writer
-from legato.ir import Graph, Module, Output, Tensor, dtypes
-from legato.ir.dtypes import DType
+from legato.ir import DType, Graph, Module, Output, Tensor, dtypes
 from legato.ir.graph import fresh_name
 from legato.legalize.legality import Request
 from legato.legalize.legalizer import Legalizer

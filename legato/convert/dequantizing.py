@@ -10,9 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from legato.comparing.runners import Runtime
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, needed, traits, users
 from legato.ir.dtypes import FLOAT32
-from legato.ir.graph import needed, users
 from legato.ir.match import op, var
 from legato.lowerings.lowerer import Lowerer
 from legato.quantized import linear

@@ -13,9 +13,7 @@ from legato.convert.fuse.fuser import fused
 from legato.convert.precision import converter
 from legato.convert.precision.delicate import Reasons, needing_float32
 from legato.errors import LegatoError, UnsupportedError
-from legato.frontends.arrays import Arrays
-from legato.ir import Graph, Module, dtypes, schemas
-from legato.ir.dtypes import DType
+from legato.ir import Arrays, DType, Graph, Module, dtypes, schemas
 from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.legality import Request

@@ -9,9 +9,8 @@ import numpy as np
 from legato.data.dataset import LABELS, Dataset, Order, Picked, chunks
 from legato.data.reading import Reading
 from legato.errors import InputError, about
-from legato.frontends.arrays import Arrays
 from legato.inputs.tokens import TokenRole, Tokens
-from legato.ir import Tensor
+from legato.ir import Arrays, Tensor
 from legato.ir.feeds import require_castable
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from legato.data.reading import Reading
 from legato.errors import InputError
-from legato.frontends.arrays import Arrays
 from legato.inputs.tokens import Tokens
-from legato.ir import Dim, Tensor, dims
+from legato.ir import Arrays, Dim, Tensor, dims
 from legato.ir.feeds import require_castable, shape_fits
 
 LABELS = "labels"

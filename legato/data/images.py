@@ -15,8 +15,7 @@ from legato.data.reading import Reading
 from legato.data.rows import read_labels
 from legato.data.tables import Column
 from legato.errors import InputError, LegatoError, about, warn
-from legato.frontends.arrays import Arrays
-from legato.ir import Tensor, dims
+from legato.ir import Arrays, Tensor, dims
 from legato.messages import some
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # what file managers leave behind

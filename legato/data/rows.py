@@ -8,8 +8,7 @@ from legato.data.dataset import LABELS, Dataset
 from legato.data.reading import LabelKind, Reading
 from legato.data.tables import NUMBER, Column, Table, comma_hint
 from legato.errors import InputError, warn
-from legato.frontends.arrays import Arrays
-from legato.ir import dims
+from legato.ir import Arrays, dims
 from legato.messages import some, suggestion
 
 _WHOLE = re.compile(r"-?\d+")

@@ -12,8 +12,8 @@ from legato.data.reading import Reading, most_positions
 from legato.data.rows import Rows
 from legato.data.tables import Table
 from legato.errors import InputError, LegatoError, about
-from legato.frontends.arrays import Arrays
 from legato.inputs.tokens import Tokens
+from legato.ir import Arrays
 
 MAX_LENGTH = 256
 _AT_ONCE = 4096  # texts; the tokenizer's results take ten times the memory of their numbers

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from legato.ir import Graph, Node, Tensor, dtypes, traits
-from legato.ir.dtypes import DType
-from legato.ir.graph import users
+from legato.ir import DType, Graph, Node, Tensor, dtypes, traits, users
 from legato.quantized.formats import DEQUANTIZERS, FORMATS, QUANTIZERS, ROUNDING, computing
 from legato.quantized.operands import QuantizedTensor, quantized_operands, result_encoding
 

@@ -8,8 +8,7 @@ import numpy as np
 from legato.editing.edits import edited
 from legato.editing.layers import Layer
 from legato.editing.weights import with_weights
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, Node, Tensor
+from legato.ir import Arrays, Module, Node, Tensor
 from legato.ir.graph import fresh_name
 
 

@@ -8,9 +8,8 @@ import onnx
 
 from legato.editing.edits import edited
 from legato.errors import LegatoError
-from legato.frontends.arrays import Arrays
 from legato.frontends.writer import write_model
-from legato.ir import Module, Node, Tensor, dtypes
+from legato.ir import Arrays, Module, Node, Tensor, dtypes
 
 
 def with_weights(module: Module, weights: Arrays) -> Module:

@@ -23,8 +23,7 @@ from legato.engines.adapters import ADAPTERS
 from legato.engines.worker import PICKLE_PROTOCOL
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, Tensor, dtypes
+from legato.ir import Arrays, Module, Tensor, dtypes
 from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
 

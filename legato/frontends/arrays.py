@@ -15,8 +15,7 @@ from google.protobuf.message import DecodeError
 from legato.errors import InputError, LegatoError, warn
 from legato.frontends.atomic import atomic_write
 from legato.frontends.weights import Weights
-
-Arrays = dict[str, np.ndarray]
+from legato.ir import Arrays
 
 
 def is_collection(path: Path) -> bool:

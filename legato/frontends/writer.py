@@ -10,8 +10,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from legato.errors import ModelError
 from legato.frontends.weights import Weights
 from legato.host.memory import collector_paused
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, schemas, traits
-from legato.ir.dims import Dim, Expr
+from legato.ir import Dim, Expr, Graph, Module, Node, Output, Tensor, dtypes, schemas, traits
 
 # Fills in a TensorProto from an array, in the file or outside it.
 Store = Callable[[np.ndarray, onnx.TensorProto], None]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from legato.errors import InputError, about
-from legato.frontends.arrays import Arrays, read_arrays, stored_name
-from legato.ir import Graph, Tensor
+from legato.frontends.arrays import read_arrays, stored_name
+from legato.ir import Arrays, Graph, Tensor
 from legato.ir.feeds import cast_to_input
 
 

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from legato.errors import InputError
-from legato.frontends.arrays import Arrays
 from legato.host.memory import memory_limit
 from legato.inputs.feeding import required_inputs
 from legato.inputs.roles import Role, find_roles
 from legato.inputs.sizes import choose_sizes
 from legato.inputs.tokens import TokenInputs, TokenRole, count_positions
-from legato.ir import Module, Tensor, dims, dtypes
+from legato.ir import Arrays, Module, Tensor, dims, dtypes
 
 Shape = tuple[int, ...]
 

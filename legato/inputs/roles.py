@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from legato.errors import LegatoError
-from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits
-from legato.ir.graph import users
+from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits, users
 from legato.ir.match import ANY, op
 from legato.quantized.formats import FORMATS
 

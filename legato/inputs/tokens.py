@@ -18,10 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.errors import InputError
-from legato.frontends.arrays import Arrays
 from legato.inputs.feeding import required_inputs
-from legato.ir import Dim, Graph, Node, Tensor, dtypes
-from legato.ir.graph import users
+from legato.ir import Arrays, Dim, Graph, Node, Tensor, dtypes, users
 
 GROUPED_ATTENTION = "com.microsoft::GroupQueryAttention"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from legato.frontends.arrays import Arrays
+from legato.ir import Arrays
 
 
 def signature(arrays: Arrays) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import onnx
 from legato.errors import ModelError
 
 DType = np.dtype[Any]
+Arrays = dict[str, np.ndarray]  # by the names of their tensors
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)

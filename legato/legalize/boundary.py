@@ -10,8 +10,7 @@ import onnx
 
 from legato.errors import UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
-from legato.ir.dtypes import DType
+from legato.ir import DType, Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer

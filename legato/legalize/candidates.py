@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from legato.errors import UnsupportedError
-from legato.ir import Node, Tensor, primitives, traits
-from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from legato.ir import DType, Node, Tensor, primitives, traits
+from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from legato.legalize import storing
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitutes_for

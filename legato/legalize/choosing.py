@@ -9,9 +9,8 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from legato.errors import UnsupportedError
-from legato.ir import Node, Tensor, primitives, traits
+from legato.ir import Node, Tensor, needed, primitives, traits
 from legato.ir.emitter import array_key
-from legato.ir.graph import needed
 from legato.legalize.candidates import Candidate, alternatives, by_formula
 from legato.legalize.costs import node_cost, rewrite_cost
 from legato.legalize.legality import TargetBuilder

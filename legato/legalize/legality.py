@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from legato.errors import ModelError
-from legato.ir import Module, Node, Tensor, schemas, traits
-from legato.ir.dtypes import DType
+from legato.ir import DType, Module, Node, Tensor, schemas, traits
 from legato.legalize.retyping import Retyper
 from legato.legalize.targets.target import Target
 from legato.lowerings import functions

@@ -3,8 +3,8 @@
 import contextlib
 
 from legato.errors import UnsupportedError
-from legato.ir import Module, Node, schemas
-from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from legato.ir import DType, Module, Node, schemas
+from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from legato.ir.signatures import named_dtype
 from legato.legalize import storing
 from legato.legalize.choosing import Chooser

@@ -11,8 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Graph, Node, Tensor, dtypes
-from legato.ir.dtypes import DType
+from legato.ir import Builder, DType, Graph, Node, Tensor, dtypes
 from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
 from legato.legalize.widening import Results, recast
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.ir import Builder, Node, Tensor, dtypes, traits
-from legato.ir.dtypes import DType
+from legato.ir import Builder, DType, Node, Tensor, dtypes, traits
 from legato.ir.signatures import formal_at, signature
 
 Results = Sequence[Tensor | None]

@@ -13,8 +13,7 @@ from legato.comparing.randomness import random_outputs
 from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoWarning, UnsupportedError, warn
 from legato.frontends import writer
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, traits
+from legato.ir import Arrays, Module, traits
 from legato.legalize.boundary import CAST_LIKE_OPSET, declared_symbolic, dim_flags, outputs_of_kind
 from legato.legalize.driver import legalized
 from legato.legalize.report import Legalization

@@ -15,8 +15,7 @@ from legato.comparing.oracle import Oracle
 from legato.engines.process import PASSABLE
 from legato.errors import LegatoError
 from legato.frontends import files
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, dtypes, traits
+from legato.ir import Arrays, Module, dtypes, traits
 from legato.ir.signatures import formal_at, signature
 from legato.legalize.driver import legalized
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET

@@ -14,9 +14,8 @@ from legato.comparing.difference import PROBED, PROBED_CONVOLUTION, difference
 from legato.comparing.oracle import Oracle
 from legato.engines.process import EngineError
 from legato.errors import LegatoError
-from legato.frontends.arrays import Arrays
 from legato.frontends.reader import qualified
-from legato.ir import Module, Node, Tensor, dtypes, primitives, schemas, traits
+from legato.ir import Arrays, Module, Node, Tensor, dtypes, primitives, schemas, traits
 from legato.legalize.driver import legalized
 from legato.legalize.targets.conditions import Condition, OfNode, OfOperand
 from legato.legalize.targets.forms import form_of

@@ -8,8 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Tensor, inference, primitives
-from legato.ir.dtypes import DType
+from legato.ir import DType, Tensor, inference, primitives
 from legato.quantized.bits import packed_array, unpacked_array
 
 _CELL = 0.98  # of a step: how far the copies are spread around their levels

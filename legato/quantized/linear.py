@@ -1,8 +1,8 @@
 """ONNX's linear quantization: `(codes - zero) * scale`, by tensor, by channel or by block."""
 
 from legato.errors import ModelError
-from legato.ir import Builder, Tensor, dims, dtypes, traits
-from legato.ir.dtypes import FLOAT32, DType
+from legato.ir import Builder, DType, Tensor, dims, dtypes, traits
+from legato.ir.dtypes import FLOAT32
 from legato.quantized.codes import Code, is_integer, stored_value
 
 

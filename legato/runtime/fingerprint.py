@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from legato.ir import Dim, Graph, Tensor
-from legato.ir.dims import Expr, Symbol
+from legato.ir import Dim, Expr, Graph, Tensor
+from legato.ir.dims import Symbol
 from legato.ir.inference import SMALL
 from legato.runtime.source import Source
 from legato.runtime.weights import Made, Workshop, release

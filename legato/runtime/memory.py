@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from legato.host.memory import release_unused_memory
-from legato.ir.dtypes import DType
+from legato.ir import DType
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen.cpu import CACHE_LINE
 

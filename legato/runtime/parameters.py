@@ -1,8 +1,7 @@
 """The inputs that a plan needs as numbers, and the shapes that follow once it has them."""
 
 from legato.errors import ModelError
-from legato.ir import Node, Tensor, dims, shapes, traits
-from legato.ir.dims import Dim, Shape
+from legato.ir import Dim, Node, Shape, Tensor, dims, shapes, traits
 
 # By op, the inputs that may be symbolic sizes, and those that must be plain numbers.
 SIZES = dict.fromkeys(("Reshape", "Expand", "Pad", "TopK"), slice(1, 2))

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import Node, Tensor, dims, dtypes, inference, shapes
+from legato.ir import Node, Tensor, Window, dims, dtypes, inference, shapes
 from legato.ir.dtypes import FLOAT32, INT32
 from legato.ir.simplify import permutation
-from legato.ir.window import Window
 from legato.quantized import gguf
 from legato.quantized.codes import is_integer
 from legato.quantized.linear import along

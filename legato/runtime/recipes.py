@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import Node, Tensor, inference
-from legato.ir.dtypes import INT32, DType
+from legato.ir import DType, Node, Tensor, inference
+from legato.ir.dtypes import INT32
 
 
 def fold(op: str, attrs: Any, index: int, *arrays: np.ndarray | None) -> np.ndarray | None:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from legato.ir import Dim, Graph, Tensor, dtypes
-from legato.ir.dtypes import DType
+from legato.ir import Dim, DType, Graph, Tensor, dtypes
 from legato.runtime.parameters import LARGEST_PARAMETER
 
 

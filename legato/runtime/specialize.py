@@ -11,12 +11,23 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Graph, Module, Node, Tensor, dims, dtypes, inference, primitives, traits
-from legato.ir.dims import Dim, Symbol
-from legato.ir.graph import needed
+from legato.ir import (
+    Dim,
+    Graph,
+    Module,
+    Node,
+    Tensor,
+    Window,
+    dims,
+    dtypes,
+    inference,
+    needed,
+    primitives,
+    traits,
+)
+from legato.ir.dims import Symbol
 from legato.ir.signatures import operand_dtypes
 from legato.ir.tensor import UnknownValue
-from legato.ir.window import Window
 from legato.lowerings import registry
 from legato.lowerings.lowerer import Lowerer, refusal
 from legato.lowerings.rules.control.lists import PACKED, ROWS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir.dtypes import DType
+from legato.ir import DType
 from legato.runtime.memory import Memory, address
 from legato.runtime.planning.plan import Plan, Timing
 

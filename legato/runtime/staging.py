@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes
-from legato.ir.graph import needed
+from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, needed
 from legato.lowerings.registry import import_all
 from legato.runtime.encodings import WEIGHT
 from legato.runtime.planning.arena import FIRST_SLOT

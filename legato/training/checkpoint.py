@@ -11,8 +11,8 @@ import numpy as np
 from legato.autodiff.options import listed
 from legato.editing import weights
 from legato.errors import LegatoError, warn
-from legato.frontends.arrays import Arrays
 from legato.frontends.atomic import atomic_write
+from legato.ir import Arrays
 from legato.progress import Progress
 from legato.training.history import Epoch, History
 from legato.training.run import Run

@@ -10,8 +10,8 @@ from legato.editing.edits import edited
 from legato.editing.layers import Layers
 from legato.errors import LegatoError
 from legato.inputs.tokens import TokenInputs
-from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, traits
-from legato.ir.graph import fresh_name, needed
+from legato.ir import Builder, Graph, Module, Node, Output, Tensor, dims, dtypes, needed, traits
+from legato.ir.graph import fresh_name
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.lowerer import Lowerer

@@ -16,8 +16,7 @@ from legato.data.reading import LabelKind, Reading
 from legato.errors import InputError, LegatoError, about, warn
 from legato.inputs.feeding import required_inputs
 from legato.inputs.tokens import TokenInputs
-from legato.ir import Module, Tensor, schemas
-from legato.ir.graph import needed
+from legato.ir import Module, Tensor, needed, schemas
 from legato.messages import some
 from legato.training import heads
 from legato.training.objective import Objective, takes_teacher

@@ -10,8 +10,7 @@ from legato.autodiff.selection import Named
 from legato.autodiff.terms import Term, read_term, require_heeded
 from legato.data.dataset import LABELS, Dataset, chunks
 from legato.errors import InputError, LegatoError
-from legato.frontends.arrays import Arrays
-from legato.ir import Dim, Node, Tensor, dims, dtypes, traits
+from legato.ir import Arrays, Dim, Node, Tensor, dims, dtypes, traits
 from legato.ir.match import ANY, op, var
 from legato.quantized.formats import ROUNDING
 from legato.training.programs import Typed

@@ -7,9 +7,7 @@ import numpy as np
 from legato.autodiff.forward import Forward
 from legato.autodiff.options import Patterns
 from legato.autodiff.selection import Named, choose_results
-from legato.frontends.arrays import Arrays
-from legato.ir import Module
-from legato.ir.graph import needed
+from legato.ir import Arrays, Module, needed
 from legato.runtime.program import Program
 
 

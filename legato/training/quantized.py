@@ -12,9 +12,8 @@ import numpy as np
 from legato.autodiff.rules.quantization import STRAIGHT_THROUGH
 from legato.convert.dequantizing import Dequantizer
 from legato.errors import UnsupportedError
-from legato.ir import Module, Node, Tensor, traits
+from legato.ir import Module, Node, Tensor, needed, traits
 from legato.ir.dtypes import FLOAT32
-from legato.ir.graph import needed
 from legato.lowerings.rules.quantization import dynamic_quantize_linear
 from legato.quantized import linear
 from legato.quantized.codes import Code, is_integer

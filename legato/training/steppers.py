@@ -10,8 +10,7 @@ import numpy as np
 from legato.autodiff import optimizers
 from legato.autodiff.signature import Names, variable
 from legato.autodiff.step import StepGraph
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, Output, Tensor, dtypes
+from legato.ir import Arrays, Module, Output, Tensor, dtypes
 from legato.lowerings.lowerer import Lowerer
 from legato.training.programs import PrunedProgram
 from legato.training.world import World

@@ -7,9 +7,8 @@ import numpy as np
 from legato.autodiff.losses import Labels
 from legato.data.dataset import Batch
 from legato.errors import LegatoError
-from legato.frontends.arrays import Arrays
 from legato.inputs.tokens import TokenInputs
-from legato.ir import Module, Output, dims
+from legato.ir import Arrays, Module, Output, dims
 from legato.training.objective import Goal, logits_of
 from legato.training.programs import PrunedProgram, Typed
 

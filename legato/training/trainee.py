@@ -9,9 +9,7 @@ from legato.editing import lora
 from legato.editing.layers import Layers
 from legato.editing.weights import with_weights
 from legato.errors import LegatoError, warn
-from legato.frontends.arrays import Arrays
-from legato.ir import Graph, Module, Output, dims
-from legato.ir.graph import needed
+from legato.ir import Arrays, Graph, Module, Output, dims, needed
 from legato.messages import some, suggestion
 from legato.quantized.codes import Code
 from legato.quantized.operands import quantized_operands, weight_counts

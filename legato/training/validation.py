@@ -10,8 +10,7 @@ from legato.autodiff.losses import IGNORED
 from legato.autodiff.signature import Names
 from legato.autodiff.terms import Terms
 from legato.data.opening import Data
-from legato.frontends.arrays import Arrays
-from legato.ir import Module, Output, dims
+from legato.ir import Arrays, Module, Output, dims
 from legato.training.job import Job
 from legato.training.objective import Goal
 from legato.training.programs import PrunedProgram, Typed

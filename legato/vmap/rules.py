@@ -4,8 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from legato.ir import Builder, Dim, Node, Tensor, dims, shapes, traits
-from legato.ir.dims import Shape
+from legato.ir import Builder, Dim, Node, Shape, Tensor, dims, shapes, traits
 
 
 class Sampled(NamedTuple):

@@ -7,9 +7,8 @@ from functools import partial
 from legato.autodiff.driver import Differentiator, pull_back
 from legato.autodiff.registry import gradient
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, traits
+from legato.ir import Builder, Dim, Graph, Node, Tensor, dims, needed, traits
 from legato.ir.control import LoopHistory, Subgraph
-from legato.ir.graph import needed
 from legato.lowerings.rules.control.sequences import construct, elements
 
 

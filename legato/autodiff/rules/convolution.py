@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from legato.autodiff.registry import gradient
-from legato.ir import Builder, Dim, Node, Tensor, dims
-from legato.ir.window import Window
+from legato.ir import Builder, Dim, Node, Tensor, Window, dims
 from legato.lowerings.rules.windows import taps
 from legato.lowerings.rules.windows.convolution import convolve
 from legato.lowerings.rules.windows.transposed_convolution import by_phase

@@ -1,8 +1,7 @@
 """Gradients of pooling."""
 
 from legato.autodiff.registry import gradient
-from legato.ir import Builder, Node, Tensor, dims, dtypes
-from legato.ir.window import Window
+from legato.ir import Builder, Node, Tensor, Window, dims, dtypes
 from legato.lowerings.rules.windows import taps
 from legato.lowerings.rules.windows.pooling import divisors
 

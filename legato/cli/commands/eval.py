@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from legato.cli import options, output
+from legato.cli import options
 from legato.cli.data_flags import data_flags
 from legato.cli.output import Result
 from legato.cli.step_flags import loss_flags
+from legato.columns import table
 
 _WIDEST = 16  # classes in a full table
 
@@ -41,7 +42,7 @@ def _confusion(classes: list[str], counts: list[list[int]]) -> str:
     """With many classes, only the commonest mistakes."""
     if len(classes) <= _WIDEST:
         rows = [(name, *row) for name, row in zip(classes, counts)]
-        return output.table(["true \\ predicted", *classes], rows)
+        return table(["true \\ predicted", *classes], rows)
     mistakes = [
         (truth, guess, count)
         for truth, row in zip(classes, counts)
@@ -49,4 +50,4 @@ def _confusion(classes: list[str], counts: list[list[int]]) -> str:
         if count and guess != truth
     ]
     mistakes.sort(key=lambda mistake: -mistake[2])
-    return output.table(["true", "predicted", "count"], mistakes[:_WIDEST])
+    return table(["true", "predicted", "count"], mistakes[:_WIDEST])

@@ -11,7 +11,8 @@ import click
 
 from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
-from legato.cli.output import Result, table
+from legato.cli.output import Result
+from legato.columns import table
 
 if TYPE_CHECKING:
     from legato.legalize.report import Legalization

@@ -3,7 +3,8 @@
 import click
 
 from legato.cli import options
-from legato.cli.output import Result, table
+from legato.cli.output import Result
+from legato.columns import table
 
 _PAGE = """\
 # Operators

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from legato.cli import feeds, options
-from legato.cli.output import Result, table
+from legato.cli.output import Result
+from legato.columns import table
 
 _LONGEST_PROFILE = 30
 

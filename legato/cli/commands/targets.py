@@ -1,7 +1,8 @@
 """`legato targets`."""
 
 from legato.cli import options
-from legato.cli.output import Result, table
+from legato.cli.output import Result
+from legato.columns import table
 
 
 @options.command(example="legato targets")

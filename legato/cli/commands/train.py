@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from legato.cli import options, output
+from legato.cli import options
 from legato.cli.data_flags import data_flags
 from legato.cli.output import Result
 from legato.cli.step_flags import step_flags
+from legato.columns import table
 from legato.training.options import HEADS, POOLS, SCHEDULES, Adaptation, RunOptions, TrainingStep
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def _listing(plan: "DryRun") -> str:
     shapes = [(name, list(shape)) for name, shape in plan.shapes.items()]
     parts = [
         f"loss: {plan.objective}",
-        output.table(["first batch", "shape"], shapes),
-        output.table(["", "weight", "dtype", "shape", "elements"], weights),
+        table(["first batch", "shape"], shapes),
+        table(["", "weight", "dtype", "shape", "elements"], weights),
     ]
     return "\n\n".join(parts)

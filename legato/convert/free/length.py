@@ -9,9 +9,8 @@ import numpy as np
 
 from legato.convert.free.mending import Mender
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Module, Node, Shape, Tensor, dims, traits
+from legato.ir import Dim, Module, Node, Shape, Tensor, dims, needed, traits
 from legato.ir.builder import END
-from legato.ir.graph import needed
 
 
 class LengthMender(Mender):

@@ -9,9 +9,8 @@ from legato.comparing.difference import FREED, as_array, difference
 from legato.comparing.nudging import nudged_results
 from legato.comparing.runners import Runtime
 from legato.errors import LegatoError, UnsupportedError, warn
-from legato.frontends.arrays import Arrays
 from legato.inputs.generate import generate_inputs
-from legato.ir import Module, Tensor, dims, dtypes, traits
+from legato.ir import Arrays, Module, Tensor, dims, dtypes, traits
 
 _PARTS = 3  # the second size is so many times the first
 

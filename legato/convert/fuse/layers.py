@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from legato.convert.fuse.fuser import FLOAT, Fuser, fusion
-from legato.ir import Node, Tensor, traits
-from legato.ir.dtypes import DType
+from legato.ir import DType, Node, Tensor, traits
 from legato.ir.match import ANY, KNOWN, Match, op, var
 
 _CONV = op(traits.CONVOLUTIONS, ANY, KNOWN).named("conv")

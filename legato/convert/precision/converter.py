@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from legato.convert.border import Retyping
 from legato.convert.precision.delicate import Reasons
 from legato.errors import LegatoError
-from legato.ir import Graph, Module, Node, Tensor, dtypes, schemas, traits
-from legato.ir.dtypes import FLOAT32, DType
+from legato.ir import DType, Graph, Module, Node, Tensor, dtypes, schemas, traits
+from legato.ir.dtypes import FLOAT32
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.legality import Request
 from legato.messages import suggestion

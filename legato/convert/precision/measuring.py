@@ -18,10 +18,7 @@ from legato.convert.precision.converter import computes_floats
 from legato.convert.precision.delicate import Reasons
 from legato.convert.precision.rounding import in_real_halves
 from legato.errors import warn
-from legato.frontends.arrays import Arrays
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, traits
-from legato.ir.dtypes import DType
-from legato.ir.graph import users
+from legato.ir import Arrays, DType, Graph, Module, Node, Output, Tensor, dtypes, traits, users
 
 # The error allowed in an output, as a share of its largest value: half of what `--check` allows.
 ALLOWED = {dtype: SHARES[dtype] / 2 for dtype in dtypes.HALVES}

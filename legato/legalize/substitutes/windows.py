@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from legato.ir import Builder, Tensor, dims, dtypes, traits
-from legato.ir.window import Window
+from legato.ir import Builder, Tensor, Window, dims, dtypes, traits
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.rules.windows import taps

@@ -9,7 +9,7 @@ from dataclasses import field
 from typing import Any, NamedTuple, TypedDict
 
 from legato.errors import LegatoError, about
-from legato.ir.dtypes import DType
+from legato.ir import DType
 from legato.legalize.targets.conditions import Form, parse_form
 from legato.legalize.targets.forms import is_condition, versions
 from legato.lowerings.spelling import find_dtype, find_ops, known_ops

@@ -5,8 +5,7 @@ from dataclasses import dataclass, fields, replace
 from operator import add, or_
 from typing import Any
 
-from legato.ir import Node, Tensor, dims, dtypes, primitives, schemas, traits
-from legato.ir.dtypes import DType
+from legato.ir import DType, Node, Tensor, dims, dtypes, primitives, schemas, traits
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, keys, onnxruntime_kernels
 from legato.legalize.targets.conditions import Form, spelled

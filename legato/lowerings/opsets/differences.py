@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Node, Tensor, dims, dtypes, schemas
+from legato.ir import Builder, Node, Tensor, Window, dims, dtypes, schemas
 from legato.ir.signatures import named_dtype
-from legato.ir.window import Window
 from legato.lowerings.opsets.upgrade import HAMMING_BEFORE_29
 
 # Changes the node's inputs and attributes from its own opset to another, or raises `Unsayable`.

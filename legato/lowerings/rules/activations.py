@@ -5,8 +5,7 @@ import math
 import ml_dtypes
 
 from legato.errors import ModelError
-from legato.ir import Builder, Tensor
-from legato.ir.builder import Operand
+from legato.ir import Builder, Operand, Tensor
 from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.arithmetic import blend
 from legato.lowerings.rules.transcendental import log1p_residue

@@ -9,8 +9,7 @@ import operator
 
 import numpy as np
 
-from legato.ir import Builder, Tensor, dtypes
-from legato.ir.builder import Operand
+from legato.ir import Builder, Operand, Tensor, dtypes
 from legato.lowerings.registry import formulas, in_float32, lowering
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.ir.builder import Operand
+from legato.ir import Builder, Dim, Operand, Tensor, dims, dtypes
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.arithmetic import widened
 

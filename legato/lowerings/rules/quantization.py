@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from legato.ir import Builder, Dim, DType, Tensor, dims, dtypes
+from legato.ir.dtypes import FLOAT32, FLOAT64, INT32
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.windows.convolution import conv

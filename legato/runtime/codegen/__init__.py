@@ -17,9 +17,3 @@ from legato.runtime.codegen.abi import Address, Call, Data, Integer, Kernel, Nes
 from legato.runtime.codegen.compiler import Compiled, kernel
 from legato.runtime.codegen.memory import Pointer, Variable
 from legato.runtime.codegen.vector import Operand, Value, fma, libm, maximum, minimum, where
-
-__all__ = [
-    "Address", "Call", "Compiled", "Data", "Integer", "Kernel", "Nest", "Offsets", "Operand",
-    "Pointer", "Value", "Variable", "Words", "cpu", "fma", "kernel", "libm", "maximum", "minimum",
-    "where",
-]  # fmt: skip

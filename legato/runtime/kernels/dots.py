@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from legato.ir import DType
+from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Value, cpu, fma
 from legato.runtime.codegen.listing import Raw
 

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import dims
-from legato.ir.dims import Shape
+from legato.ir import Shape, dims
 from legato.ir.dtypes import FLOAT32
 from legato.runtime.codegen import (
     Call,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from legato.ir.window import Window
+from legato.ir import Window
 from legato.runtime.kernels import dots
 from legato.runtime.ops import depthwise, winograd
 from legato.runtime.ops.products import multiply

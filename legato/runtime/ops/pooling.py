@@ -4,8 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from legato.ir import dtypes
-from legato.ir.window import Window
+from legato.ir import Window, dtypes
 from legato.runtime.codegen import Nest
 from legato.runtime.ops.convolution import border_after, positions_and_taps
 from legato.runtime.planning import formulas

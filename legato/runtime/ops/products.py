@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from legato.host.memory import require_memory
-from legato.ir import dims
-from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from legato.ir import DType, dims
+from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import dots, gemm
 from legato.runtime.ops import words

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from legato.ir import dims
+from legato.ir import Window, dims
 from legato.ir.phases import Phases
-from legato.ir.window import Window
 from legato.runtime.kernels import dots
 from legato.runtime.ops.convolution import convolve, correlate, grouped, with_border
 from legato.runtime.planning import formulas

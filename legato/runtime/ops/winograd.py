@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from legato.ir import Window
 from legato.ir.dtypes import BFLOAT16, FLOAT32
-from legato.ir.window import Window
 from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Call
 from legato.runtime.execute.layout import Grid, Step

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir.dtypes import DType
+from legato.ir import DType
 from legato.runtime.codegen import Nest
 from legato.runtime.kernels.pointwise import LANE_BY_LANE
 from legato.runtime.planning.views import View

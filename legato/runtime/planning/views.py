@@ -18,8 +18,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from legato.errors import ModelError
-from legato.ir import dims
-from legato.ir.dtypes import DType
+from legato.ir import DType, dims
 from legato.runtime.codegen import Nest, Words
 from legato.runtime.sizes import Size, divides, is_fixed, quotient, typical
 

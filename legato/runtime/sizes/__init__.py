@@ -21,8 +21,3 @@ from legato.runtime.sizes.arithmetic import (
     smaller,
 )
 from legato.runtime.sizes.guards import Guards, actual, typical
-
-__all__ = [
-    "Guards", "Size", "actual", "ceil_div", "common_factor", "divides", "floor_div", "is_fixed",
-    "larger", "quotient", "round_up", "smaller", "typical",
-]  # fmt: skip

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from legato.ir import dims
-from legato.ir.dims import Expr, Symbol
+from legato.ir import Expr, dims
+from legato.ir.dims import Symbol
 
 Size: TypeAlias = Any
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import dims, shapes
-from legato.ir.dims import Dim, Expr, Symbol
+from legato.ir import Dim, Expr, dims, shapes
+from legato.ir.dims import Symbol
 from legato.runtime.sizes.arithmetic import OPERATIONS, Size, fold, is_fixed
 
 SMALLEST = 2  # 0 and 1 are not symbolic, since they decide what is empty and what is broadcast

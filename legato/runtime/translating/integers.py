@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from legato.ir import Node
-from legato.ir.window import Window
+from legato.ir import Node, Window
 from legato.runtime import recipes
 from legato.runtime.kernels import dots
 from legato.runtime.ops import convolution, products

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
-from legato.ir import Node, Tensor, dims, dtypes, inference, shapes, traits
-from legato.ir.graph import needed, users
+from legato.ir import Node, Tensor, dims, dtypes, inference, needed, shapes, traits, users
 from legato.ir.simplify import permutation
 from legato.runtime import recipes
 from legato.runtime.codegen import Words

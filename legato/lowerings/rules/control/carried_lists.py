@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, Graph, Node, Tensor, dims
+from legato.ir import Builder, Graph, Node, Tensor, dims, users
 from legato.ir.control import Body, Subgraph, is_list, passes_lists
-from legato.ir.graph import users
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.control import sequences
 from legato.lowerings.rules.control.lists import ROWS, PackedList

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, dtypes, shapes
-from legato.ir.dtypes import FLOAT32, INT64, DType
+from legato.ir import Builder, Dim, DType, Tensor, dtypes, shapes
+from legato.ir.dtypes import FLOAT32, INT64
 from legato.ir.tensor import UnknownValue
 from legato.lowerings.registry import lowering, record_of
 from legato.lowerings.rules.arithmetic import clamp

@@ -3,8 +3,7 @@
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
-from legato.ir.window import Window
+from legato.ir import Builder, Dim, Tensor, Window, dims, dtypes, shapes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.images.interpolation import interpolate, neighbours

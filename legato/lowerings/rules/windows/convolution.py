@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Builder, Tensor, dims, shapes
-from legato.ir.window import Window
+from legato.ir import Builder, Tensor, Window, dims, shapes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.windows import taps
 

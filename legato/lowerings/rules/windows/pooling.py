@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.ir.window import Window
+from legato.ir import Builder, Dim, Tensor, Window, dims, dtypes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.aten import ATEN
 from legato.lowerings.rules.reductions import norm_root

@@ -4,8 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from legato.ir import Builder, Dim, Tensor, dims
-from legato.ir.window import Window
+from legato.ir import Builder, Dim, Tensor, Window, dims
 
 
 def window_tables(g: Builder, window: Window, counts: Sequence[Dim]) -> list[Tensor]:

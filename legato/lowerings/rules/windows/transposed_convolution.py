@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, dims
+from legato.ir import Builder, Dim, Tensor, Window, dims
 from legato.ir.phases import Phases
-from legato.ir.window import Window
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.windows import taps
 from legato.lowerings.rules.windows.convolution import convolve

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from legato.ir import Builder, Tensor, dims, dtypes
-from legato.ir.window import Window
+from legato.ir import Builder, Tensor, Window, dims, dtypes
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.windows import taps
