@@ -1,7 +1,5 @@
 """`Session`, with onnxruntime's way of running a model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

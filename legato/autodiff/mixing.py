@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from legato.errors import UnsupportedError
-from legato.ir import Expr, Graph, Module, Node, Shape, Tensor, dims, primitives
-from legato.lowerings.lowerer import Lowerer
+from legato.ir import Expr, Graph, Module, Node, Shape, Tensor, dims
+from legato.lowerings.lowerer import ToPrimitives
 
 _INDEXING = ("Gather", "GatherElements", "ScatterElements", "Concat")
 
 
 def require_apart(module: Module, graph: Graph, count: Expr) -> None:
     """`count` is the size of the batch."""
-    lowered = in_primitives(module, graph)
+    lowered = ToPrimitives(module).rebuild(graph)
     sampled = {x for x in lowered.inputs if count in (x.known_shape or ())}
     for node in lowered.walk():
         read = [x for x in node.reads() if x in sampled]
@@ -23,15 +23,6 @@ def require_apart(module: Module, graph: Graph, count: Expr) -> None:
                 f"{node.label} mixes the samples of a batch, so no sample has a gradient of its "
                 "own; the batch is taken to be the first axis of the first input"
             )
-
-
-def in_primitives(module: Module, graph: Graph) -> Graph:
-    return _ToPrimitives(module).rebuild(graph)
-
-
-class _ToPrimitives(Lowerer):
-    def refuses(self, node: Node) -> str | None:
-        return super().refuses(node) if primitives.is_primitive(node) else "it is not a primitive"
 
 
 def _mixes(y: Tensor, count: Expr) -> bool:

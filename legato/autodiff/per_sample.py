@@ -4,12 +4,13 @@ import copy
 import warnings
 from dataclasses import replace
 
-from legato.autodiff.mixing import in_primitives, require_apart
+from legato.autodiff.mixing import require_apart
 from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
 from legato.autodiff.terms import read_terms
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Dim, Expr, Graph, Module, Output, Tensor, needed
+from legato.lowerings.lowerer import ToPrimitives
 from legato.vmap.mapper import Mapper
 from legato.vmap.rules import Sampled
 
@@ -123,7 +124,7 @@ def _is_unnamed(size: Expr) -> bool:
 def _must_agree(module: Module, a: Expr, b: Expr) -> bool:
     def is_valid(sizes: dict[Dim, Dim]) -> bool:
         try:
-            in_primitives(module, _resized(module, sizes).graph)
+            ToPrimitives(module).rebuild(_resized(module, sizes).graph)
         except LegatoError:
             return False
         return True

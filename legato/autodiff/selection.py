@@ -2,15 +2,15 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import Patterns, StepOptions, listed
 from legato.errors import LegatoError
-from legato.ir import Graph, Node, Tensor, dtypes, traits, users
+from legato.ir import Graph, Node, Tensor, dtypes, traits
 from legato.messages import suggestion
-from legato.quantized.formats import ROUNDING
 from legato.quantized.operands import encoding_inputs
 
 Named = dict[str, Tensor]
@@ -39,9 +39,6 @@ _MASKS = {
 
 # What exporters call the same things once their op has been spelled out in arithmetic.
 _BUFFER = re.compile(r"(running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cached?)$")
-# A weight is still itself after these. An Identity gives it a name of its own.
-_PASSING = (traits.VIEWS | traits.CASTS | ROUNDING) - {"Identity"}
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, then its name
 
 
 def choose_results(graph: Graph, named: Named, patterns: Patterns) -> Named:
@@ -166,38 +163,3 @@ def _is_buffer(name: str, value: np.ndarray) -> bool:
         return bool((barred | (value == 0)).all())
     is_square = value.ndim > 1 and value.shape[-1] == value.shape[-2] > 1
     return is_square and bool((value == np.tri(value.shape[-1], dtype=bool)).all())
-
-
-def find_aliases(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, set[str]]:
-    """Other names for each weight, since exporters call many `onnx::MatMul_7` or `val_7`: the
-    dotted paths of the nodes that read it, and what PyTorch would call it."""
-    readers = users(graph.walk())
-
-    def of(x: Tensor, is_matrix: bool) -> Iterator[str]:
-        for node in readers[x]:
-            paths = list(_paths(node))
-            yield from paths
-            if node.op in _PASSING and node.inputs[0] is x:
-                yield from of(node.output, is_matrix)
-            elif is_matrix:
-                layers = [path.rpartition(".")[0] for path in paths]
-                layers += _layers_by_bias([node, *readers[node.output]])
-                yield from (f"{layer}.weight" for layer in layers if layer)
-
-    return {name: set(of(x, x.rank > 1)) for name, x in weights.items()}
-
-
-def _paths(node: Node) -> Iterator[str]:
-    if node.name:
-        yield node.name.strip("/").replace("/", ".")
-    for entry in node.proto.metadata_props if node.proto else ():
-        if entry.key == _SCOPES and len(scopes := re.findall(r"'([^']*)'", entry.value)) > 1:
-            yield f"{scopes[-2]}.{node.op_type}"
-
-
-def _layers_by_bias(nodes: list[Node]) -> list[str]:
-    """A bias mostly keeps its name, since it is not transposed."""
-    layer, *after = nodes
-    adders = [layer, *(node for node in after if node.op == "Add")]
-    names = (x.name or "" for node in adders for x in node.inputs if x is not None)
-    return [name.removesuffix(".bias") for name in names if name.endswith(".bias")]

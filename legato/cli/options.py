@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +56,39 @@ def _load_rules(paths: Sequence[Path]) -> None:
             load_rules(path)
 
 
-def _sizes(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for text in given:
-        name, _, size = text.rpartition("=")
-        if not name or not size.isdecimal():
-            raise click.BadParameter(f"'{text}' is not NAME=N, as in batch=1.")
-        if sizes.setdefault(name, int(size)) != int(size):
-            raise click.BadParameter(f"'{name}' is given two sizes.")
-    return sizes
+def pairs(
+    flag: str, name: str, metavar: str, help: str, read: Callable[[str], Any] = str
+) -> Callable[[Any], Any]:
+    """A repeatable option that gives a dict. `read` raises ValueError for a value that is none."""
+
+    def parse(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for text in given:
+            key, _, spelled = text.rpartition("=")
+            try:
+                value = read(spelled) if key and spelled else None
+            except ValueError:
+                value = None
+            if value is None:
+                raise click.BadParameter(f"'{text}' is not {metavar}.")
+            if found.setdefault(key, value) != value:
+                raise click.BadParameter(f"'{key}' is given two values.")
+        return found
+
+    help += " May be repeated."
+    return click.option(flag, name, multiple=True, metavar=metavar, callback=parse, help=help)
+
+
+def size(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def refuse_misuse(misuses: Mapping[str, object]) -> None:
+    """Raise the first message whose condition holds."""
+    for message in (message for message, holds in misuses.items() if holds):
+        raise click.UsageError(message, click.get_current_context())
 
 
 def names(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> list[str] | None:
@@ -120,7 +144,4 @@ rtol = click.option(
 )
 atol = click.option("--atol", type=float, metavar="X", help="Allow this absolute error.")
 opset = click.option("--opset", type=int, metavar="N", help="The opset to write.")
-dims = click.option(
-    "--dim", "dims", multiple=True, metavar="NAME=N", callback=_sizes,
-    help="The size of a symbolic dimension. May be repeated.",
-)  # fmt: skip
+dims = pairs("--dim", "dims", "NAME=N", "The size of a symbolic dimension.", size)

@@ -144,7 +144,12 @@ def without_carried_lists(module: Module) -> Module:
     return without_lists(module)
 
 
-class _Scratch(Lowerer):
+class ToPrimitives(Lowerer):
+    def refuses(self, node: Node) -> str | None:
+        return super().refuses(node) if primitives.is_primitive(node) else "it is not a primitive"
+
+
+class _Scratch(ToPrimitives):
     """Lowers one node of another builder to primitives, on stand-ins for that builder's tensors."""
 
     def __init__(self, outer: Lowerer, node: Node) -> None:
@@ -155,9 +160,6 @@ class _Scratch(Lowerer):
         first = node.input(0)
         self.fold_weights = outer.fold_weights and first is not None and first.is_constant
         self._stand_ins: dict[Tensor | None, Any] = {None: None}
-
-    def refuses(self, node: Node) -> str | None:
-        return super().refuses(node) if primitives.is_primitive(node) else "it is not a primitive"
 
     def recall(self, key: Hashable) -> Any:
         """The other builder's symbols can be read here too."""

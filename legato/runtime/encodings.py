@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from legato.ir import Graph, Module, Node, Tensor, dtypes, inference, primitives
+from legato.ir import Graph, Module, Node, Tensor, dtypes, inference
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from legato.runtime.kernels import encoded
 
@@ -174,13 +174,10 @@ def _blocks(
 
 
 def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np.ndarray:
-    from legato.lowerings.lowerer import Lowerer
+    from legato.lowerings.lowerer import ToPrimitives
     from legato.quantized import gguf
 
-    class Evaluator(Lowerer):
-        def refuses(self, node: Node) -> str | None:
-            return None if primitives.is_primitive(node) else "it is not a primitive"
-
+    class Evaluator(ToPrimitives):
         def infer(self, node: Node) -> None:
             super().infer(node)
             if node.output.value is None:

@@ -15,10 +15,10 @@ from legato.progress import Progress
 from legato.training import sharding
 from legato.training.checkpoint import Checkpoint, difference, settings_of
 from legato.training.history import Epoch, History
+from legato.training.interrupts import deferred_interrupt
 from legato.training.programs import Typed
 from legato.training.run import Run
 from legato.training.validation import score
-from legato.training.world import deferred_interrupt
 
 
 class Observer(Progress):

@@ -8,7 +8,7 @@ from legato.autodiff.step import StepGraph
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
 from legato.progress import Progress
-from legato.training.history import DryRun
+from legato.training.dry_run import DryRun
 from legato.training.job import Job
 from legato.training.options import (
     LEARNING_RATE,

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
+from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import StepOptions, listed
-from legato.autodiff.selection import Named, answers_to, choose_variables, find_aliases, trainable
+from legato.autodiff.selection import Named, answers_to, choose_variables, trainable
 from legato.editing import lora
 from legato.editing.layers import Layers
 from legato.editing.weights import with_weights
@@ -14,7 +15,7 @@ from legato.messages import some, suggestion
 from legato.quantized.codes import Code
 from legato.quantized.operands import quantized_operands, weight_counts
 from legato.training import halves, quantized
-from legato.training.history import TrainedWeight
+from legato.training.dry_run import TrainedWeight
 from legato.training.options import Adaptation
 from legato.training.programs import Typed
 

@@ -1,10 +1,8 @@
-"""The processes that train together, one or the ranks of an MPI job, and how they stop."""
+"""The processes that train together: one, or the ranks of an MPI job."""
 
 import contextlib
 import os
-import signal
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -132,23 +130,3 @@ def _launcher() -> tuple[str | None, int]:
     sizes = numbers("SLURM_STEP_NUM_TASKS") or (numbers("SLURM_NTASKS") if is_step else [])
     least = max([*sizes, *(rank + 1 for rank in numbers("SLURM_PROCID"))], default=1)
     return ("srun" if least > 1 else None), least
-
-
-@contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the step under way ends. A second raises."""
-    event = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield event
-        return
-
-    def defer(*_: object) -> None:
-        event.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield event
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

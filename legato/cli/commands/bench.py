@@ -1,6 +1,5 @@
 """`legato bench`."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -12,28 +11,24 @@ from legato.cli.output import Result, note
 from legato.columns import table
 from legato.errors import about
 
+_MOST_DIGITS = 18  # of a range whose length Python can tell
 
-def _ranges(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, range]:
-    ranges: dict[str, range] = {}
-    for text in given:
-        found = re.fullmatch(r"(.+)=(\d{1,18})(?::(\d{1,18}))?", text)
-        if found is None:
-            raise click.BadParameter(f"'{text}' is not NAME=N or NAME=LOW:HIGH, as in batch=1:8.")
-        name, sizes = found[1], range(int(found[2]), int(found[3] or found[2]) + 1)
-        if not sizes:
-            raise click.BadParameter(f"in '{text}', the lower size must come first.")
-        if ranges.setdefault(name, sizes) != sizes:
-            raise click.BadParameter(f"'{name}' is given two sizes.")
-    return ranges
+
+def _range(text: str) -> range:
+    low, _, high = text.partition(":")
+    if options.size(low) > options.size(high or low):
+        raise click.BadParameter(f"in '{text}', the lower size must come first.")
+    if len(high or low) > _MOST_DIGITS:
+        raise ValueError(text)
+    return range(int(low), int(high or low) + 1)
 
 
 @options.command(example="legato bench model.onnx --dim batch=8 --dim sequence=4:256")
 @options.model
 @feeds.inputs
-@click.option(
-    "--dim", "dims", multiple=True, metavar="NAME=N|NAME=LOW:HIGH", callback=_ranges,
-    help="The size of a symbolic dimension, or a range for it to vary in. May be repeated.",
-)  # fmt: skip
+@options.pairs(
+    "--dim", "dims", "NAME=N|NAME=LOW:HIGH", "The size of a symbolic dimension, or a range.", _range
+)
 @feeds.threads
 @click.option(
     "--rounds", type=click.IntRange(min=1), default=7, show_default=True, metavar="N",

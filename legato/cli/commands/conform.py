@@ -56,8 +56,7 @@ def conform(
         "--only goes with --suite.": only and not suite,
         "--reduce takes one MODEL.": reduce and len(models) > 1,
     }
-    for message in (message for message, holds in misuses.items() if holds):
-        raise click.UsageError(message, click.get_current_context())
+    options.refuse_misuse(misuses)
     if suite:
         return _suite(only)
     read = [*models, flags["against"], Path(flags["engine"] or ""), *feeds.files(flags["inputs"])]

@@ -1,6 +1,6 @@
 """`legato convert`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,6 @@ from legato.cli.output import Result
 from legato.messages import some
 
 _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the largest value
-
-
-def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
-    def parse(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, str]:
-        pairs: dict[str, str] = {}
-        for text in given:
-            name, _, value = text.rpartition("=")
-            if not name or not value:
-                raise click.BadParameter(f"'{text}' is not {metavar}.")
-            if pairs.setdefault(name, value) != value:
-                raise click.BadParameter(f"'{name}' is given twice.")
-        return pairs
-
-    return click.option(
-        flag, multiple=True, metavar=metavar, callback=parse, help=f"{help} May be repeated."
-    )
 
 
 @options.command(example="legato convert model.onnx -o out.onnx --opset 13 --dim batch=1")
@@ -49,8 +33,8 @@ def _pairs(flag: str, metavar: str, help: str) -> Callable[[Any], Any]:
 @feeds.inputs
 @options.name_list("--keep", "GLOB,...", "With --dtype: ops or nodes that stay in float32.")
 @options.name_list("--start", "NAME,...", "Make these tensors inputs, and drop what made them.")
-@_pairs("--rename", "OLD=NEW", "Rename an input or an output.")
-@_pairs("--retype", "NAME=DTYPE", "Give an input or an output another type.")
+@options.pairs("--rename", "rename", "OLD=NEW", "Rename an input or an output.")
+@options.pairs("--retype", "retype", "NAME=DTYPE", "Give an input or an output another type.")
 @click.option("--fuse", is_flag=True, help="Fold into Conv and Gemm, and raise norms and Gelu.")
 @click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
 @options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")

@@ -52,8 +52,7 @@ def legalize(
         "--dry-run writes nothing to --check.": check and dry_run,
         "--check takes one file, so it cannot go with --split.": check and flags["split"],
     }
-    for message in (message for message, holds in misuses.items() if holds):
-        raise click.UsageError(message, click.get_current_context())
+    options.refuse_misuse(misuses)
     written = None if dry_run else out
     if written is not None and flags["engine"] and not flags["split"]:
         require_writable(written)

@@ -13,7 +13,7 @@ from legato.columns import table
 from legato.training.options import HEADS, POOLS, SCHEDULES, Adaptation, RunOptions, TrainingStep
 
 if TYPE_CHECKING:
-    from legato.training.history import DryRun
+    from legato.training.dry_run import DryRun
 
 
 def _option(record: type, flag: str, help: str, **settings: Any) -> Any:

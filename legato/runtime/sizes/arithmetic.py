@@ -1,7 +1,5 @@
 """Arithmetic on sizes that records no guard."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
