@@ -7,7 +7,6 @@ from legato.convert.fuse.fuser import FLOAT, Fuser, fusion
 from legato.ir import Tensor
 from legato.ir.match import Match, op
 
-
 _X = FLOAT.named("x")
 _SLOPE = math.sqrt(2 / math.pi)
 _ERF = op("Erf", polynomial("x", 0, math.sqrt(0.5)))
