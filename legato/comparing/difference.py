@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import decimal
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from legato.ir import DType, dims, dtypes
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from legato.messages import require_number
 
-# The error that is allowed by default, as a share of a tensor's magnitude.
+# The error that is allowed by default, as a share of an element's magnitude.
 SHARES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 MASKED = 1e30  # a larger value stands for infinity, and says nothing about a tensor's magnitude
+_MASK = -9e3  # the -10,000 of older masks, with a score added
+_GAP = 32  # values so many times above all that are below them are of another kind
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Tolerance:
     precision: DType = FLOAT64  # the coarsest type that the models compute in
     least_share: float = 0  # below which the default `rtol` does not go
     least_magnitude: float = 0
+    # If given, an element is held to the magnitude of its own rows and columns, as a score beside
+    # pixel coordinates must be. Since sums cancel, it may still be off by so many roundings of
+    # the larger values.
+    roundings: float | None = None
 
     def __post_init__(self) -> None:
         require_number("--rtol", self.rtol, 0)
@@ -45,10 +53,16 @@ class Tolerance:
             return self.rtol or 0
         return max(SHARES[dtype], SHARES[self.precision], self.least_share)
 
-    def allowed(self, got: np.ndarray, expected: np.ndarray) -> float:
+    def allowed(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """The error that each element may have. Every check takes its bound from here."""
         share = max(self.share(got.dtype), self.share(expected.dtype))
-        return (self.atol or 0) + share * max(magnitude(expected), self.least_magnitude)
+        sizes = magnitudes(expected)
+        if share and self.roundings is not None:
+            rounding = ml_dtypes.finfo(coarsest([got.dtype, expected.dtype, self.precision])).eps
+            least = sizes * min(self.roundings * float(rounding) / share, 1)
+            sizes = np.clip(_slice_magnitudes(expected), least, sizes)
+        bound = (self.atol or 0) + share * np.maximum(sizes, self.least_magnitude, dtype=float)
+        return np.broadcast_to(bound, expected.shape)
 
 
 # Of the probe's samples, whose operands are near 1. It allows for an engine's fast kernels.
@@ -56,7 +70,7 @@ PROBED = Tolerance(least_share=3e-4, least_magnitude=1)
 # Winograd's method loses more, at sizes that no condition of a target can name.
 PROBED_CONVOLUTION = Tolerance(least_share=1e-3, least_magnitude=1)
 # Of a model at two batch sizes, for which the runtime may choose different kernels.
-FREED = Tolerance(least_share=1e-3, least_magnitude=1e-3)
+FREED = Tolerance(least_share=1e-3, least_magnitude=1e-3, roundings=256)
 
 
 def coarsest(types: Iterable[DType | None]) -> DType:
@@ -69,8 +83,8 @@ class Difference:
     """Of one tensor from what was expected of it. The index and values are the worst element's."""
 
     name: str
-    error: float = 0
-    relative: float = 0  # the error over the magnitude
+    error: float = 0  # the largest
+    relative: float = 0  # the largest of the errors, each over its element's magnitude
     allowed: float = 0
     share_off: float = 0  # of the elements
     index: tuple[int, ...] | None = None
@@ -108,14 +122,19 @@ def difference(
         return Difference.total(name, "its shape is {} where {} was expected".format(*shapes))
     if got.dtype != expected.dtype and not (mixed and {got.dtype, expected.dtype} <= dtypes.FLOATS):
         return Difference.total(name, f"it is {got.dtype} where {expected.dtype} was expected")
-    errors, allowed = gaps(got, expected), tolerance.allowed(got, expected)
+    errors = gaps(got, expected)
     if not errors.any():
-        return Difference(name, allowed=allowed)
-    index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
-    error, off = float(errors[index]), np.count_nonzero(errors > allowed) / errors.size
-    relative = error / size if (size := magnitude(expected)) else math.inf
+        return Difference(name)
+    allowed = tolerance.allowed(got, expected)
+    is_off = errors > allowed
+    worst = np.where(is_off, errors, 0).argmax() if is_off.any() else errors.argmax()
+    index = tuple(map(int, np.unravel_index(worst, errors.shape)))
+    with np.errstate(all="ignore"):
+        relative = np.max(errors / magnitudes(expected), initial=0, where=errors > 0)
+    figures = map(float, (errors.max(), relative, allowed[index], is_off.mean()))
+    error, relative, bound, share_off = figures
     return Difference(
-        name, error, relative, allowed, float(off), index, got.item(index), expected.item(index)
+        name, error, relative, bound, share_off, index, got.item(index), expected.item(index)
     )
 
 
@@ -136,6 +155,38 @@ def magnitude(array: np.ndarray) -> float:
     sizes = np.abs(array.astype(dtypes.accumulator(array.dtype), copy=False))
     ordinary = float(sizes.max(initial=0, where=sizes < MASKED))
     return ordinary or float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def magnitudes(array: np.ndarray) -> np.ndarray:
+    """For each element, the largest absolute value of its kind. One number, if there is one kind.
+
+    A wide gap parts two kinds, as it does a mask from the scores that it leaves.
+    """
+    if array.dtype not in dtypes.FLOATS or not array.size:
+        return np.zeros(())
+    sizes = _sizes(array)
+    if sizes.max() / _GAP <= sizes.min():
+        return sizes.max()
+    ordered = np.sort(sizes, axis=None)
+    tops = ordered[np.append(ordered[1:] / _GAP > ordered[:-1], True)]
+    return tops[np.searchsorted(tops, sizes)] if len(tops) > 1 else tops[0]
+
+
+def _slice_magnitudes(array: np.ndarray) -> np.ndarray:
+    """For each element, the least magnitude among the slices that it lies in, one for each axis."""
+    sizes, axes = _sizes(array), range(array.ndim)
+    tops = (sizes.max(tuple(set(axes) - {axis}), keepdims=True, initial=0) for axis in axes)
+    return functools.reduce(np.minimum, tops, sizes.max(initial=0))
+
+
+def _sizes(array: np.ndarray) -> np.ndarray:
+    """Absolute values, none of them below 1 unless all are.
+
+    Kernels for such as Sigmoid and Gelu are exact to a share of 1, and not of a small result.
+    """
+    array = array.astype(dtypes.accumulator(array.dtype), copy=False)
+    least = min(magnitude(np.where(array > _MASK, array, 0)) or magnitude(array), 1)
+    return np.maximum(np.where(np.isfinite(array), np.abs(array), 0), least)
 
 
 def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:

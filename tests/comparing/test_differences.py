@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from legato.comparing.difference import PROBED, Tolerance, difference
+from tests.textual import noise
 
 NAN, INF = np.nan, np.inf
 
@@ -13,8 +14,9 @@ def agree(got, expected, dtype=np.float32, **tolerance):
 
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
 def test_the_default_follows_the_magnitude(scale):
-    assert agree([scale, 0.9e-4 * scale], [scale, 0])
-    assert not agree([scale, 1.1e-4 * scale], [scale, 0])
+    ramp = scale * np.array([0, *np.logspace(-12, 0, 13)])
+    assert agree(ramp + 0.9e-4 * scale, ramp)
+    assert not agree(ramp + 1.1e-4 * scale, ramp)
 
 
 def test_the_default_follows_the_dtype():
@@ -29,8 +31,19 @@ def test_nan_and_infinity_must_match_in_place():
         assert not agree([got, 1], [expected, 1], atol=1e30)
 
 
-def test_a_masks_huge_values_do_not_hide_an_error():
-    assert not agree([-3e38, 1.01], [-3e38, 1])
+@pytest.mark.parametrize("mask", [-3e38, -1e9, -1e4, -INF])
+@pytest.mark.parametrize("scale", [1e-6, 1, 20])
+@pytest.mark.parametrize("given", [{}, {"rtol": 1e-3}])
+def test_a_mask_does_not_hide_an_error(mask, scale, given):
+    scores, causal = scale * noise(5, 5), np.triu(np.full((5, 5), mask), 1)
+    assert not agree(1.01 * scores + causal, scores + causal, **given)
+    assert agree(1.00001 * (scores + causal), scores + causal, **given)
+
+
+def test_scores_are_held_to_their_own_column_beside_pixel_coordinates():
+    found = np.stack([np.linspace(0, 640, 50), np.linspace(0, 1, 50)], axis=1)
+    assert not agree(found + np.array([0, 0.03]), found, roundings=256)
+    assert agree(found + np.array([0.003, 0]), found, roundings=256)
 
 
 def test_one_tolerance_that_is_given_replaces_both():
