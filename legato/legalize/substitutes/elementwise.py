@@ -4,10 +4,11 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from legato.ir import Builder, Tensor, dtypes, shapes
+from legato.ir import Builder, DType, Tensor, dtypes, shapes
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.arithmetic import clamp
@@ -22,7 +23,6 @@ substitute("Div")(lambda g, a, b: a * g.op("Reciprocal", b) if a.is_float else N
 substitute("Div")(lambda g, a, b: a * b**-1 if a.is_float else None)
 substitute("Sqrt")(lambda g, x: x**0.5)
 substitute("Cos")(in_float32(lambda g, x: 1 - 2 * g.sin(x / 2) * g.sin(x / 2)))
-substitute("Floor")(lambda g, x: -g.op("Ceil", -x))
 substitute("Less")(lambda g, a, b: g.op("Greater", b, a))
 substitute("Equal")(lambda g, a, b: (a <= b) & (a >= b) if a.dtype != dtypes.BOOL else None)
 substitute("Not")(lambda g, x: g.equal(x, False))
@@ -115,6 +115,33 @@ def atan(g: Builder, x: Tensor) -> Tensor:
     return 8 * x * _polynomial(x * x, [(-1) ** n / (2 * n + 1) for n in reversed(terms)])
 
 
+def _parts_of_a_turn(dtype: DType) -> list[float]:
+    """They sum to 2 pi. All but the last are so short that their multiples are exact."""
+    bits, count = (24, 3) if dtype == dtypes.FLOAT64 else (6, 5)
+    parts, rest = [], Fraction("6.283185307179586476925286766559005768394")
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - bits)
+        parts.append(round(rest / unit) * unit)
+        rest -= parts[-1]
+    return [float(part) for part in (*parts, rest)]
+
+
+@substitute("Sin")
+@in_float32
+def sin(g: Builder, x: Tensor) -> Tensor:
+    """Whole turns are taken off, and the angle is mirrored to where Taylor's series is short.
+
+    Beyond a million radians in float32, the error is that of the angle's last digit.
+    """
+    turns = g.round(x * (1 / math.tau))
+    for part in _parts_of_a_turn(x.dtype):
+        x = x - turns * part
+    x = clamp(g, x, -1.5 * math.pi, 1.5 * math.pi)
+    x = g.maximum(g.minimum(x, math.pi - x), -math.pi - x)
+    terms = reversed(range(11 if x.dtype == dtypes.FLOAT64 else 7))
+    return x * _polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+
+
 @substitute("Log", inexact=f"at 0 and at infinity, and {NEAR_ZERO}")
 @in_float32
 def log_by_newton(g: Builder, x: Tensor) -> Tensor:
@@ -155,21 +182,6 @@ def power_by_logarithm(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None
     is_positive = _is_fixed(x) and bool(np.all((x.numpy() > 0) & (x.numpy() != 1)))
     is_possible = x.is_float and x.dtype == exponent.dtype and (is_fraction or is_positive)
     return g.exp(exponent * g.log(x)) if is_possible else None
-
-
-@substitute("Round")
-@in_float32
-def round_to_even(g: Builder, x: Tensor) -> Tensor:
-    low = g.floor(x)
-    is_odd = 2 * g.floor(low / 2) < low
-    return low + ((x - low > 0.5) | (is_odd & ~(x - low < 0.5))).astype(x.dtype)
-
-
-@substitute("Floor")
-@in_float32
-def floor_by_round(g: Builder, x: Tensor) -> Tensor:
-    nearest = g.round(x)
-    return nearest - (x < nearest).astype(x.dtype)
 
 
 @substitute("Mod")

@@ -84,6 +84,18 @@ def nan_by_product(g: Builder, x: Tensor) -> Tensor:
     return (clamp(g, widened(x), -1, 1) * 0).astype(dtypes.BOOL)
 
 
+@substitute("IsInf")
+def inf_by_nan(
+    g: Builder, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Tensor | None:
+    """An infinity is what is not NaN until it is multiplied by 0."""
+    if x.dtype not in dtypes.ORDINARY:
+        return None
+    watched = x if detect_negative else g.maximum(x, 0)
+    watched = watched if detect_positive else g.minimum(watched, 0)
+    return g.op("IsNaN", watched * 0) & ~g.op("IsNaN", x)
+
+
 @substitute("Or")
 def or_by_sum(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return (a.astype(dtypes.FLOAT32) + b.astype(dtypes.FLOAT32)).astype(dtypes.BOOL)
