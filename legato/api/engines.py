@@ -55,7 +55,8 @@ def probe(
         found = survey(running, base, ops, progress)
     denied = found.denied
     faults = {op: list(map(spelled, forms)) for op, forms in found.partial.items()}
+    opset = found.start.opset or found.start.max_opset
     return Probed(
-        running.title, found.opset, found.target.ir_version, found.runs,
-        sorted(found.evidence.keys() - denied), sorted(denied), faults, found.text(),
+        running.title, opset, found.target.ir_version, found.runs,
+        sorted(found.seen.keys() - denied), sorted(denied), faults, found.text(),
     )  # fmt: skip

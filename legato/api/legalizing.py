@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from legato.errors import LegatoError
+from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Module
 from legato.ir.feeds import checked_feeds
 from legato.legalize.driver import carry_out, in_parts, plan
@@ -68,7 +69,7 @@ class Legalizing:
         from legato.comparing.difference import Tolerance
         from legato.conformance.compare import generated_inputs
         from legato.engines.process import Engine
-        from legato.probing.fitting import Judge, fit
+        from legato.probing.fitting import Judge, fit, with_any_sources
 
         source, options = self.module, self.options
         engine = Engine(name, options.engine_python, options.time_limit)
@@ -79,6 +80,8 @@ class Legalizing:
             trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, options.inputs)]
         with engine:
             start = find_target(_shipped_for(engine) if options.target is None else options.target)
+            if options.target is None and not self._can_be_legal(start):
+                start = with_any_sources(start)
             judges = [Judge(engine, tolerance, feeds) for feeds in trials]
             return fit(source, self._for_target, start, judges, progress)
 
@@ -94,6 +97,14 @@ class Legalizing:
 
     def _request(self, target: Target) -> Request:
         return plan(self.module, target, self.options.opset, self._only, self._keep)
+
+    def _can_be_legal(self, target: Target) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore", category=LegatoWarning):
+                self._for_target(target)
+        except UnsupportedError:
+            return False
+        return True
 
     def _for_target(self, target: Target) -> tuple[Module, Legalization]:
         return self._carried_out(self._request(target))

@@ -84,7 +84,11 @@ def openvino() -> tuple[str, Callable[..., Any]]:
     import openvino as ov
 
     core = ov.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}  # not bfloat16
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # not bfloat16
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # else it rounds the activations of quantized layers
+        "INFERENCE_NUM_THREADS": 1,
+    }
 
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
         compiled = core.compile_model(path, "CPU", settings)

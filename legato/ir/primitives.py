@@ -69,13 +69,17 @@ def _drawn(x: Tensor, *, dtype: int | None = None, **_: Any) -> DType:
     return x.dtype if dtype is None else dtypes.from_onnx(dtype)
 
 
+def always(node: Node) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Primitive:
     shape: Callable[..., Shape]
     # None where the result follows from the shape alone (`inference.py`), or is random.
     evaluate: Callable[..., Any] | None
     dtype: Callable[..., DType] = _agreed
-    is_plain: Callable[[Node], bool] = lambda node: True
+    is_plain: Callable[[Node], bool] = always
 
     @property
     def is_elementwise(self) -> bool:

@@ -79,6 +79,13 @@ class Chooser:
             return None
         return Price(any(node in self.inexact for node in nodes), rewrite_cost(nodes, read))
 
+    def is_cheap(self, node: Node, results: Results, start: int) -> bool:
+        price = self.price(results, start)
+        has_loop = any(each.op == "Loop" for each in self._needed(results, start)[0])
+        if price is None or price.is_inexact or has_loop:
+            return False
+        return not _is_costly(node, results, price.cost)
+
     def _cheapest(
         self, node: Node, formula: Callable[[], Results], goal: Goal, kind: Hashable
     ) -> Results | None:
@@ -132,12 +139,16 @@ class Chooser:
         if inexact:
             warning = f"the rewrite of {node.op} is inexact {inexact}"
             self.inexact |= dict.fromkeys(self._needed(results, start)[0], warning)
-        if cost > max(_COSTLY * node_cost(node, results), _NOTICEABLE):
+        if _is_costly(node, results, cost):
             warning = f"the rewrite of {node.op} takes over {_COSTLY} times its work"
             self.costly |= dict.fromkeys(self._needed(results, start)[0], warning)
 
     def _needed(self, results: Results, start: int) -> tuple[list[Node], set[Tensor]]:
         return needed(self.g.nodes[start:], (y for y in results if y is not None))
+
+
+def _is_costly(node: Node, results: Results, cost: float) -> bool:
+    return cost > max(_COSTLY * node_cost(node, results), _NOTICEABLE)
 
 
 def _once(emit: Callable[[], Results]) -> Callable[[], Results]:

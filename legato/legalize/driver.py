@@ -29,7 +29,8 @@ def plan(
     if asked is not None and not schemas.OLDEST_WRITTEN <= asked <= target.max_opset:
         written = f"{schemas.OLDEST_WRITTEN} to {target.max_opset}"
         raise LegatoError(f"cannot write opset {asked} for '{target.name}'; choose from {written}")
-    request = Request(target, asked or min(module.opset, target.max_opset), asked is not None)
+    own = max(module.opset, schemas.OLDEST_WRITTEN) if target.common_spelling else module.opset
+    request = Request(target, asked or min(own, target.max_opset), asked is not None)
     if not only and not keep:
         return request if only is None else replace(request, only=frozenset())
     present = {node.op for node in module.graph.walk()}
@@ -113,6 +114,8 @@ def _rewritten(
         opset = g.nearest_opset(illegal)
         if any(node.opset != g.opset for node in nodes):  # a new node cannot be written in 7 to 10
             opset = max(opset, schemas.OLDEST_WRITTEN)
+        if "int64" in g.target.cast_outputs and boundary.outputs_of_kind(graph, "int64"):
+            opset = max(opset, min(boundary.CAST_LIKE_OPSET, g.target.max_opset))
         if request.opset_is_fixed or opset in tried:
             return g, graph, illegal
         request = replace(request, opset=opset)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from legato.errors import ModelError
 from legato.ir import DType, Module, Node, Tensor, schemas, traits
+from legato.legalize.respelling import respell
 from legato.legalize.retyping import Retyper
 from legato.legalize.targets.target import Target
 from legato.lowerings import functions
@@ -36,6 +37,7 @@ class TargetBuilder(Lowerer):
         self.opset_is_fixed = request.opset_is_fixed  # which some lowerings ask
         self.retyper = Retyper(self)
         self.source_node = Node("", (), {}, ())  # the module's node that is being replayed
+        self.tolerated: set[Node] = set()  # doubted, but without a cheap rewrite
         self._module_nodes = set(module.graph.walk())
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
@@ -67,7 +69,25 @@ class TargetBuilder(Lowerer):
             return node.defect
         if node.domain and (reason := self._must_be_inlined(node)):
             return reason
-        return self.unsayable(node) if is_spared else self._target_refuses(node, self.opset)
+        if is_spared:
+            return self.unsayable(node)
+        if self.target.common_spelling and not node.is_legacy and not node.domain:
+            respell(self, node)
+        return self._target_refuses(node, self.opset) or self._doubts(node)
+
+    def _doubts(self, node: Node) -> str | None:
+        if not self.target.trusted or node in self.tolerated:
+            return None
+        return self.target.doubts(spell(self, node, self.opset))
+
+    def is_only_doubted(self, node: Node) -> bool:
+        """Whether a refused node is legal but for the lack of evidence."""
+        is_standard = not node.defect and not node.domain
+        return (
+            is_standard
+            and self.refuses(node) is not None
+            and not self._target_refuses(node, self.opset)
+        )
 
     def is_legal(self, node: Node) -> bool:
         return not self.refuses(node)

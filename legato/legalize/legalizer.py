@@ -12,6 +12,7 @@ from legato.legalize.legality import Request, TargetBuilder
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.widening import Results, widened
 from legato.lowerings import registry
+from legato.lowerings.opsets.upgrade import upgrade
 from legato.quantized.formats import DEQUANTIZERS
 
 # What may take the place of a dtype that a target denies, best first.
@@ -47,6 +48,8 @@ class Legalizer(TargetBuilder):
 
     def add(self, node: Node, verbatim: bool = False) -> Results:
         """What a rule emits is also made to run on onnxruntime, whatever the target."""
+        if self._is_upgraded_first(node):
+            return upgrade(self, node)
         is_new = node.proto is None or bool(self._under_way)
         if is_new and self._lacks_onnxruntime_kernel(node):
             for through_floats in (False, True):
@@ -60,6 +63,11 @@ class Legalizer(TargetBuilder):
         if self.chooser.is_trying and self.is_stuck(node):
             raise UnsupportedError(self.objections[node])
         return emitted
+
+    def _is_upgraded_first(self, node: Node) -> bool:
+        """Respellings, like rules, read only the newest opset."""
+        is_old = node.is_legacy and not node.defect and not self.is_spared(node)
+        return is_old and self.target.common_spelling
 
     def _lacks_onnxruntime_kernel(self, node: Node) -> bool:
         """Whether a legal node needs a wider dtype for onnxruntime's sake alone."""
@@ -77,8 +85,26 @@ class Legalizer(TargetBuilder):
         return self.is_legal(node) and not onnxruntime_kernels.lacks_dtype(node, opset)
 
     def lower(self, node: Node) -> Results:
-        if node.op == self.source_node.op and self.source_node not in self.rewritten:
-            self.rewritten[self.source_node] = self.refuses(node) or ""
+        reason, results = self.refuses(node) or "", None
+        if self.is_only_doubted(node) and not self.chooser.is_trying:
+            results = self._cheap_replacement(node)
+            if results is None:
+                self.tolerated.add(node)
+                return self.add(node, self.verbatim)
+        if node.op == self.source_node.op:
+            self.rewritten.setdefault(self.source_node, reason)
+        return results or self._replacement_for_device(node)
+
+    def _cheap_replacement(self, node: Node) -> Results | None:
+        """One that is legal and exact, needs no Loop and takes little more work."""
+        start = len(self.nodes)
+        with contextlib.suppress(UnsupportedError):
+            results = self._replacement(node)
+            if self.chooser.is_cheap(node, results, start):
+                return results
+        return None
+
+    def _replacement_for_device(self, node: Node) -> Results:
         may_go_to_host, start = self._may_go_to_host(node), len(self.nodes)
         results = self._replacement(node)
         if may_go_to_host and self.chooser.price(results, start) is None:

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from legato.engines.process import Engine
-from legato.ir import Node, primitives, traits
-from legato.legalize.targets.conditions import Condition, Form, OfOperand, spelled
+from legato.ir import primitives, traits
+from legato.legalize.targets.conditions import Form, spelled
 from legato.legalize.targets.target import Target
 from legato.legalize.targets.target_file import Place, target_text
-from legato.probing.evidence import Evidence, Explanation, Failure
-from legato.probing.priors import at_any_shape
+from legato.probing import evidence
+from legato.probing.evidence import Explanation, Observation
 
-_REPLACEABLE = ("Conv", "Mod")  # primitives that are not missed much
 _LONGEST_EXAMPLE = 190
 _NOTES = {
     "ir_version": "The highest that it loads.",
     "allow": "Each was right in some samples.",
     "faults": "An op fails where all the conditions of one line hold.",
+    "common_spelling": "That is how the samples were written.",
+    "trusted": "The features that were right in several samples. A node with another is rewritten.",
 }
 
 
@@ -27,10 +28,10 @@ class Findings:
     base: Target | None  # only what it accepts is tried, and the result adds to it
     only: frozenset[str] | None  # no other op is tried
     start: Target  # with what concerns a whole file, and none of the faults found
-    opset: int
     runs: int = 0
-    evidence: dict[str, Evidence] = field(default_factory=lambda: defaultdict(Evidence))
-    learned: dict[str, list[Explanation]] = field(default_factory=dict)  # from the evidence
+    seen: dict[str, list[Observation]] = field(default_factory=lambda: defaultdict(list))  # by op
+    learned: dict[str, list[Explanation]] = field(default_factory=dict)  # from what was seen
+    trusted: dict[str, Form] = field(default_factory=dict)  # likewise
     patterns: dict[str, list[Explanation]] = field(default_factory=dict)  # that harm other nodes
     caveats: dict[str, str] = field(default_factory=dict)  # by op, faults that no condition says
     notes: dict[str, str] = field(default_factory=dict)  # by key of the file, why it has its value
@@ -39,16 +40,16 @@ class Findings:
     def wants(self, op: str) -> bool:
         return self.only is None or op in self.only
 
-    def record(self, node: Node, form: Form, failure: Failure | None, where: str = "") -> None:
-        is_signed = node.op in traits.DIVISIONS and Condition(OfOperand.NEGATIVE) in form
-        if failure and failure.is_silent and is_signed:
-            form = at_any_shape(form)  # how it rounds does not depend on where it stands
-        evidence = self.evidence[node.op]
-        evidence.is_primitive = node.op in primitives.PRIMITIVES and node.op not in _REPLACEABLE
-        evidence.add(form, failure and failure._replace(text=f"{where}: {failure.text}"))
+    def has_failed(self, op: str) -> bool:
+        return any(each.failure for each in self.seen.get(op, ()))
 
-    def failures(self, op: str) -> dict[Form, Failure]:
-        return self.evidence[op].failures if op in self.evidence else {}
+    def learn(self, op: str) -> None:
+        """Draw the conclusions from what has been seen of an op."""
+        self.learned[op] = evidence.explanations(op, self.seen[op])
+        faults = [fault.conditions for fault in self.learned[op]]
+        self.trusted.pop(op, None)
+        if (features := evidence.trusted(op, self.seen[op], faults)) is not None:
+            self.trusted[op] = features
 
     @property
     def faults(self) -> dict[str, list[Explanation]]:
@@ -63,15 +64,19 @@ class Findings:
 
     @property
     def target(self) -> Target:
-        target = self.start
+        faults = dict(self.start.faults)
         for op, found in self.faults.items():
-            target = target.with_fault(op, *(fault.conditions for fault in found))
+            faults[op] = (*faults.get(op, ()), *(fault.conditions for fault in found))
+        target = replace(self.start, faults=faults)
         if self.base is not None:
             return target
-        target = replace(target, opset=self.opset)
         if self.only is not None:
             return replace(target, deny=self.denied)
-        return replace(target, allow=frozenset(self.evidence.keys() - self.denied | {"Constant"}))
+        allow = frozenset(self.seen.keys() - self.denied | {"Constant"})
+        trusted = {
+            op: form for op, form in self.trusted.items() if op in allow and _may_be_doubted(op)
+        }
+        return replace(target, allow=allow, trusted=trusted)
 
     @property
     def partial(self) -> dict[str, tuple[Form, ...]]:
@@ -99,6 +104,14 @@ class Findings:
             yield f"{op} stays, as nothing does better; but {caveat}."
         if self.unexplained:
             yield f"No constraint mends {', '.join(self.unexplained)}."
+
+
+def _may_be_doubted(op: str) -> bool:
+    """Whether some of its forms are no primitive."""
+    record = primitives.PRIMITIVES.get(op)
+    return op not in traits.CONTROL_FLOW and (
+        record is None or record.is_plain is not primitives.always
+    )
 
 
 def _evidence(fault: Explanation) -> str:

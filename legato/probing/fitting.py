@@ -11,26 +11,28 @@ from legato.comparing.difference import Tolerance, passing_flags
 from legato.comparing.oracle import Oracle
 from legato.comparing.randomness import random_outputs
 from legato.engines.process import Engine, EngineError
-from legato.errors import LegatoWarning, UnsupportedError, warn
+from legato.errors import LegatoError, LegatoWarning, UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Arrays, Module, traits
-from legato.legalize.boundary import CAST_LIKE_OPSET, declared_symbolic, dim_flags, outputs_of_kind
+from legato.ir import Arrays, Module, schemas, traits
+from legato.legalize.boundary import declared_symbolic, dim_flags, outputs_of_kind
 from legato.legalize.driver import legalized
 from legato.legalize.report import Legalization
 from legato.legalize.retyping import saturated
+from legato.legalize.targets.conditions import Condition, OfAttribute, OfOperand
+from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of
 from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.target import Target
 from legato.messages import some
 from legato.probing import objections
 from legato.probing.blame import Blame, Suspect, blame, known_causes
-from legato.probing.evidence import Evidence, Failure
-from legato.probing.priors import UNUSUAL, at_any_shape
+from legato.probing.evidence import Failure, Observation, explanations
 from legato.progress import Progress
 
 Legalize = Callable[[Target], tuple[Module, Legalization]]
 
 _MOST_ROUNDS = 100
+_MOST_REPEATS = 2  # of one failure at one node, after which its op goes in every form
 _SLIGHT = 30  # times the tolerance
 _LESSENED = 0.5  # the share of a slight error that a rewrite may leave
 
@@ -77,6 +79,16 @@ class Judge:
         return Piece(with_names(module), arrays)
 
 
+def with_any_sources(target: Target) -> Target:
+    """Without its faults on where an operand comes from. One run tells whether those hold."""
+    kinds = (OfOperand.FED, OfOperand.COMPUTED, OfOperand.INTRICATE)
+    faults = {
+        op: tuple(fault for fault in faults if not any(each.kind in kinds for each in fault))
+        for op, faults in target.faults.items()
+    }
+    return replace(target, faults=faults)
+
+
 def fit(
     source: Module, legalize: Legalize, target: Target, judges: Sequence[Judge], progress: Progress
 ) -> tuple[Module, Legalization]:
@@ -90,7 +102,7 @@ def fit(
             if failure is None:
                 break
             progress.note(f"try {number} fails on {title}, so its cause is sought: {failure.text}")
-            target, module, finding = _narrowed(module, legalize, target, judge, failure)
+            target, module, finding = _narrowed(module, legalize, target, judge, failure, findings)
             findings.append(finding)
         else:
             raise UnsupportedError(f"{title} still fails after {_MOST_ROUNDS} rewrites")
@@ -103,7 +115,12 @@ def fit(
 
 
 def _narrowed(
-    module: Module, legalize: Legalize, target: Target, judge: Judge, failure: Failure
+    module: Module,
+    legalize: Legalize,
+    target: Target,
+    judge: Judge,
+    failure: Failure,
+    findings: Sequence[str],
 ) -> tuple[Target, Module, str]:
     """A target that rules out one cause of a failure, the model for it, and that cause."""
     if cure := _with_other_settings(target, module, judge.engine, failure):
@@ -114,7 +131,13 @@ def _narrowed(
     if found is None:
         raise _refusal(f"{title} fails, and no node is the cause: {failure.text}", failure)
     where = f"{found.node.op} of {found.node.label}"
+    finding = f"{where}: {found.failure.text}"
+    if older := _with_older_op(target, found, judge):
+        with contextlib.suppress(LegatoError):
+            return older, legalize(older)[0], f"{finding}; it works in opset {older.max_opset}"
     suspects: Iterable[Suspect] = (*known_causes(module, found.node), *_suspects(found))
+    if sum(each.endswith(finding) for each in findings) >= _MOST_REPEATS:
+        suspects = [Suspect(found.node.op, frozenset())]
     if _is_slight(found.failure):
         suspects = _curing(found, (*suspects, *_computing_forms(found)), target, judge)
     for op, conditions in suspects:
@@ -140,10 +163,23 @@ def _with_other_settings(
         return bare, f"value_info with symbolic sizes: {objection}"
     for kind in (kind for kind in OUTPUT_KINDS if kind not in target.cast_outputs):
         if outputs_of_kind(module.graph, kind) and (said := objections.to_output(engine, kind)):
-            if kind == "int64" and target.opset is None and module.opset < CAST_LIKE_OPSET:
-                target = replace(target, opset=CAST_LIKE_OPSET)
             cast = replace(target, cast_outputs=target.cast_outputs | {kind})
             return cast, f"{kind} outputs: {said}"
+    return None
+
+
+def _with_older_op(target: Target, found: Blame, judge: Judge) -> Target | None:
+    """A target with the previous version of an op that the engine refuses, if that one works."""
+    op, prefix = found.node.op, found.prefix
+    schema = schemas.schema(op, prefix.opset)
+    opset = 0 if schema is None else schema.since_version - 1
+    if found.failure.is_silent or opset < schemas.OLDEST_WRITTEN or not schemas.schema(op, opset):
+        return None
+    older = replace(target, opset=None, max_opset=opset)
+    with contextlib.suppress(LegatoError):
+        respelled = legalized(prefix, older)
+        if respelled.graph.count_nodes() == prefix.graph.count_nodes():
+            return None if judge.failure(respelled) else older
     return None
 
 
@@ -171,13 +207,15 @@ def _with_older_versions(target: Target, module: Module, engine: Engine) -> Targ
 
 def _suspects(found: Blame) -> Iterator[Suspect]:
     """What to forbid, in turn: an unusual setting, the node, what is in it, and what feeds it."""
-    node, evidence = found.node, Evidence()
-    for earlier in (other for other in found.cleared if other.op == node.op):
-        evidence.add(form_of(earlier), None)
-    unusual = (UNUSUAL & form_of(node)).difference(*evidence.passes)
-    yield from (Suspect(node.op, frozenset({setting})) for setting in sorted(unusual, key=str))
-    evidence.add(form_of(node), found.failure._replace(is_silent=True))
-    yield from (Suspect(node.op, fault.conditions) for fault in evidence.faults())
+    node, form = found.node, form_of(found.node)
+    seen = [Observation(form_of(other)) for other in found.cleared if other.op == node.op]
+    unseen = form.difference(*(each.form for each in seen))
+    changed = {each.subject for each in form if each.kind == OfAttribute.SET}
+    settings = (each for each in unseen if each.subject in changed and is_setting(each))
+    for setting in sorted(settings, key=str):
+        yield Suspect(node.op, frozenset({setting}))
+    seen.append(Observation(form, found.failure._replace(is_silent=True)))
+    yield from (Suspect(node.op, fault.conditions) for fault in explanations(node.op, seen))
     inner = [each for body in node.subgraphs() for each in body.walk()]
     feeding = [x.node for x in node.reads() if x.node is not None]
     suspects = (node, *inner, *feeding)
@@ -194,7 +232,11 @@ def _computing_forms(found: Blame) -> Iterator[Suspect]:
     nodes = list(found.prefix.graph.walk())
     computing = (node for node in reversed(nodes) if node.op not in traits.MOVES)
     floats = (node for node in computing if any(x.is_float for x in node.reads()))
-    return (Suspect(node.op, at_any_shape(form_of(node))) for node in floats)
+    return (Suspect(node.op, frozenset(filter(_is_of_attribute, form_of(node)))) for node in floats)
+
+
+def _is_of_attribute(condition: Condition) -> bool:
+    return isinstance(condition.kind, OfAttribute) or condition.kind == OfOperand.DTYPE
 
 
 def _curing(

@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 
+from legato.engines.process import PASSABLE
+from legato.ir import dtypes
 from legato.probing.sweeps import ROUNDINGS, TRANSFORMATIONS
-from legato.table.row import Row, Within, bools, floats, ints
+from legato.table.row import Row, Within, bools, floats, given, ints
 
 X, SQUARE = floats("n", "m", 6), floats(6, 6)
 _RANDOM = np.random.default_rng(0)
@@ -22,13 +24,35 @@ _NORMS = (  # with how many weights and groups they take
     ("GroupNormalization", 2, 2), ("InstanceNormalization", 2, None),
     ("LayerNormalization", 2, None), ("RMSNormalization", 1, None),
 )  # fmt: skip
-# Their input is so faint that the epsilon matters.
-FAINT_NORMS = [
+# Rows whose values are the point, so that a failure is put down to no shape.
+CORNERS = [
+    # Their input is so faint that the epsilon matters.
     *(Row(op, _FAINT, *[VECTOR] * weights, epsilon=epsilon, num_groups=groups,
           tag=f"faint-{epsilon}") for op, weights, groups in _NORMS for epsilon in (None, 1e-6)),
     *(Row("BatchNormalization", _FAINT, VECTOR, VECTOR, 0 * VECTOR, 1e-5 * abs(VECTOR),
           epsilon=epsilon, tag=f"faint-{epsilon}") for epsilon in (None, 1e-6)),
+    *(Row(op, floats(1, 2, 16, 16, low=998, high=1002), VECTOR[:2], VECTOR[:2], num_groups=groups,
+          tag="large-mean") for op, _, groups in _NORMS[:2]),
+    # Where the two forms of Gelu differ most.
+    Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
+    Row("Round", given(np.arange(-12, 12) / 2), tag="ties"),
+    *(Row("QuantizeLinear", given(np.arange(-12, 12)), np.float32(2), dtype(3), opset=21,
+          tag=f"ties-{dtype.__name__}") for dtype in (np.uint8, np.int8, np.uint16, np.int16)),
+    Row("DynamicQuantizeLinear", given([0, 0.5, 1.5, 2.5, 255]), outputs=3, tag="ties"),
+    # A grid that falls between pixels.
+    *(Row("GridSample", floats(1, 1, 3, 3), given(np.reshape([-0.5, 0.5, 0.5, -0.5], (1, 1, 2, 2))),
+          mode="nearest", align_corners=1, padding_mode=way, tag=f"ties-{way}")
+      for way in ("zeros", "border")),
+    # The overlap is exactly the threshold, which keeps both boxes.
+    Row("NonMaxSuppression", given([[[0, 0, 1, 2], [0, 1, 1, 2]]]), given([[[0.9, 0.8]]]), [3],
+        *np.array([[0.5], [0]], np.float32), opset=11, tag="at-the-threshold"),
+    Row("Clip", floats("n", 9), np.float32(1), np.float32(-1), tag="crossed-bounds"),
 ]  # fmt: skip
+# By dtype, a result that 32 bits get wrong.
+BEYOND_32_BITS = {
+    dtypes.INT64: Row("Mul", *[given([2**20 + 1, 3], np.int64)] * 2),
+    dtypes.FLOAT64: Row("Sub", given([2**30 + 1, 3], np.float64), given([2**30, 1], np.float64)),
+}
 
 SINGLES = [
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
@@ -67,12 +91,16 @@ SINGLES = [
       for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Less", "Greater")
       for side, widths in (("left", (1, 5)), ("right", (5, 1)))
       for dtype in ("float16", "float64")),
-    *FAINT_NORMS,
-    # Where the two forms of Gelu differ most.
-    Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
+    *(Row("Cast", ints("n", 4, high=9, dtype=source), to=dtypes.to_onnx(to), tag=f"{source}-{to}")
+      for source, to in itertools.permutations(sorted(PASSABLE, key=str), 2)),
+    *(Row("Pow", floats("n", 4, low=0.5), ints(4, dtype=dtype), tag=f"by-{dtype}")
+      for dtype in ("int32", "int64", "uint8", "uint32", "uint64", "float64")),
+    # A row or a number in each place, in each common dtype.
+    *(Row("Where", bools(*a), ints(*b, high=99, dtype=dtype), ints(*c, high=99, dtype=dtype),
+          tag=f"{dtype}-{len(a)}-{len(b)}-{len(c)}") for dtype in ("float32", "int32")
+      for a, b, c in itertools.product(((4, 5), (5,), ()), repeat=3)),
+    Row("Concat", floats("n", 3), axis=0, tag="of-one"),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
-    *(Row(op, floats(*shape), tag=f"implied-axis-{len(shape)}")
-      for op in ("Softmax", "LogSoftmax") for shape in (("n", 5), ("n", 3, 5), ("n", 2, 3, 5))),
     *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,
           sizes=[{"n": 2, "m": 4}], tag=f"some-filters-{group}-{pad}")
       for group in (1, 2) for pad in (0, 1)),
@@ -156,12 +184,31 @@ CHAINS = [
     _chain("spelled-norm", """m = ReduceMean(x0, x2) d = Sub(x0, m) s = Pow(d, x3)
            v = ReduceMean(s, x2) e = Add(v, x4) r = Sqrt(e) z = Div(d, r) w = Mul(z, x1)
            y0 = Add(w, x1)""", X, VECTOR, [-1], np.float32(2), np.float32(1e-5)),
+    # Near misses of what engines fuse, which must not be taken for the real thing.
+    *(_chain(f"almost-a-norm-{tag}", f"""m = ReduceMean <keepdims = {keeps}> (x0, x2)
+             d = Sub({centred}) s = Pow(d, x3) v = ReduceMean <keepdims = {keeps}> (s, x5)
+             e = Add(v, x4) r = Sqrt(e) z = Div(d, r) w = Mul(x1, z) y0 = Add(w, x1)""",
+             SQUARE, VECTOR, [axes[0]], np.float32(power), np.float32(0.1), [axes[1]])
+      for tag, keeps, centred, power, axes in (
+          ("dropping-its-axis", 0, "x0, m", 2, (-1, -1)), ("reversed", 1, "m, x0", 2, (-1, -1)),
+          ("of-fourth-powers", 1, "x0, m", 4, (-1, -1)), ("of-columns", 1, "x0, m", 2, (0, 0)),
+          ("along-two-axes", 1, "x0, m", 2, (0, -1)))),
+    *(_chain(f"almost-a-gelu-{number}", """a = Div(x0, x1) e = Erf(a) p = Add(e, x2)
+             m = Mul(x0, p) y0 = Mul(m, x3)""", X, *map(np.float32, constants))
+      for number, constants in enumerate(((2**0.5, 1, 0.5), (1, 1, 0.5), (2**0.5, 2, 0.5),
+                                          (2**0.5, 1, 0.25)))),
+    _chain("almost-a-swish", "a = Sigmoid(x0) y0 = Mul(a, x1)", X, X),
+    *(_chain(f"pad-and-{pool}-{value}",
+             f"p = Pad(x0, x1, x2) y0 = {pool} <kernel_shape = [2, 2]> (p)",
+             floats("n", 2, "h", "w"), [0, 0, 1, 1, 0, 0, 1, 1], np.float32(value))
+      for pool in ("AveragePool", "MaxPool") for value in (0, 1)),
+    _chain("pad-with-ones-and-conv", "p = Pad(x0, x1, x2) y0 = Conv(p, x3)",
+           floats("n", 2, "h", "w"), [0, 0, 1, 1, 0, 0, 1, 1], np.float32(1),
+           _RANDOM.standard_normal((2, 2, 3, 3), np.float32)),
     _chain("spelled-attention", """k = Transpose <perm = [0, 2, 1]> (x1) s = MatMul(x0, k)
            t = Mul(s, x2) p = Softmax(t) y0 = MatMul(p, x1)""", X, X, np.float32(0.4)),
     _chain("gates", "a = Sigmoid(x0) b = Mul(x0, a) c = Softplus(b) d = Tanh(c) y0 = Mul(b, d)", X),
     _chain("double-softmax", "y0 = Softmax <axis = 1> (x0)", floats("n", 3, "k", dtype="float64")),
-    _chain("padded-pool", "p = Pad(x0, x1) y0 = MaxPool <kernel_shape = [2, 2]> (p)",
-           floats("n", 2, "h", "w"), [0, 0, 1, 1, 0, 0, 1, 1]),
     _chain("convolution-block", """c = Conv <pads = [1, 1, 1, 1]> (x0, x1)
            b = BatchNormalization(c, x2, x2, x2, x3) r = Relu(b) s = Add(r, x0)
            p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (s)

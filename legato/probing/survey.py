@@ -1,10 +1,9 @@
 """`probe`: single nodes first, and then the graphs that Legato would write for the engine."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning
@@ -14,26 +13,26 @@ from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.target import BUILT_IN, Target
 from legato.probing import objections, patterns
 from legato.probing.findings import Findings
-from legato.probing.samples import Sample, every_way, in_dtype, one_way
+from legato.probing.samples import Sample, every_way, one_way
 from legato.probing.sweeps import SWEEPS, rows_of
-from legato.probing.trials import keep_a_comparison, mend, passes, rewritten, try_node, works
+from legato.probing.trials import is_rewritten, mend, try_graph, try_node, works
+from legato.probing.variants import corners, in_dtype, variants, with_settings_fed
 from legato.progress import Progress
 from legato.table import ROWS
 from legato.table.row import Row, Within
 
 _OPSETS = (21, 19, 18, 17, 16, 13, 11)  # that are weighed against the highest
-_DTYPES = tuple(map(np.dtype, ("float16", "float64", "int32", "int64", "bool")))
+_VARIED = 2  # rows of each op that are tried in every dtype and version
+_AT_CORNERS = 4  # likewise, with hard values
 _MORE = 2  # times as many rows again, of an op that fails in some
-_CONFIRMATIONS = 4  # rounds of fresh draws
-_FEWEST_FRESH = 30  # draws in a round, of an op that has been wrong
 
 
 def survey(
     engine: Engine, base: Target | None, only: frozenset[str] | None, progress: Progress
 ) -> Findings:
     opset, ir_version = objections.highest_versions(engine)
-    start = replace(base or BUILT_IN["onnx"], ir_version=ir_version)
-    known = Findings(engine, base, only, start, opset)
+    start = base or replace(BUILT_IN["onnx"], max_opset=opset, common_spelling=True)
+    known = Findings(engine, base, only, replace(start, ir_version=ir_version))
     _find_objections(known)
     rows = [
         row
@@ -45,21 +44,38 @@ def survey(
         if base is None:
             _choose_opset(known, progress)
             _find_dtypes(known)
-        for sample in progress.track(list(_first_samples(known, rows, swept)), "nodes"):
-            try_node(known, sample)
-        doubtful = {op: count for op, count in swept.items() if known.failures(op)}
-        more = [row for op, n in doubtful.items() for row in rows_of(op, n, (1 + _MORE) * n)]
-        for row in progress.track(more, "nodes of the ops that fail"):
-            try_node(known, one_way(row))
-        keep_a_comparison(known)
-        known.learned = {op: found.faults() for op, found in known.evidence.items()}
+        samples = _try_nodes(known, rows, swept, progress)
         # All that works is seen first, or one early failure would ban too much.
-        graphs = progress.track(list(_graphs(known, rows, swept)), "graphs")
-        failing = [graph for graph in graphs if not passes(known, rewritten(known, *graph))]
-        for sample, is_backward in progress.track(failing, "graphs that fail"):
-            mend(known, sample, is_backward)
-        _confirm(known, swept, progress)
+        graphs = progress.track(list(_graphs(known, samples, swept)), "graphs")
+        failing = [graph for graph in graphs if try_graph(known, *graph)]
+        for graph in progress.track(failing, "graphs that fail"):
+            mend(known, *graph)
     return known
+
+
+def _try_nodes(
+    known: Findings, rows: list[Row], swept: dict[str, int], progress: Progress
+) -> list[Sample]:
+    """Returns the samples, once the conclusions are drawn."""
+    samples = [_fixed_if_needed(known, each) for each in _first_samples(known, rows, swept)]
+    failing = [each for each in progress.track(samples, "nodes") if try_node(known, each)]
+    doubtful = {each.row.op for each in failing if "/" not in each.name} & swept.keys()
+    drawn = (rows_of(op, swept[op], (1 + _MORE) * swept[op]) for op in sorted(doubtful))
+    more = [one_way(row) for row in itertools.chain(*drawn)]
+    # The same node with other sizes fixed, or other operands stored, shows whether those matter.
+    more += (replace(each, is_static=not each.is_static) for each in failing[::2])
+    more += (
+        replace(each, stores=not each.stores) for each in failing[1::2] if len(each.row.fed) > 1
+    )
+    for sample in progress.track(more, "nodes of the ops that fail"):
+        try_node(known, _fixed_if_needed(known, sample))
+    for op in known.seen:
+        known.learn(op)
+    return samples
+
+
+def _fixed_if_needed(known: Findings, sample: Sample) -> Sample:
+    return replace(sample, is_static=True) if known.start.static_shapes else sample
 
 
 def _find_objections(known: Findings) -> None:
@@ -78,15 +94,15 @@ def _choose_opset(known: Findings, progress: Progress) -> None:
     """Take the highest opset at which most primitives are right. An engine may load more."""
     rows = (row for op in primitives.PRIMITIVES if op in SWEEPS for row in rows_of(op, 0, 2))
     samples, scores = [Sample(row, True, True) for row in (*rows, patterns.DRAW)], {}
-    for opset in progress.track([known.opset, *(n for n in _OPSETS if n < known.opset)], "opsets"):
-        known.opset = opset
+    highest = known.start.max_opset
+    for opset in progress.track([highest, *(n for n in _OPSETS if n < highest)], "opsets"):
+        known.start = replace(known.start, max_opset=opset)
         scores[opset] = sum(works(known, sample) for sample in samples)
         if scores[opset] == len(samples):
             break
-    known.opset = max(scores, key=lambda opset: (scores[opset], opset))
-    known.notes["opset"] = f"The highest that it loads is {max(scores)}."
+    known.start = replace(known.start, max_opset=max(scores, key=lambda n: (scores[n], n)))
     tally = ", ".join(f"{score} at {opset}" for opset, score in scores.items())
-    known.notes["opset"] += f" Right of {len(samples)} primitives: {tally}."
+    known.notes["max_opset"] = f"It loads {highest}. Right of {len(samples)} primitives: {tally}."
 
 
 def _find_dtypes(known: Findings) -> None:
@@ -102,51 +118,45 @@ def _find_dtypes(known: Findings) -> None:
         known.notes["static_shapes"] = "No sample with a symbolic size ran."
     known.start = replace(known.start, deny_dtypes=frozenset({*denied, dtypes.BFLOAT16}))
     known.notes["deny_dtypes"] = "Most of Add, Mul and the like fail in these. bfloat16 is untried."
+    narrow = [
+        dtype
+        for dtype, row in patterns.BEYOND_32_BITS.items()
+        if dtype not in denied and not works(known, Sample(row, True, False))
+    ]
+    known.start = replace(known.start, narrow_dtypes=frozenset(narrow))
+    known.notes["narrow_dtypes"] = "It takes these, but computes with 32 bits."
 
 
 def _first_samples(known: Findings, rows: list[Row], swept: dict[str, int]) -> Iterator[Sample]:
+    by_op = {op: list(rows_of(op, 0, count)) for op, count in swept.items()}
+    yield from (one_way(row) for drawn in by_op.values() for row in drawn)
     for row in rows:
         yield from every_way(row)
-    first = {row.op: row for row in reversed(rows) if not row.domain}
-    first |= {op: next(rows_of(op)) for op in swept}
-    for row in (row for row in first.values() if not isinstance(row, Within)):
-        is_basic = row.op in primitives.PRIMITIVES
-        wanted = (d for d in _DTYPES[: None if is_basic else 2] if d not in known.start.deny_dtypes)
-        yield from map(one_way, filter(None, (in_dtype(row, dtype) for dtype in wanted)))
-    for op, count in swept.items():
-        yield from map(one_way, rows_of(op, 0, count))
+        if not row.domain and not isinstance(row, Within):
+            by_op.setdefault(row.op, []).append(row)
+    for drawn in by_op.values():
+        for row in drawn[:_VARIED]:
+            yield from variants(row, known.start.max_opset)
+        for row in drawn[:_AT_CORNERS]:
+            yield from (*with_settings_fed(row), *corners(row))
+    yield from (
+        replace(one_way(row), is_corner=True) for row in patterns.CORNERS if known.wants(row.op)
+    )
 
 
 def _graphs(
-    known: Findings, rows: list[Row], swept: dict[str, int]
+    known: Findings, samples: list[Sample], swept: dict[str, int]
 ) -> Iterator[tuple[Sample, bool]]:
+    """Each with whether it is the gradient: chains, fresh draws, and rewritten samples."""
     chains = [s for row in patterns.CHAINS if known.only is None for s in every_way(row)]
-    drawn = [row for op, count in swept.items() for row in rows_of(op, 0, (count + 3) // 4)]
-    for sample in (*chains, *(replace(one_way(row), is_static=False) for row in drawn)):
+    for sample in chains:
         yield from ((sample, False), (sample, True))
-    yield from ((Sample(row, False, False), False) for row in rows if not row.domain)
-
-
-def _confirm(known: Findings, swept: dict[str, int], progress: Progress) -> None:
-    """Try the target on draws that it was not fitted to, until no op is wrong in them."""
-    ops = list(swept)
-    for number in range(_CONFIRMATIONS):
-        rows: list[Row] = []
-        for op in ops:
-            count = max(swept[op], _FEWEST_FRESH if _was_wrong(known, op) else 0)
-            start = (1 + _MORE) * swept[op] + number * max(swept[op], _FEWEST_FRESH)
-            rows += rows_of(op, start, start + count)
-        samples = map(one_way, progress.track(rows, "fresh nodes"))
-        failing = [s for s in samples if not passes(known, rewritten(known, s, False))]
-        before = known.target
-        for sample in failing:
-            try_node(known, sample)
-            mend(known, sample, False)
-        suspects = {sample.row.op for sample in failing} if known.target != before else set()
-        ops = [op for op in swept if op in suspects or (not number and _was_wrong(known, op))]
-        if not ops:
-            break
-
-
-def _was_wrong(known: Findings, op: str) -> bool:
-    return any(failure.is_silent for failure in known.failures(op).values())
+    for op, count in swept.items():
+        start = (1 + _MORE) * count
+        for number, row in enumerate(rows_of(op, start, start + count)):
+            sample = one_way(row)
+            yield sample, False
+            if number % 3 == 0:
+                yield replace(sample, is_static=False), True
+    rewritten = {sample.name: sample for sample in samples if is_rewritten(known, sample)}
+    yield from ((sample, False) for sample in rewritten.values() if not sample.row.domain)

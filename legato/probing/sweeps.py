@@ -99,6 +99,7 @@ def rows_of(op: str, start: int = 0, stop: int = sys.maxsize) -> Iterator[Row]:
 @sweep(6, """Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu
     Log Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Swish Tanh
     ThresholdedRelu""")  # fmt: skip
+@sweep(4, "IsInf IsNaN Size")
 def _unary(d: Dice, op: str) -> Row:
     shape = d.pick(d.shape(0), d.shape(0), [d.free(7), 9])
     if op in ("Log", "Reciprocal", "Sqrt"):
@@ -109,12 +110,17 @@ def _unary(d: Dice, op: str) -> Row:
     return _row(op, d.data(shape, dtype, scale), approximate=approximate)
 
 
+@sweep(5, "Acos Asin Asinh Atanh Cosh Sinh Tan")
+def _within_one(d: Dice, op: str) -> Row:
+    return _row(op, floats(*d.shape(0), low=-0.95, high=0.95))
+
+
 @sweep(20, "Add Sub Mul Div Max Min Less Equal Mod Pow And")
-@sweep(8, "Greater GreaterOrEqual LessOrEqual Or Sum")
+@sweep(8, "Greater GreaterOrEqual LessOrEqual Or Sum Xor")
 def _binary(d: Dice, op: str) -> Row:
     shape = d.shape(0)
     first, second = d.sample([shape, d.broadcast(shape)], 2)
-    dtype = bool if op in ("And", "Or") else d.dtype(np.int64, np.int64, np.int32)
+    dtype = bool if op in ("And", "Or", "Xor") else d.dtype(np.int64, np.int64, np.int32)
     if op in ("Pow", "Sum"):
         exponent = d.pick(floats(*second), np.float32(2), np.float32(3), np.float32(-0.5))
         return _row(op, floats(*first, low=0.5), exponent)
@@ -261,7 +267,7 @@ def _reduction(d: Dice, op: str) -> Row:
 
 
 @sweep(14, "ArgMax Softmax LogSoftmax CumSum")
-@sweep(6, "ArgMin TopK Flatten")
+@sweep(8, "ArgMin Flatten LpNormalization TopK")
 def _along_an_axis(d: Dice, op: str) -> Row:
     shape = d.shape()
     x, axis = d.data(shape, scale=d.pick(3, 3, 300)), d.axis(len(shape))
@@ -383,8 +389,10 @@ def _movement(d: Dice, op: str) -> Row:
     return _row(op, x, {"Unsqueeze": [d.axis(rank + 1)], "Tile": d.each(rank, 1, 2)}.get(op))
 
 
-@sweep(6, "DepthToSpace")
-def _depth_to_space(d: Dice, op: str) -> Row:
+@sweep(6, "DepthToSpace SpaceToDepth")
+def _blocks(d: Dice, op: str) -> Row:
+    if op == "SpaceToDepth":
+        return _row(op, floats(d.free(2), 3, d.free(4), d.free(6)), blocksize=2)
     return _row(op, d.image(8, 2, 2), blocksize=2, mode=d.pick("DCR", "CRD"))
 
 
@@ -407,16 +415,20 @@ def _loss(d: Dice, op: str) -> Row:
     )  # fmt: skip
 
 
-@sweep(16, "LSTM GRU RNN")
+@sweep(24, "LSTM GRU RNN")
 def _recurrent(d: Dice, op: str) -> Row:
     direction = d.pick("forward", "forward", "reverse", "bidirectional")
     count, width = 1 + (direction == "bidirectional"), 3 * {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
     batch, states = d.free(d.pick(1, 2)), 2 if op == "LSTM" else 1
     weights = (floats(count, width, n, low=-1, high=1) for n in (2, 3))
+    lengths = d.maybe(ints(batch, low=2, high=6, dtype=np.int32), 0.2)
+    peepholes = d.maybe(floats(count, 9), 0.2) if op == "LSTM" else None
+    is_batch_first = d.maybe(1, 0.15)
+    x, state = ([n, batch][:: -1 if is_batch_first else 1] for n in (d.free(5), count))
     return _row(
-        op, floats(d.free(5), batch, 2), *weights, d.maybe(floats(count, 2 * width), 0.8), None,
-        *[d.maybe(floats(count, batch, 3), 0.6)] * states, direction=direction,
-        hidden_size=d.maybe(3, 0.75), outputs=d.pick(1, 1 + states),
+        op, floats(*x, 2), *weights, d.maybe(floats(count, 2 * width), 0.8), lengths,
+        *[d.maybe(floats(*state, 3), 0.6)] * states, peepholes, direction=direction,
+        hidden_size=3, outputs=d.pick(1, 1 + states), layout=is_batch_first,
         linear_before_reset=d.maybe(1) if op == "GRU" else None,
     )  # fmt: skip
 
@@ -481,3 +493,38 @@ def _quantization(d: Dice, op: str) -> Row:
     x = floats(*shape) if op == "QuantizeLinear" else ints(*shape, high=127, dtype=dtype)
     scale = floats(*channels, low=0.01, high=0.05, differentiable=False)
     return _row(op, x, scale, ints(*channels, high=99, dtype=dtype), opset=21)
+
+
+@sweep(14, "Einsum")
+def _contraction(d: Dice, op: str) -> Row:
+    """Of two operands, as in attention and linear layers."""
+    letters = d.sample("abcdefg", 6)
+    batch, left, right, summed = letters[: d.randint(0, 2)], letters[2], letters[3], letters[4]
+    terms = [batch + d.sample([own, summed], 2) for own in (left, right)]
+    sizes = {letter: d.free(d.pick(2, 3, 4)) for letter in letters}
+    result = d.pick([*batch, left, right], d.sample([*batch, left, right], len(batch) + 2))
+    equation = "{},{}->{}".format(*map("".join, (*terms, result)))
+    return _row(op, *(floats(*map(sizes.get, term)) for term in terms), equation=equation)
+
+
+@sweep(8, "Trilu")
+def _triangle(d: Dice, op: str) -> Row:
+    return _row(op, d.data(d.shape(2, 4), d.dtype()), d.pick(None, 0, 1, -1), upper=d.maybe(0))
+
+
+@sweep(12, "DFT")
+def _fourier(d: Dice, op: str) -> Row:
+    shape, parts = [d.free(2), *d.each(d.pick(1, 2), 4, 5, 8)], d.pick(1, 2)
+    flag = d.maybe({"onesided" if parts == 1 else "inverse": 1}) or {}
+    return _row(op, floats(*shape, parts), None, d.randrange(1, len(shape)), opset=20, **flag)
+
+
+@sweep(6, "DynamicQuantizeLinear")
+def _dynamic_quantization(d: Dice, op: str) -> Row:
+    return _row(op, floats(*d.shape(1, 4), differentiable=False), outputs=3)
+
+
+@sweep(8, "Unique")
+def _unique(d: Dice, op: str) -> Row:
+    x = ints(d.free(9), high=5, dtype=d.pick(np.int64, np.float32))
+    return _row(op, x, outputs=d.pick(1, 4), sorted=d.maybe(0))

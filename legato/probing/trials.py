@@ -1,7 +1,7 @@
 """A probe's runs on an engine, and what they teach: of single nodes, and then of whole graphs.
 
-A node is tried at the engine's opset, with no other rewrite. A graph is what Legato would write for
-the target so far.
+A node is tried with no rewrite but its respelling. A graph is what Legato would write for the
+target so far.
 """
 
 import contextlib
@@ -17,25 +17,14 @@ from legato.errors import LegatoError
 from legato.frontends.reader import qualified
 from legato.ir import Arrays, Module, Node, Tensor, dtypes, primitives, schemas, traits
 from legato.legalize.driver import legalized
-from legato.legalize.targets.conditions import Condition, OfNode, OfOperand
+from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
-from legato.legalize.targets.target import BUILT_IN
 from legato.probing import patterns
 from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
-from legato.probing.evidence import Explanation, Failure
+from legato.probing.evidence import Explanation, Failure, Observation
 from legato.probing.findings import Findings
-from legato.probing.priors import at_any_shape
 from legato.probing.samples import Sample
-from legato.table.row import Within
 
-Written = tuple[Module, Module, Arrays]  # a source, what is written for it, and inputs
-
-# Ops whose wrong results depend on values or on how they broadcast, which few samples show.
-_FICKLE = frozenset({
-    "Celu", "Elu", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Less",
-    "LessOrEqual", "Mish", "Selu", "Softplus", "Softsign", "Swish", "Where",
-})  # fmt: skip
-_CONTRASTED = 60  # failures of an op, after which its samples are no longer varied
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
 _ATTEMPTS = 4  # at one graph, each with what the last has taught
 
@@ -64,155 +53,136 @@ def _taken(module: Module, feeds: Arrays) -> Arrays:
     return {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
 
 
-def works(known: Findings, sample: Sample) -> bool:
-    found = _alone(known, sample)
-    return found is not None and not _failure(known, found[0], sample.feeds, sample.expected)
-
-
-def try_node(known: Findings, sample: Sample) -> None:
-    """Record its result. If it fails, vary which sizes are fixed and which inputs are stored."""
-    if _fails(known, sample) and len(known.failures(sample.row.op)) < _CONTRASTED:
-        _fails(known, replace(sample, is_static=not sample.is_static))
-        if len(sample.row.fed) > 1 and not isinstance(sample.row, Within):
-            _fails(known, replace(sample, stores=not sample.stores))
-
-
-def keep_a_comparison(known: Findings) -> None:
-    """If Less is wrong on plain numbers, Greater stays though it is wrong at NaN."""
-    less, greater = (known.failures(op) for op in ("Less", "Greater"))
-    float32 = Condition(OfOperand.DTYPE, value="float32")
-    if any(failure.is_silent and float32 in form for form, failure in less.items()):
-        for form in [form for form in greater if Condition(OfOperand.EXTREME) in form]:
-            known.caveats["Greater"] = f"with infinities or NaN, {greater.pop(form).text}"
-
-
 def _alone(known: Findings, sample: Sample) -> tuple[Module, Node] | None:
-    """The sample at the engine's opset, if its node is still there and is worth a try."""
-    op = qualified(sample.row.domain, sample.row.op)
-    if known.start.static_shapes:
-        sample.is_static = True
-    with contextlib.suppress(LegatoError):
-        if known.base is not None:
-            module = legalized(sample.module, known.start)
-        else:
-            versions = replace(BUILT_IN["onnx"], ir_version=known.start.ir_version)
-            module = legalized(sample.module, versions, known.opset)
-        nodes = [node for node in module.graph.nodes if node.op != "Constant"]
-        own = [node for node in nodes if node.op == op]
-        is_alone = len(nodes) == 1 or sample.row in patterns.CONTROL_FLOW
-        if own and is_alone and sample.expected is not None:
-            return module, own[0]
+    """The sample at its opset, or else at the highest, if its node stays alone there."""
+    op, start = qualified(sample.row.domain, sample.row.op), known.start
+    target = replace(start, cast_outputs=frozenset())
+    for opset in dict.fromkeys((min(sample.opset, start.max_opset), start.max_opset)):
+        with contextlib.suppress(LegatoError):
+            module = legalized(sample.module, target, start.opset or opset)
+            nodes = [node for node in module.graph.nodes if node.op != "Constant"]
+            own = [node for node in nodes if node.op == op]
+            if own and (len(nodes) == 1 or sample.row in patterns.CONTROL_FLOW):
+                return module, own[0]
     return None
 
 
-def _fails(known: Findings, sample: Sample) -> bool:
-    """Whether a failure was recorded. A primitive that is wrong only at NaN gets a caveat."""
-    if (found := _alone(known, sample)) is None or not sample.can_be_fed:
+def works(known: Findings, sample: Sample) -> bool:
+    found = _alone(known, sample) if sample.can_be_fed else None
+    return found is not None and not _failure(known, found[0], sample.feeds, sample.expected)
+
+
+def try_node(known: Findings, sample: Sample) -> bool:
+    """Record its result, and tell whether it failed."""
+    if not sample.can_be_fed or (found := _alone(known, sample)) is None:
         return False
-    (module, node), feeds = found, sample.feeds
-    failure = _failure(known, module, feeds, sample.expected)
-    if failure and any(y.dtype == dtypes.INT64 for y in (sample.expected or {}).values()):
+    (module, node), feeds, expected = found, sample.feeds, sample.expected or {}
+    is_finite = _are_finite([*feeds.values(), *expected.values()])
+    if sample.is_corner and not is_finite:
+        return False
+    failure = _failure(known, module, feeds, expected)
+    if (
+        failure
+        and known.start.cast_outputs
+        and any(y.dtype == dtypes.INT64 for y in expected.values())
+    ):
         with contextlib.suppress(LegatoError):
             failure = _failure(known, with_float_outputs(module), feeds) and failure
-    is_finite = _are_finite([*feeds.values(), *(sample.expected or {}).values()])
     if failure and failure.is_silent and not is_finite and primitives.is_primitive(node):
         known.caveats[node.op] = f"with infinities or NaN, {failure.text}"
         return False
     values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
-    form = form_of(node, values)
-    if failure and failure.is_silent and _is_fickle(node, sample):
-        form = at_any_shape(form)
-    known.record(node, form, failure, sample.name)
+    is_corner = bool(failure and failure.is_silent) and (sample.is_corner or not is_finite)
+    known.seen[node.op].append(Observation(form_of(node, values), failure, sample.name, is_corner))
     return failure is not None
-
-
-def _is_fickle(node: Node, sample: Sample) -> bool:
-    """Whether a wrong result is likely to be the work of the values, and not of the shapes."""
-    if node.op in _FICKLE or sample.row in patterns.FAINT_NORMS:
-        return True
-    return node.op in traits.ELEMENTWISE and node.inputs[0].known_dtype == dtypes.FLOAT64
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
     return all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")
 
 
-def rewritten(known: Findings, sample: Sample, is_backward: bool) -> Written | None:
+def is_rewritten(known: Findings, sample: Sample) -> bool:
+    """Whether the target so far would not leave the node as it was tried."""
+    target, seen = known.target, known.seen.get(sample.row.op, ())
+    form = next((each.form for each in seen if each.sample == sample.name), None)
+    if form is None or any(fault <= form for fault in target.faults.get(sample.row.op, ())):
+        return True
+    trusted = known.trusted.get(sample.row.op)
+    return trusted is None or not features(sample.row.op, form) <= trusted
+
+
+def _written(known: Findings, sample: Sample, is_backward: bool) -> tuple[Module, Arrays] | None:
     """What Legato writes for the sample or its gradient, at fixed sizes if it must."""
-    if sample.expected is None or not sample.can_be_fed:
+    if not sample.can_be_fed:
         return None
+    source, feeds = (_alone(known, sample) or (sample.module,))[0], sample.feeds
     try:
-        source, feeds = sample.backward() if is_backward else (sample.module, sample.feeds)
+        if is_backward:
+            source, feeds = sample.backward(source)
         module = legalized(source, known.target)
     except LegatoError:
         fixed = replace(sample, is_static=True)
-        return None if sample.is_static else rewritten(known, fixed, is_backward)
+        return None if sample.is_static else _written(known, fixed, is_backward)
     is_random = any(node.op.startswith(("Random", "Bern")) for node in module.graph.walk())
-    return None if is_random or not module.graph.count_nodes() else (source, module, feeds)
+    return None if is_random or not module.graph.count_nodes() else (module, feeds)
 
 
-def passes(known: Findings, written: Written | None) -> bool:
-    """Whether the engine is right on it. A graph that cannot be compared passes."""
+def try_graph(known: Findings, sample: Sample, is_backward: bool) -> bool:
+    """Whether it fails. The nodes of one that works are recorded as working."""
     with contextlib.suppress(LegatoError):
-        if written is not None:
-            _, module, feeds = written
+        if written := _written(known, sample, is_backward):
+            module, feeds = written
             if _failure(known, module, feeds):
-                return False
-            _record_passes(known, module.graph.nodes, _integers(module, feeds))
-    return True
+                return True
+            _record_passes(known, module.graph.nodes, _integers(module, feeds), sample.name)
+    return False
 
 
 def mend(known: Findings, sample: Sample, is_backward: bool) -> None:
     """Add faults to the target until the engine is right on what is written for the sample."""
     where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
-    failures = {op: dict(found.failures) for op, found in known.evidence.items()}
-    learned = dict(known.learned)
     for _ in range(_ATTEMPTS):
-        written = rewritten(known, sample, is_backward)
-        if written is None or passes(known, written):
+        if not try_graph(known, sample, is_backward):
             return
         with contextlib.suppress(LegatoError):
-            if _learn(known, *written, where):
+            if _learn(known, sample, is_backward, where):
                 continue
         break
     known.unexplained.append(where)
-    if not _are_finite(sample.feeds.values()):
-        # Undo the bans: they have not helped, and a substitute may be wrong at more than NaN.
-        known.learned = learned
-        for op, found in known.evidence.items():
-            found.failures = failures.get(op, {})
 
 
-def _learn(known: Findings, source: Module, module: Module, feeds: Arrays, where: str) -> bool:
+def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bool:
     """Blame a node for the failure, and tell whether that has changed the target."""
+    written = _written(known, sample, is_backward)
+    assert written is not None
+    module, feeds = written
     values = _integers(module, feeds)
     if any(x.dtype.kind in "iu" and (abs(x.astype(float)) > _EXACT).any() for x in values.values()):
         return False
     found = blame(module, lambda prefix: _failure(known, prefix, feeds))
     if found is None or not known.wants(found.node.op):
         return False
-    form = form_of(found.node, values)
-    is_known = found.node.op in known.caveats and not _are_finite(feeds.values())
-    if is_known and found.failure.is_silent and Condition(OfNode.REPEATED_INPUT) not in form:
-        return False
     for op, conditions in known_causes(module, found.node):
-        fault = Explanation(conditions, 1, f"{where}: {found.failure.text}")
-        known.patterns.setdefault(op, []).append(fault)
-        with contextlib.suppress(LegatoError):
-            if not _failure(known, legalized(source, known.target), feeds):
-                return True
-        known.patterns[op].pop()
-    _record_passes(known, found.cleared, values)
-    known.record(found.node, form, found.failure, where)
+        faults = known.patterns.setdefault(op, [])
+        faults.append(Explanation(conditions, 1, f"{where}: {found.failure.text}"))
+        if not try_graph(known, sample, is_backward):
+            return True
+        faults.pop()
     op, before = found.node.op, known.learned.get(found.node.op)
-    known.learned[op] = known.evidence[op].faults()
+    if not _are_finite(feeds.values()) and op in known.caveats and found.failure.is_silent:
+        return False
+    _record_passes(known, found.cleared, values, sample.name)
+    known.seen[op].append(Observation(form_of(found.node, values), found.failure, where))
+    known.learn(op)
     return known.learned[op] != before
 
 
-def _record_passes(known: Findings, nodes: list[Node], values: dict[Tensor, np.ndarray]) -> None:
+def _record_passes(
+    known: Findings, nodes: list[Node], values: dict[Tensor, np.ndarray], sample: str
+) -> None:
     for node in nodes:
         if node.op != "Constant" and schemas.schema(node.op) and known.wants(node.op):
-            known.record(node, form_of(node, values), None)
+            known.seen[node.op].append(Observation(form_of(node, values), None, sample))
 
 
 def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:

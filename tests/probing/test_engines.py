@@ -13,7 +13,7 @@ from legato.ir import primitives
 from legato.legalize.targets.target_file import find_target
 from tests import oracles
 from tests.commandline import legato_command
-from tests.probing import fickle, flawed
+from tests.probing import fickle, flawed, strict
 from tests.textual import noise, op_types, opset_of, parsed
 
 FLAWED = flawed.__file__
@@ -34,11 +34,11 @@ def assert_right_there(path, source):
 
 def test_a_probe_finds_the_planted_flaws_and_its_file_avoids_them(tmp_path):
     file = tmp_path / "flawed.toml"
-    outcome = legato_command("probe", FLAWED, "-o", file, "--only", "Softplus,Conv,Relu")
+    outcome = legato_command("probe", FLAWED, "-o", file, "--only", "Softplus,Conv,Tanh")
     assert outcome.status == 0, outcome.err
     found = tomllib.loads(file.read_text())
-    assert (found["opset"], found["ir_version"], found["deny"]) == (15, 8, ["Softplus"])
-    assert "dilations>1" in found["faults"]["Conv"] and "Relu" not in found["faults"]
+    assert (found["max_opset"], found["ir_version"], found["deny"]) == (15, 8, ["Softplus"])
+    assert "dilations>1" in found["faults"]["Conv"] and "Tanh" not in found["faults"]
     assert "no dilations" in file.read_text()
 
     source = model_of("a = Conv<dilations = [2, 1]>(x, k)  b = Softplus(a)  y = Conv(b, k)")
@@ -57,7 +57,7 @@ def test_a_probe_may_deny_what_its_base_allows(tmp_path):
 def test_a_probe_that_finds_no_fault_restates_nothing_of_its_base(tmp_path):
     base = tmp_path / "base.toml"
     base.write_text('opset = 15\ndeny = ["Erf"]\nfaults.Sin = ["empty"]')
-    found = tomllib.loads(legato.probe(FLAWED, only="Relu", extends=str(base)).text)
+    found = tomllib.loads(legato.probe(FLAWED, only="Tanh", extends=str(base)).text)
     assert found.keys() == {"version", "extends", "source", "ir_version"}
 
 
@@ -82,10 +82,8 @@ def test_a_probe_does_not_trust_an_activation_that_is_right_by_luck(tmp_path):
         assert "Gelu" not in op_types(source.legalize(tmp_path / "fickle.toml").to_onnx())
 
 
-def test_a_probe_finds_a_wrong_default_epsilon(tmp_path):
+def test_a_probed_target_avoids_a_wrong_default_epsilon(tmp_path):
     legato.probe(fickle.__file__, only=["InstanceNormalization"]).save(file := tmp_path / "t.toml")
-    faults = tomllib.loads(file.read_text())["faults"]["InstanceNormalization"]
-    assert "implied-epsilon" in faults
     text = "(float[n, 2, 5] x) => (float[n, 2, 5] y) { y = InstanceNormalization(x, k, k) }"
     source, feeds = parsed(text, k=noise(2)), {"x": noise(3, 2, 5) / 300}
     legato.load(source).legalize(file).save(tmp_path / "out.onnx")
@@ -173,6 +171,43 @@ def test_an_engine_is_not_held_to_a_fault_of_onnxruntime(engine):
     result, x = legato.load(source).legalize("onnx", engine=engine), noise(1, 1, 12)
     with Engine(engine, None, 60) as running:
         np.testing.assert_array_equal(running.run(result.module, {"x": x})["y"], x[..., ::4])
+
+
+def test_an_op_whose_older_version_works_lowers_the_opset():
+    source = model_of("a = Mul(x, x)  y = Elu(a)")
+    result = legato.load(source).legalize(engine=strict.__file__).to_onnx()
+    assert (opset_of(result), op_types(result)) == (13, {"Mul", "Elu"})
+
+
+def test_an_engine_without_loops_is_given_up_after_a_few_tries(tmp_path):
+    text = "(float[t, 1, 3] x) => (float[t, 1, 1, 4] y) { y = LSTM<hidden_size = 4>(x, w, r) }"
+    onnx.save(parsed(text, 13, w=noise(1, 16, 3), r=noise(1, 16, 4)), file := tmp_path / "m.onnx")
+    outcome = legato_command("legalize", file, "--dry-run", "--engine", strict.__file__)
+    assert outcome.status == 2 and "--dim t=" in outcome.err
+    assert "try 1 fails" in outcome.err and "try 9 fails" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--target", "openvino"], "not run on openvino; add --engine openvino"),
+        (["--target", "onnx"], "not run on an engine"),
+        (["--engine", FLAWED], "was run on"),
+    ],
+)
+def test_the_summary_says_whether_the_file_was_run(flags, said, tmp_path):
+    onnx.save(model_of("y = Elu(x)", 15), file := tmp_path / "m.onnx")
+    assert said in legato_command("legalize", file, "--dry-run", *flags).out
+
+
+def test_a_computed_shape_that_the_shipped_target_refuses_is_tried_on_the_engine():
+    pytest.importorskip("tract")
+    nodes = "s = Shape(z)  f = Cast<to = 1>(s)  r = Sqrt(f)  i = Cast<to = 7>(r)  y = Expand(x, i)"
+    source = legato.load(parsed(f"(float[1] x, float[n, m] z) => (float[a, b] y) {{ {nodes} }}"))
+    with pytest.raises(legato.LegatoError, match="Expand"):
+        source.legalize("tract")
+    result = source.legalize(engine="tract", inputs={"x": noise(1), "z": noise(4, 9)})
+    assert "Expand" in op_types(result.to_onnx())
 
 
 def test_a_flaw_that_must_stay_is_refused():

@@ -13,6 +13,7 @@ from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked
 from legato.cli.output import Result
 from legato.columns import table
+from legato.engines.adapters import ADAPTERS
 
 if TYPE_CHECKING:
     from legato.legalize.report import Legalization
@@ -79,6 +80,13 @@ def _summary(report: Legalization) -> str:
     nodes = f"{report.nodes_before} -> {report.nodes_after} nodes"
     lines = [f"{report.engine}: {finding}" for finding in report.findings]
     lines += (ops, f"{nodes}, opset {report.opset_before} -> {report.opset_after}")
+    return "\n".join([*lines, _verdict(report)])
+
+
+def _verdict(report: Legalization) -> str:
     if report.engine:
-        lines.append(f"{report.engine} agrees with the oracle")
-    return "\n".join(lines)
+        return f"it was run on {report.engine}, which agrees with the oracle"
+    name = "onnxruntime" if report.target.startswith("onnxruntime-1") else report.target
+    if name in ADAPTERS:
+        return f"it was not run on {name}; add --engine {name} to have that done"
+    return "it was not run on an engine; add --engine NAME or --engine FILE.py to have that done"

@@ -52,6 +52,7 @@ class OfAttribute(StrEnum):
 class OfNode(StrEnum):
     INPUTS_ABOVE = "inputs>"
     OUTPUTS_ABOVE = "outputs>"
+    SINCE = "since="  # the opset that brought this version of its op
     ANY_SYMBOLIC = "any-symbolic"
     ALL_CONSTANT = "all-constant"
     REPEATED_INPUT = "repeated-input"
@@ -73,7 +74,7 @@ Form = frozenset[Condition]  # all of which hold
 
 _PARTS = re.compile(r"(?:(\w+)\.)?([\w-]+)(:\w+$|[<=>](?=.)|$)(.*)")
 _KINDS = {str(kind): kind for kind in (*OfOperand, *OfNode)}
-_COUNTS = {OfOperand.RANK, *(kind for kind in _KINDS if kind.endswith(("<", ">")))}
+_COUNTS = {OfOperand.RANK, OfNode.SINCE, *(kind for kind in _KINDS if kind.endswith(("<", ">")))}
 _RELATIONS = {str(kind): kind for kind in OfAttribute}
 
 

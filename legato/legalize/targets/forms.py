@@ -90,6 +90,8 @@ def _of_node(node: Node) -> Iterator[Condition]:
     last_used = max((index for index, y in enumerate(node.outputs) if y is not None), default=0)
     yield from (Condition(OfNode.OUTPUTS_ABOVE, value=n) for n in (1, 2, 3) if last_used >= n)
     yield from (Condition(OfNode.INPUTS_ABOVE, value=n) for n in (1, 2, 3) if len(given) > n)
+    if schema := schemas.schema(node.op, node.opset):
+        yield Condition(OfNode.SINCE, value=schema.since_version)
     if not all(x.is_static for x in given):
         yield Condition(OfNode.ANY_SYMBOLIC)
     if all(x.is_stored for x in given):

@@ -156,3 +156,7 @@ def read_faults(op: str, given: Any) -> tuple[Form, ...]:
     if unknown := [str(c) for fault in faults for c in fault if not is_condition(op, c)]:
         raise LegatoError(f"'{min(unknown)}' is not a condition of {op}")
     return faults
+
+
+def read_features(op: str, given: Any) -> Form:
+    return Form().union(*read_faults(op, given))

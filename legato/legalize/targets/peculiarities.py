@@ -30,6 +30,18 @@ def _has_uneven_ellipses(node: Node) -> bool:
     return len({x.rank - len(term) for term, x in operands if "..." in term}) > 1
 
 
+def _is_contraction(einsum: Node) -> bool:
+    """Whether it is a product of two operands, with no diagonal, lone sum or broadcast."""
+    given, arrow, result = einsum.attrs["equation"].replace(" ", "").partition("->")
+    terms = given.split(",")
+    if not arrow or len(terms) != 2 or any(len(set(term)) < len(term) for term in terms):
+        return False
+    a, b = (dict(zip(term, _shape(einsum, index))) for index, term in enumerate(terms))
+    shared = a.keys() & b.keys()
+    is_aligned = all((a[letter] == 1) == (b[letter] == 1) for letter in shared)
+    return is_aligned and bool(shared - set(result)) and a.keys() ^ b.keys() <= set(result)
+
+
 def _spreads_mask(attention: Node) -> bool:
     queries, mask = attention.inputs[0], attention.input(3)
     if mask is None or mask.known_shape is None or not queries.known_shape:
@@ -157,7 +169,9 @@ _POOL: Conditions = _WINDOW | {
 _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
+_VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
 PECULIARITIES: dict[str, Conditions] = {
+    **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), _VARIADIC),
     "Attention": {
         "short-mask": has_short_mask,
         "spread-mask": _spreads_mask,
@@ -173,6 +187,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "Einsum": {
         "ellipsis": lambda node: "..." in node.attrs["equation"],
         "uneven-ellipses": _has_uneven_ellipses,
+        "no-contraction": lambda node: not _is_contraction(node),
     },
     "GatherElements": _ELEMENTS,
     "GroupNormalization": _NORM,

@@ -9,6 +9,7 @@ from legato.ir import DType, Node, Tensor, dims, dtypes, primitives, schemas, tr
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, keys, onnxruntime_kernels
 from legato.legalize.targets.conditions import Form, spelled
+from legato.legalize.targets.features import features
 from legato.legalize.targets.keys import FileKey, Operands, Span, key
 
 
@@ -31,6 +32,8 @@ class Target:
     max_opset: int = key(schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN)
     deny_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
+    narrow_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
+    common_spelling: bool = key(False, bool)
     static_shapes: bool = key(False, bool)
     symbolic_value_info: bool = key(True, bool)
     max_rank: int | None = key(None, int, least=1)
@@ -44,6 +47,9 @@ class Target:
     operands: Mapping[str, Operands] = key({}, dict, keys.read_operands, or_)
     faults: Mapping[str, tuple[Form, ...]] = key(  # the forms that fail
         {}, dict, keys.read_faults, add, write=lambda faults: list(map(spelled, faults))
+    )
+    trusted: Mapping[str, Form] = key(  # the features that work, if any were recorded
+        {}, dict, keys.read_features, or_, write=lambda form: frozenset(map(str, form))
     )
 
     def with_fault(self, op: str, *faults: Form) -> "Target":
@@ -77,6 +83,16 @@ class Target:
             tensors = (*node.inputs, *(node.outputs if is_typed else ()))
             what = next(filter(None, (self.misfit(x) for x in tensors if x is not None)), None)
         return None if what is None else f"the target has no {node.op} with {what}"
+
+    def doubts(self, node: Node) -> str | None:
+        """What there is no evidence for. A primitive is exempt: nothing simpler replaces it."""
+        if not self.trusted or primitives.is_primitive(node):
+            return None
+        if node.op not in self.trusted:
+            return f"there is too little evidence that the target's {node.op} is right"
+        if unseen := features(node.op, forms.form_of(node)) - self.trusted[node.op]:
+            return f"there is no evidence for the target's {node.op} with {min(map(str, unseen))}"
+        return None
 
     def _beyond_limits(self, node: Node, opset: int) -> str | None:
         for name, legal in self.limits.get(node.op, {}).items():
