@@ -1,6 +1,7 @@
 """What a target asks of a whole file: its inputs and outputs, declared shapes and IR version."""
 
 import copy
+import shlex
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ import onnx
 from legato.errors import UnsupportedError, warn
 from legato.frontends import writer
 from legato.ir import DType, Graph, Module, Node, Output, Tensor, dtypes, traits
+from legato.legalize.narrowing import Widths
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
@@ -28,7 +30,7 @@ def dim_flags(graph: Graph) -> str:
         for axis, n in enumerate(x.known_shape or ())
         if not isinstance(n, int)
     ]
-    return " ".join(f"--dim {name}=N" for name in dict.fromkeys(names))
+    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in dict.fromkeys(names))
 
 
 def misfit_ends(graph: Graph, target: Target) -> list[str]:
@@ -63,6 +65,12 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     }
     if not changes:
         return module
+    widths = Widths(module)
+    for name, new in changes.items():
+        if cause := widths.objection_at_end(str(name), ends[name].dtype, new):
+            raise UnsupportedError(
+                f"the target cannot take '{name}' as {ends[name].dtype}: {cause}"
+            )
     if only is None:
         said = (f"'{name}' is {new}, not {ends[name].dtype}" for name, new in changes.items())
         warn(f"the target's inputs and outputs have few dtypes, so {', '.join(said)}")

@@ -41,6 +41,8 @@ def by_formula(g: TargetBuilder, node: Node) -> Results:
     except UnsupportedError:
         if results := widened(g, node, g.is_legal, through_floats=True):
             return results
+        if cause := g.retyper.obstacles.get(node.origin):
+            raise UnsupportedError(cause) from None
         raise
 
 
@@ -67,6 +69,6 @@ def _with_stored_operands(g: TargetBuilder, node: Node) -> Results | None:
 
 def _in_other_dtype(g: TargetBuilder, node: Node, dtype: DType, other: DType) -> Results | None:
     twin, former = recast(node, {dtype: other}, Tensor.astype)
-    if g.refuses(twin):
+    if g.refuses(twin) or not g.retyper.may_move(node, dtype, other):
         return None
     return [y if y is None or was is None else y.astype(was) for y, was in zip(g.add(twin), former)]

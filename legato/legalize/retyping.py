@@ -1,19 +1,21 @@
-"""Moving nodes to another dtype, for `--dtype` and for the dtypes that a target denies.
+"""Moving nodes to another dtype, for the dtypes that a target denies.
 
 Each node is moved alone, with casts around it. A cast back that only meets the next cast forth is
 skipped and dies, so a region ends up with casts at its border only.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import Builder, DType, Graph, Node, Tensor, dtypes
+from legato.ir import DType, Graph, Node, Tensor, dtypes
 from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
+from legato.legalize.narrowing import Widths
 from legato.legalize.widening import Results, recast
+from legato.lowerings.lowerer import Lowerer
 
 Changes = Mapping[DType, DType]
 
@@ -33,8 +35,10 @@ def saturated(array: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 class Retyper:
-    def __init__(self, g: Builder) -> None:
+    def __init__(self, g: Lowerer) -> None:
         self.g = g
+        self.obstacles: dict[str, str] = {}  # by origin, why a node could not be narrowed
+        self._widths = Widths(g.module)
         self.is_casting = False  # whether the node being emitted is a cast at a border
         self._sources: dict[Tensor, Tensor] = {}  # what each cast back was made from
         self._weights: dict[tuple[Tensor, DType], Tensor] = {}
@@ -46,6 +50,20 @@ class Retyper:
             yield
         finally:
             self.is_casting = outer
+
+    def may_move(self, node: Node, dtype: DType, other: DType) -> bool:
+        """Whether the model's constants leave it free to compute in another dtype."""
+        if cause := self._widths.objection(node.origin, dtype, other):
+            self.obstacles[node.origin] = cause
+        return not cause
+
+    def needed_in_full(self, node: Node, halved: Iterable[DType]) -> DType | None:
+        """Of the dtypes that an engine computes with half their bits, one that a node needs."""
+        used = {x.known_dtype for x in node.inputs if x is not None} | {named_dtype(node)}
+        for dtype in (dtype for dtype in halved if dtype in used and dtype.itemsize == 8):
+            if not self.may_move(node, dtype, np.dtype(f"{dtype.kind}4")):
+                return dtype
+        return None
 
     def forth(self, x: Tensor, dtype: DType) -> Tensor:
         """An operand in the new dtype. A weight or a constant is converted, and needs no Cast."""
@@ -72,6 +90,8 @@ class Retyper:
         """The node's results, computed in other dtypes. It takes the name and notes of `like`."""
         if node.op in ("BitCast", "CastLike", "Scan") or not signature(node.op)[1]:
             raise UnsupportedError(f"{node.op} cannot be moved to another dtype")
+        if not all(self.may_move(node, *change) for change in changes.items()):
+            raise UnsupportedError(self.obstacles[node.origin])
         if node.op == "Loop":
             return self._loop(node, changes)
         twin, former = recast(node, changes, self.forth)
