@@ -21,6 +21,8 @@ _RESPELLINGS: dict[str, Respelling] = {}
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 # For these, -1 is the usual name of the last axis, and the one that engines' fusions look for.
 _ALONG_LAST = traits.SOFTMAXES | {"LayerNormalization", "RMSNormalization"}
+# Whole numbers whose default some engine has wrong.
+_MISREAD = ("axis", "keepdims", "sampling_ratio", "upper")
 # By op, the inputs that hold one number.
 _SCALARS = {
     "Clip": (1, 2), "CumSum": (1,), "DequantizeLinear": (1, 2), "Pad": (2,),
@@ -77,7 +79,7 @@ def _write_defaults(g: Builder, node: Node) -> None:
     for name in sorted(schemas.attribute_names(node.op, node.opset) - node.attrs.keys()):
         default = schemas.default(node.op, name, node.opset)
         is_quantized = name == "axis" and node.op.endswith("izeLinear")  # it may have no such axis
-        if isinstance(default, float) or (name in ("axis", "keepdims") and not is_quantized):
+        if isinstance(default, float) or (name in _MISREAD and not is_quantized):
             _set(node, **{name: default})
 
 
@@ -163,6 +165,13 @@ def _indices_from_the_front(g: Builder, node: Node) -> None:
     indices, size = node.inputs[1].numpy(), node.inputs[0].shape[node.attrs.get("axis", 0)]
     if isinstance(size, int) and -size <= indices.min(initial=0) < 0:
         _set_ints(g, node, 1, np.where(indices < 0, indices + size, indices))
+
+
+@_respells("GridSample")
+def _implied_mode(g: Builder, node: Node) -> None:
+    """Opset 20 renamed the default, and TensorRT takes a name that is new to it for "nearest"."""
+    if node.attrs.get("mode") == "linear":
+        _set(node, mode=None)
 
 
 @_respells("Reshape")

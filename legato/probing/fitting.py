@@ -210,9 +210,8 @@ def _suspects(found: Blame) -> Iterator[Suspect]:
     node, form = found.node, form_of(found.node)
     seen = [Observation(form_of(other)) for other in found.cleared if other.op == node.op]
     unseen = form.difference(*(each.form for each in seen))
-    changed = {each.subject for each in form if each.kind == OfAttribute.SET}
-    settings = (each for each in unseen if each.subject in changed and is_setting(each))
-    for setting in sorted(settings, key=str):
+    changed = (each for each in unseen if each.kind in (OfAttribute.SET, OfAttribute.ABOVE))
+    for setting in sorted(filter(is_setting, changed), key=str):
         yield Suspect(node.op, frozenset({setting}))
     seen.append(Observation(form, found.failure._replace(is_silent=True)))
     yield from (Suspect(node.op, fault.conditions) for fault in explanations(node.op, seen))

@@ -31,6 +31,7 @@ class Target:
     opset: int | None = key(None, int)  # the one that it asks for
     max_opset: int = key(schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN)
     deny_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
+    quantized_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
     narrow_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     common_spelling: bool = key(False, bool)
@@ -142,7 +143,10 @@ class Target:
 
     def denied_dtype(self, node: Node) -> DType | None:
         """Operands that ONNX allows in only one dtype, such as shapes, are exempt unless bool."""
-        if not self.deny_dtypes:
+        denied = self.deny_dtypes
+        if node.op not in ("DequantizeLinear", "QuantizeLinear"):
+            denied |= self.quantized_dtypes
+        if not denied:
             return None
         used = [
             dtype
@@ -151,7 +155,7 @@ class Target:
         ]
         results = signature(node.op)[1][: len(node.outputs)]
         used += (dtypes.BOOL for formal in results if formal.allowed == {dtypes.BOOL})
-        return next((dtype for dtype in used if dtype in self.deny_dtypes), None)
+        return next((dtype for dtype in used if dtype in denied), None)
 
 
 KEYS: dict[str, FileKey] = {f.name: f.metadata[FileKey] for f in fields(Target) if f.metadata}
