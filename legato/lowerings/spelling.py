@@ -1,6 +1,6 @@
 """Matching the names that users type with the ones that exist."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,16 @@ from legato.messages import suggestion
 _DTYPES: dict[str, dtypes.DType] = {"string": np.dtype(object)}
 _DTYPES |= {dtype.name: dtype for dtype in dtypes.ORDINARY}
 _DTYPES |= {"half": dtypes.FLOAT16, "float": dtypes.FLOAT32, "double": dtypes.FLOAT64}
+_CODES = set(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
+# With those in which weights are only stored, such as int4.
+EVERY_DTYPE = {dtype.name: dtype for dtype in map(dtypes.from_onnx, _CODES)} | _DTYPES
 
 
-def find_dtype(given: Any) -> dtypes.DType:
+def find_dtype(given: Any, among: Mapping[str, dtypes.DType] = _DTYPES) -> dtypes.DType:
     name = np.dtype(given).name if isinstance(given, type) else str(given)
-    if name.lower() not in _DTYPES:
-        raise LegatoError(f"there is no dtype '{name}'{suggestion(name, sorted(_DTYPES))}")
-    return _DTYPES[name.lower()]
+    if name.lower() not in among:
+        raise LegatoError(f"there is no dtype '{name}'{suggestion(name, sorted(among))}")
+    return among[name.lower()]
 
 
 def known_ops() -> set[str]:
