@@ -87,8 +87,9 @@ def _ir_version_for_nodes(nodes: Iterable[onnx.NodeProto]) -> int:
 
 
 def _ir_version_for_function(function: onnx.FunctionProto) -> int:
-    is_recent = function.overload or function.metadata_props or function.value_info
-    return max(10 if is_recent else 9, _ir_version_for_nodes(function.node))
+    if function.overload or function.metadata_props or function.value_info:
+        return 10
+    return max(9 if function.attribute_proto else 8, _ir_version_for_nodes(function.node))
 
 
 def value_info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:

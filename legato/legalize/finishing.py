@@ -6,6 +6,7 @@ from dataclasses import replace
 from legato.errors import warn
 from legato.ir import Graph, Module
 from legato.legalize import boundary
+from legato.legalize.ir_version import fit_ir_version, fit_opsets_time
 from legato.legalize.legality import TargetBuilder
 from legato.lowerings import functions
 from legato.lowerings.opsets.downgrade import spell
@@ -54,9 +55,18 @@ def finished(g: TargetBuilder, graph: Graph) -> Module:
         for y in boundary.declared_symbolic(graph):
             y.declared = None
     module = _module(g.module, graph, g.opset)
+    if _is_for_an_old_engine(g):
+        fit_opsets_time(module)
     if g.target.ir_version is not None:
-        boundary.fit_ir_version(module, g.target.ir_version)
+        fit_ir_version(module, g.target.ir_version)
     return module
+
+
+def _is_for_an_old_engine(g: TargetBuilder) -> bool:
+    """Whether an opset was asked for or lowered, other than by a target that has an IR version."""
+    if g.target.ir_version is not None and g.opset in (g.target.opset, g.target.max_opset):
+        return False
+    return g.opset_is_fixed or g.opset < g.module.opset
 
 
 def _module(source: Module, graph: Graph, opset: int) -> Module:

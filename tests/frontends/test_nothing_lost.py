@@ -59,7 +59,7 @@ def owners(model):
 def test_notes_survive_with_an_ir_version_that_holds_them():
     source = legato.load(model := noted())
     assert source.convert().to_onnx() == model
-    for result in (source.legalize().to_onnx(), source.convert(opset=12).to_onnx()):
+    for result in (source.legalize().to_onnx(), source.convert(opset=21).to_onnx()):
         assert {(x.doc_string, len(x.metadata_props)) for x in owners(result)} == {("kept", 1)}
         assert result.graph.quantization_annotation == model.graph.quantization_annotation
         assert result.ir_version == 10 and "scale" in [w.name for w in result.graph.initializer]
