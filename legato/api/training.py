@@ -10,7 +10,7 @@ from legato.api.model import Model, load
 from legato.data.opening import Source
 from legato.errors import warn
 from legato.frontends import files
-from legato.frontends.atomic import require_unread, require_writable
+from legato.frontends.ledger import inputs_guarded
 from legato.messages import some
 from legato.runtime.execute.threads import default_threads
 from legato.training.checkpoint import NAME
@@ -51,7 +51,7 @@ def train(
     world = find_world()
     if observer is None or world.rank:
         observer = Observer()
-    with world.together():
+    with inputs_guarded(), world.together():
         options, how = filled(RunOptions, keywords), filled(Adaptation, keywords)
         if plot is not None and not world.rank:
             blank_figure(Path(plot))
@@ -113,8 +113,7 @@ def train_to_file(
     try:
         with world.together():
             if not world.rank:
-                require_writable(out)
-                require_unread(out, [data, *map(options.get, ("validate", "tokenizer"))])
+                files.require_savable(out, model)
             tuned, history = train(model, data, checkpoint=folder, **options)
         if world.rank:
             return None

@@ -13,6 +13,7 @@ from click.shell_completion import CompletionItem
 
 from legato.cli import output
 from legato.cli.output import Result
+from legato.frontends.ledger import inputs_guarded, note_input
 
 # The layers below say what is wrong with a file, so click only completes its name.
 FILE = click.Path(readable=False, path_type=Path)
@@ -25,8 +26,13 @@ def command(example: str) -> Callable[[Callable[..., Result]], click.Command]:
         @functools.wraps(function)
         def run(as_json: bool, rules: Sequence[Path], **arguments: Any) -> None:
             # Whatever else is printed, as by a user's rules, must not mix with the JSON.
-            with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            with (
+                contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
+                inputs_guarded(),
+            ):
                 _load_rules(rules)
+                if engine := arguments.get("engine"):  # whose file another process reads
+                    note_input(Path(engine))
                 result = function(**arguments)
             if as_json:
                 output.print_json(result.data)

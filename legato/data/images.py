@@ -15,6 +15,7 @@ from legato.data.reading import Reading
 from legato.data.rows import read_labels
 from legato.data.tables import Column
 from legato.errors import InputError, LegatoError, about, warn
+from legato.frontends.ledger import note_input
 from legato.ir import Arrays, Tensor, dims
 from legato.messages import some
 
@@ -37,6 +38,7 @@ class Images(Dataset):
         self._pixels = self._choose_pixels(reading, size)
         self.preprocessing = {"image": asdict(self._pixels)}
         for file in self._files:
+            note_input(folder / file)
             self._decoded(file, is_check=True)
 
     def _choose_pixels(self, reading: Reading, size: Size | None) -> Pixels:

@@ -10,6 +10,7 @@ import onnx
 
 from legato.errors import InputError, LegatoError, about
 from legato.frontends.formats import decode
+from legato.frontends.ledger import note_input
 from legato.ir import Module
 
 LABELS, PREPROCESSING, VERSION = "labels", "preprocessing", 1
@@ -73,6 +74,7 @@ def beside(model: Path | None, name: str) -> Path | None:
 
 
 def read_text(path: Path) -> str:
+    note_input(path)
     try:
         text = decode(path.read_bytes())
     except OSError as error:

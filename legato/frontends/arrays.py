@@ -13,7 +13,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from legato.errors import InputError, LegatoError, warn
+from legato.frontends import extensions
 from legato.frontends.atomic import atomic_write
+from legato.frontends.ledger import note_input
 from legato.frontends.weights import Weights
 from legato.ir import Arrays
 
@@ -31,6 +33,7 @@ def read_arrays(path: Path) -> Arrays:
     """A folder's files are mapped, not read. The array of an .npy file has the name ""."""
     if path.is_dir():
         return _read_folder(path)
+    note_input(path)
     if is_collection(path):
         with _reading(), np.load(path) as archive:
             return {name: np.asarray(array) for name, array in archive.items()}
@@ -49,6 +52,7 @@ def _read_folder(folder: Path) -> Arrays:
     for file in sorted(folder.rglob("*.npy")):
         name = file.relative_to(folder).as_posix()
         if not file.name.startswith("._"):  # macOS leaves these beside the files that it copies
+            note_input(file)
             with _reading(name):
                 arrays[name.removesuffix(".npy")] = np.load(file, mmap_mode="r")
     return arrays
@@ -84,6 +88,7 @@ def stored_name(name: str) -> str:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """As an .npz. `np.savez` would take the name "file" for its own argument."""
+    extensions.require_extension(path, extensions.ARRAYS)
     for name in arrays:
         if (safe := stored_name(name)) != name:
             if safe in arrays:

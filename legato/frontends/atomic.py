@@ -6,11 +6,12 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from legato.errors import LegatoError
+from legato.frontends.ledger import note_output, note_written, require_unread
 
 
 def is_special(path: Path) -> bool:
@@ -18,8 +19,11 @@ def is_special(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def require_writable(path: Path) -> None:
-    """Fail now, and not after long work, if a file could not be written."""
+def require_writable(path: Path, source: Path | None = None) -> None:
+    """Fail now, and not after long work, if a file could not be written, or is an input.
+
+    A model may take the place of its `source`.
+    """
     folder = real_path(path).parent
     if path.is_dir():
         raise LegatoError(f"cannot write {path}: it is a folder")
@@ -27,18 +31,13 @@ def require_writable(path: Path) -> None:
         raise LegatoError(f"cannot write {path}: there is no folder {folder}")
     if not os.access(path if is_special(path) else folder, os.W_OK):
         raise LegatoError(f"cannot write {path}: Permission denied")
-
-
-def require_unread(path: Path, inputs: Iterable[Path | None]) -> None:
-    """Only a model may replace the file that it came from. Any other input would be lost."""
-    for file in filter(None, inputs):
-        if os.path.isfile(path) and os.path.isfile(file) and path.samefile(file):
-            raise LegatoError(f"cannot write {path}: it is one of the inputs; choose another name")
+    note_output(path, source)
 
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole. A link keeps pointing at it."""
+    require_unread(path)
     try:
         if not is_special(path):
             _remove_dead_drafts(path)
@@ -46,6 +45,18 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise LegatoError(f"cannot write {path}: {error.strerror}") from None
+    note_written(path)
+
+
+def discard(path: Path) -> None:
+    """Delete a file, though it may be mapped.
+
+    Windows holds on to such a file's name, so it is moved aside, and goes with its last handle.
+    """
+    if sys.platform == "win32":
+        os.close(os.open(path.rename(_draft_name(path)), os.O_RDONLY | os.O_TEMPORARY))
+    else:
+        path.unlink()
 
 
 def real_path(path: Path) -> Path:
@@ -64,11 +75,15 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
 
 
+def _draft_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
+
+
 @contextlib.contextmanager
 def _draft(path: Path) -> Iterator[Path]:
     """A new empty file, which is locked for as long as its writer lives."""
     while True:
-        draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
+        draft = _draft_name(path)
         draft.touch(exist_ok=False)
         try:
             with _locked(draft, wait=True):

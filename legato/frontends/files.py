@@ -1,9 +1,7 @@
 """Models on disk. The format follows the extension, and every write is atomic."""
 
 import contextlib
-import glob
 import os
-import secrets
 import shutil
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +10,9 @@ import numpy as np
 import onnx
 
 from legato.errors import LegatoError, ModelError, warn
-from legato.frontends import formats
-from legato.frontends.atomic import atomic_write, is_special, real_path, require_unread
+from legato.frontends import extensions, formats, sidecars
+from legato.frontends.atomic import atomic_write, discard, is_special, real_path, require_writable
+from legato.frontends.ledger import note_input, require_unread
 from legato.frontends.reader import read_model
 from legato.frontends.weights import Weights, clear_values, tensors_within
 from legato.frontends.writer import store_inline, write_model
@@ -36,6 +35,7 @@ def load_module(source: Source) -> Module:
         kind = type(source).__name__
         raise LegatoError(f"a model is a path, bytes or an onnx.ModelProto, not a {kind}")
     path = Path(source)
+    note_input(path)
     try:
         proto = formats.parse(path.read_bytes(), formats.format_of(path))
     except OSError as error:
@@ -55,10 +55,17 @@ def _size(module: Module) -> int:
     return weight_bytes(module.graph) + functions + module.header.ByteSize()
 
 
+def require_savable(path: Path, source: Path | None = None) -> None:
+    """Fail before the work if the model that is made from `source` could not be saved."""
+    require_writable(path, source)
+    extensions.require_extension(path, extensions.MODEL)
+
+
 def save_module(module: Module, path: Path, external_data: bool | None = None) -> None:
     """Weights go to `<name>.data` if asked, if they came from such a file, or if they must."""
     file_format = formats.format_of(path)
     require_unread(path, module.weight_files)
+    extensions.require_extension(path, extensions.MODEL)
     if external_data is None:
         is_usual = file_format == formats.BINARY and not is_special(path)
         external_data = is_usual and bool(module.weight_files)
@@ -66,23 +73,22 @@ def save_module(module: Module, path: Path, external_data: bool | None = None) -
     if external_data and is_special(path):
         raise LegatoError(f"cannot write {path}: a model with external data needs a regular file")
     real = real_path(path)
+    old = sidecars.held_by(real)
     # The model that was read may still need its files, unless it is the one being replaced.
-    foreign = {file for file, owner in module.weight_files.items() if owner != real}
-    replaced = _data_files(real) - foreign if real.is_file() else set()
+    taken = {file for file, owner in module.weight_files.items() if owner != real}
+    if old or external_data:
+        taken |= sidecars.named_in(real.parent, but_for=[real])
     if external_data:
-        replaced -= {_save_with_data(module, path, foreign)}
-    else:
-        with atomic_write(path) as file:
-            file.write(formats.serialize(write_model(module), file_format))
-    for stale in replaced:
+        return _save_with_data(module, path, old - taken, taken)
+    with atomic_write(path) as file:
+        file.write(formats.serialize(write_model(module), file_format))
+    _discard_all(old - taken)
+
+
+def _discard_all(stale: set[Path]) -> None:
+    for file in stale:
         with contextlib.suppress(OSError):
-            stale.unlink()
-
-
-def _data_files(path: Path) -> set[Path]:
-    """Those that Legato would have written for a model."""
-    patterns = (glob.escape(path.name) + end for end in (".data", f".{'[0-9a-f]' * 8}.data"))
-    return {file for pattern in patterns for file in path.parent.glob(pattern)}
+            discard(file)
 
 
 def _with_tensors_outside(
@@ -98,18 +104,19 @@ def _with_tensors_outside(
     return proto
 
 
-def _save_with_data(module: Module, path: Path, foreign: set[Path]) -> Path | None:
-    """Returns the data file, if any tensor was large enough to need one.
+def _save_with_data(module: Module, path: Path, stale: set[Path], taken: set[Path]) -> None:
+    """The `stale` files go with the old model, and other models name those that are `taken`.
 
     Two files cannot be replaced at once. So the new model first names its data by a name that is
-    not in use, and takes over the usual name only when the old model is gone.
+    not in use, and takes over the usual name only when the old model and its data are gone.
     """
     real = real_path(path)
-    usual = real.with_name(f"{real.name}.data")
-    data = usual
-    is_taken = real_path(usual) in foreign or usual.is_symlink()
-    if is_taken or (usual.exists() and real.exists()):
-        data = real.with_name(f"{real.name}.{secrets.token_hex(4)}.data")
+    usual = sidecars.usual_name(real)
+
+    def is_free() -> bool:
+        return usual not in taken and not os.path.lexists(usual)
+
+    data = usual if is_free() else sidecars.fresh_name(real)
     external: list[onnx.TensorProto] = []
 
     def commit(location: Path) -> None:
@@ -128,18 +135,18 @@ def _save_with_data(module: Module, path: Path, foreign: set[Path]) -> Path | No
     except BaseException:
         data.unlink()
         raise
+    _discard_all(stale)
     if not external:
-        data.unlink()
-        return None
+        return data.unlink()
     if real.parent != real_path(path.parent):
         warn(f"{path} is a link, so its weights are beside {real}")
-    if data != usual and not is_taken:
+    if is_free():
         with atomic_write(usual) as file, data.open("rb") as copy:  # onnx refuses hard links
             shutil.copyfileobj(copy, file, _CHUNK)
         commit(usual)
         data.unlink()
-        return usual
-    return data
+    elif data != usual:
+        warn(f"another model may need {usual.name}, so the weights of {path} are in {data.name}")
 
 
 def _store_outside(

@@ -12,6 +12,8 @@ from onnx import numpy_helper
 
 from legato.errors import ModelError
 from legato.frontends import formats
+from legato.frontends.ledger import note_input
+from legato.host.mapping import mapped
 from legato.ir import dtypes
 
 _LARGEST_DENSIFIED = 2**33  # elements
@@ -100,10 +102,9 @@ class Weights:
 
     def _map(self, location: str) -> np.ndarray:
         file = self._locate(location)
+        note_input(file)
         try:
-            if not file.stat().st_size:
-                return np.empty(0, np.uint8)
-            return np.asarray(np.memmap(file, np.uint8, "r"))
+            return mapped(file)
         except OSError as error:
             raise ModelError(
                 f"cannot read the weights file '{location}': {error.strerror}"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from legato.errors import LegatoError, ModelError, RuleError, UnsupportedError
+from legato.frontends.ledger import note_input
 from legato.frontends.reader import qualified
 from legato.ir import Builder, Node, Tensor, dtypes, schemas
 
@@ -34,6 +35,7 @@ def load_rules(path: Path) -> dict[str, Any]:
     """Run a user's Python file, which registers its rules. Returns what it defines."""
     if not path.is_file():
         raise LegatoError(f"{path}: there is no such file of rules")
+    note_input(path)
     try:
         return runpy.run_path(str(path), run_name="rules")
     except Exception as error:

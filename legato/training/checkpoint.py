@@ -12,6 +12,7 @@ from legato.autodiff.options import listed
 from legato.editing import weights
 from legato.errors import LegatoError, warn
 from legato.frontends.atomic import atomic_write
+from legato.frontends.ledger import require_unread
 from legato.ir import Arrays
 from legato.progress import Progress
 from legato.training.history import Epoch, History
@@ -46,6 +47,7 @@ class Checkpoint:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.path, self.settings = folder / NAME, settings
         self.step, self.saved_at = 0, time.monotonic()  # of what the file holds of this run
+        require_unread(self.path)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for draft in folder.glob(f".{NAME}.*.tmp"):  # left by a kill during a write

@@ -5,13 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
 from legato.cli.program import program
 from tests.commandline import legato_command
-from tests.textual import noise, op_types, parsed, shape_of
+from tests.textual import op_types, parsed, shape_of
 
 RELU = "(float[n,4] x) => (float[n,4] y) { y = Relu(x) }"
 MAGIC = "(float[n,4] x) => (float[n,4] y) { y = acme.Twice(x) }"
@@ -62,28 +61,6 @@ def test_a_refusal_is_one_message_and_writes_nothing():
     assert err.startswith("error: magic.onnx: ") and "node 'n0'" in err and "Traceback" not in err
     assert not Path("out.onnx").exists()
     assert "Traceback" in legato_command("legalize", "magic.onnx", "--dry-run", "--debug").err
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "run m.onnx -o ./m.onnx",
-        "run m.onnx -o m.onnx.data",
-        "run m.onnx --input x=data.npz -o data.npz",
-        "convert m.onnx -o m.onnx.data",
-        "train m.onnx --data data.npz -o data.npz",
-        "conform m.onnx --report m.onnx",
-        "conform relu.onnx --against m.onnx --reduce m.onnx",
-    ],
-)
-def test_an_input_is_not_replaced_by_something_else(line):
-    model = parsed("(float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }", w=noise(32, 32))
-    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.onnx.data")
-    np.savez("data.npz", x=noise(2, 32), labels=noise(2, 32))
-    before = {file: file.read_bytes() for file in Path().iterdir()}
-    outcome = legato_command(*line.split())
-    assert outcome.status == 2 and "it is one of the inputs" in outcome.err
-    assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
 def test_names_cannot_drive_the_terminal():

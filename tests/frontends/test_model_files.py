@@ -1,5 +1,6 @@
 """Model files as users bring them, and writing without harm to what is there."""
 
+import gc
 import io
 import os
 import pickle
@@ -27,6 +28,7 @@ def weight_in(path):
 
 
 def names_in(folder):
+    gc.collect()  # on Windows, a replaced weights file lasts as long as its mapping
     return sorted(file.name for file in folder.iterdir())
 
 

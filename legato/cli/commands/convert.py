@@ -42,14 +42,13 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
     """Change opset, format, dimensions, inputs, outputs or dtype."""
     import legato
-    from legato.frontends.atomic import require_unread, require_writable
+    from legato.frontends.files import require_savable
     from legato.inputs.feeding import read_inputs
 
     if inputs and not (check or how["dtype"]):
         raise click.UsageError("--input is for --dtype and --check.", click.get_current_context())
     source = legato.load(model)
-    require_writable(out)
-    require_unread(out, feeds.files(inputs))
+    require_savable(out, model)
     cut = source.convert(start=how["start"], outputs=how["outputs"]) if how["start"] else source
     samples = read_inputs(cut.module.graph, inputs) if inputs else None
     result = source.convert(**how, inputs=samples)

@@ -41,8 +41,10 @@ def grad(
 ) -> Result:
     """Write the backward graph, or a whole training step."""
     import legato
+    from legato.frontends.files import require_savable
 
     asked, source = StepOptions(**flags), legato.load(model)
+    require_savable(out, model)
     source = source.convert(dims=dims) if dims else source
     written, step = source.grad_with_step(asked, target, opset)
     written.save(out)

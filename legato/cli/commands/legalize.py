@@ -46,7 +46,7 @@ def legalize(
     """Rewrite the ops that a target lacks."""
     import legato
     from legato.cli.progress import Display
-    from legato.frontends.atomic import require_unread, require_writable
+    from legato.frontends.files import require_savable
 
     misuses = {
         "Give -o OUT, or --dry-run.": out is None and not dry_run,
@@ -55,10 +55,9 @@ def legalize(
     }
     options.refuse_misuse(misuses)
     written = None if dry_run else out
-    if written is not None and flags["engine"] and not flags["split"]:
-        require_writable(written)
-        require_unread(written, [Path(flags["engine"]), *feeds.files(inputs)])
     source = legato.load(model)
+    if written is not None and not flags["split"]:
+        require_savable(written, model)
     given = feeds.read_feeds(source, inputs, {})
     with Display() as shown:
         legal, report = source.legalize_with_report(**flags, inputs=given, progress=shown)

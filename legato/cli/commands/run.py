@@ -30,13 +30,14 @@ def run(
     """Run a model, and print each output's shape, dtype and range."""
     import legato
     from legato.frontends.arrays import write_arrays
-    from legato.frontends.atomic import require_unread, require_writable
+    from legato.frontends.atomic import require_writable
+    from legato.frontends.extensions import ARRAYS, require_extension
     from legato.inspection.arrays import signature, value_range
 
     source = legato.load(model)
     if out is not None:
         require_writable(out)
-        require_unread(out, [model, *source.module.weight_files, *feeds.files(inputs)])
+        require_extension(out, ARRAYS)
     session = legato.Session(source, threads)
     given = feeds.find_feeds(source, inputs, dims)
     results = dict(zip(session.output_names, session.run(None, given)))
