@@ -2,6 +2,8 @@
 
 import difflib
 import math
+import os
+import shlex
 from collections.abc import Iterable, Sequence
 
 from legato.errors import LegatoError
@@ -18,6 +20,14 @@ def some(items: Sequence[str], shown: int = 3) -> str:
     """The first few, for a message."""
     more = len(items) - shown
     return ", ".join(items[:shown]) + (f" and {more} more" if more > 0 else "")
+
+
+def shell_word(value: object) -> str:
+    """The value of a suggested flag, quoted where this system's shell would take it apart."""
+    quoted = shlex.quote(str(value))
+    if os.name != "nt" or quoted == str(value):
+        return quoted
+    return '"' + str(value).replace('"', '""') + '"'
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from legato.autodiff.registry import gradient_rule
+from legato.autodiff.registry import gradient_rule, has_user_gradient
 from legato.autodiff.rules.quantization import straight_through
 from legato.errors import UnsupportedError
 from legato.ir import Dim, Graph, Module, Node, Operand, Tensor
 from legato.ir.control import Body, reads
+from legato.lowerings.domains import require_domain
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import about_rule, as_tensors
 
@@ -35,6 +36,7 @@ class Differentiator(Lowerer):
             self._records = before
 
     def refuses(self, node: Node) -> str | None:
+        require_domain(self.module, node, "gradient", has_user_gradient)
         varies = self._records and not self.varying.isdisjoint(reads(node))
         if varies and gradient_rule(node.op) is None:
             return f"{node.op} has no gradient rule"

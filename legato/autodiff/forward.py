@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from legato.autodiff import noise
+from legato.autodiff.registry import has_user_gradient
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.errors import warn
 from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, traits
 from legato.ir.control import Subgraph
+from legato.lowerings.domains import require_domain
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import has_user_lowering
 from legato.lowerings.rules.dropout import UNIFORM
@@ -34,7 +36,9 @@ class Forward(Lowerer):
         return False
 
     def refuses(self, node: Node) -> str | None:
-        is_call = self.module.function(node) is not None and not has_user_lowering(node.op)
+        require_domain(self.module, node, "gradient", has_user_gradient)
+        has_rule = has_user_lowering(node.op) or has_user_gradient(node.op)
+        is_call = self.module.function(node) is not None and not has_rule
         if node.op == "SequenceMap":
             return "its results have types only once it is unrolled"
         return "it calls a function" if is_call or node.op_type == "ATen" else None

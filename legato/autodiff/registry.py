@@ -33,6 +33,10 @@ def _load() -> None:
     import_all("legato.autodiff.rules")
 
 
+def has_user_gradient(op: str) -> bool:
+    return op in _users
+
+
 def gradient_rule(op: str) -> Callable[..., Any] | None:
     """A user's lowering of an op switches its built-in rule off."""
     _load()

@@ -20,6 +20,7 @@ import numpy as np
 from legato.errors import InputError
 from legato.inputs.feeding import required_inputs
 from legato.ir import Arrays, Dim, Graph, Node, Tensor, dtypes, users
+from legato.messages import shell_word
 
 GROUPED_ATTENTION = "com.microsoft::GroupQueryAttention"
 
@@ -182,7 +183,7 @@ def empty_shape(cache: Tensor, readers: Sequence[Node], samples: int) -> list[in
     head = last - 1 if past == last else last  # keys may be stored transposed
     width = next((n for n in _widths(cache, head, readers) if isinstance(n, int)), None)
     if width is None:
-        remedy = f"give it with `legato convert --dim {cache.shape[head]}=N`"
+        remedy = f"give it with `legato convert --dim {shell_word(f'{cache.shape[head]}=N')}`"
         raise InputError(f"the width of a head in the cache '{cache.name}' is not known; {remedy}")
     free = {past: 0, head: width}
     return [n if isinstance(n, int) else free.get(i, samples) for i, n in enumerate(cache.shape)]

@@ -1,10 +1,8 @@
-"""What a target asks of a whole file: its inputs and outputs, declared shapes and IR version."""
+"""What a target asks of a whole file: its inputs and outputs, and declared shapes."""
 
 import copy
-import shlex
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,9 +14,9 @@ from legato.legalize.narrowing import Widths
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
+from legato.messages import shell_word
 
 CAST_LIKE_OPSET = 15
-_METADATA_IR_VERSION, _DEVICES_IR_VERSION = 10, 11
 _RESHAPING = traits.RESHAPES | {"Flatten"}
 
 
@@ -30,7 +28,7 @@ def dim_flags(graph: Graph) -> str:
         for axis, n in enumerate(x.known_shape or ())
         if not isinstance(n, int)
     ]
-    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in dict.fromkeys(names))
+    return " ".join(f"--dim {shell_word(f'{name}=N')}" for name in dict.fromkeys(names))
 
 
 def misfit_ends(graph: Graph, target: Target) -> list[str]:
@@ -66,11 +64,9 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     if not changes:
         return module
     widths = Widths(module)
-    for name, new in changes.items():
-        if cause := widths.objection_at_end(str(name), ends[name].dtype, new):
-            raise UnsupportedError(
-                f"the target cannot take '{name}' as {ends[name].dtype}: {cause}"
-            )
+    for name, narrow in changes.items():
+        if cause := widths.objection_at_end(str(name), wide := ends[name].dtype, narrow):
+            raise UnsupportedError(f"the target cannot take '{name}' as {wide}, and {cause}")
     if only is None:
         said = (f"'{name}' is {new}, not {ends[name].dtype}" for name, new in changes.items())
         warn(f"the target's inputs and outputs have few dtypes, so {', '.join(said)}")
@@ -163,41 +159,3 @@ def declared_symbolic(graph: Graph) -> list[Tensor]:
     """The results that have `value_info` and no fixed shape."""
     results = (y for node in graph.walk() for y in node.results())
     return [y for y in results if y.declared is not None and not y.is_static]
-
-
-def fit_ir_version(module: Module, highest: int) -> None:
-    """Drop in place what an older IR version lacks. The module must be fresh from a pass."""
-    used = {x.known_dtype for each in module.graph.graphs() for x in each.tensors()}
-    for dtype in (dtype for dtype in used if dtype is not None):
-        if (needed := writer.ir_version_of(dtype)) > highest:
-            raise UnsupportedError(f"{dtype} needs IR version {needed}; the target has {highest}")
-    fields = ["metadata_props"] if highest < _METADATA_IR_VERSION else []
-    fields += ["device_configurations"] if highest < _DEVICES_IR_VERSION else []
-    dropped = [_strip(graph, fields) for graph in module.graph.graphs()]
-    if highest < _DEVICES_IR_VERSION and module.header.configuration:
-        module.header.ClearField("configuration")
-        dropped.append(True)
-    if any(dropped):
-        warn(f"IR version {highest} has no metadata on nodes and tensors, so that is dropped")
-    if writer.write_model(module, store=lambda *_: None).ir_version > highest:
-        module.header.ir_version = highest
-
-
-def _strip(graph: Graph, fields: list[str]) -> bool:
-    """Clears the fields in copies of a graph's protos. Returns whether any was set."""
-    cleared: list[str] = []
-
-    def bare(proto: Any) -> Any:
-        for name in (name for name in fields if getattr(proto, name, None)):
-            proto = copy.deepcopy(proto)
-            proto.ClearField(name)
-            cleared.append(name)
-        return proto
-
-    graph.header = bare(graph.header)
-    graph.outputs = [y._replace(declared=bare(y.declared)) for y in graph.outputs]
-    for node in graph.nodes:
-        node.proto = bare(node.proto)
-    for x in graph.tensors():
-        x.declared = bare(x.declared)
-    return bool(cleared)

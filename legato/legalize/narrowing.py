@@ -136,10 +136,8 @@ class _Needs:
             tolerated = unit * max(math.sqrt(eps), 1e-3)
         else:
             scale = 1 if other.value is not None else max(self.sizes[other].most, 1)
-            is_exact = node.op in ("Sub", "Equal") or (
-                node.op == "Add" and offset.numpy().min() < 0
-            )
-            tolerated = np.asarray(scale * (0.25 if is_exact else 2))
+            cancels = node.op == "Sub" or (node.op == "Add" and (offset.numpy() < 0).any())
+            tolerated = np.asarray(scale * (0.25 if cancels else 2))
         if not (most := np.where(sizes * eps > tolerated, sizes, 0).max(initial=0)):
             return None
         step = 2.0 ** math.floor(math.log2(most)) * eps

@@ -17,8 +17,14 @@ def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _walk(attribute.g.node)
 
 
+def _nodes(function: onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """With those of the graphs that are its attributes' defaults."""
+    defaults = (node for attribute in function.attribute_proto for node in attribute.g.node)
+    return _walk([*function.node, *defaults])
+
+
 def ops_within(function: onnx.FunctionProto) -> set[str]:
-    return {qualified(node.domain, node.op_type) for node in _walk(function.node)}
+    return {qualified(node.domain, node.op_type) for node in _nodes(function)}
 
 
 def reachable(module: Module, nodes: Iterable[Node]) -> Functions:
@@ -28,6 +34,6 @@ def reachable(module: Module, nodes: Iterable[Node]) -> Functions:
     while waiting:
         if (key := waiting.pop()) in module.functions and key not in found:
             found.add(key)
-            calls = _walk(module.functions[key].node)
+            calls = _nodes(module.functions[key])
             waiting += [(qualified(call.domain, call.op_type), call.overload) for call in calls]
     return {key: function for key, function in module.functions.items() if key in found}

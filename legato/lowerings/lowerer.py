@@ -12,8 +12,9 @@ from legato.frontends import reader, writer
 from legato.ir import Builder, Module, Node, Tensor, dims, limits, primitives, schemas, traits
 from legato.ir.control import Subgraph, is_list, passes_lists, reads
 from legato.ir.tensor import UnknownType
-from legato.lowerings import functions, registry, validity
+from legato.lowerings import domains, functions, registry, validity
 from legato.lowerings.opsets.upgrade import upgrade
+from legato.messages import shell_word
 
 # What a formula raises on operands that it was not written for, and also when it has a bug.
 _CONFUSED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -27,9 +28,11 @@ class Lowerer(Builder):
         self.module = module
         self.unwanted: str | None = None  # an op that it refuses for the time being
         self._emitted = 0  # by rules, for the node that is being replayed
+        self._first_rules: list[registry.Rule] = []  # those under way
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
         self._emitted = 0
+        domains.require_domain(self.module, old, "lowering", registry.has_user_lowering)
         if old.defect or (old.proto is not None and (self._under_way or old.subgraphs())):
             validity.check_structure(old)  # the reader's check passed the others
         try:
@@ -84,7 +87,7 @@ class Lowerer(Builder):
         function = self.module.function(node)
         if function is None or registry.has_user_lowering(node.op):
             for rule in registry.rules_for(node.op):
-                if (results := rule(self, node)) is not None:
+                if (results := self._apply(rule, node)) is not None:
                     return results
         if function is None and not primitives.is_primitive(node):
             function = _schema_body(node)
@@ -94,12 +97,24 @@ class Lowerer(Builder):
         given = {x: node.input(i) for i, x in enumerate(body.inputs)}
         return self.replay(body, {x: value for x, value in given.items() if value is not None})
 
+    def _apply(self, rule: registry.Rule, node: Node) -> Sequence[Tensor | None] | None:
+        """A `first` rule emits a near twin of its node. If that leads back here, it was refused."""
+        if rule.priority != 1:
+            return rule(self, node)
+        if rule in self._first_rules:
+            return None
+        self._first_rules.append(rule)
+        try:
+            return rule(self, node)
+        finally:
+            self._first_rules.pop()
+
     @staticmethod
     def lacks_rule(node: Node) -> str:
         if not node.domain and schemas.schema(node.op) is None:
             return f"{node.op} is an unknown op"
         if node.op == "ai.onnx.ml::ZipMap":
-            remedy = f"cut it off by `convert --outputs {node.inputs[0].name}`"
+            remedy = f"cut it off by `convert --outputs {shell_word(node.inputs[0].name)}`"
             return f"ZipMap gives maps, not tensors; {remedy}"
         if node.domain and not registry.rules_for(node.op):
             return f"{node.op} is an unknown op; write a lowering for it and pass it with --rules"

@@ -17,7 +17,7 @@ from legato.errors import InputError, LegatoError, about, warn
 from legato.inputs.feeding import required_inputs
 from legato.inputs.tokens import TokenInputs
 from legato.ir import Module, Tensor, needed, schemas
-from legato.messages import some
+from legato.messages import shell_word, some
 from legato.training import heads
 from legato.training.objective import Objective, takes_teacher
 from legato.training.options import BATCH_SIZE, BATCH_TOKENS, Adaptation, DataOptions
@@ -203,7 +203,7 @@ class Job:
 
     def fixed_batch(self) -> str:
         first = self.data.first
-        remedy = f"`legato convert --free {first.inputs[0].name}:0` frees it"
+        remedy = f"`legato convert --free {shell_word(f'{first.inputs[0].name}:0')}` frees it"
         return f"the model's batch size is fixed at {first.fixed_batch}; {remedy}"
 
 

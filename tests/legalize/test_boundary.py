@@ -1,5 +1,7 @@
 """What a target asks of a whole file."""
 
+import os
+
 import onnx
 import pytest
 
@@ -39,3 +41,12 @@ def test_symbolic_value_info_is_dropped_for_a_target_that_says_so(legalize_for, 
     model = parsed(f"(float[{size}] x) => (float[{size}] y) {{ a = Relu(x)  y = Neg(a) }}")
     declared = onnx.shape_inference.infer_shapes(model)
     assert bool(legalize_for("symbolic_value_info = false", declared).graph.value_info) == stays
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it reads the quotes as a POSIX shell does")
+@pytest.mark.parametrize("name", ["batch size", "a*b", "$n"])
+def test_a_suggested_size_is_one_word_of_a_shell(legalize_for, name):
+    model = parsed(f'(float["{name}"] x) => (float[?] y) {{ y = Relu(x) }}')
+    with pytest.raises(legato.LegatoError) as refusal:
+        legalize_for("static_shapes = true", model)
+    assert str(refusal.value).endswith(f"--dim '{name}=N'")

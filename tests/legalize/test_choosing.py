@@ -10,7 +10,7 @@ import legato
 from legato.legalize.substitutes import registry
 from legato.lowerings import registry as lowerings
 from tests import oracles
-from tests.textual import assert_alike, op_types, opset_of, parsed
+from tests.textual import assert_alike, noise, op_types, opset_of, parsed
 
 SIN = parsed("(float[3] x) => (float[3] y) { y = Sin(x) }")
 
@@ -122,3 +122,17 @@ def test_an_op_takes_a_detour_through_a_dtype_that_it_has(legalize_for):
     with pytest.warns(legato.LegatoWarning, match=r"Mul is inexact for integers beyond 2\^24"):
         result = legalize_for('operands.Mul.dtypes = ["float32"]', model)
     assert_alike(result, model, a=np.int32([1, -2, 3]), b=np.int32([4, 5, 0]))
+
+
+@pytest.mark.parametrize(
+    "node, fault",
+    [
+        ("InstanceNormalization(x, v, v)", 'LayerNormalization = ["outputs>1"]'),
+        ("Conv<pads=[1,1]>(x, w)", 'Conv = ["from=Pad"]\n[limits]\nConv.pads = [0]'),
+    ],
+)
+def test_a_near_twin_that_is_refused_too_leads_into_no_circle(legalize_for, node, fault):
+    text = f"(float[1,2,4] x) => (float[1,2,4] y) {{ y = {node} }}"
+    model = parsed(text, v=noise(2), w=noise(2, 2, 3))
+    written = legalize_for(f'deny = ["InstanceNormalization"]\n[faults]\n{fault}', model)
+    assert_alike(written, model, x=noise(1, 2, 4))

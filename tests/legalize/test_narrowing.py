@@ -1,5 +1,7 @@
 """A dtype is narrowed unless the model's own constants show that this changes its results."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,14 +13,17 @@ NO_INT64, NO_FLOAT64 = 'deny_dtypes = ["int64"]', 'deny_dtypes = ["float64"]'
 LOOP = """y = Loop(steps, , x) <body = b (int64 i, bool go, int64[3] h) => (bool on, int64[3] k) {
     on = Identity(go) k = Mul(h, c) }>"""
 BRANCH = """yes = Greater(steps, one) y = If(yes) <
-    then_branch = t () => (int64[3] a) { a = Add(x, c) }, else_branch = e () => (int64[3] b) { b = Neg(x) }>"""
+    then_branch = t () => (int64[3] a) { a = Add(x, c) },
+    else_branch = e () => (int64[3] b) { b = Neg(x) }>"""
 HASH = '<domain: "my", opset_import: ["": 18]> Hash (a, b) => (d) { d = Mul(a, b) }'
 SMALL = {"one": 1, "m": 1000, "first": [0], "ones": [1], "table": noise(8, 2)}
 
 
 def model_of(dtype, result, body, c):
     text = f"({dtype}[3] x, int64 steps) => ({result} y) {{ {body} }} {HASH * ('my.' in body)}"
-    used = {name: value for name, value in (SMALL | {"c": c}).items() if f" {name}" in body}
+    used = {
+        name: value for name, value in (SMALL | {"c": c}).items() if re.search(rf"\b{name}\b", body)
+    }
     return parsed(text, domains=["my"] * ("my." in body), **used)
 
 
@@ -31,14 +36,14 @@ def model_of(dtype, result, body, c):
         ("int64[3]", "a = Mul(x, c) b = Mul(a, c) y = Div(b, m)", 300),
         ("int64[3]", "y = Mod(x, c)", 2**31),
         ("int64[3]", "y = BitwiseAnd(x, c)", END),
-        ("int64[3]", "y = Gather(  c, x)", [1, 2**40, 3]),
+        ("int64[3]", "y = Gather(c, x)", [1, 2**40, 3]),
         ("int64[3]", "a = Less(x, one) y = Where(a, c, x)", -END),
         ("int64[3]", "y = my.Hash(x, c)", 2654435761),
         ("int64[3]", LOOP, 31),
         ("int64[3]", BRANCH, 2**32),
         ("bool[3]", "y = Equal(x, c)", 5_000_000_001),
         ("bool[3]", "k = Constant<value_int=1700000000000>() y = Less(x, k)", 0),
-        ("float[3,2]", "a = Sub(x, c) y = Gather( table, a)", 5_000_000_000),
+        ("float[3,2]", "a = Sub(x, c) y = Gather(table, a)", 5_000_000_000),
         ("double[3]", "a = Cast<to=11>(x) y = Sub(a, c)", 1.7e12),
     ],
 )
@@ -53,12 +58,12 @@ def test_integers_that_need_their_width_are_refused(legalize_for, target, result
     [
         ("int64[3]", "a = Mul(x, c) b = Mul(a, x) y = Add(b, m)", 4096),
         ("int64[2]", "y = Slice(x, ones, c)", [END]),
-        ("int64[2]", "e = Unsqueeze( c, first) y = Slice(x, ones, e)", 10**10),
+        ("int64[2]", "e = Unsqueeze(c, first) y = Slice(x, ones, e)", 10**10),
         ("int64[2]", "n = Shape(x) e = Min(n, c) y = Slice(x, ones, e)", [10**10]),
         ("int64[3]", "y = Clip(x, one, c)", END),
         ("int64[3]", "y = Max(x, c)", -(2**31)),
         ("int64[1]", "a = Less(x, one) b = Where(a, c, x) y = ReduceMax(b)", -END - 1),
-        ("float[3,2]", "a = Mul(x, c) b = Sub(a, a) y = Gather( table, b)", 640 * 640),
+        ("float[3,2]", "a = Mul(x, c) b = Sub(a, a) y = Gather(table, b)", 640 * 640),
         ("int64[3]", LOOP, 2),
     ],
 )

@@ -38,7 +38,7 @@ def standardize_in_one_node(
     if not (fits and center and outputs <= 3 and x.dtype == dtypes.FLOAT32):
         return None
     ones, attrs = g.full(shape, 1, x.dtype), {"axis": -len(axes), "epsilon": epsilon}
-    if not g.accepts("LayerNormalization", x, ones, **attrs):
+    if g.refuses(g.draft("LayerNormalization", outputs, x, ones, **attrs)):
         return None
     return g.ops("LayerNormalization", outputs, x, ones, **attrs)
 
