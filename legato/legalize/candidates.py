@@ -8,8 +8,9 @@ from legato.errors import UnsupportedError
 from legato.ir import DType, Node, Tensor, primitives, traits
 from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from legato.legalize import storing
+from legato.legalize.infinities import readers_of_infinities
 from legato.legalize.legality import TargetBuilder
-from legato.legalize.substitutes.registry import substitutes_for
+from legato.legalize.substitutes.registry import Substitute, substitutes_for
 from legato.legalize.widening import Results, recast, widened
 from legato.lowerings.lowerer import Lowerer
 
@@ -41,7 +42,8 @@ def by_formula(g: TargetBuilder, node: Node) -> Results:
     except UnsupportedError:
         if results := widened(g, node, g.is_legal, through_floats=True):
             return results
-        if cause := g.retyper.obstacles.get(node.origin):
+        spread = (_spreading(g, node, rule) for rule in substitutes_for(node.op))
+        if cause := g.retyper.obstacles.get(node.origin) or next(filter(None, spread), None):
             raise UnsupportedError(cause) from None
         raise
 
@@ -49,17 +51,33 @@ def by_formula(g: TargetBuilder, node: Node) -> Results:
 def alternatives(g: TargetBuilder, node: Node) -> Iterator[Candidate]:
     """The rewrites other than the formula. Of two that cost the same, the earlier wins."""
     operands_matter = node.op in g.target.operands or node.op in g.target.faults
-    if node.op in primitives.PRIMITIVES:
+    is_quantized = node.op == "Cast" and node.inputs[0].dtype.itemsize == 1  # and may stay so
+    if node.op in primitives.PRIMITIVES and not (is_quantized and g.target.quantized_dtypes):
         yield Candidate(partial(storing.stored_results, g, node))
     if operands_matter:
         yield Candidate(partial(_with_stored_operands, g, node))
     for rule in sorted(substitutes_for(node.op), key=lambda rule: bool(rule.inexact)):
-        yield Candidate(partial(rule, g, node), rule.inexact)
+        yield Candidate(partial(_substituted, g, node, rule), rule.inexact)
     if operands_matter and node.op not in _NO_DETOUR:
         given = {x.known_dtype for x in node.inputs if x is not None}
         for dtype, other, inexact in _DETOURS:
             if dtype in given and (dtype.kind == other.kind or node.op in _ALIKE_IN_FLOATS):
                 yield Candidate(partial(_in_other_dtype, g, node, dtype, other), inexact)
+
+
+def _spreading(g: TargetBuilder, node: Node, rule: Substitute) -> str | None:
+    """Why a substitute would spoil the results of this model."""
+    for kind in rule.spreads:
+        readers = g.recall("infinities") or g.remember(
+            "infinities", readers_of_infinities(g.module)
+        )
+        if cause := readers[kind].get(node.origin):
+            return f"its rewrite is wrong at {kind}: {cause}"
+    return None
+
+
+def _substituted(g: TargetBuilder, node: Node, rule: Substitute) -> Results | None:
+    return None if _spreading(g, node, rule) else rule(g, node)
 
 
 def _with_stored_operands(g: TargetBuilder, node: Node) -> Results | None:

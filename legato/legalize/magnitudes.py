@@ -38,7 +38,7 @@ def operands(node: Node) -> list[Tensor]:
     return [x for x in node.inputs[chosen] if x is not None]
 
 
-def _passed_on(graph: Graph) -> dict[Tensor, list[Tensor]]:
+def passed_on(graph: Graph) -> dict[Tensor, list[Tensor]]:
     """For each result of an If or a Loop and each input of a body, the tensors that it may be."""
     sources = defaultdict(list)
     for node in graph.walk():
@@ -58,7 +58,7 @@ class Magnitudes:
     """
 
     def __init__(self, graph: Graph, dtype: DType, fed: float, limit: float) -> None:
-        self.sources = _passed_on(graph)
+        self.sources = passed_on(graph)
         self._dtype, self._fed, self._limit = dtype, fed, limit
         self._known: dict[Tensor, Magnitude] = {
             x: Magnitude(min(fed, dtypes.highest(x.dtype)), True)

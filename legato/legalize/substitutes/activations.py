@@ -3,6 +3,7 @@
 import math
 
 from legato.ir import Builder, Tensor
+from legato.legalize.infinities import INFINITY
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA
@@ -37,7 +38,12 @@ def extreme_by_clip(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
     return g.op("Clip", x, *((bound, far) if op_type == "Max" else (far, bound)))
 
 
-@substitute("Max", "Min", inexact="at infinities, and where one operand dwarfs the other")
+@substitute(
+    "Max",
+    "Min",
+    inexact="at infinities, and where one operand dwarfs the other",
+    spreads=[INFINITY],
+)
 def extreme_by_relu(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
     if len(inputs) != 2 or not inputs[0].is_float:
         return None

@@ -142,18 +142,23 @@ def sin(g: Builder, x: Tensor) -> Tensor:
     return x * _polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
 
 
-@substitute("Log", inexact=f"at 0 and at infinity, and {NEAR_ZERO}")
+@substitute("Log", inexact=NEAR_ZERO)
 @in_float32
 def log_by_newton(g: Builder, x: Tensor) -> Tensor:
     """A high root is nearly 1 plus the logarithm over its degree. Newton's method does the rest."""
-    root, degree = x, 2 ** (13 if x.dtype == dtypes.FLOAT64 else 10)
+    root, degree = x, 2 ** (14 if x.dtype == dtypes.FLOAT64 else 11)
     for _ in range(degree.bit_length() - 1):
         root = g.sqrt(root)
-    y = (root - 1 / root) * (degree / 2)
+    root = root * root  # which is +0 for either zero
+    rough = (root - 1 / root) * (degree / 4)  # already right at 0 and at infinity
+    info = np.finfo(x.dtype)
+    bound = 1.1 * -math.log(info.smallest_subnormal)
+    y = start = clamp(g, rough, -bound, bound)
+    x = g.minimum(x, info.max)
     for _ in range(6 if x.dtype == dtypes.FLOAT64 else 3):
         half = g.exp(y * -0.5)  # in two factors, each of which is finite
         y = y + (x * half * half - 1)
-    return y
+    return y + (rough - start)
 
 
 @substitute("Pow")

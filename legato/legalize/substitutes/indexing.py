@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
+from legato.legalize.infinities import INFINITY, NAN
+from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.axes import around, fitted, runs, slices, viewed
 from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.rules.arithmetic import clamp
 from legato.lowerings.rules.movement import from_the_front
 from legato.lowerings.rules.windows.taps import row_major
 
@@ -59,14 +63,34 @@ def _hits(g: Builder, indices: Tensor, size: Dim) -> Tensor:
     return g.equal(g.unsqueeze(from_the_front(g, indices, size), -1), g.arange(size))
 
 
-@substitute("Gather", inexact="where the data holds an infinity or NaN")
-def gather_by_product(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor | None:
-    if not x.is_float:
-        return None
+def _picked(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     along = dims.axis_index(axis, x.rank)
     picks = _hits(g, viewed(indices, indices.size), x.shape[along]).astype(x.dtype)
     y = g.moveaxis(around(x, along), 1, 2) @ picks.mT
     return g.moveaxis(y, 2, 1).reshape(*shapes.gather(x, indices, axis=axis))
+
+
+@substitute("Gather", inexact="where the data holds an infinity or NaN", spreads=[INFINITY, NAN])
+def gather_by_product(
+    g: TargetBuilder, x: Tensor, indices: Tensor, *, axis: int = 0
+) -> Tensor | None:
+    """For a table, whose values are known, and for a target that cannot take bounds."""
+    may_serve = x.value is not None or not (g.target.has("Max") or g.target.has("Min"))
+    return _picked(g, x, indices, axis) if x.is_float and may_serve else None
+
+
+@substitute("Gather", inexact="where the data holds NaN", spreads=[NAN])
+def gather_by_bounded_products(
+    g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0
+) -> Tensor | None:
+    """An infinity is picked as the largest float and a sign, whose sum overflows again."""
+    if not x.is_float:
+        return None
+    most = float(ml_dtypes.finfo(x.dtype).max)
+    finite = clamp(g, x, -most, most)
+    parts = (finite, clamp(g, x - finite, -1, 1))
+    y, sign = (_picked(g, part, indices, axis) for part in parts)
+    return y + sign * most
 
 
 def _flat_places(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -4,11 +4,14 @@ import ml_dtypes
 import numpy as np
 
 from legato.ir import Builder, Tensor, dtypes, shapes
+from legato.legalize.infinities import INFINITY, NAN
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
-from legato.lowerings.rules.arithmetic import clamp, widened
+from legato.lowerings.rules.arithmetic import blend, clamp, widened
 
-_NOT_FINITE = "at NaN, and takes an infinity for the largest float"
+
+def _has_bools(g: TargetBuilder) -> bool:
+    return dtypes.BOOL not in g.target.deny_dtypes
 
 
 def _is_finite(x: Tensor) -> bool:
@@ -18,7 +21,7 @@ def _is_finite(x: Tensor) -> bool:
 @substitute("Cast")
 def nonzero_mask(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
     """A mask of 0 and 1 that passes for a bool: whatever reads it gets the mask."""
-    if dtypes.from_onnx(to) != dtypes.BOOL or dtypes.BOOL not in g.target.deny_dtypes:
+    if dtypes.from_onnx(to) != dtypes.BOOL or _has_bools(g):
         return None
     size = abs(x if x.dtype == dtypes.FLOAT64 else x.astype(dtypes.FLOAT32))
     if x.is_float:
@@ -48,40 +51,41 @@ def bool_through_floats(g: Builder, x: Tensor, *, to: int, **_: object) -> Tenso
     return g.op("Cast", x.astype(dtypes.FLOAT32), to=to)
 
 
-def _comparable(g: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Operands whose difference has the sign of their order, and is not inf - inf."""
+def _difference(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """It has the sign of `a - b`, and is 0 for equal infinities."""
     if a.dtype == dtypes.BOOL:
-        return a.astype(dtypes.FLOAT32), b.astype(dtypes.FLOAT32)
+        return a.astype(dtypes.FLOAT32) - b.astype(dtypes.FLOAT32)
     if not a.is_float or _is_finite(a) or _is_finite(b):
-        return widened(a), widened(b)
+        return widened(a) - widened(b)
     most = float(np.finfo(dtypes.accumulator(a.dtype)).max)
-    return clamp(g, widened(a), -most, most), clamp(g, widened(b), -most, most)
+    a, b = widened(a), widened(b)
+    whole, half = (clamp(g, a * k, -most, most) - clamp(g, b * k, -most, most) for k in (1, 0.5))
+    return whole + half  # the halves tell an infinity from the largest float
 
 
-def _less(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    a, b = _comparable(g, a, b)
-    return (g.op("Relu", b - a) if a.is_float else g.maximum(a, b) - a).astype(dtypes.BOOL)
+def _less(g: TargetBuilder, a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_float:
+        return (g.maximum(a, b) - a).astype(dtypes.BOOL)
+    gap = _difference(g, b, a)
+    is_less = g.op("Relu", gap).astype(dtypes.BOOL)
+    if _has_bools(g):  # NaN is true on both sides
+        return is_less & ~g.op("Relu", -gap).astype(dtypes.BOOL)
+    return is_less
 
 
 def _equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    a, b = _comparable(g, a, b)
-    return ~(a - b).astype(dtypes.BOOL)
+    return ~_difference(g, a, b).astype(dtypes.BOOL)
 
 
-substitute("Less")(lambda g, a, b: None if a.is_float else _less(g, a, b))
-substitute("Equal")(lambda g, a, b: None if a.is_float else _equal(g, a, b))
-substitute("Less", inexact=_NOT_FINITE)(_less)
-substitute("Equal", inexact=_NOT_FINITE)(_equal)
-
-
-@substitute("Equal")
-def equal_to_a_number(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    return _equal(g, a, b) if a.is_float and (_is_finite(a) or _is_finite(b)) else None
+substitute("Less")(lambda g, a, b: _less(g, a, b) if _has_bools(g) or not a.is_float else None)
+substitute("Equal")(lambda g, a, b: _equal(g, a, b) if _has_bools(g) or not a.is_float else None)
+substitute("Less", inexact="at NaN", spreads=[NAN])(_less)
+substitute("Equal", inexact="at NaN", spreads=[NAN])(_equal)
 
 
 @substitute("IsNaN")
-def nan_by_product(g: Builder, x: Tensor) -> Tensor:
-    return (clamp(g, widened(x), -1, 1) * 0).astype(dtypes.BOOL)
+def nan_by_product(g: TargetBuilder, x: Tensor) -> Tensor | None:
+    return (clamp(g, widened(x), -1, 1) * 0).astype(dtypes.BOOL) if _has_bools(g) else None
 
 
 @substitute("IsInf")
@@ -110,7 +114,7 @@ def where_at_full_size(g: TargetBuilder, *operands: Tensor) -> Tensor | None:
     return g.op("Where", *(g.expand(x, shape) for x in operands))
 
 
-@substitute("Where", inexact="where the side that is not taken is NaN")
+@substitute("Where", inexact="where the side that is not taken is NaN", spreads=[NAN])
 def where_by_bounds(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """The side that is not taken is capped at minus infinity, and loses the maximum."""
     if not a.is_float:
@@ -119,17 +123,20 @@ def where_by_bounds(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tens
     return g.maximum(g.minimum(a, cap), g.minimum(b, -cap))
 
 
-@substitute("Where", inexact="where either side is infinite or NaN")
-def where_by_products(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    if not a.is_float or any(x.value is not None and not _is_finite(x) for x in (a, b)):
+@substitute("Where", inexact="where either side is infinite or NaN", spreads=[INFINITY, NAN])
+def where_by_products(g: TargetBuilder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """Only for a target that cannot take bounds, which are right at infinities."""
+    is_finite = all(x.value is None or _is_finite(x) for x in (a, b))
+    if not a.is_float or not is_finite or g.target.has("Max") or g.target.has("Min"):
         return None
-    mask = condition.astype(a.dtype)
-    return mask * a + (1 - mask) * b
+    return blend(condition, a, b, a.dtype)
 
 
 @substitute("Where")
 def where_of_finite_constants(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    return where_by_products(g, condition, a, b) if _is_finite(a) and _is_finite(b) else None
+    return (
+        blend(condition, a, b, a.dtype) if a.is_float and _is_finite(a) and _is_finite(b) else None
+    )
 
 
 @substitute("Where")

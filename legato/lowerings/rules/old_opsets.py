@@ -1,5 +1,6 @@
 """Primitives that a low opset cannot say. These are slow, so they serve only a fixed opset."""
 
+import math
 import operator
 
 from legato.errors import warn
@@ -51,7 +52,9 @@ def scatter_by_comparison(
     size, line = x.shape[axis], _one_line(g, indices, axis)
     if reduction == "add" and line is not None and x.is_float:
         one_hot = g.equal(g.unsqueeze(checked(g, line, size), 1), g.arange(size))
-        reduced = g.moveaxis(g.moveaxis(updates, axis, -1) @ one_hot.astype(dtype), -1, axis)
+        reduced = g.moveaxis(
+            _sums(g, g.moveaxis(updates, axis, -1), one_hot.astype(dtype)), -1, axis
+        )
     else:
         places = g.unsqueeze(checked(g, indices, size), axis)
         hits = g.equal(places, g.iota(dims.replaced(places.shape, axis, size), axis))
@@ -59,6 +62,16 @@ def scatter_by_comparison(
     untouched = [n - m for n, m in zip(x.shape, reduced.shape)]
     y = combine(x.astype(dtype), g.pad(reduced, [0] * x.rank, untouched, neutral))
     return y.astype(x.dtype)
+
+
+def _sums(g: Builder, rows: Tensor, one_hot: Tensor) -> Tensor:
+    """Their product. An infinity times 0 is NaN, so infinities are counted apart, NaN as both."""
+    finite = [rows < math.inf, rows > -math.inf]
+    total = g.where(finite[0] & finite[1], rows, 0) @ one_hot
+    for is_finite, end in zip(finite, (math.inf, -math.inf)):
+        is_hit = (~is_finite).astype(rows.dtype) @ one_hot > 0
+        total = total + g.where(is_hit, g.const(end, rows.dtype), 0)
+    return total
 
 
 def _one_line(g: Builder, indices: Tensor, axis: int) -> Tensor | None:

@@ -129,7 +129,6 @@ def test_a_substitute_that_applies_is_right(node):
         ("signed_shift", 'BitShift<direction="LEFT">(u, u2)'),
         ("nonzero_mask", "Cast<to=9>(x)"),
         ("bool_through_floats", "Cast<to=9>(x)"),
-        ("equal_to_a_number", "Equal(i, izero)"),
         ("where_by_products", "Where(p, i, j)"),
         ("gather_by_product", "Gather(i, at)"),
         ("scatter_by_reducing", "ScatterElements(p, places, yes)"),

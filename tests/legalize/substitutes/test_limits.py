@@ -71,7 +71,7 @@ def test_a_top_k_of_a_symbolic_axis_is_refused_with_the_limit(legalize_for):
 
 def test_equal_infinities_stay_equal_without_comparisons(legalize_for):
     model = parsed("(float[3] x, float[3] z) => (bool[3] y) { y = Equal(x, z) }")
-    result = legalize_for('allow = ["Sub", "Max", "Min", "Cast", "Not"]', model)
+    result = legalize_for('allow = ["Add", "Sub", "Mul", "Max", "Min", "Cast", "Not"]', model)
     assert_alike(result, model, x=np.float32([np.inf, -np.inf, 1]), z=np.float32([np.inf] * 3))
 
 

@@ -95,11 +95,11 @@ def test_pads_that_are_left_out_are_symmetric(target, pads, stays):
     assert_alike(result, source, x=noise(1, 1, 5))
 
 
-def test_a_dilated_conv_transpose_stays_one(target):
+def test_a_dilated_conv_transpose_becomes_a_conv(target):
     text = "(float[n,2,5] x) => (float[n,3,9] y) { y = ConvTranspose<dilations=[2]>(x, w) }"
     model = parsed(text, w=noise(2, 3, 3))
     result = legalized(model, target("[limits.ConvTranspose]\ndilations = [1]"))
-    assert "ConvTranspose" in op_types(result)
+    assert "Conv" in op_types(result)
     assert_alike(result, model, x=noise(2, 2, 5))
 
 

@@ -66,7 +66,11 @@ def roi_align(
     weighted = weighted_pixels(g, x, _per_region(batch_indices), axes)
     if mode.lower() == "max":  # of the weighted pixels and not of the samples, as in ONNX's test
         return g.moveaxis(g.max(weighted, range(4)), -1, 1)
-    return g.moveaxis(g.sum(g.sum(weighted, (0, 1)) * g.unsqueeze(shares, 5), _SAMPLES), -1, 1)
+    shares = g.unsqueeze(shares, 5)
+    samples = g.sum(weighted, (0, 1))
+    if sampling_ratio <= 0:  # a sample that is only repeated may be infinite
+        samples = g.where(shares > 0, samples, 0)
+    return g.moveaxis(g.sum(samples * shares, _SAMPLES), -1, 1)
 
 
 @lowering("MaxRoiPool")

@@ -166,8 +166,10 @@ class _Filter(NamedTuple):
         if self.antialias or self.exclude_outside:
             total = g.sum(weights, 0, keepdims=True)
             weights = weights / g.where(g.equal(total, 0), 1, total)
-        # A pixel without weight is not read, since it may be infinite.
-        positions = taps.clamped(g, g.where(g.equal(weights, 0), below, positions), size)
+        # 0 times infinity is NaN, so a tap without weight adds a trace of a pixel that has some.
+        is_idle = g.equal(weights, 0)
+        positions = taps.clamped(g, g.where(is_idle, below, positions), size)
+        weights = weights + is_idle.astype(x.dtype) * 2.0**-60
         weights = weights.reshape(*weights.shape, *(1,) * (x.rank - axis - 1))
         if self.antialias:
             return g.sum(g.gather(x, positions, axis) * weights, axis)

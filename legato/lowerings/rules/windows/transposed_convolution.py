@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from legato.errors import ModelError
@@ -58,20 +59,58 @@ def _phase_filters(g: Builder, w: Tensor, axes: Sequence[_Axis], group: int) -> 
     return g.flip(w, [axis for axis, a in enumerate(axes, 2) if a.taps != 1])
 
 
+def _without_zero_taps(
+    g: Builder, x: Tensor, w: Tensor, window: Window, group: int, axes: Sequence[_Axis]
+) -> Tensor:
+    """The phases that have a tap less get a Conv of their own, as 0 times infinity is NaN.
+
+    `w` is (filters, *phases, channels, *taps), and the result (batch, filters, *phases, *steps).
+    """
+    rank = window.rank
+    for axis, a in enumerate(axes):
+        full = a.kernel % a.phases if isinstance(a.kernel, int) else 0
+        if full and w.shape[1 + axis] == a.phases:
+            rest = g.narrow(w, 1 + axis, full, a.phases - full)
+            rest = g.narrow(rest, 2 + rank + axis, 1, a.taps - 1)
+            shorter = replace(
+                window,
+                kernel=rest.shape[-rank:],
+                before=dims.replaced(window.before, axis, window.before[axis] - a.spacing),
+            )
+            parts = ((g.narrow(w, 1 + axis, 0, full), window), (rest, shorter))
+            return g.concat([_without_zero_taps(g, x, *p, group, axes) for p in parts], 2 + axis)
+    rows = w.shape[: 1 + rank]
+    y = convolve(g, x, w.reshape(dims.product(rows), *w.shape[1 + rank :]), window, group)
+    return y.reshape(x.shape[0], *rows, *y.shape[2:])
+
+
 def by_phase(
-    g: Builder, x: Tensor, w: Tensor, window: Window, group: int, sizes: Sequence[Dim]
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    window: Window,
+    group: int,
+    sizes: Sequence[Dim],
+    keeps_infinities: bool = False,
 ) -> Tensor:
     """The transposed convolution with the spatial sizes `sizes`."""
     columns = (x.shape[2:], sizes, window.kernel, window.strides, window.dilations, window.before)
     axes = [_Axis(*fields) for fields in zip(*columns, strict=True)]
     before, after = zip(*(a.pads for a in axes))
     inner = Window.of([a.taps for a in axes], None, [a.spacing for a in axes], before + after)
-    y = convolve(g, x, _phase_filters(g, w, axes, group), inner, group)
+    rank, planes = window.rank, (x.shape[0], w.shape[1] * group)
+    w, phases = _phase_filters(g, w, axes, group), [a.phases for a in axes]
+    if keeps_infinities and any(isinstance(a.kernel, int) and a.kernel % a.phases for a in axes):
+        y = _without_zero_taps(
+            g, x, w.reshape(planes[1], *phases, *w.shape[1:]), inner, group, axes
+        )
+    else:
+        y = convolve(g, x, w, inner, group)
     if max(window.strides) == 1:
         return y
-    rank, planes, steps = window.rank, (x.shape[0], w.shape[1] * group), y.shape[2:]
+    steps = y.shape[-rank:]
     widths = [a.stride if a.is_in_order else a.phases for a in axes]
-    y = y.reshape(*planes, *(a.phases for a in axes), *steps)
+    y = y.reshape(*planes, *phases, *steps)
     y = g.pad(y, [0] * 2 * rank, [n - a.phases for n, a in zip(widths, axes)] + [0] * rank)
     y = y.transpose(0, 1, *(i for axis in range(2, 2 + rank) for i in (axis + rank, axis)))
     y = y.reshape(*planes, *(n * width for n, width in zip(steps, widths)))
@@ -95,5 +134,5 @@ def conv_transpose(
 ) -> Tensor:
     window, sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **attrs)
     check_operands(x, w, bias, group)
-    y = by_phase(g, x, w, window, group, sizes)
+    y = by_phase(g, x, w, window, group, sizes, keeps_infinities=True)
     return y if bias is None else y + taps.per_channel(bias, window.rank)

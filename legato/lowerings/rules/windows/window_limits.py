@@ -5,16 +5,19 @@ takes, and makes up for the difference around it. If it takes none, the op's for
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from legato.ir import Builder, Tensor, Window, dims, dtypes
+from legato.ir import Builder, Dim, Tensor, Window, dims, dtypes
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import lowering
 from legato.lowerings.rules.windows import taps
 from legato.lowerings.rules.windows.pooling import divisors
 from legato.lowerings.rules.windows.transposed_convolution import check_operands
+
+# How many groups get a node each, before a sum over the taps or the formula is shorter.
+_MOST_GROUPS, _MOST_TRANSPOSED_GROUPS = 32, 4
 
 
 def _with_fewer_pads(window: Window) -> list[Window]:
@@ -24,35 +27,44 @@ def _with_fewer_pads(window: Window) -> list[Window]:
     return [plain, *(replace(window, before=pads, after=pads) for pads in (even, none))]
 
 
-def _forms(window: Window, group: int) -> Iterator[tuple[Window, int]]:
-    dense = replace(window, kernel=window.extents, dilations=(1,) * window.rank)
-    forms = dict.fromkeys([window, dense])
-    for groups, form in itertools.product(dict.fromkeys([group, 1]), forms):
-        for inner in dict.fromkeys(_with_fewer_pads(form)):
+def _forms(windows: Iterable[Window], group: int) -> Iterator[tuple[Window, int]]:
+    for window, groups in itertools.product(dict.fromkeys(windows), dict.fromkeys([group, 1])):
+        for inner in dict.fromkeys(_with_fewer_pads(window)):
             yield inner, groups
 
 
-def _dilated(g: Builder, w: Tensor, window: Window) -> Tensor:
-    """With zeros between the taps."""
-    w = g.unsqueeze(w, range(3, 2 + 2 * window.rank, 2))
-    gaps = [n for d in window.dilations for n in (0, d - 1)]
-    w = g.pad(w, [0] * len(gaps), gaps)
-    w = w.reshape(*w.shape[:2], *(k * d for k, d in zip(window.kernel, window.dilations)))
-    return g.pad(w, [0] * window.rank, [1 - d for d in window.dilations])
+def _by_groups(g: Builder, op: str, count: int, *operands: Tensor | None, **attrs: Any) -> Tensor:
+    """A node for each of `count` groups. One with zeros between them would spread infinities."""
+    if count == 1:
+        return g.op(op, *operands, **attrs)
+
+    def part(x: Tensor | None, axis: int, index: int) -> Tensor | None:
+        return x if x is None else g.narrow(x, axis, index * (n := x.shape[axis] // count), n)
+
+    groups = ([part(x, axis, i) for x, axis in zip(operands, (1, 0, 0))] for i in range(count))
+    return g.concat([g.op(op, *each, **attrs) for each in groups], 1)
 
 
-def _block_diagonal(g: Builder, w: Tensor, group: int) -> Tensor:
-    rows, columns, *kernel = w.shape
-    blocks = w.reshape(group, rows // group, 1, columns * dims.product(kernel))
-    grid = (group, 1, group, 1)
-    blocks = g.where(g.equal(g.iota(grid, 0), g.iota(grid, 2)), blocks, 0)
-    return blocks.reshape(rows, group * columns, *kernel)
+def _depthwise(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    """A sum over the taps, of slices times a factor for each channel."""
+    counts, terms = window.output(x.shape[2:]), []
+    x = g.pad(x, window.before, window.after)
+    for tap in itertools.product(*map(range, w.static_shape[2:])):
+        read, factor = x, w
+        for axis, (i, n, s, d) in enumerate(zip(tap, counts, window.strides, window.dilations), 2):
+            read, factor = g.narrow(read, axis, i * d, n, s), g.narrow(factor, axis, i, 1)
+        terms.append(read * taps.per_channel(factor, window.rank))
+    return sum(
+        terms[1:], terms[0] if bias is None else terms[0] + taps.per_channel(bias, window.rank)
+    )
 
 
-def _filters(g: Builder, w: Tensor, old: tuple[Window, int], new: tuple[Window, int]) -> Tensor:
-    (window, group), (inner, groups) = old, new
-    w = w if inner.dilations == window.dilations else _dilated(g, w, window)
-    return w if groups == group else _block_diagonal(g, w, group)
+def _dealt(g: Builder, x: Tensor, axis: int, rows: Dim, columns: Dim) -> Tensor:
+    """With an axis padded at its end to a matrix, and then read by columns."""
+    none = (0,) * x.rank
+    x = g.pad(x, none, dims.replaced(none, axis, rows * columns - x.shape[axis]))
+    matrix = x.reshape(*dims.replaced(x.shape, axis, rows, columns))
+    return g.moveaxis(matrix, axis, axis + 1).reshape(*x.shape)
 
 
 @lowering("Conv", first=True)
@@ -60,16 +72,25 @@ def simpler_conv(
     g: Lowerer, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **attrs: Any
 ) -> Tensor | None:
     window = Window.for_conv(x.shape[2:], w.shape[2:], **attrs)
-    unstrided = replace(window, strides=(1,) * window.rank)
-    for inner, groups in itertools.chain(_forms(window, group), _forms(unstrided, group)):
-        if g.accepts("Conv", x, w, bias, group=groups, **inner.attributes):
-            padded = g.pad(x, *window.pads_beyond(inner))
-            w = _filters(g, w, (window, group), (inner, groups))
-            y = g.op("Conv", padded, w, bias, group=groups, **inner.attributes)
-            for axis, count in enumerate(window.output(x.shape[2:])):
-                if inner.strides[axis] != window.strides[axis]:
-                    y = g.narrow(y, 2 + axis, 0, count, window.strides[axis])
-            return g.assume(y, (*y.shape[:2], *window.output(x.shape[2:])))
+    windows = [window, replace(window, strides=(1,) * window.rank), Window.of(window.kernel)]
+    for inner, groups in _forms(windows, group):
+        if not g.accepts("Conv", x, w, bias, group=groups, **inner.attributes):
+            continue
+        if group // groups > _MOST_GROUPS and w.shape[:2] == (group, 1) and w.is_static:
+            return _depthwise(g, x, w, bias, window)
+        spread = {} if inner.dilations == window.dilations else dict(enumerate(window.dilations, 2))
+        y = g.pad(x, *window.pads_beyond(inner))
+        lengths = {axis: dims.ceil_div(y.shape[axis], d) for axis, d in spread.items() if d > 1}
+        for axis, length in lengths.items():  # elements that are a dilation apart become neighbours
+            y = _dealt(g, y, axis, length, spread[axis])
+        y = _by_groups(g, "Conv", group // groups, y, w, bias, group=groups, **inner.attributes)
+        for axis, length in lengths.items():
+            y = _dealt(g, y, axis, spread[axis], length)
+        counts = window.output(x.shape[2:])
+        for axis, (count, stride) in enumerate(zip(counts, window.strides)):
+            if inner.strides[axis] != stride or 2 + axis in lengths:
+                y = g.narrow(y, 2 + axis, 0, count, stride)
+        return g.assume(y, (*y.shape[:2], *counts))
     return None
 
 
@@ -79,7 +100,9 @@ def simpler_conv_transpose(
 ) -> Tensor | None:
     window, sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **attrs)
     check_operands(x, w, bias, group)
-    for inner, groups in _forms(window, group):
+    for inner, groups in _forms([window], group):
+        if group // groups > _MOST_TRANSPOSED_GROUPS:
+            break
         _, cropped = window.pads_beyond(inner)
         axes = zip(cropped, window.strides)
         wanted = tuple(-n if isinstance(n, int) and -s < n < 0 else 0 for n, s in axes)
@@ -90,8 +113,8 @@ def simpler_conv_transpose(
             before = [-n for n in window.pads_beyond(inner)[0]]
             after = [-n - more for n, more in zip(cropped, extra)]
             grows = not all(dims.at_least(0, n) for n in after)  # and the new part needs the bias
-            w = _filters(g, w, (window, group), (inner, groups))
-            y = g.op("ConvTranspose", x, w, None if grows else bias, group=groups, **form)
+            operands = (x, w, None if grows else bias)
+            y = _by_groups(g, "ConvTranspose", group // groups, *operands, group=groups, **form)
             y = g.assume(g.pad(y, before, after), (*y.shape[:2], *sizes))
             return y + taps.per_channel(bias, window.rank) if grows and bias is not None else y
     return None
