@@ -9,7 +9,7 @@ from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
 from legato.autodiff.terms import read_terms
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
-from legato.ir import Dim, Expr, Graph, Module, Output, Tensor, needed
+from legato.ir import Dim, Expr, Graph, Module, Output, Tensor, dims, needed
 from legato.lowerings.lowerer import ToPrimitives
 from legato.vmap.mapper import Mapper
 from legato.vmap.rules import Sampled
@@ -17,8 +17,6 @@ from legato.vmap.rules import Sampled
 
 class PerSample(StepGraph):
     """The loss and the model's outputs are those of the whole batch, and share the forward pass."""
-
-    _count: Expr
 
     def __init__(self, module: Module, options: StepOptions) -> None:
         self._batched, self._count = _with_one_batch_size(module)
@@ -102,7 +100,8 @@ class PerSample(StepGraph):
 def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
     """The batch is the first input's first axis.
 
-    So is any other first axis that has no name, or that the model needs to be as long.
+    So is an axis of that name in another input, and any other first axis that has no name, or that
+    the model needs to be as long.
     """
     fed = [x for x in module.graph.inputs if x.default is None and x.known_shape]
     if not fed:
@@ -111,7 +110,9 @@ def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
     if not isinstance(count, Expr):
         remedy = f"free it first by `convert --free {fed[0].name}:0`"
         raise UnsupportedError(f"--per-sample needs a symbolic batch, not one of {count}; {remedy}")
-    for size in dict.fromkeys(x.shape[0] for x in fed if count not in x.shape):
+    namesakes = [[n for n in x.shape if dims.by_name(n) == dims.by_name(count)] for x in fed]
+    module = _resized(module, {found[0]: count for found in namesakes if found})
+    for size in dict.fromkeys(x.shape[0] for x, found in zip(fed, namesakes) if not found):
         if isinstance(size, Expr) and (_is_unnamed(size) or _must_agree(module, count, size)):
             module = _resized(module, {size: count})
     return module, count

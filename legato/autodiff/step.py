@@ -1,6 +1,5 @@
 """Gradient graphs: the model, with new inputs for the seeds and new outputs for the gradients."""
 
-import copy
 from dataclasses import replace
 
 from legato.autodiff import optimizers
@@ -15,7 +14,7 @@ from legato.autodiff.signature import Names, step_counter, stored_value, variabl
 from legato.autodiff.terms import Terms, read_terms, require_heeded
 from legato.errors import LegatoError
 from legato.host.memory import collector_paused
-from legato.ir import Dim, Graph, Module, Output, Tensor, dims, needed
+from legato.ir import Graph, Module, Output, Tensor, needed
 
 Mapping = dict[Tensor, Tensor]
 
@@ -27,8 +26,6 @@ class StepGraph:
     that cannot influence the result. `next` holds the state inputs and their values after the step.
     For `in_parts`, see `TrainingMode` and `Terms.total`.
     """
-
-    _count: Dim | None = None  # the size of the batch, if every input must have all of it
 
     @collector_paused()
     def __init__(self, module: Module, options: StepOptions, in_parts: bool = False) -> None:
@@ -53,7 +50,6 @@ class StepGraph:
         wrt = choose_variables(graph, forward.named, of, options)
 
         self.of = list(of)
-        self._namesakes: dict[dims.Symbol, Dim] = {}
         g = self.g = Differentiator(module)
         mapping, originals = self._record(graph, of, wrt)
         self.variables = {name: originals[x] for name, x in wrt.items()}
@@ -80,9 +76,7 @@ class StepGraph:
         """Emit the forward pass. Each of `wrt` maps to a watched twin, and then to itself."""
         originals: Mapping = {}
         g, watched = self.g, {x: name for name, x in wrt.items()}
-        mapping = g.adopt_inputs(self._with_axes_apart(graph, wrt))
-        mapping = dict(zip(graph.inputs, mapping.values()))
-        g.trusts_shapes = not self._namesakes
+        mapping = g.adopt_inputs(graph)
         if self.options.optimizer:
             mapping |= {x: self._as_input(name, x, mapping) for x, name in watched.items()}
         g.replay(replace(graph, nodes=[], outputs=[]), mapping)
@@ -99,24 +93,6 @@ class StepGraph:
                     g.replay_node(node, mapping)
             watch(node.results())
         return mapping, originals
-
-    def _with_axes_apart(self, graph: Graph, wrt: Named) -> Graph:
-        """The inputs, with a symbol for each axis that shares its name with one of `wrt`.
-
-        Exporters give one name to axes that broadcast, so one of them may be 1. Its gradient must
-        then be summed.
-        """
-        fed = (x for x in wrt.values() if x in graph.inputs and x.default is None)
-        shared = {n for x in fed for n in x.known_shape or () if not isinstance(n, int)}
-        shared -= {self._count}
-        seen, inputs = set(), list(map(copy.copy, graph.inputs))
-        for x in inputs:
-            for axis, n in enumerate(x.known_shape or ()):
-                if n in shared and n in seen and (own := dims.unknown()).symbol:
-                    x.known_shape = dims.replaced(x.shape, axis, own)
-                    self._namesakes[own.symbol] = n
-                seen.add(n)
-        return Graph(inputs, [], [])
 
     def _as_input(self, name: str, x: Tensor, inputs: Mapping) -> Tensor:
         if x in inputs:
@@ -155,9 +131,6 @@ class StepGraph:
             self.next = unchanged | self.next | updates
         else:
             outputs += self._derivatives()
-        for x in (*g.inputs, *(y.tensor for y in outputs)) if self._namesakes else ():
-            if x.known_shape:
-                x.known_shape = tuple(dims.substituted(n, self._namesakes) for n in x.shape)
         return self.finish(outputs)
 
     def _all_gradients(self) -> list[Tensor]:

@@ -113,7 +113,7 @@ class Dataset:
             wanted = dims.show(("samples", *shape[1:]) if shape else ())  # type: ignore[arg-type]
             raise InputError(f"'{name}' has the shape {dims.show(array.shape)}, not {wanted}")
         for dim, size in zip(shape[1:], array.shape[1:]):
-            other, known = self._sizes.setdefault(dim, (name, size))
+            other, known = self._sizes.setdefault(dims.by_name(dim), (name, size))
             if known != size:
                 raise InputError(
                     f"the size '{dim}' is {size} in '{name}', but {known} in '{other}'"

@@ -47,6 +47,7 @@ def read_model(proto: onnx.ModelProto, weights: Weights) -> Module:
         raise UnsupportedError(f"it has opset {opset}, and Legato reads {known}; {remedy}")
     functions = {(qualified(f.domain, f.name), f.overload): _copy(f) for f in proto.functions}
     graph = _Reader(opset, weights).graph(proto.graph, ChainMap())
+    _tie_caches(graph)
     if proto.ir_version < 4:  # which had to list every initializer among the inputs
         for tensor in graph.inputs:
             tensor.value = tensor.default
@@ -54,6 +55,15 @@ def read_model(proto: onnx.ModelProto, weights: Weights) -> Module:
     for message in (header, *functions.values()):
         weights.embed(message)
     return Module(graph, opsets, functions, header, weights.files)
+
+
+def _tie_caches(graph: Graph) -> None:
+    """A decoder's fused attention needs one batch, and caches that grow together."""
+    caches = {node.input(i) for node in graph.nodes for i in traits.CACHES.get(node.op, ())}
+    for x in () if caches.isdisjoint(graph.inputs) else graph.inputs:
+        for axis, name in enumerate(map(dims.name_of, x.known_shape or ())):
+            if name is not None and (x in caches or axis == 0):
+                x.known_shape = dims.replaced(x.shape, axis, dims.named(name, axis))
 
 
 def _reads_as_oldest(graph: onnx.GraphProto, opset: int) -> bool:
@@ -96,21 +106,28 @@ def qualified(domain: str, op_type: str) -> str:
 
 
 def declared_type(info: onnx.ValueInfoProto) -> Tensor:
-    """A tensor of the type that a file declares. Sequences and maps have no dtype."""
+    """A tensor of the type that a file declares. Sequences and maps have no dtype.
+
+    Each axis has a size of its own: exporters give one name to axes that differ, and no engine
+    holds a caller to it.
+    """
     tensor, kind = Tensor(name=info.name), info.type.tensor_type
     if kind.elem_type:
         tensor.known_dtype = dtypes.from_onnx(kind.elem_type)
     if kind.HasField("shape"):
-        tensor.known_shape = tuple(map(_dimension, kind.shape.dim))
+        axes = enumerate(kind.shape.dim)
+        tensor.known_shape = tuple(_dimension(dim, info.name, axis) for axis, dim in axes)
     tensor.declared = _copy(info)
     return tensor
 
 
-def _dimension(dim: onnx.TensorShapeProto.Dimension) -> dims.Dim:
+def _dimension(dim: onnx.TensorShapeProto.Dimension, owner: str, axis: int) -> dims.Dim:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
     _require_text([dim.dim_param])
-    return dims.unknown() if dim.dim_param in _NO_NAME else dims.named(dim.dim_param)
+    if dim.dim_param in _NO_NAME or not owner:
+        return dims.unknown()
+    return dims.named(dim.dim_param, owner, axis)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

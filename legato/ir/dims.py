@@ -39,6 +39,11 @@ class Symbol:
         return self._text
 
     @functools.cached_property
+    def order(self) -> tuple[str, str]:
+        """A key to sort by, which tells namesakes apart."""
+        return self._text, repr([_order(x) if isinstance(x, Expr) else x for x in self.args])
+
+    @functools.cached_property
     def _text(self) -> str:
         if self.is_atom:
             return str(self.args[0]) if self.kind == "name" else f"?{self.args[0]}"
@@ -196,7 +201,7 @@ def _sum(a: Expr, b: Dim) -> Dim:
 def _product(a: Expr, b: Dim) -> Dim:
     total: Terms = Counter()
     for (x, p), (y, q) in itertools.product(a.terms.items(), terms(b).items()):
-        total[tuple(sorted(x + y, key=str)) if x and y else x + y] += p * q
+        total[tuple(sorted(x + y, key=lambda each: each.order)) if x and y else x + y] += p * q
     return polynomial(total)
 
 
@@ -221,8 +226,22 @@ def _divide(a: Dim, b: Dim) -> Dim:
     return whole + _symbol("//", rest, int(b) // common)
 
 
-def named(name: str) -> Expr:
-    return _symbol("name", name)
+def named(name: str, *place: str | int) -> Expr:
+    """Sizes with one name are *namesakes*. They may differ, unless they have one `place`."""
+    return _symbol("name", name, *place)
+
+
+def by_name(dim: Dim) -> Dim:
+    """What it is if all namesakes are equal."""
+    atoms = dim.atoms if isinstance(dim, Expr) else ()
+    return substituted(dim, {atom: named(atom.args[0]) for atom in atoms if atom.kind == "name"})
+
+
+def name_of(dim: Dim) -> str | None:
+    """What a file calls it, if it is a named size or a broadcast of namesakes."""
+    merged = by_name(dim)
+    symbol = merged.symbol if isinstance(merged, Expr) else None
+    return symbol.args[0] if symbol and symbol.kind == "name" else None
 
 
 def unknown() -> Expr:
@@ -259,8 +278,12 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient
 
 
-def _degree(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
-    return len(term[0]), [str(symbol) for symbol in term[0]]
+def _degree(term: tuple[Monomial, int]) -> tuple[int, list[Any]]:
+    return len(term[0]), [symbol.order for symbol in term[0]]
+
+
+def _order(dim: Dim) -> tuple[str, list[Any]]:
+    return str(dim), sorted((_degree(term), term[1]) for term in terms(dim).items())
 
 
 def at_least(a: Dim, b: Dim) -> bool:
@@ -312,7 +335,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     if b == 0 and (lowered := terms(a).get((), 0)) < 0 and 0 in _operands(a - lowered, "max"):
         return maximum(sum(_operands(a - lowered, "max")) + lowered, 0)  # a slice of a slice
     if at_least(a, 0) or at_least(b, 0):
-        return _symbol("max", *sorted((a, b), key=str))
+        return _symbol("max", *sorted((a, b), key=_order))
     return b + maximum(a - b, 0)
 
 
@@ -320,7 +343,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     if at_least(a, b) or at_least(b, a):
         return b if at_least(a, b) else a
     if at_least(a, 0) and at_least(b, 0):
-        return _symbol("min", *sorted((a, b), key=str))
+        return _symbol("min", *sorted((a, b), key=_order))
     return a - maximum(a - b, 0)
 
 
@@ -347,7 +370,7 @@ def broadcast_dim(a: Dim, b: Dim) -> Dim:
         if size in bounds and any(isinstance(bound, int) and bound > 1 for bound in bounds):
             return size
     parts = {part for dim in (a, b) for part in _operands(dim, "broadcast") or (dim,)}
-    return _symbol("broadcast", *sorted(parts, key=str))
+    return _symbol("broadcast", *sorted(parts, key=_order))
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:

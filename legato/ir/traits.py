@@ -55,7 +55,16 @@ EXTREMA = _ops("ReduceMax ReduceMin")
 MATRIX_PRODUCTS = _ops("Gemm MatMul")
 CONVOLUTIONS = _ops("Conv ConvTranspose")
 PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS
+# Each element of the result comes from a window of the input.
+WINDOWS = _ops("AveragePool Conv ConvInteger LpPool MaxPool")
 RECURRENT = _ops("GRU LSTM RNN")
+# The inputs at which fused attention takes the keys and values of earlier tokens.
+CACHES = {
+    "Attention": (4, 5),
+    "com.microsoft::Attention": (4,),
+    "com.microsoft::GroupQueryAttention": (3, 4),
+    "com.microsoft::MultiHeadAttention": (6, 7),
+}
 SOFTMAXES = _ops("LogSoftmax Softmax")
 # What a classifier may end in, after its logits.
 SCORINGS = SOFTMAXES | {"Sigmoid"}

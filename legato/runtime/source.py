@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from legato.ir import Dim, DType, Graph, Tensor, dtypes
+from legato.ir import Dim, DType, Graph, Tensor, dims, dtypes
 from legato.runtime.parameters import LARGEST_PARAMETER
 
 
@@ -52,7 +52,10 @@ class Signature(NamedTuple):
         return cls(tuple(kinds), np.array(numbers, np.int64), exact)
 
     def declared(self, inputs: Sequence[Tensor]) -> list[Dim | None]:
-        """What the graph says of each number. An int stands for any size that is not symbolic."""
+        """What the graph says of each number. An int stands for any size that is not symbolic.
+
+        Namesakes are expected to be equal, which a guard checks.
+        """
         shapes: list[Dim | None] = []
         elements: list[Dim | None] = []
         for x, kind in zip(inputs, self.kinds):
@@ -62,7 +65,7 @@ class Signature(NamedTuple):
                 shapes += x.shape if x.known_shape and x.rank == kind.rank else [None] * kind.rank
             if kind.sizes:
                 elements += [None] * kind.sizes if x.content is None else x.dims()
-        return shapes + elements
+        return [None if n is None else dims.by_name(n) for n in shapes + elements]
 
     def split(self, described: Sequence[Dim]) -> list[tuple[list[Dim], list[Dim]]]:
         """Each input's shape and elements, from one dimension for each number."""

@@ -45,7 +45,7 @@ def check_freed(
 
 
 def _axes(x: Tensor, batch: dims.Dim) -> list[int]:
-    return [axis for axis, n in enumerate(x.known_shape or ()) if n == batch]
+    return [axis for axis, n in enumerate(x.known_shape or ()) if dims.by_name(n) == batch]
 
 
 def _joined(parts: list[Arrays], axes: dict[str, list[int]]) -> Arrays:
