@@ -26,8 +26,10 @@ from legato.quantized.operands import (
 
 # One that has no rule here is lowered, which leads to ops that have. QuantizeLinear is left to die.
 _REPLACED = {*FORMATS, "com.microsoft::NhwcMaxPool"} - {"QuantizeLinear"}
-# These commute with a positive scale and a shift. Operands of the result's type are data.
-_CARRYING = traits.MOVES | {"Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Resize", "Where"}
+_ORDERING = traits.EXTREMA | {"Max", "MaxPool", "Min"}  # which a negative scale turns round
+# These commute with a scale and a shift. Operands of the result's type are data. Trilu and
+# CenterCropPad do not, since they fill in the code 0.
+_CARRYING = (traits.MOVES - {"CenterCropPad", "Trilu"}) | _ORDERING | {"Resize", "Where"}
 _AT_ONCE = 16  # weights that one run computes
 
 
@@ -44,7 +46,9 @@ class Dequantizer(Lowerer):
         super().__init__(module)
         self.origins: set[str] = set()  # of the nodes that were quantized
         self._products: dict[Tensor, Node] = {}  # the integer product that each stands for
+        self._dynamic_scales: set[Tensor | None] = set()
         self._rules = {
+            "DynamicQuantizeLinear": self._quantize_dynamically,
             "DequantizeLinear": self._dequantize,
             "com.microsoft::DynamicQuantizeLSTM": self._lstm,
             **dict.fromkeys(("QLinearConv", "QLinearMatMul", "com.microsoft::QGemm"), self._layer),
@@ -97,19 +101,32 @@ class Dequantizer(Lowerer):
     def _carries(self, node: Node, scale: Tensor, zero: Tensor | None) -> bool:
         """One scale holds wherever elements move. Codes of 32 bits look like indices."""
         is_single = all(p is None or p.size == 1 for p in (scale, zero))
+        if node.op in _ORDERING and not self._is_positive(scale):
+            return False
         return is_single and node.output.dtype.itemsize <= 2
+
+    def _is_positive(self, scale: Tensor) -> bool:
+        is_stored_so = scale.value is not None and bool((scale.value > 0).all())
+        return is_stored_so or scale in self._dynamic_scales
 
     def _clipped(self, quantize: Node) -> Tensor:
         x, scale, zero = quantize.inputs[0].astype(FLOAT32), quantize.inputs[1], quantize.input(2)
-        if scale.value is None:  # a dynamic range holds all values
+        if scale in self._dynamic_scales:  # whose range holds all values
             return x
         step, offset = (linear.spread(self, p, x, **_layout(quantize)) for p in (scale, zero))
         low, high = ((end - offset) * step for end in limits(quantize.output.dtype))
+        if not self._is_positive(scale):
+            low, high = self.minimum(low, high), self.maximum(low, high)
         if low.rank or low.value is None or high.value is None:
             return self.minimum(self.maximum(x, low), high)
         bounds = self.const(low.value), self.const(high.value)
         earlier = x.behind(traits.VIEWS | {"Flatten", "MaxPool"}).made_by("Clip")
         return x if earlier and earlier.inputs[1:] == bounds else self.op("Clip", x, *bounds)
+
+    def _quantize_dynamically(self, node: Node) -> Sequence[Tensor | None]:
+        results = super().lower(node)
+        self._dynamic_scales.add(results[1])
+        return results
 
     def _dequantize(self, node: Node) -> list[Tensor]:
         q, scale, code = *node.inputs[:2], node.attrs.get("output_dtype")

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import legato
@@ -217,3 +218,34 @@ def test_output_dtype_is_kept():
 def test_a_node_that_lacks_operands_is_refused(node):
     with pytest.raises(legato.LegatoError, match="is not a valid"):
         legato.load(with_stored(f"y = com.microsoft.{node}")).convert(dequantize=True)
+
+
+@pytest.mark.parametrize("scale", [0.02, -0.02])
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize(
+    "on_codes",
+    [
+        "Identity(q)",
+        "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(q)",
+        "ReduceMin(q)",
+        "Max(q, z)",
+        "Trilu(q)",
+    ],
+)
+def test_codes_keep_their_meaning_at_any_scale(on_codes, is_fed, scale):
+    text = f"""(float[1,2,4,4] x {", float s" * is_fed}) => (y) {{
+        q = QuantizeLinear(x, s, z)  r = {on_codes}  y = DequantizeLinear(r, s, z) }}"""
+    s = {"s": np.array(scale, "f")}
+    model = parsed(text, 21, z=np.int8(40), **({} if is_fed else s))
+    feeds = {"x": 2 * noise(1, 2, 4, 4)} | (s if is_fed else {})
+    result = legato.load(model).convert(dequantize=True).to_onnx()
+    got, expected = (ReferenceEvaluator(each).run(None, feeds)[0] for each in (result, model))
+    np.testing.assert_allclose(got, expected, atol=0.011)
+
+
+def test_scales_of_both_signs_clip_each_channel_to_its_range():
+    text = "(float[n,2] x) => (y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"
+    model, x = parsed(text, s=np.float32([0.01, -0.01]), z=np.uint8([0, 0])), 2 * noise(30, 2)
+    result = legato.load(model).convert(dequantize=True).to_onnx()
+    expected = np.clip(x, [0, -2.55], [2.55, 0])
+    np.testing.assert_allclose(oracles.on_onnxruntime(result, {"x": x})[0], expected, atol=1e-5)
