@@ -9,9 +9,21 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from legato.convert.runnable import require_runnable
 from legato.errors import LegatoError, ModelError
 from legato.frontends import writer
-from legato.ir import Dim, Graph, Module, Node, Output, Shape, Tensor, dims, dtypes, inference
+from legato.ir import (
+    Graph,
+    Module,
+    Node,
+    Output,
+    Shape,
+    Tensor,
+    dims,
+    dtypes,
+    inference,
+    traits,
+)
 from legato.lowerings.lowerer import Lowerer
 from legato.messages import suggestion
 from legato.quantized.formats import DEQUANTIZERS
@@ -75,30 +87,41 @@ def input_axis(graph: Graph, text: str) -> tuple[Tensor, int]:
 
 def with_sizes(module: Module, sizes: Mapping[str, int]) -> Module:
     """A dimension is given by its name, or as INPUT:AXIS."""
-    inputs = [x for x in module.graph.inputs if x.known_shape is not None]
-    open_dims = {n for x in inputs for n in x.shape if not isinstance(n, int)}
-    names = {str(n): n for n in open_dims if n.symbol and n.symbol.kind == "name"}
-    fixed: dict[Dim, int] = {}
-    for name, size in sizes.items():
-        if not isinstance(size, numbers.Integral) or not 0 <= size < 2**63:
-            raise LegatoError(f"the size of '{name}' cannot be {size!r}")
-        if name in names:
-            fixed[names[name]] = int(size)
-        elif ":" in name:
-            x, axis = input_axis(module.graph, name)
-            if x.shape[axis] not in {*open_dims, size}:
-                raise ModelError(f"{name} is fixed at {x.shape[axis]}; make it symbolic by --free")
-            fixed[x.shape[axis]] = int(size)
-        else:
-            remedy = suggestion(name, sorted(names)) or "; give one without a name as INPUT:AXIS=N"
-            raise ModelError(f"its inputs have no dimension '{name}'{remedy}")
-    shapes = {x: tuple(fixed.get(n, n) for n in x.shape) for x in inputs}
-    module = Folder(module).resized({x: s for x, s in shapes.items() if s != x.shape})
+    shapes: dict[Tensor, Shape] = {}
+    for (x, axis), size in _sizes_by_axis(module.graph, sizes).items():
+        if x.shape[axis] != size:
+            shapes[x] = dims.replaced(shapes.get(x, x.shape), axis, size)
+    module = Folder(module).resized(shapes)
+    require_runnable(module)
     for output in module.graph.outputs:  # also those whose shapes could not be inferred
         for dim in output.declared.type.tensor_type.shape.dim if output.declared else ():
             if dim.dim_param in sizes:
                 dim.dim_value = sizes[dim.dim_param]
     return module
+
+
+def _sizes_by_axis(graph: Graph, sizes: Mapping[str, int]) -> dict[tuple[Tensor, int], int]:
+    """An INPUT:AXIS also sets its namesakes in other inputs, unless they are given a size too."""
+    axes = {(x, axis): n for x in graph.inputs for axis, n in enumerate(x.known_shape or ())}
+    open_axes = {place: dims.by_name(n) for place, n in axes.items() if not isinstance(n, int)}
+    names = sorted(set(filter(None, map(dims.name_of, open_axes.values()))))
+    implied, by_name, by_axis = (dict[tuple[Tensor, int], int]() for _ in range(3))
+    for name, size in sizes.items():
+        if not isinstance(size, numbers.Integral) or not 0 <= size < 2**63:
+            raise LegatoError(f"the size of '{name}' cannot be {size!r}")
+        if name in names:
+            by_name |= {place: int(size) for place, n in open_axes.items() if n == dims.named(name)}
+        elif ":" in name:
+            x, axis = given = input_axis(graph, name)
+            if given not in open_axes and x.shape[axis] != size:
+                raise ModelError(f"{name} is fixed at {x.shape[axis]}; make it symbolic by --free")
+            alike = (place for place, n in open_axes.items() if n == open_axes.get(given))
+            implied |= {place: int(size) for place in alike if place[0] is not x}
+            by_axis[given] = int(size)
+        else:
+            remedy = suggestion(name, names) or "; give one without a name as INPUT:AXIS=N"
+            raise ModelError(f"its inputs have no dimension '{name}'{remedy}")
+    return implied | by_name | by_axis
 
 
 class _Simplifier(Folder):
@@ -115,10 +138,12 @@ class _Simplifier(Folder):
         weight.pinned = name in self._tied and value.size > inference.SMALL
         return weight
 
-    def describe(self, node: Node) -> None:
-        super().describe(node)
-        if node.op in DEQUANTIZERS:  # folding it would undo the quantization
-            node.output.value = None
+    def give_types(self, node: Node) -> None:
+        """Folding what decodes or widens a weight would undo its quantization."""
+        super().give_types(node)
+        for y in node.results():
+            if y.value is not None and (node.op in DEQUANTIZERS or _widens(node, y)):
+                y.value = None
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
         """A folded weight is named for the only weight that it comes from, or else for itself."""
@@ -128,6 +153,17 @@ class _Simplifier(Folder):
             if old is not None and new is not None and _is_weight(new):
                 new.name = new.name or (sources[0] if len(sources) == 1 else None) or old.name
         return results
+
+
+def _widens(node: Node, y: Tensor) -> bool:
+    """Whether it gives a wider type to a stored array of codes, or to any large one."""
+    arrays = [x.value for x in node.inputs if x is not None and x.value is not None]
+    stored = max(arrays, key=np.size, default=None)
+    if stored is None or not stored.ndim or node.op in traits.SIZES_ONLY:
+        return False
+    is_codes = stored.itemsize == 1 and stored.dtype != dtypes.BOOL
+    is_kept = y.numpy().size > inference.SMALL or (is_codes and y.numpy().size >= stored.size)
+    return is_kept and y.dtype.itemsize > stored.itemsize
 
 
 def _is_weight(x: Tensor | None) -> bool:

@@ -116,3 +116,39 @@ def test_a_map_over_a_list_is_unrolled():
     result = converted(model := parsed(text), dims={"n": 2})
     assert "SequenceMap" not in op_types(result)
     assert_alike(result, model, x=noise(2, 4))
+
+
+def test_axes_with_one_name_can_be_given_two_sizes():
+    model = parsed("(float[n,n] x, float[n] z) => (y) { s = ReduceSum(z)  y = Add(x, s) }")
+    result = converted(model, dims={"n": 2, "x:1": 3})
+    assert [shape_of(x) for x in result.graph.input] == [[2, 3], [2]]
+    result = converted(model, dims={"x:0": 4})
+    assert [shape_of(x) for x in result.graph.input] == [[4, "n"], [4]]
+
+
+@pytest.mark.parametrize("width", [4, 64])
+@pytest.mark.parametrize(
+    "decoding",
+    [
+        "w = com.microsoft.DequantizeLinear(q, scale)",
+        "f = Cast<to = 1>(q)  w = Mul(f, scale)",
+        "t = Transpose(q)  i = Cast<to = 6>(t)  f = CastLike(i, scale)  w = Mul(f, scale)",
+        "w = local.Decode(q, scale)",
+    ],
+)
+def test_simplify_keeps_codes_however_they_are_decoded(decoding, width):
+    text = f"""(float[n,{width}] x) => (float[n,{width}] y) {{ {decoding}  y = MatMul(x, w) }}
+        <domain: "local", opset_import: ["": 18]>
+        Decode (a, s) => (b) {{ b = DequantizeLinear(a, s) }}"""
+    q = (noise(width, width) * 30).astype(np.int8)
+    model = parsed(text, domains=["com.microsoft", "local"], q=q, scale=np.float32(0.1))
+    result = converted(model, simplify=True)
+    stored = [*result.graph.initializer, *(a.t for n in result.graph.node for a in n.attribute)]
+    assert [w.data_type for w in stored if len(w.dims) == 2] == [onnx.TensorProto.INT8]
+    assert_alike(result, model, x=noise(2, width))
+
+
+def test_simplify_keeps_weights_that_are_stored_in_halves():
+    text = "(float[n,64] x) => (y) { w = Cast<to = 1>(h)  y = MatMul(x, w) }"
+    model = parsed(text, h=noise(64, 64).astype(np.float16))
+    assert converted(model, simplify=True).ByteSize() < 1.1 * model.ByteSize()
