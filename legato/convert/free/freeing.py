@@ -9,6 +9,7 @@ from legato.convert.folding import input_axis, with_sizes
 from legato.convert.free.length import LengthMender
 from legato.convert.free.mending import RECURRENT, Mender
 from legato.convert.free.second_size import check_freed
+from legato.convert.free.traced import refuse_traced_size
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.ir import Dim, Graph, Module, Shape, Tensor, dims, dtypes
 
@@ -40,7 +41,7 @@ def _freed(module: Module, name: str, places: list[str]) -> Module:
     """The axis is first taken for a batch, and then for a length if it may be one."""
     batch, axes = dims.named(name), [input_axis(module.graph, place) for place in places]
     size = _common_size(places, [x.shape[axis] for x, axis in axes])
-    if any(batch in (x.known_shape or ()) for x in module.graph.inputs):
+    if any(dims.name_of(n) == name for x in module.graph.inputs for n in x.known_shape or ()):
         raise ModelError(f"it has a dimension '{name}' already; choose a name by {places[0]}=NAME")
     shapes: dict[Tensor, Shape] = {}
     for x, axis in axes:
@@ -77,6 +78,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
     freed = g.resized(shapes)
     if g.mixes_samples and not is_sure:
         raise UnsupportedError("a node works along the axis")
+    refuse_traced_size(freed.graph, g.batch, g.fixed_size)
     for size in _TRIAL_SIZES:
         with_sizes(freed, {str(g.batch): size})
     sizes, is_by_sample = (g.fixed_size, g.fixed_size + 1), is_sure and not g.mixes_samples
@@ -86,6 +88,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
 
 def _as_length(g: LengthMender, shapes: dict[Tensor, Shape]) -> Module:
     freed = g.resized(shapes)
+    refuse_traced_size(freed.graph, g.batch, g.fixed_size)
     other = g.fixed_size - 1 if g.tables else 2 * g.fixed_size
     check_freed(g.module, freed, g.batch, (g.fixed_size, other), is_by_sample=False)
     if g.tables:

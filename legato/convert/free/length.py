@@ -17,9 +17,20 @@ class LengthMender(Mender):
     def __init__(self, module: Module, length: dims.Expr, size: int) -> None:
         super().__init__(module, length, size)
         self.tables: list[str] = []  # those that end at the old length, and so bound the new one
+        self._lengths: dict[Dim, Dim] = {size: length}  # the first that had each old size
 
     def _check(self, node: Node, results: Sequence[Tensor | None]) -> None:
         """Nothing is wrong with losing the axis."""
+        sizes = (n for y in results if y is not None for n in y.known_shape or ())
+        for size in filter(self._holds, sizes):
+            self._lengths.setdefault(self._as_before(size), size)
+
+    def _meant(self, node: Node, wanted: Dim, size: Dim) -> Dim:
+        """A Resize to the size of an earlier tensor follows that one, as in a decoder of images."""
+        if node.op == "Resize" and wanted != self._as_before(size):
+            earlier = self._lengths.get(wanted, wanted)
+            return earlier if wanted != 1 and self.can_compute(earlier) else wanted
+        return super()._meant(node, wanted, size)
 
     def _mended(self, node: Node) -> Node | Tensor:
         x = node.inputs[0]
@@ -48,19 +59,22 @@ class LengthMender(Mender):
     def _bound(self, position: int, size: Dim) -> int:
         """A traced model has the old length where it meant the end, and one less for the last."""
         before = self._as_before(size)
-        if not self._holds(size) or not isinstance(before, int) or 2 * position <= before:
+        if not self._holds(size) or not isinstance(before, int) or abs(position) > before:
             return position
-        if position >= before:
-            return END if position == before else position
-        if position == before - 1:
-            return -1
-        raise UnsupportedError(f"position {position} may count from the start or from the end")
+        if 2 * position > before and position >= before - 1:
+            return END if position == before else -1
+        if abs(position) > 1 and (position >= before // 2 or abs(position) == self.fixed_size):
+            raise UnsupportedError(f"position {position} may count from the start or from the end")
+        return position
 
     def _repeated(self, x: Tensor, axis: int, size: Dim) -> Tensor:
         """A constant with an entry for each position."""
         if size != self.batch:
             return super()._repeated(x, axis, size)
         lookup = x.made_by("Gather")
+        source = lookup.inputs[1] if lookup and axis < lookup.inputs[1].rank else x
+        if source.value is not None and _is_fitted(np.moveaxis(source.value, axis, 0)):
+            raise UnsupportedError(f"'{source.name or self.origin}' was made for the old length")
         if lookup and lookup.attrs.get("axis", 0) == 0 and axis < lookup.inputs[1].rank:
             table, indices = lookup.inputs
             if (positions := self._counting(indices, axis)) is not None:
@@ -107,6 +121,28 @@ class LengthMender(Mender):
                     raise UnsupportedError(f"its shape {dims.show(after)} splits the axis")
                 sizes[places[0]] = dims.product(x.shape[axis] for axis in old)
         return self.reshape(x, sizes)
+
+
+def _is_fitted(table: np.ndarray) -> bool:
+    """Whether its rows depend on how many there are, as those of a window or a ramp may."""
+    rows = table.reshape(len(table), -1).astype(float)
+    if not np.isfinite(rows).all():
+        return False
+    return _is_symmetric(rows) or _is_symmetric(rows[1:]) or _is_fitted_ramp(rows)
+
+
+def _is_symmetric(rows: np.ndarray) -> bool:
+    return len(rows) > 2 and np.allclose(rows, rows[::-1]) and not np.allclose(rows, rows[0])
+
+
+def _is_fitted_ramp(rows: np.ndarray) -> bool:
+    """Whether it takes equal steps up to 0, 1 or the negative of its start."""
+    steps = np.diff(rows, axis=0)
+    if len(steps) < 2 or not steps.any() or not np.allclose(steps, steps[0], 1e-2):
+        return False
+    first, last, step = (row[steps[0] != 0] for row in (rows[0], rows[-1], steps[0]))
+    ends = (last, last + step / 2, last + step)
+    return any(np.allclose(end, goal, atol=1e-4) for end in ends for goal in (0, 1, -first))
 
 
 def _groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:

@@ -139,14 +139,17 @@ class Mender(Folder):
         return replace(gather, inputs=(table, indices))
 
     def _with_new_sizes(self, node: Node) -> Node:
-        """Expand and Resize, whose last input lines up with the last axes of their first."""
-        if "axes" in node.attrs:
-            return node
+        """Expand and Resize, whose last input holds the sizes of the last axes, or of `axes`."""
         x, wanted = node.inputs[0], list(node.inputs[-1].dims())
-        for axis in (i - x.rank for i in self._axes(x)):
-            if -axis <= len(wanted) and wanted[axis] == self._as_before(x.shape[axis]):
-                wanted[axis] = x.shape[axis]
+        axes = node.attrs.get("axes") or range(-len(wanted), 0)
+        for index, axis in enumerate(axes):
+            if axis >= -x.rank and self._holds(x.shape[axis]):
+                wanted[index] = self._meant(node, wanted[index], x.shape[axis])
         return replace(node, inputs=(*node.inputs[:-1], self.sizes(wanted)))
+
+    def _meant(self, node: Node, wanted: Dim, size: Dim) -> Dim:
+        """What a node that asks for `wanted` along an axis of `size` was traced from."""
+        return size if wanted == self._as_before(size) else wanted
 
     def _spread(self, node: Node, x: Tensor) -> Tensor:
         """An operand that has the old batch size, and is the same for each sample, gets the new."""

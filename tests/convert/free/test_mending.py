@@ -109,6 +109,7 @@ STATISTICS = "y, m, v = BatchNormalization<training_mode = 1>(x" + ", channels" 
         "u = Unsqueeze(x, one)  y = Expand(u, three)",
         'y = Resize(x, "", "", larger)',
         'y = Resize(x, "", scales)',
+        'y = Resize<axes = [1, 0, 2]>(x, "", "", swapped)',
         "s = Shape(x)  f = Flatten(x)  y = Reshape(f, s)",
         "m = Shape(open)  u = Unsqueeze(x, one)  c = Unsqueeze(open, inner)  p = Mul(u, c)"
         "  s = Concat<axis = 0>(size, m, all)  y = Reshape(p, s)",
@@ -143,7 +144,6 @@ LOST = "the batch cannot be followed"
 REFUSED = {
     "y = Concat<axis = 0>(x, same)": LOST,
     'y = Resize(x, "", "", doubled)': LOST,
-    'y = Resize<axes = [1, 0, 2]>(x, "", "", swapped)': LOST,
     "s = Slice(other, zero, six, two)  y = Add(x, s)": LOST,
     "e = Expand(row, whole)  p = Mul(e, each)  y = Add(x, p)": LOST,
     "e = Expand(row, whole)  c = CumSum(e, start)  y = Add(x, c)": LOST,

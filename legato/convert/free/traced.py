@@ -1,0 +1,182 @@
+"""Finding the old size of a freed axis where a tracer left it, in a number or in an attribute.
+
+Such a graph runs at any size and is wrong at all but one. The number may also be meant as it is,
+which the file cannot tell, so it is refused and not mended.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from legato.errors import UnsupportedError, about_node
+from legato.ir import Dim, Expr, Graph, Node, Tensor, dims, traits
+
+# Their results grow with the length of the axes that they work along.
+_TOTALS = traits.MATRIX_PRODUCTS | frozenset(
+    """ArgMax ArgMin CumSum Einsum GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
+)
+_ARITHMETIC = traits.ELEMENTWISE | {"Clip", "Mean", "Sum"}
+_PASSING = _ARITHMETIC | traits.MOVES | traits.CASTS | {"ReduceMean"}
+_SCALING = traits.VIEWS | {"Cast", "Div", "Flatten", "Mul", "Neg"}
+# They are told the size of their result.
+_SIZED = traits.RESIZES | {"CenterCropPad", "ConvTranspose", "GridSample", "MaxUnpool"}
+
+
+def refuse_traced_size(graph: Graph, size: Expr, old: int) -> None:
+    """`graph` is typed, and has `size` where its source had `old`."""
+    search = _Search(size, old)
+    for node in graph.walk():
+        with about_node(node.origin):
+            search.visit(node)
+    for y in graph.outputs:
+        if (copier := search.repeats.get(y.tensor)) is not None:
+            raise _traced(copier, "the number of copies").at(copier.origin)
+
+
+def _traced(node: Node, what: str) -> UnsupportedError:
+    remedy = "export the model with that axis dynamic"
+    return UnsupportedError(f"{what} of this {node.op} may follow from the old size; {remedy}")
+
+
+class _Search:
+    def __init__(self, size: Expr, old: int) -> None:
+        self.size, self.old = size, old
+        # For what comes of a sum along the axis: the numbers of terms that it may be divided by.
+        self.counts: dict[Tensor, set[int]] = defaultdict(set)
+        # What has the old size from an Expand or a Tile, and that node.
+        self.repeats: dict[Tensor, Node] = {}
+
+    def _lengths(self, x: Tensor | None) -> dict[int, int]:
+        """By axis, the old sizes of those that follow the freed one."""
+        shape = enumerate(() if x is None else x.known_shape or ())
+        following = ((i, n) for i, n in shape if isinstance(n, Expr) and self.size.atoms <= n.atoms)
+        return {axis: self._before(n) for axis, n in following}
+
+    def _before(self, size: Dim) -> int:
+        return dims.at_size(dims.substituted(size, dict.fromkeys(self.size.atoms, self.old)), 1)
+
+    def visit(self, node: Node) -> None:
+        self._follow_counts(node)
+        self._follow_repeats(node)
+        if node.op == "Loop":
+            lengths = {n for x in node.reads() for n in self._lengths(x).values()}
+            _refuse_numbers(node, node.inputs[:1], lengths)
+        for axis, length in self._lengths(node.input(0)).items():
+            if node.op in traits.WINDOWS and axis >= 2:
+                self._check_window(node, axis, length)
+            self._check_result(node, axis, length)
+            _check_positions(node, axis, length)
+
+    def _follow_counts(self, node: Node) -> None:
+        counts = set[int]().union(*(self.counts[x] for x in node.inputs))
+        _refuse_numbers(node, _operands(node), counts)
+        terms = _terms(node) if node.op in _TOTALS else 1
+        if isinstance(terms, Expr) and self.size.atoms <= terms.atoms:
+            x = node.inputs[0]
+            counts = {self.old, *map(self._before, (terms, x.size, dims.product(x.shape[1:])))}
+            counts -= {1} - {self._before(terms)}
+            for earlier in _behind(x, _SCALING):
+                _refuse_numbers(earlier, _operands(earlier), counts)
+        elif node.op == "ReduceSum":
+            counts |= {count * self._before(terms) for count in counts}
+        elif node.op not in _PASSING:
+            return
+        for y in node.results():
+            self.counts[y] = counts
+
+    def _follow_repeats(self, node: Node) -> None:
+        """Up to where the copies meet the freed axis, and so were mended."""
+        x, origin = node.input(0), next(filter(None, map(self.repeats.get, node.inputs)), None)
+        for y in node.results():
+            having = (y.known_shape or ()).count(self.old)
+            if self.old == 1 or not having or self._lengths(y):
+                continue
+            is_copied = node.op in ("Expand", "Tile") and x is not None and x.value is None
+            if is_copied and having > (node.inputs[0].known_shape or y.shape).count(self.old):
+                self.repeats[y] = node
+            elif origin:
+                self.repeats[y] = origin
+
+    def _check_window(self, node: Node, axis: int, length: int) -> None:
+        """One that spans the axis is how a tracer spells a global pool."""
+        kernel = node.attrs.get("kernel_shape") or (node.inputs[1].known_shape or ())[2:]
+        pads = node.attrs.get("pads", ())[axis - 2 :: len(kernel) or 1]
+        is_padded = any(pads) or node.attrs.get("auto_pad", "").startswith("SAME")
+        spans = kernel[axis - 2 : axis - 1] == (length,) and length > 1 and not is_padded
+        notes = f"{node.origin} {node.notes()}" if "Pool" in node.op else ""
+        if spans or "adaptive" in notes.lower():
+            raise _traced(node, "the kernel")
+
+    def _check_result(self, node: Node, axis: int, length: int) -> None:
+        """A node that gives the axis a fixed size, which is the old one or in proportion to it."""
+        x, y = node.inputs[0], node.results()[0]
+        size = y.shape[axis] if len(y.known_shape or ()) == x.rank else None
+        if not isinstance(size, int) or size < 2 or len(self._lengths(y)) >= len(self._lengths(x)):
+            return
+        is_in_proportion = length and not (size % length and length % size)
+        is_whole = size in {"DFT": (length, length // 2 + 1), "TopK": (length,)}.get(node.op, ())
+        if node.op == "ConvTranspose" or (node.op in _SIZED and is_in_proportion) or is_whole:
+            raise _traced(node, f"the size {size}")
+
+
+def _check_positions(node: Node, axis: int, length: int) -> None:
+    """Those that the model computes, as by clipping them to the last."""
+    if node.op in traits.GATHERS and axis == node.attrs.get("axis", 0) % node.inputs[0].rank:
+        for earlier in _behind(node.inputs[1], _ARITHMETIC | traits.VIEWS):
+            _refuse_numbers(earlier, _operands(earlier), {length})
+    if node.op == "ReverseSequence" and axis == node.attrs.get("time_axis", 0):
+        _refuse_numbers(node, node.inputs[1:], {length})
+
+
+def _terms(node: Node) -> Dim:
+    """How many elements of its first input go into each of the result, where that is known."""
+    x, y = node.inputs[0], node.output
+    if any(each.known_shape is None for each in (*node.reads(), y)):
+        return 1
+    if node.op in traits.MATRIX_PRODUCTS:
+        return x.shape[0 if node.attrs.get("transA") else -1]
+    if node.op == "CumSum":
+        return 1 if node.inputs[1].value is None else x.shape[node.inputs[1].item()]
+    if node.op == "Einsum":
+        return dims.product({n for each in node.inputs for n in each.shape} - set(y.shape))
+    terms = dims.exact_quotient(x.size, y.size)
+    return 1 if terms is None else terms
+
+
+def _behind(x: Tensor, ops: Container[str]) -> Iterator[Node]:
+    """The nodes of these ops that lead to a tensor, with no other between."""
+    seen, waiting = set[Node](), [x]
+    while waiting:
+        node = waiting.pop().node
+        if node is not None and node.op in ops and node not in seen:
+            seen.add(node)
+            waiting += node.reads()
+            yield node
+
+
+def _operands(node: Node) -> tuple[Tensor, ...]:
+    """Those that are quantities, unlike axes and shapes."""
+    if node.op == "OneHot":
+        return node.inputs[1:2]
+    return node.inputs if node.op in _ARITHMETIC else ()
+
+
+def _refuse_numbers(node: Node, operands: tuple[Tensor, ...], counts: set[int]) -> None:
+    """A count, one less, their roots, its logarithm, or the reciprocal of any of these."""
+    derived = [f(n) for n in counts if n > 2 for f in (math.log, math.sqrt, lambda n: n - 1)]
+    derived += [math.sqrt(n - 1) for n in counts if n > 2]
+    numbers = np.array([n for n in (*counts, *derived) if n > 1 or (n and node.op == "Div")], float)
+    for x in operands if numbers.size else ():
+        array = None if x is None else x.stored if x.value is None else x.value
+        if array is None or not array.size or array.dtype.kind in "bO":
+            continue
+        value = abs(float(array.flat[0]))
+        if node.op == "Pow" and (value >= 1 or value == 0.5):  # unlike that of a geometric mean
+            continue
+        rtol = 4e-3 if array.itemsize == 2 else 1e-5
+        is_count = np.isclose(value, [numbers, 1 / numbers], rtol, 0).any()
+        if is_count and (array == array.flat[0]).all():
+            raise _traced(node, f"the constant {array.flat[0]:g}")

@@ -1,0 +1,95 @@
+"""`--free` of a model whose old size was traced into a number, an attribute or a table."""
+
+import re
+
+import numpy as np
+import pytest
+
+import legato
+from tests import oracles
+from tests.textual import noise, parsed
+
+
+def built(body, n):
+    numbers = {"n": n, "less": n - 1, "share": 1 / n, "root": n**-0.5, "count": 3 * n, "ten": 10}
+    numbers |= {"log": np.log(n), "eight": 8, "two": 2, "ramp": np.linspace(0, 1, n)}
+    numbers |= {"hann": np.hanning(n), "down": np.arange(n)[::-1], "up": np.arange(n) * 3}
+    constants = {name: np.float32(x) for name, x in numbers.items()} | {
+        "last": [2], "channels": [1], "zero": [0], "whole": [1, 3, n], "twice": [1, 3, 2 * n],
+        "length": [n], "steps": n, "copies": [1, 1, n], "fixed": [1, 3, 11], "half": [n // 2],
+        "back": [-n], "yes": True, "w": noise(3, 3, 2), "values": np.float32([0, 1]), "end": n - 1,
+        "axis": 2, "few": [2],
+    }  # fmt: skip
+    used = {name: x for name, x in constants.items() if re.search(rf"\b{name}[,)]", body)}
+    body = body.replace("@", str(n))
+    return parsed(f"(float[1,3,{n}] x) => (y) {{ {body} }}", **used)
+
+
+SUM = "s = ReduceSum(x, last)"
+POOL = "p = AveragePool<kernel_shape = [2], strides = [2]>(x)"
+REFUSED = {
+    f"{SUM}  y = Div(s, n)": "Div",
+    f"{SUM}  y = Mul(share, s)": "Mul",
+    f"{SUM}  y = Mul(s, root)": "Mul",
+    f"{SUM}  t = Transpose(s)  y = Div(t, less)": "Div",
+    f"{SUM}  t = ReduceSum(s, channels)  y = Div(t, count)": "Div",
+    f"{SUM}  f = Cast<to = 1>(steps)  y = Div(s, f)": "Div",
+    "d = Div(x, n)  y = ReduceSum(d, last)": "Div",
+    "s = CumSum(x, axis)  y = Div(s, n)": "Div",
+    "s = ReduceLogSumExp(x, last)  y = Sub(s, log)": "Sub",
+    "t = Transpose<perm = [0, 2, 1]>(x)  g = MatMul(x, t)  y = Div(g, count)": "Div",
+    'g = Einsum<equation = "bit,bjt->bij">(x, x)  y = Div(g, n)': "Div",
+    "i = ArgMax<axis = 2>(x)  f = Cast<to = 1>(i)  y = Div(f, n)": "Div",
+    "i = ArgMax<axis = 2>(x)  y = OneHot(i, steps, values)": "OneHot",
+    "i = ArgMax<axis = 1>(x)  j = Min(i, end)  y = GatherElements<axis = 2>(x, j)": "Min",
+    "y = MaxPool<kernel_shape = [@]>(x)": "MaxPool",
+    "y = LpPool<kernel_shape = [@], strides = [@]>(x)": "LpPool",
+    'y = Resize(x, "", "", twice)': "Resize",
+    "y = ConvTranspose<output_shape = [16], strides = [2]>(x, w)": "ConvTranspose",
+    "y, i = TopK(x, length)": "TopK",
+    f"{SUM}  y = Expand(s, whole)": "Expand",
+    f"{SUM}  t = Tile(s, copies)  y = Relu(t)": "Tile",
+    """y = Loop(steps, yes) <body = b (int64 i, bool c) => (bool d, float[] e) {
+        d = Identity(c)  e = Gather<axis = 2>(x, i) }>""": "Loop",
+    "y = Slice(x, zero, half, last)": "position 4",
+    "y = Slice(x, back, length, last)": "position -8",
+    "y = Add(x, ramp)": "'ramp'",
+    "y = Mul(x, hann)": "'hann'",
+    "y = Add(x, down)": "'down'",
+}
+
+
+@pytest.mark.parametrize("body", REFUSED)
+def test_a_traced_length_is_refused_by_name(body):
+    with pytest.raises(legato.LegatoError, match=f"cannot be sure how to free.*{REFUSED[body]}"):
+        legato.load(built(body, 8)).convert(free="x:2=time")
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_traced_batch_is_refused(size):
+    text = f"(float[{size},3] x) => (y) {{ s = ReduceSum(x)  y = Div(s, count) }}"
+    with pytest.raises(legato.LegatoError, match="Div may follow from the old size"):
+        legato.load(parsed(text, count=np.float32(3 * size))).convert(free="x:0")
+
+
+@pytest.mark.filterwarnings("ignore:.*is bounded")
+@pytest.mark.parametrize(
+    "body",
+    [
+        f'{POOL}  y = Resize(p, "", "", whole)',
+        f'{POOL}  r = Resize<axes = [2]>(p, "", "", length)  y = Add(r, x)',
+        'y = Resize(x, "", "", fixed)',
+        f"{SUM}  y = Div(s, ten)",
+        f"{SUM}  e = Expand(s, whole)  y = Sub(x, e)",
+        "s = ReduceSum(x, channels)  y = Div(s, eight)",
+        "d = Div(x, eight)  y = Softmax(d)",
+        "m = ReduceMean(x, last)  y = Div(m, eight)",
+        "y, i = TopK(x, few)",
+        "y = Add(x, up)",
+        f"{POOL}  y = Conv(p, w)",
+    ],
+)
+def test_what_does_not_hold_the_old_length_or_is_mended_is_right_at_another(body):
+    freed, feeds = legato.load(built(body, 8)).convert(free="x:2=time"), {"x": noise(1, 3, 6)}
+    expected = oracles.on_onnxruntime(built(body, 6), feeds)
+    oracles.assert_close(oracles.on_onnxruntime(freed.to_onnx(), feeds), expected)
