@@ -11,7 +11,7 @@ from legato.convert import border
 from legato.convert.folding import simplified, with_sizes
 from legato.convert.fuse.fuser import fused
 from legato.convert.precision import converter
-from legato.convert.precision.delicate import Reasons, needing_float32
+from legato.convert.precision.delicate import Reasons, keeping_width, needing_float32
 from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Arrays, DType, Graph, Module, dtypes, schemas
 from legato.ir.feeds import checked_feeds, require_known
@@ -132,14 +132,19 @@ def _in_dtype(
         opset = job.opset
         if how.opset is None and dtype == dtypes.BFLOAT16:  # which old opsets lack
             opset = converter.lowest_opset(typed, dtype, wide)
-        builder = functools.partial(converter.Converter, dtype=dtype, io_dtype=io_dtype, wide=wide)
+        builder = functools.partial(
+            converter.Converter, dtype=dtype, io_dtype=io_dtype, wide=wide, exact=exact
+        )
         return carry_out(typed, replace(job, opset=opset), builder)[0]
 
     if not how.io_dtype:
         module = border.unlisted(module, dtypes.FLOATS, samples)
     module = carry_out(module, job)[0]  # which gives it types
     graph, is_half = module.graph, dtype in dtypes.HALVES
-    wide = needing_float32(graph) | converter.unmovable(graph, dtype) if is_half else {}
+    if how.io_dtype:
+        converter.require_narrow_ends(module, dtype)
+    exact = {} if dtype == dtypes.FLOAT64 else keeping_width(graph, dtypes.FLOAT64, dtypes.FLOAT32)
+    wide = _too_fine_for(dtype, graph) if is_half else {}
     wide |= converter.named(graph, how.keep or ())
     if is_half and how.inputs is not None:
         from legato.convert.precision.measuring import measured
@@ -147,7 +152,15 @@ def _in_dtype(
         inputs = {str(x.name): x for x in graph.inputs}
         feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
         wide = measured(module, dtype, wide, feeds, converted)
+    wide |= {node: f"it stays in float64, since {cause}" for node, cause in exact.items()}
     return converted(module, wide, how.io_dtype), _by_reason(graph, wide)
+
+
+def _too_fine_for(half: DType, graph: Graph) -> Reasons:
+    found: Reasons = {}
+    for dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        found |= keeping_width(graph, dtype, half)
+    return found | needing_float32(graph) | converter.unmovable(graph, half)
 
 
 def _by_reason(graph: Graph, wide: Reasons) -> Kept:

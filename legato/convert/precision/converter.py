@@ -5,11 +5,12 @@ from collections.abc import Container, Sequence
 
 from legato.convert.border import Retyping
 from legato.convert.precision.delicate import Reasons
-from legato.errors import LegatoError
+from legato.errors import LegatoError, UnsupportedError
 from legato.ir import DType, Graph, Module, Node, Tensor, dtypes, schemas, traits
 from legato.ir.dtypes import FLOAT32
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.legality import Request
+from legato.legalize.narrowing import Widths
 from legato.messages import suggestion
 
 _UNMOVABLE = frozenset({"BitCast", "CastLike", "Constant", "If", "Loop", "Scan"})
@@ -49,6 +50,16 @@ def unmovable(graph: Graph, dtype: DType) -> Reasons:
     return found
 
 
+def require_narrow_ends(module: Module, dtype: DType) -> None:
+    """For `--io-dtype`, where no node in a wider type can make up for what the border loses."""
+    graph, widths = module.graph, Widths(module)
+    ends = [(x.name, x) for x in graph.inputs] + [(y.name, y.tensor) for y in graph.outputs]
+    for name, x in ends:
+        if x.is_float and (cause := widths.objection_at_end(str(name), x.dtype, dtype)):
+            remedy = "leave out --io-dtype, and give the others their type by --retype"
+            raise UnsupportedError(f"'{name}' cannot be {dtype}: {cause}; {remedy}")
+
+
 def lowest_opset(module: Module, dtype: DType, wide: Container[Node]) -> int:
     """The first opset, from the model's own on, at which its ops take the dtype if any does."""
     needed = module.opset
@@ -62,22 +73,33 @@ def lowest_opset(module: Module, dtype: DType, wide: Container[Node]) -> int:
 
 
 class Converter(Retyping):
-    """It replays a graph that has its types. The `wide` nodes compute in float32."""
+    """It replays a graph that has its types.
+
+    The `wide` nodes compute in float32, and the `exact` ones as they did.
+    """
 
     def __init__(
-        self, module: Module, job: Request, dtype: DType, io_dtype: bool, wide: Container[Node]
+        self,
+        module: Module,
+        job: Request,
+        dtype: DType,
+        io_dtype: bool,
+        wide: Container[Node],
+        exact: Container[Node],
     ) -> None:
         graph = module.graph
         ends = [(x.name, x) for x in graph.inputs] + [(y.name, y.tensor) for y in graph.outputs]
         border = {str(name): dtype for name, x in ends if io_dtype and x.is_float}
         super().__init__(module, job, border)
-        self.dtype, self._wide = dtype, wide
+        self.dtype, self._wide, self._exact = dtype, wide, exact
         self._moving: Node | None = None  # the source node whose twin is being emitted
 
     def _changes(self, node: Node) -> dict[DType, DType]:
         """The dtypes that a node of the model still has to give up."""
         source = self.source_node
         if node.op != source.op or node.op in _UNMOVABLE or self.retyper.is_casting:
+            return {}
+        if source in self._exact:
             return {}
         if any(x.known_dtype is None for x in (*source.reads(), *source.results())):
             return {}  # nothing could cast that back

@@ -1,14 +1,17 @@
 """Which nodes half precision would spoil, as far as a graph's structure tells."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from legato.ir import Graph, Node, Tensor, dtypes, primitives, traits
+from legato.convert.precision.scalers import ROOMY, keeping_zero_away, scalers
+from legato.ir import DType, Graph, Node, Tensor, dtypes, primitives, traits
 from legato.ir.dtypes import FLOAT16
 from legato.ir.match import ANY, KNOWN, Pattern, op, var
 from legato.ir.signatures import named_dtype
+from legato.legalize.narrowing import needing_width
 from legato.quantized.formats import FORMATS
 
 Reasons = dict[Node, str]
@@ -33,6 +36,7 @@ _SHALLOW = 4  # a product no deeper than this is geometry, or positions times fr
 _ANGLE = "it computes an angle for Sin, Cos or Tan"
 _BOXES = "it leads into NonMaxSuppression"
 _INDEX = "it computes an index, a size or a coordinate"
+_FEATURES = "its constants show values that are too large or too close together for a half"
 # By op, the inputs that must be exact, and why.
 _EXACT: dict[str, tuple[slice, str]] = {
     **dict.fromkeys(("Sin", "Cos", "Tan"), (slice(1), _ANGLE)),
@@ -49,14 +53,46 @@ _SQUARE = var("x") * var("x") | ANY**_TWOS
 
 def needing_float32(graph: Graph) -> Reasons:
     nodes = list(_inner_first(graph))
-    reasons = _spectra(nodes) | _wide_ranges(nodes) | _leading_to_exact_inputs(nodes)
+    deep = _after_layers(nodes)
+    scaling = dict.fromkeys(scalers(nodes, deep), _FEATURES)
+    features = [x for node in scaling for x in node.reads() if x.is_float]
+    leading = _behind(nodes, features, functools.partial(_is_early, deep))
+    reasons = _spectra(nodes) | _wide_ranges(nodes, scaling)
+    reasons = dict.fromkeys(leading, _FEATURES) | reasons | scaling
+    reasons |= _leading_to_exact_inputs(nodes, deep)
     for node in nodes:
         if any(x.known_dtype is None for x in (*node.reads(), *node.results())):
             reasons[node] = "it meets a sequence, or a tensor whose type is not known"
     return reasons
 
 
-def _wide_ranges(nodes: list[Node]) -> Reasons:
+def keeping_width(graph: Graph, wide: DType, narrow: DType) -> Reasons:
+    """The nodes in a `wide` type whose constants show that `narrow` would change their results."""
+    if all(x.known_dtype != wide for each in graph.graphs() for x in each.tensors()):
+        return {}
+    causes, found = needing_width(graph, wide, narrow), Reasons()
+    for node in graph.walk():
+        constants = (x for x in node.inputs if x is not None and x.value is not None)
+        if cause := next(filter(None, map(causes.get, (*node.results(), *constants))), None):
+            found[node] = cause
+    return found
+
+
+def _after_layers(nodes: list[Node]) -> set[Tensor]:
+    """The floats that come from a learned layer."""
+    deep: set[Tensor] = set()
+    for node in nodes:
+        if _is_layer(node) or not deep.isdisjoint(node.reads()):
+            deep.update(y for y in node.results() if y.is_float)
+    return deep
+
+
+def _is_early(deep: set[Tensor], node: Node) -> bool:
+    """Whether it is no learned layer, or else the first."""
+    return not _is_layer(node) or deep.isdisjoint(node.reads())
+
+
+def _wide_ranges(nodes: list[Node], scaling: Reasons) -> Reasons:
     """The nodes whose values may leave the range of float16.
 
     A sum, a count or an epsilon is `large` until it meets ordinary data, as in the division that
@@ -65,6 +101,7 @@ def _wide_ranges(nodes: list[Node]) -> Reasons:
     wide: Reasons = {}
     large: set[Tensor] = set()
     huge: set[Tensor] = set()
+    guards = set(keeping_zero_away(nodes))
     for node in nodes:
         floats = [x for x in node.inputs if x is not None and x.is_float]
         data = [x for x in floats if x.value is None]
@@ -75,13 +112,15 @@ def _wide_ranges(nodes: list[Node]) -> Reasons:
         is_huge = not huge.isdisjoint([*floats, *ends]) or any(map(_is_huge, extremes))
         takes_large = _passes(node) and not large.isdisjoint(floats)
         makes_large = node.op in _SUMS or _counts(node)
-        if is_huge or extremes:
+        is_extreme = bool(extremes) or node in guards
+        if is_huge or is_extreme:
             wide[node] = "it meets a constant that float16 cannot hold"
         elif makes_large or takes_large:
             wide[node] = "it holds a sum or a count"
         elif node.op in _DELICATE:
             wide[node] = "it is a norm, a loss, a transform or a quantization"
-        if makes_large or (takes_large and large.issuperset(data)) or (extremes and _passes(node)):
+        stays_large = takes_large and large.issuperset(data)
+        if makes_large or stays_large or ((is_extreme or node in scaling) and _passes(node)):
             large.update(node.results())
         if is_huge and (ends or _passes(node)) and node.op not in ("Clip", "Max", "Min"):
             huge.update(node.results())
@@ -92,15 +131,11 @@ def _wide_ranges(nodes: list[Node]) -> Reasons:
     return wide
 
 
-def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
+def _leading_to_exact_inputs(nodes: list[Node], deep: set[Tensor]) -> Reasons:
     """The nodes that compute an angle, a box or an index, back to the nearest learned layer.
 
     A first layer that makes angles is taken too.
     """
-    deep: set[Tensor] = set()
-    for node in nodes:
-        if _is_layer(node) or not deep.isdisjoint(node.reads()):
-            deep.update(y for y in node.results() if y.is_float)
     starts: dict[str, list[Tensor]] = defaultdict(list)
     found: Reasons = {}
     for node in nodes:
@@ -110,9 +145,7 @@ def _leading_to_exact_inputs(nodes: list[Node]) -> Reasons:
             if node.op not in traits.RESIZES:  # whose coordinates have a type of their own
                 found[node] = reason
 
-    def is_first(node: Node) -> bool:
-        return not _is_layer(node) or deep.isdisjoint(node.reads())
-
+    is_first = functools.partial(_is_early, deep)
     for reason, tensors in starts.items():
         passes = is_first if reason == _ANGLE else lambda node: not _is_layer(node)
         found = dict.fromkeys(_behind(nodes, tensors, passes), reason) | found
@@ -208,15 +241,14 @@ def _counts(node: Node) -> bool:
     return node.op == "Range" and node.inputs[0].is_float
 
 
-def _is_huge(array: np.ndarray) -> bool:
+def _is_huge(array: np.ndarray, largest: float = float(np.finfo(FLOAT16).max)) -> bool:
     """Whether a finite element is beyond float16. In bfloat16, float32's largest overflows too."""
-    largest = float(np.finfo(FLOAT16).max)
     if not array.size or (-largest <= float(array.min()) and float(array.max()) <= largest):
         return False
     return bool((np.isfinite(array) & (np.abs(array.astype(np.float64)) > largest)).any())
 
 
 def _is_extreme(array: np.ndarray) -> bool:
-    """Whether it is huge, or is an epsilon that float16 would round away."""
+    """Whether it leaves no room for arithmetic, or is an epsilon that float16 would round away."""
     is_tiny = array.size == 1 and 0 < abs(array.item()) < float(np.finfo(FLOAT16).smallest_normal)
-    return bool(is_tiny) or _is_huge(array)
+    return bool(is_tiny) or _is_huge(array, ROOMY)
