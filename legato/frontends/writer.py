@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from legato.errors import ModelError
 from legato.frontends.weights import Weights
 from legato.host.memory import collector_paused
-from legato.ir import Dim, Expr, Graph, Module, Node, Output, Tensor, dtypes, schemas, traits
+from legato.ir import Dim, Expr, Graph, Module, Node, Output, Tensor, dims, dtypes, schemas, traits
 
 # Fills in a TensorProto from an array, in the file or outside it.
 Store = Callable[[np.ndarray, onnx.TensorProto], None]
@@ -112,14 +112,14 @@ def _inferred_type(tensor: Tensor, declared: onnx.ValueInfoProto) -> onnx.TypePr
         if isinstance(size, Expr) and not before.WhichOneof("value"):
             after.Clear()
         elif isinstance(size, Expr) and all(atom.kind == "name" for atom in size.atoms):
-            after.dim_param = str(size)
+            after.dim_param = str(dims.by_name(size))
     return kind
 
 
 def _dimension(dim: Dim) -> int | str | None:
     if not isinstance(dim, Expr):
         return int(dim)
-    return dim.symbol.args[0] if dim.symbol and dim.symbol.kind == "name" else None
+    return dims.name_of(dim)
 
 
 def _holds(sparse: onnx.SparseTensorProto, array: np.ndarray) -> bool:
