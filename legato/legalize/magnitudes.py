@@ -18,6 +18,7 @@ _KEEPING = COPYING | traits.ROUNDINGS | traits.EXTREMA | {
 }  # fmt: skip
 # The ops whose results follow their operands in size. Any other gives small numbers.
 FOLLOWED = _SUMS | _PRODUCTS | _KEEPING | traits.DIVISIONS | {"BitShift", "BitwiseAnd", "Pow"}
+_READING_ONE = traits.MOVES | traits.CASTS | traits.RESIZES | {"CumSum", "TopK"}
 _LOOP_ROUNDS = 4  # enough for a state that is multiplied in each step to show it
 
 
@@ -33,7 +34,8 @@ def operands(node: Node) -> list[Tensor]:
     if node.op in traits.SIZES_ONLY | traits.CONTROL_FLOW:
         return []
     places = {"Concat": slice(None), "Pad": slice(0, 3, 2), "Where": slice(1, 3)}
-    chosen = slice(1) if node.op in traits.MOVES | traits.CASTS | {"TopK"} else slice(None)
+    reads_one = node.op in _READING_ONE or node.op.startswith("Reduce")
+    chosen = slice(1) if reads_one else slice(None)
     chosen = slice(0, 3, 2) if node.op in traits.SCATTERS else places.get(node.op, chosen)
     return [x for x in node.inputs[chosen] if x is not None]
 
@@ -123,6 +125,8 @@ class Magnitudes:
         if node.output.known_dtype in dtypes.INTEGERS and most < math.inf:
             most = min(most, dtypes.highest(node.output.dtype))
         blamed = max(given, key=lambda each: each.of_cause)
+        if node.output.is_float and self._dtype in dtypes.INTEGERS:  # or layers would pile up
+            most = min(most, max(blamed.of_cause, 1) * (self._fed if is_fed else 1))
         return Magnitude(most, is_fed, blamed.cause, min(blamed.of_cause, most))
 
     def _most(self, node: Node, given: list[Magnitude]) -> float:

@@ -79,7 +79,7 @@ class _Needs:
     def _check_integers(self, node: Node) -> None:
         """What is only copied, or ends as an index or as the end of a Slice, does no harm."""
         given = operands(node)
-        if not any(x.known_dtype == self.wide for x in given):
+        if not given or given[0].known_dtype != self.wide:
             self._check_cast_integers(node, given)
             return
         leaves = node.op in traits.CASTS and node.output.known_dtype != self.wide

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from legato.errors import UnsupportedError
 from tests import oracles
@@ -106,3 +107,9 @@ def test_a_rewrite_that_would_spread_what_the_model_makes_is_refused(
     model = parsed(text, one=np.float32(1), mask=np.float32([0, -np.inf]))
     with pytest.raises(UnsupportedError, match=cause):
         legalize_for(f"allow = {[*ARITHMETIC, 'Sqrt', *extra]}", model)
+
+
+def test_a_quotient_of_small_halves_does_not_overflow(legalize_for):
+    model = parsed("(float16[1] x, float16[1] z) => (float16[1] y) { y = Div(x, z) }")
+    written, small = legalize_for('deny = ["Div"]', model), np.float16([1e-5])
+    assert ReferenceEvaluator(written).run(None, {"x": small, "z": small})[0] == 1

@@ -65,6 +65,7 @@ def test_integers_that_need_their_width_are_refused(legalize_for, target, result
         ("int64[1]", "a = Less(x, one) b = Where(a, c, x) y = ReduceMax(b)", -END - 1),
         ("float[3,2]", "a = Mul(x, c) b = Sub(a, a) y = Gather(table, b)", 640 * 640),
         ("int64[3]", LOOP, 2),
+        ("float[1]", "a = Cast<to=1>(x) b = Mul(a, c) y = ReduceSum(b, first)", np.float32(-1e9)),
     ],
 )
 def test_ids_and_open_ends_are_narrowed(legalize_for, result, body, c):
