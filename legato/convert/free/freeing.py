@@ -9,7 +9,7 @@ from legato.convert.folding import input_axis, with_sizes
 from legato.convert.free.length import LengthMender
 from legato.convert.free.mending import RECURRENT, Mender
 from legato.convert.free.second_size import check_freed
-from legato.convert.free.traced import refuse_traced_size
+from legato.convert.free.traced import refuse_traced_scale, refuse_traced_size
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.ir import Dim, Graph, Module, Shape, Tensor, dims, dtypes
 
@@ -79,6 +79,8 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
     if g.mixes_samples and not is_sure:
         raise UnsupportedError("a node works along the axis")
     refuse_traced_size(freed.graph, g.batch, g.fixed_size)
+    if not is_sure:
+        refuse_traced_scale(freed.graph, g.batch, g.fixed_size)
     for size in _TRIAL_SIZES:
         with_sizes(freed, {str(g.batch): size})
     sizes, is_by_sample = (g.fixed_size, g.fixed_size + 1), is_sure and not g.mixes_samples
@@ -89,6 +91,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
 def _as_length(g: LengthMender, shapes: dict[Tensor, Shape]) -> Module:
     freed = g.resized(shapes)
     refuse_traced_size(freed.graph, g.batch, g.fixed_size)
+    refuse_traced_scale(freed.graph, g.batch, g.fixed_size)
     other = g.fixed_size - 1 if g.tables else 2 * g.fixed_size
     check_freed(g.module, freed, g.batch, (g.fixed_size, other), is_by_sample=False)
     if g.tables:

@@ -8,21 +8,20 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
-import numpy as np
-
 from legato.errors import UnsupportedError, about_node
 from legato.ir import Dim, Expr, Graph, Node, Tensor, dims, traits
 
-# Their results grow with the length of the axes that they work along.
+# Their results depend on the length of the axes that they work along.
 _TOTALS = traits.MATRIX_PRODUCTS | frozenset(
-    """ArgMax ArgMin CumSum Einsum GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
-    ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
+    """ArgMax ArgMin CumSum Einsum GlobalAveragePool GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
 )
 _ARITHMETIC = traits.ELEMENTWISE | {"Clip", "Mean", "Sum"}
 _PASSING = _ARITHMETIC | traits.MOVES | traits.CASTS | {"ReduceMean"}
 _SCALING = traits.VIEWS | {"Cast", "Div", "Flatten", "Mul", "Neg"}
 # They are told the size of their result.
 _SIZED = traits.RESIZES | {"CenterCropPad", "ConvTranspose", "GridSample", "MaxUnpool"}
+_COMMON = 16  # models are full of whole numbers up to this, which have nothing to do with a size
 
 
 def refuse_traced_size(graph: Graph, size: Expr, old: int) -> None:
@@ -34,6 +33,23 @@ def refuse_traced_size(graph: Graph, size: Expr, old: int) -> None:
     for y in graph.outputs:
         if (copier := search.repeats.get(y.tensor)) is not None:
             raise _traced(copier, "the number of copies").at(copier.origin)
+
+
+def refuse_traced_scale(graph: Graph, length: Expr, old: int) -> None:
+    """A factor of the old length or its root, wherever it is, unless a fixed axis explains it."""
+    computed = (x for node in graph.walk() for x in node.reads() if x.value is None)
+    fixed = {n for x in computed for n in x.known_shape or ()}
+    if old in fixed or old <= 2:
+        return
+    root = math.sqrt(old)
+    numbers = [root] if root % 1 or old >= 4 * _COMMON else []
+    if old > _COMMON and old * old not in fixed:  # of which it may be the root, as in attention
+        numbers.append(old)
+    for node in graph.walk():
+        sizes = (n for y in node.results() for n in y.known_shape or () if isinstance(n, Expr))
+        if node.op in ("Div", "Mul") and any(length.atoms <= n.atoms for n in sizes):
+            with about_node(node.origin):
+                _refuse_any(node, node.inputs, numbers)
 
 
 def _traced(node: Node, what: str) -> UnsupportedError:
@@ -52,8 +68,14 @@ class _Search:
     def _lengths(self, x: Tensor | None) -> dict[int, int]:
         """By axis, the old sizes of those that follow the freed one."""
         shape = enumerate(() if x is None else x.known_shape or ())
-        following = ((i, n) for i, n in shape if isinstance(n, Expr) and self.size.atoms <= n.atoms)
-        return {axis: self._before(n) for axis, n in following}
+        return {axis: self._before(n) for axis, n in shape if self._follows(n)}
+
+    def _follows(self, size: Dim) -> bool:
+        """Unlike that of `x[:1]`, which holds the symbol too."""
+        short, long = (
+            dims.substituted(size, dict.fromkeys(self.size.atoms, n)) for n in (1, 2**20)
+        )
+        return short != long
 
     def _before(self, size: Dim) -> int:
         return dims.at_size(dims.substituted(size, dict.fromkeys(self.size.atoms, self.old)), 1)
@@ -61,6 +83,8 @@ class _Search:
     def visit(self, node: Node) -> None:
         self._follow_counts(node)
         self._follow_repeats(node)
+        if node.op == "Concat" and node.output.known_shape:
+            self._check_filling(node)
         if node.op == "Loop":
             lengths = {n for x in node.reads() for n in self._lengths(x).values()}
             _refuse_numbers(node, node.inputs[:1], lengths)
@@ -74,7 +98,7 @@ class _Search:
         counts = set[int]().union(*(self.counts[x] for x in node.inputs))
         _refuse_numbers(node, _operands(node), counts)
         terms = _terms(node) if node.op in _TOTALS else 1
-        if isinstance(terms, Expr) and self.size.atoms <= terms.atoms:
+        if self._follows(terms):
             x = node.inputs[0]
             counts = {self.old, *map(self._before, (terms, x.size, dims.product(x.shape[1:])))}
             counts -= {1} - {self._before(terms)}
@@ -91,23 +115,37 @@ class _Search:
         """Up to where the copies meet the freed axis, and so were mended."""
         x, origin = node.input(0), next(filter(None, map(self.repeats.get, node.inputs)), None)
         for y in node.results():
-            having = (y.known_shape or ()).count(self.old)
-            if self.old == 1 or not having or self._lengths(y):
+            if self.old == 1 or not self._with_old_size(y) or self._lengths(y):
                 continue
             is_copied = node.op in ("Expand", "Tile") and x is not None and x.value is None
-            if is_copied and having > (node.inputs[0].known_shape or y.shape).count(self.old):
+            if is_copied and self._with_old_size(y) > self._with_old_size(node.inputs[0]):
                 self.repeats[y] = node
             elif origin:
                 self.repeats[y] = origin
 
+    def _with_old_size(self, x: Tensor) -> int:
+        return sum(self._before(n) == self.old for n in x.known_shape or ())
+
+    def _check_filling(self, concat: Node) -> None:
+        """As of `zeros_like(x)` after `x`."""
+        axis = concat.attrs["axis"] % concat.output.rank
+        lengths = {self._lengths(x).get(axis) for x in concat.inputs} - {1}
+        for value in (x.value for x in concat.inputs if x.value is not None and x.value.size):
+            if value.shape[axis] in lengths and (value == value.flat[0]).all():
+                raise _traced(concat, "the length of a constant")
+
     def _check_window(self, node: Node, axis: int, length: int) -> None:
-        """One that spans the axis is how a tracer spells a global pool."""
+        """A tracer spells a global or an adaptive pool as one or a few large windows."""
         kernel = node.attrs.get("kernel_shape") or (node.inputs[1].known_shape or ())[2:]
-        pads = node.attrs.get("pads", ())[axis - 2 :: len(kernel) or 1]
-        is_padded = any(pads) or node.attrs.get("auto_pad", "").startswith("SAME")
-        spans = kernel[axis - 2 : axis - 1] == (length,) and length > 1 and not is_padded
-        notes = f"{node.origin} {node.notes()}" if "Pool" in node.op else ""
-        if spans or "adaptive" in notes.lower():
+        if not kernel or not isinstance(width := kernel[axis - 2], int):
+            return
+        pads = node.attrs.get("pads", ())[axis - 2 :: len(kernel)]
+        if any(pads) or node.attrs.get("auto_pad", "").startswith("SAME"):
+            return
+        stride = node.attrs.get("strides", (1,) * len(kernel))[axis - 2]
+        are_few = width == stride > 3 and width * width > length and length % width == 0
+        is_adaptive = are_few or "adaptive" in f"{node.origin} {node.notes()}".lower()
+        if width == length > 1 or (is_adaptive and "Pool" in node.op):
             raise _traced(node, "the kernel")
 
     def _check_result(self, node: Node, axis: int, length: int) -> None:
@@ -165,11 +203,17 @@ def _operands(node: Node) -> tuple[Tensor, ...]:
 
 
 def _refuse_numbers(node: Node, operands: tuple[Tensor, ...], counts: set[int]) -> None:
-    """A count, one less, their roots, its logarithm, or the reciprocal of any of these."""
-    derived = [f(n) for n in counts if n > 2 for f in (math.log, math.sqrt, lambda n: n - 1)]
-    derived += [math.sqrt(n - 1) for n in counts if n > 2]
-    numbers = np.array([n for n in (*counts, *derived) if n > 1 or (n and node.op == "Div")], float)
-    for x in operands if numbers.size else ():
+    """What means, variances and norms make of a count."""
+    numbers: list[float] = [n for n in counts if n > 1 or (n and node.op == "Div")]
+    for n in (n for n in counts if n > 2):
+        numbers += [n - 1, math.sqrt(n), math.sqrt(n - 1), math.log(n)]
+        numbers += [n / (n - 1)] if node.op in ("Div", "Mul") else []
+    _refuse_any(node, operands, numbers)
+
+
+def _refuse_any(node: Node, operands: tuple[Tensor, ...], numbers: list[float]) -> None:
+    """An operand that is one of the numbers throughout, or its reciprocal."""
+    for x in operands if numbers else ():
         array = None if x is None else x.stored if x.value is None else x.value
         if array is None or not array.size or array.dtype.kind in "bO":
             continue
@@ -177,6 +221,7 @@ def _refuse_numbers(node: Node, operands: tuple[Tensor, ...], counts: set[int]) 
         if node.op == "Pow" and (value >= 1 or value == 0.5):  # unlike that of a geometric mean
             continue
         rtol = 4e-3 if array.itemsize == 2 else 1e-5
-        is_count = np.isclose(value, [numbers, 1 / numbers], rtol, 0).any()
+        is_count = any(math.isclose(value, m, rel_tol=rtol) for n in numbers for m in (n, 1 / n))
+        is_count &= value != 1 or 1 in numbers
         if is_count and (array == array.flat[0]).all():
             raise _traced(node, f"the constant {array.flat[0]:g}")

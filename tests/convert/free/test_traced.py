@@ -14,6 +14,7 @@ def built(body, n):
     numbers = {"n": n, "less": n - 1, "share": 1 / n, "root": n**-0.5, "count": 3 * n, "ten": 10}
     numbers |= {"log": np.log(n), "eight": 8, "two": 2, "ramp": np.linspace(0, 1, n)}
     numbers |= {"hann": np.hanning(n), "down": np.arange(n)[::-1], "up": np.arange(n) * 3}
+    numbers |= {"unbiased": n / (n - 1), "zeros": np.zeros((1, 3, n))}
     constants = {name: np.float32(x) for name, x in numbers.items()} | {
         "last": [2], "channels": [1], "zero": [0], "whole": [1, 3, n], "twice": [1, 3, 2 * n],
         "length": [n], "steps": n, "copies": [1, 1, n], "fixed": [1, 3, 11], "half": [n // 2],
@@ -34,6 +35,11 @@ REFUSED = {
     f"{SUM}  t = Transpose(s)  y = Div(t, less)": "Div",
     f"{SUM}  t = ReduceSum(s, channels)  y = Div(t, count)": "Div",
     f"{SUM}  f = Cast<to = 1>(steps)  y = Div(s, f)": "Div",
+    "m = ReduceMean(x, last)  y = Mul(m, unbiased)": "Mul",
+    "y = Mul(x, root)": "Mul",
+    "y = Concat<axis = 2>(x, zeros)": "Concat",
+    "y = AveragePool<kernel_shape = [4], strides = [4]>(x)": "AveragePool",
+    "f = Slice(x, zero, channels, last)  y = Tile(f, copies)": "Tile",
     "d = Div(x, n)  y = ReduceSum(d, last)": "Div",
     "s = CumSum(x, axis)  y = Div(s, n)": "Div",
     "s = ReduceLogSumExp(x, last)  y = Sub(s, log)": "Sub",
@@ -65,6 +71,15 @@ def test_a_traced_length_is_refused_by_name(body):
         legato.load(built(body, 8)).convert(free="x:2=time")
 
 
+def test_a_scale_that_a_fixed_axis_explains_is_kept():
+    model, x = (
+        parsed("(float[1,8,8] x) => (y) { y = Mul(x, s) }", s=np.float32(8**-0.5)),
+        noise(1, 5, 8),
+    )
+    freed = legato.load(model).convert(free="x:1=time").to_onnx()
+    oracles.assert_close(oracles.on_onnxruntime(freed, {"x": x}), [x * np.float32(8**-0.5)])
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_a_traced_batch_is_refused(size):
     text = f"(float[{size},3] x) => (y) {{ s = ReduceSum(x)  y = Div(s, count) }}"
@@ -83,7 +98,6 @@ def test_a_traced_batch_is_refused(size):
         f"{SUM}  e = Expand(s, whole)  y = Sub(x, e)",
         "s = ReduceSum(x, channels)  y = Div(s, eight)",
         "d = Div(x, eight)  y = Softmax(d)",
-        "m = ReduceMean(x, last)  y = Div(m, eight)",
         "y, i = TopK(x, few)",
         "y = Add(x, up)",
         f"{POOL}  y = Conv(p, w)",
