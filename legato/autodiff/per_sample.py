@@ -11,6 +11,7 @@ from legato.autodiff.terms import read_terms
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Dim, Expr, Graph, Module, Output, Tensor, dims, needed
 from legato.lowerings.lowerer import ToPrimitives
+from legato.messages import shell_word
 from legato.vmap.mapper import Mapper
 from legato.vmap.rules import Sampled
 
@@ -108,7 +109,7 @@ def _with_one_batch_size(module: Module) -> tuple[Module, Expr]:
         raise LegatoError("--per-sample needs an input with a batch as its first axis")
     count = fed[0].shape[0]
     if not isinstance(count, Expr):
-        remedy = f"free it first by `convert --free {fed[0].name}:0`"
+        remedy = f"free it first by `convert --free {shell_word(f'{fed[0].name}:0')}`"
         raise UnsupportedError(f"--per-sample needs a symbolic batch, not one of {count}; {remedy}")
     namesakes = [[n for n in x.shape if dims.by_name(n) == dims.by_name(count)] for x in fed]
     module = _resized(module, {found[0]: count for found in namesakes if found})

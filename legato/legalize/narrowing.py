@@ -16,9 +16,12 @@ from legato.lowerings.typed import typed
 
 _LARGEST_FACTOR = 2**15  # of a fed integer; a layer's width is less, and a hash's multiplier more
 _ENDLESS = 1e20  # an offset from here on stands for infinity
+_FINEST_STEP = 0.25  # between neighbouring numbers, from which on whole units are at risk
+_MANY_PERIODS = 2**8
 _COMPARISONS = traits.INEQUALITIES | {"Equal"}
+_OFFSETTING = _COMPARISONS | {"Add", "Clip", "Max", "Min", "Sub"}
 _FACTORS = traits.PRODUCTS | {"Div", "Mul"}
-_OPENED = ("BatchNormalization", "Scan", "Sum")
+_OPENED = ("BatchNormalization", "Gemm", "Scan", "Sum")
 
 
 def _named(x: Tensor, size: float) -> str:
@@ -30,8 +33,13 @@ def _named(x: Tensor, size: float) -> str:
 
 def _is_round(sizes: np.ndarray) -> np.ndarray:
     """Whether each is a power of 10 or of 2, as masks and guards are and measured values not."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.isclose(10 ** np.round(np.log10(sizes)), sizes, 1e-7) | (np.log2(sizes) % 1 == 0)
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        powers = [base ** np.round(np.log(sizes) / math.log(base)) for base in (2.0, 10.0)]
+        return np.asarray(np.isclose(powers, sizes, 1e-7, 0).any(axis=0))
+
+
+def _cancels(node: Node, offset: Tensor) -> bool:
+    return node.op == "Sub" or (node.op == "Add" and bool((offset.numpy() < 0).any()))
 
 
 class _Needs:
@@ -46,6 +54,7 @@ class _Needs:
             self.limit = float(dtypes.highest(narrow))
         else:
             info = ml_dtypes.finfo(narrow)
+            self.eps = float(info.eps)
             self.limit = 2.0 ** (info.nmant + 1) if is_integer else float(info.max)
         fed = max(self.limit / _LARGEST_FACTOR, 1) if is_integer else 1
         self.sizes = Magnitudes(graph, wide, fed, self.limit)
@@ -106,20 +115,36 @@ class _Needs:
                     self._keep(x.node, [source], cause)
 
     def _check_floats(self, node: Node) -> None:
-        given = operands(node)
-        for x in (x for x in given if x.known_dtype == self.wide and x.value is not None):
-            if node.op in _COMPARISONS | {"Add", "Sub"}:
-                other = given[0] if x is given[1] else given[1]
-                if cause := self._swamping(node, x, other):
-                    self._keep(node, given + node.results() * (node.op == "Add"), cause)
-            if cause := self._out_of_range(node, x):
+        given = [x for x in operands(node) if x.known_dtype == self.wide]
+        for x in given:
+            stored = x if x.value is not None else x.behind(traits.MOVES)
+            if stored.value is None:
+                continue
+            other = given[-1] if x is given[0] else given[0]
+            is_near = stored is x or self.sizes[stored].most * self.eps > _FINEST_STEP
+            if (
+                node.op in _OFFSETTING
+                and is_near
+                and (cause := self._swamping(node, stored, other))
+            ):
+                self._keep(node, given + node.results() * (node.op == "Add"), cause)
+            if node.op == "Mod" and x is given[1] and (cause := self._long_period(stored)):
+                self._keep(node, list(given), cause)
+            if stored is x and (cause := self._out_of_range(node, x)):
                 self._keep(node, [x], cause)
+
+    def _long_period(self, period: Tensor) -> str | None:
+        """Such as a day in seconds, which shows that what it divides is many times as large."""
+        most = self.sizes[period].most
+        if most * _MANY_PERIODS * self.eps <= _FINEST_STEP:
+            return None
+        return f"multiples of {_named(period, most)} are too coarse in {self.narrow}"
 
     def _offsets(self, node: Node, x: Tensor) -> np.ndarray:
         """The sizes of a constant that is added or compared, with 0 for those that are masks."""
         sizes = np.abs(x.numpy().astype(float))
         is_mask = ~(sizes < _ENDLESS)
-        if node.op != "Sub" or not sizes.all():
+        if not _cancels(node, x) or not sizes.all():
             is_mask |= _is_round(sizes)
         is_mask |= any(reader.op in traits.SOFTMAXES for reader in self.readers[node.output])
         return np.where(is_mask, 0, sizes)
@@ -129,15 +154,14 @@ class _Needs:
 
         That unit is what the result is divided by, as a standard deviation is, or else 1.
         """
-        eps, sizes = float(ml_dtypes.finfo(self.narrow).eps), self._offsets(node, offset)
+        eps, sizes = self.eps, self._offsets(node, offset)
         unit = self._divisor(node.output)
         if unit is not None and unit.size in (1, sizes.size):
             unit = unit.reshape(sizes.shape if unit.size > 1 else ())
             tolerated = unit * max(math.sqrt(eps), 1e-3)
         else:
             scale = 1 if other.value is not None else max(self.sizes[other].most, 1)
-            cancels = node.op == "Sub" or (node.op == "Add" and (offset.numpy() < 0).any())
-            tolerated = np.asarray(scale * (0.25 if cancels else 2))
+            tolerated = np.asarray(scale * (_FINEST_STEP if _cancels(node, offset) else 2))
         if not (most := np.where(sizes * eps > tolerated, sizes, 0).max(initial=0)):
             return None
         step = 2.0 ** math.floor(math.log2(most)) * eps

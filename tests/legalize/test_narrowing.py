@@ -81,6 +81,10 @@ def test_ids_and_open_ends_are_narrowed(legalize_for, result, body, c):
         ("double[3]", "y = Add(x, c)", 1_700_000_003.0),
         ("bool[3]", "y = Greater(x, c)", 1_700_000_003.0),
         ("double[3]", "k = Constant<value=double {1e-6}>() a = Sub(x, c) y = Div(a, k)", 122.42),
+        ("double[3]", "y = Add(x, c)", -1e9),
+        ("double[3]", "y = Max(x, c)", 1_700_000_003.0),
+        ("double[3]", "k = Gather(c, steps) y = Sub(x, k)", [1.7e9, 1.6e9]),
+        ("double[3]", "y = Mod<fmod=1>(x, c)", 86_400.0),
         ("double[3]", "y = Mul(x, c)", 3e60),
         ("double[3]", "y = Div(x, c)", 1e-60),
         ("double[3]", "a = Max(x, c) y = Log(a)", 1e-300),
@@ -101,6 +105,8 @@ def test_floats_that_need_their_width_are_refused(legalize_for, result, body, c)
         ("k = Constant<value=double {3.1e7}>() a = Sub(x, c) y = Div(a, k)", 5.3e7),
         ("a = Mul(x, c) y = Add(a, c)", 5.3e7),
         ("y = Sub(x, c)", 20_000.5),
+        ("y = Min(x, c)", 2.0**31 - 1),
+        ("y = Mod<fmod=1>(x, c)", 360.0),
     ],
 )
 def test_masks_and_ordinary_scalers_are_narrowed(legalize_for, body, c):
