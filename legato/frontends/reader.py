@@ -311,7 +311,9 @@ class _Reader:
     ) -> None:
         if attribute.ref_attr_name:
             if attribute.ref_attr_name in self.given:
-                node.attrs[attribute.name] = self.given[attribute.ref_attr_name]
+                value = self.given[attribute.ref_attr_name]
+                is_default_graph = isinstance(value, onnx.GraphProto)  # which sees this scope
+                node.attrs[attribute.name] = read(value) if is_default_graph else value
         elif attribute.type == AttributeProto.GRAPH:
             node.attrs[attribute.name] = read(attribute.g)
         elif attribute.type == AttributeProto.UNDEFINED:
