@@ -12,6 +12,7 @@ from legato.convert.free.second_size import check_freed
 from legato.convert.free.traced import refuse_traced_scale, refuse_traced_size
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.ir import Dim, Graph, Module, Shape, Tensor, dims, dtypes
+from legato.messages import shell_word
 
 _TRIAL_SIZES = (7, 13)
 _LENGTH_NAMES = re.compile("seq|len|time|frame|token|step", re.IGNORECASE)
@@ -71,7 +72,7 @@ def _remedies(graph: Graph, freed: Collection[Tensor]) -> str:
     others = [str(x.name) for x in graph.inputs if x not in freed and x.default is None]
     hint = f"; if {' or '.join(others)} has the axis too, free it as well" if others else ""
     names = ",".join(str(x.name) for x in freed)
-    return f"{hint}; --vmap {names} would give it a new first axis instead"
+    return f"{hint}; --vmap {shell_word(names)} would give it a new first axis instead"
 
 
 def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
