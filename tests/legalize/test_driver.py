@@ -101,7 +101,7 @@ def test_only_does_not_spare_the_private_ops_of_a_formula(legalize_for, monkeypa
 )
 def test_a_refusal_names_only_the_flags_that_may_help(legalize_for, text, options, flags):
     with pytest.raises(legato.LegatoError) as refusal:
-        legalize_for('deny = ["Sin"]', parsed(text), **options)
+        legalize_for('deny = ["Sin", "Mul"]', parsed(text), **options)
     assert {flag for flag in ("--dim", "--split", "--opset") if flag in str(refusal.value)} == flags
 
 

@@ -21,7 +21,7 @@ def assert_parts_alike(parts, model, **feeds):
 
 def test_the_host_gets_a_whole_node_and_no_pieces_of_its_formula(legalize_for):
     model = parsed("(float[3] x) => (float[3] y) { a = Tan(x)  y = Neg(a) }")
-    parts = legalize_for('deny = ["Tan", "Sin"]', model, split=True)
+    parts = legalize_for('deny = ["Tan", "Sin", "Mul"]', model, split=True)
     assert {name: op_types(part) for name, part in parts.items()} == {
         "00-host": {"Tan"},
         "01-device": {"Neg"},
@@ -38,7 +38,9 @@ def test_a_node_that_the_opset_lacks_is_lowered_for_the_host_too(legalize_for):
 def test_the_body_of_a_function_is_lowered_as_far_as_it_goes(legalize_for):
     text = """(float[3] x) => (float[3] y) { y = local.F(x) }
         <domain: "local", opset_import: ["": 18]> F(x) => (y) { y = Tan(x) }"""
-    parts = legalize_for('deny = ["Tan", "Sin"]', parsed(text, domains=["local"]), split=True)
+    parts = legalize_for(
+        'deny = ["Tan", "Sin", "Mul"]', parsed(text, domains=["local"]), split=True
+    )
     assert op_types(parts["00-host"]) == {"Sin"}
 
 

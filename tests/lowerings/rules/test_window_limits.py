@@ -35,9 +35,11 @@ def test_the_op_stays_within_the_limits(row, limits, tmp_path):
     lines = [f"{name} = {allowed}" for name, allowed in limits.items()]
     target.write_text("\n".join(['extends = "onnx"', f"[limits.{row.op}]", *lines]))
     model = legato.load(row.model()).legalize(target=str(target)).to_onnx()
-    (node,) = (node for node in model.graph.node if node.op_type in OPS)
-    assert node.op_type == row.op
-    for attribute in node.attribute:
+    nodes = [node for node in model.graph.node if node.op_type in OPS]
+    by_phase = row.op == "ConvTranspose" and "dilations" in limits  # which needs no zero weights
+    assert {node.op_type for node in nodes} == {"Conv" if by_phase else row.op}
+    assert len(nodes) == 1 or by_phase or "group" in limits
+    for attribute in (each for node in nodes if not by_phase for each in node.attribute):
         if attribute.name in limits:
             value = helper.get_attribute_value(attribute)
             values = value if isinstance(value, list) else [value]
