@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from tokenizers import Tokenizer, models, pre_tokenizers
+import pytest
 
 from tests.classifier import model_of, normal
 
@@ -10,10 +10,17 @@ WORDS = ["[PAD]", "[UNK]", "red", "green", "blue", "cat", "dog", "owl", "café",
 WIDTH = 8
 
 
+def require_tokenizers():
+    """Under Wine the package installs, and then cannot be loaded."""
+    return pytest.importorskip("tokenizers", exc_type=ImportError)
+
+
 def save(folder, model, words=WORDS):
     """With the tokenizer beside it. As in published ones, that pads to a fixed length."""
-    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizers = require_tokenizers()
+    vocabulary = {word: index for index, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.enable_padding(length=12)
     tokenizer.save(str(folder / "tokenizer.json"))
     onnx.save(model, folder / "model.onnx")

@@ -16,9 +16,17 @@ from legato.host import cgroups
 def memory_limit() -> int:
     """The machine's memory or the container's, in bytes, where the system tells."""
     limits = [sys.maxsize, cgroups.memory()]
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(_physical_memory())
     return int(min(limit for limit in limits if limit > 0))
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, the total, and more
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_memory(size: int) -> None:

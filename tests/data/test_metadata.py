@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import legato
+from tests import language
 
 RELEASED = Path(__file__).parent / "version_1"
 
@@ -22,6 +23,8 @@ def test_a_released_model_of_version_1_scores_as_it_did(model, data, classes, lo
 
     Only the metadata says to cut the texts to 3 tokens, and how to resize and scale the images.
     """
+    if data == "texts.csv":
+        language.require_tokenizers()
     scores = legato.evaluate(RELEASED / model, RELEASED / data)
     assert (scores.classes, scores.accuracy) == (classes, 1)
     assert scores.loss == pytest.approx(loss, rel=1e-4)

@@ -163,12 +163,17 @@ def test_bad_data_is_refused_by_name(change, message):
         ({"wrt": "x"}, "'x' has no stored value"),
         ({"loss": "mse"}, r"'labels' has the shape.*the loss is mse on 'y'"),
         ({"resume": True}, "without a checkpoint folder"),
-        ({"plot": "curves.doc"}, "cannot plot"),
     ],
 )
 def test_bad_settings_are_refused(flags, message):
     with pytest.raises(legato.LegatoError, match=message):
         legato.train(classifier(), samples(5), **flags)
+
+
+def test_a_plot_in_an_unknown_format_is_refused():
+    pytest.importorskip("matplotlib")
+    with pytest.raises(legato.LegatoError, match="cannot plot"):
+        legato.train(classifier(), samples(5), plot="curves.doc")
 
 
 def test_integers_that_the_input_cannot_hold_are_refused():
@@ -212,6 +217,7 @@ def test_memory_does_not_grow_with_a_folder_of_data(tmp_path):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_sample_learns_digits(tmp_path, precision):
+    pytest.importorskip("matplotlib")
     out, plot = tmp_path / "digits.onnx", tmp_path / "curves.png"
     outcome = legato_command(
         "train", DIGITS / "model.onnx", "--data", DIGITS / "train.npz", "-o", out, "--epochs", 8,

@@ -53,7 +53,7 @@ def test_a_classifier_learns_and_eval_counts_its_answers(table, tmp_path):
 
 def test_an_embedder_brings_pairs_together(table):
     source = language.save(table.parent, language.encoder())
-    table.write_text("text,positive\nred,cat dog\ngreen blue,owl\ncafé,dog\n")
+    table.write_text("text,positive\nred,cat dog\ngreen blue,owl\ncafé,dog\n", "utf-8")
     tuned, _ = legato.train(source, table, head="embed", epochs=40, lr=0.05)
     left, right = (
         run_by_name(tuned.to_onnx(), language.padded(side))["embedding"]
