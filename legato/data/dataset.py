@@ -63,7 +63,7 @@ class Dataset:
 
     def size_of(self, dim: Dim) -> int | None:
         """A size of the model's, if it is fixed or the arrays settle it."""
-        return dim if isinstance(dim, int) else self._sizes.get(dim, ("", None))[1]
+        return dim if isinstance(dim, int) else self._sizes.get(dims.by_name(dim), ("", None))[1]
 
     def require_labels(self, name: str) -> np.ndarray:
         if name not in self.labels:

@@ -107,7 +107,7 @@ class TrainingLoop:
         self.history.counts.append(count)
         self.observer.step(step, run.steps, sum(len(each.samples) for each in batches), loss)
         unsaved = time.monotonic() - self.checkpoint.saved_at if self.checkpoint else 0
-        if must_stop or unsaved > self.options.checkpoint_seconds:
+        if must_stop or unsaved >= self.options.checkpoint_seconds:
             self._save()
         if must_stop:
             self.world.first(None)  # the other ranks wait for the checkpoint
