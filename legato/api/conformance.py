@@ -2,23 +2,35 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from legato.api.model import Model, load
+import numpy as np
+
+from legato.api.model import Location, Model, load
 from legato.autodiff.step import StepGraph
-from legato.comparing.difference import Tolerance
+from legato.comparing.difference import Tolerance, coarsest
+from legato.comparing.oracle import Oracle
+from legato.comparing.runners import Chain
 from legato.conformance import zoo
-from legato.conformance.changes import check_rewrite
+from legato.conformance.changes import check_outputs, check_rewrite
 from legato.conformance.compare import Comparison
+from legato.conformance.folders import compare_each
 from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
+from legato.conformance.suite import Tallies, run_suite
 from legato.conformance.transforms import check_mode, check_slices
 from legato.engines.process import Engine
 from legato.errors import LegatoError, about
 from legato.frontends import files
 from legato.inputs.generate import generate_inputs
+from legato.ir import Tensor
+from legato.ir.feeds import cast_to_input
+from legato.legalize.targets.target_file import find_target
+from legato.lowerings.typed import typed_tensors
+from legato.progress import Progress
 
 
 def conform(
@@ -35,35 +47,131 @@ def conform(
     engine: str | os.PathLike[str] | None = None,
     engine_python: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
-) -> Report:
+    target: str | os.PathLike[str] | None = None,
+) -> Any:
     """Compare Legato or an `engine` with onnxruntime, or two models. True when they agree.
 
     Without `inputs`, those in the model zoo folder `data_sets` are used, or else seeded ones. A
-    folder in place of the model serves as both. `every_node` compares the nodes even if the
-    outputs agree. A comparison that cannot be made raises a `LegatoError`.
+    zoo folder in place of the model serves as both. `every_node` compares the nodes even if the
+    outputs agree. With a `target`, the model is legalized and the result is held to it.
+
+    Returns a `Report`, or raises a `LegatoError` if the comparison cannot be made. For a folder of
+    several models it returns `Reports`.
     """
-    if grad and against is not None:
-        raise LegatoError("--grad checks one model, so it cannot go with --against")
-    if engine is not None and (grad or against is not None):
-        raise LegatoError(
-            "--engine is held to the oracle, so it cannot go with --grad or --against"
-        )
-    if engine is None and not (engine_python is None and time_limit is None):
-        raise LegatoError("--engine-python and --time-limit go with --engine")
-    source, folder = load_with_data(model)
-    folder = Path(data_sets) if data_sets is not None else folder
-    other = None if against is None else load_with_data(against)[0]
-    how = {"given": inputs, "dims": dims, "tolerance": Tolerance(rtol, atol)}
-    running = None if engine is None else Engine(engine, engine_python, time_limit)
-    with running or contextlib.nullcontext(), about(source.source):
-        comparison = _comparison(source, other, running, every_node=every_node, **how)
-        if folder is not None and inputs is None:
-            report = zoo.run_data_sets(comparison, folder)
-        else:
-            report = comparison.run()
-        if grad and report:
-            check_gradients(comparison)
-    return report
+    options = ConformOptions(
+        against, rtol, atol, grad, every_node, engine, engine_python, time_limit, target
+    )
+    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)
+    models = zoo.models_under(Path(model)) if is_folder else []  # type: ignore[arg-type]
+    with Conforming(options) as work:
+
+        def compare(each: files.Source | Model, sizes: Mapping[str, int]) -> Report:
+            source, folder = load_with_data(each)
+            return work.compare(source, inputs, sizes, Path(data_sets) if data_sets else folder)
+
+        if len(models) > 1:
+            return compare_each(models, compare, dims or {})
+        return compare(models[0] if models else model, dims or {})
+
+
+@dataclass(frozen=True)
+class ConformOptions:
+    """The flags of `legato conform` that are the same for each model."""
+
+    against: files.Source | Model | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    grad: bool = False
+    every_node: bool = False
+    engine: Location | None = None
+    engine_python: Location | None = None
+    time_limit: float | None = None
+    target: Location | None = None
+
+    def __post_init__(self) -> None:
+        has_other = self.against is not None
+        if self.grad and has_other:
+            raise LegatoError("--grad checks one model, so it cannot go with --against")
+        if self.engine is not None and (self.grad or has_other):
+            raise LegatoError(
+                "--engine is held to the oracle, so it cannot go with --grad or --against"
+            )
+        if self.engine is None and not (self.engine_python is None and self.time_limit is None):
+            raise LegatoError("--engine-python and --time-limit go with --engine")
+        if self.target is not None and (self.grad or has_other):
+            raise LegatoError(
+                "--target holds a model's rewrite to it, so it cannot go with --grad or --against"
+            )
+
+
+class Conforming(contextlib.ExitStack):
+    """One set of options for any number of models. Use it in a `with`, which ends the engine."""
+
+    def __init__(self, options: ConformOptions) -> None:
+        super().__init__()
+        self.options, self.tolerance = options, Tolerance(options.rtol, options.atol)
+        self.other = None if options.against is None else load_with_data(options.against)[0]
+        self.engine: Engine | None = None
+        if options.target is not None:
+            find_target(options.target)  # a wrong name is no model's fault
+        if options.engine is not None:
+            engine = Engine(options.engine, options.engine_python, options.time_limit)
+            self.engine = self.enter_context(engine)
+
+    def compare(
+        self,
+        model: Model,
+        inputs: Mapping[str, Any] | None,
+        dims: Mapping[str, int],
+        data_sets: Path | None,
+    ) -> Report:
+        other, target = self.other, self.options.target
+        if target is not None:
+            source = model.convert(dims=dims) if dims else model
+            model, dims = source.legalize(target), {}
+            other, inputs = _with_border_of([model], source, inputs)
+        how = {"given": inputs, "dims": dims, "every_node": self.options.every_node}
+        with about(model.source):
+            comparison = _comparison(model, other, self.engine, tolerance=self.tolerance, **how)
+            report = comparison.report
+            if target is not None:
+                report.model, report.against = f"{report.model} for {target}", "its source"
+            if data_sets is not None and inputs is None:
+                zoo.run_data_sets(comparison, data_sets)
+            else:
+                comparison.run()
+            if self.options.grad and report:
+                check_gradients(comparison)
+        return report
+
+    def suite(self, only: Collection[str] | None, progress: Progress) -> Tallies:
+        """ONNX's operator tests."""
+        target = None if self.options.target is None else find_target(self.options.target)
+        return run_suite(only, progress, self.engine, target)
+
+
+def _with_border_of(
+    legal: Sequence[Model], source: Model, inputs: Mapping[str, Any] | None
+) -> tuple[Model, Mapping[str, Any] | None]:
+    """The source and its inputs, with the dtypes that a target gave to inputs and outputs."""
+    ends = {name: x for model in legal for name, x in _ends(model).items()}
+    retype = {
+        name: str(ends[name].dtype)
+        for name, x in _ends(source).items()
+        if name in ends and x.known_dtype is not None and ends[name].known_dtype is not None
+        if x.dtype != ends[name].dtype
+    }
+    if inputs is not None and retype:
+        cast = {k: cast_to_input(ends[k], np.asarray(inputs[k])) for k in retype if k in inputs}
+        inputs = {**inputs, **cast}
+    return source.convert(retype=retype) if retype else source, inputs
+
+
+def _ends(model: Model) -> dict[str, Tensor]:
+    """Its inputs and outputs, typed."""
+    graph, typed = model.module.graph, typed_tensors(model.module)
+    names = [*(x.name for x in graph.inputs), *(y.name for y in graph.outputs)]
+    return {name: typed[name] for name in names if name in typed}
 
 
 def _comparison(model: Model, other: Model | None, engine: Engine | None, **how: Any) -> Comparison:
@@ -80,7 +188,7 @@ def check_written(
     vmap: Sequence[str] | None = None,
 ) -> Report:
     """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
-    try:
+    with _checking(path):
         written = load(path)
         if isinstance(source, Model) and not vmap:
             comparison = _comparison(written, source, None, given=inputs, tolerance=Tolerance(rtol))
@@ -94,6 +202,31 @@ def check_written(
         if source.options.per_sample or source.options.mode != "reverse":
             check_mode(report, source, written.module, feeds)
         return report
+
+
+def check_legalized(
+    path: Path, parts: Sequence[Path], source: Model, inputs: Mapping[str, Any] | None = None
+) -> Report:
+    """A legalized file is held to its source, and so are the `parts` in a folder, run in turn."""
+    with _checking(path):
+        written = [load(file) for file in parts or [path]]
+        source, inputs = _with_border_of(written, source, inputs)
+        if not parts:
+            with about(written[0].source):
+                return check_rewrite(_comparison(written[0], source, None, given=inputs))
+        modules = [part.module for part in written]
+        types = (x.known_dtype for module in modules for x in module.graph.tensors())
+        report = Report(str(path), source.source or "its source", engine="the oracle part by part")
+        chain, tolerance = Chain(modules, Oracle()), Tolerance(precision=coarsest(types))
+        return check_outputs(
+            Comparison(source.module, report, source.module, chain, inputs, tolerance=tolerance)
+        )
+
+
+@contextlib.contextmanager
+def _checking(path: Path) -> Iterator[None]:
+    try:
+        yield
     except LegatoError as error:
         raise LegatoError(f"{path} was written, but could not be checked: {error}") from error
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Module
-from legato.ir.feeds import checked_feeds
 from legato.legalize.driver import carry_out, in_parts, plan
 from legato.legalize.legality import Request
 from legato.legalize.report import Legalization
@@ -67,21 +66,18 @@ class Legalizing:
         if (name := self.options.engine) is None:
             return self._carried_out(self.request)
         from legato.comparing.difference import Tolerance
-        from legato.conformance.compare import generated_inputs
+        from legato.conformance.compare import telling_inputs
         from legato.engines.process import Engine
         from legato.probing.fitting import Judge, fit, with_any_sources
 
         source, options = self.module, self.options
         engine = Engine(name, options.engine_python, options.time_limit)
         tolerance = Tolerance(options.rtol, options.atol)
-        if options.inputs is None:
-            trials = list(generated_inputs(source, {}))
-        else:
-            trials = [checked_feeds({str(x.name): x for x in source.graph.inputs}, options.inputs)]
         with engine:
             start = find_target(_shipped_for(engine) if options.target is None else options.target)
             if options.target is None and not self._can_be_legal(start):
                 start = with_any_sources(start)
+            trials = telling_inputs(source, options.inputs)
             judges = [Judge(engine, tolerance, feeds) for feeds in trials]
             return fit(source, self._for_target, start, judges, progress)
 

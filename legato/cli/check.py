@@ -12,6 +12,7 @@ from legato.cli.output import Result
 if TYPE_CHECKING:
     from legato import Model
     from legato.autodiff.step import StepGraph
+    from legato.conformance.report import Report
 
 check_flag = click.option(
     "--check", is_flag=True, help="Run the written file and compare it, as `conform` does."
@@ -21,6 +22,9 @@ check_flag = click.option(
 def checked(result: Result, out: Path, source: Model | StepGraph, **options: Any) -> Result:
     from legato.api.conformance import check_written
 
-    report = check_written(out, source, **options)
+    return with_report(result, check_written(out, source, **options))
+
+
+def with_report(result: Result, report: Report) -> Result:
     data = result.data | {"check": report.as_dict()}
     return Result(data, f"{result.text}\n{report}", int(not report))

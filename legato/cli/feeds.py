@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,12 +34,6 @@ def read_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) ->
         message = "--dim sizes generated inputs, so it cannot go with --input."
         raise click.UsageError(message, click.get_current_context())
     return read_inputs(model.module.graph, sources) if sources else None
-
-
-def files(sources: Sequence[str]) -> list[Path]:
-    from legato.inputs.feeding import name_and_file
-
-    return [name_and_file(source)[1] for source in sources]
 
 
 def find_feeds(model: Model, sources: Sequence[str], dims: Mapping[str, int]) -> Arrays:

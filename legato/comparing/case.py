@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from legato.comparing.cutting import Piece
-from legato.comparing.difference import Difference, Tolerance, coarsest, difference
-from legato.comparing.nudging import is_within_nudges
+from legato.comparing.difference import Difference, Tolerance, as_array, coarsest, difference
+from legato.comparing.nudging import is_within_nudges, off_where_steady
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner
 from legato.engines.process import Engine, EngineError
 from legato.errors import about
-from legato.ir import Arrays
+from legato.ir import Arrays, dtypes
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Case:
     other: str | None = None  # what the second model is called, if there is one
 
     @property
+    def is_of_two_files(self) -> bool:
+        """Whether the oracle runs both sides, so that any difference is the files' own."""
+        return isinstance(self.engine, Oracle)
+
+    @property
     def oracle_title(self) -> str:
         """Its name, unless a reader would take that for another onnxruntime."""
         is_twin = isinstance(self.engine, Engine) and self.engine.name.startswith("onnxruntime")
@@ -33,7 +40,7 @@ class Case:
 
     def at_own_precision(self) -> Case:
         """With the default tolerance of the coarsest float type in either model."""
-        precision = coarsest([self.ours.precision, self.theirs.precision])
+        precision = coarsest([self.ours.precision, self.theirs.precision, self.tolerance.precision])
         return replace(self, tolerance=replace(self.tolerance, precision=precision))
 
     def cut(self, outputs: Collection[str], given: Arrays | None = None) -> Case:
@@ -51,10 +58,25 @@ class Case:
         with about(self.other):
             return self.oracle.run(piece.module, piece.feeds)
 
-    def differences(self, got: Arrays, expected: Arrays) -> list[Difference]:
+    def rough_differences(self, got: Arrays, expected: Arrays) -> list[Difference]:
+        """By the tolerance alone, which lets large values hide an error in small ones."""
         names = (name for name in got if name in expected)
         mixed = self.other is not None
         return [difference(x, got[x], expected[x], self.tolerance, mixed) for x in names]
+
+    def differences(self, got: Arrays, expected: Arrays) -> list[Difference]:
+        """By default small values are held to their own size, unless nudges show them to cancel."""
+        found = {each.name: each for each in self.rough_differences(got, expected)}
+        if not self.tolerance.is_default:
+            return list(found.values())
+        inexact = {name: got[name] for name, each in found.items() if each.agrees and each.error}
+        closely = replace(self, tolerance=replace(self.tolerance, roundings=0))
+        close = {x.name: x for x in closely.rough_differences(inexact, expected) if not x.agrees}
+        if doubtful := {name: expected[name] for name in close}:
+            piece, precision = self.theirs.cut(doubtful), self.tolerance.precision
+            off = off_where_steady(got, doubtful, piece, self.oracle, precision)
+            found |= {name: close[name] for name in off}
+        return list(found.values())
 
     def unexplained(self, got: Arrays, expected: Arrays) -> list[Difference]:
         """Those beyond the tolerance. Rounding may excuse them only if that is the default."""
@@ -71,8 +93,16 @@ class Case:
 
     def is_rounding(self, got: Arrays, expected: Arrays) -> bool:
         """Whether rounding explains all that is beyond the tolerance."""
-        off = [found for found in self.differences(got, expected) if not found.agrees]
-        if any(found.mismatch for found in off):
+        off = {found.name for found in self.differences(got, expected) if not found.agrees}
+        rough = self.rough_differences(got, missed := {name: expected[name] for name in off})
+        if any(found.agrees for found in rough):  # it is off where nudges do not move it
             return False
-        missed = {found.name: expected[found.name] for found in off}
+        if not all(self._is_same_type(got[name], expected[name]) for name in off):
+            return False
         return is_within_nudges(got, missed, self.theirs, self.oracle, self.tolerance.precision)
+
+    def _is_same_type(self, got: np.ndarray, expected: np.ndarray) -> bool:
+        """In rank and dtype. A length is no part of it, since a rounded value may decide that."""
+        got, expected = as_array(got), as_array(expected)
+        is_mixed = self.other is not None and {got.dtype, expected.dtype} <= dtypes.FLOATS
+        return got.ndim == expected.ndim and (got.dtype == expected.dtype or is_mixed)

@@ -2,19 +2,21 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from legato.comparing.cutting import Piece
-from legato.comparing.difference import SHARES, as_array, gaps
+from legato.comparing.difference import SHARES, Tolerance, as_array, gaps
 from legato.comparing.runners import Runner
 from legato.errors import LegatoError
-from legato.ir import Arrays, DType, dtypes
+from legato.ir import Arrays, DType, dtypes, users
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
 _NUDGES = (0.01, 0.03, *[0.1] * 6)
 _MARGIN = 4  # how many times further than a nudge a difference may go, and still be rounding
+_OWN_MARGIN = 16  # the same for one element, whose few nudges may all be small by chance
 _LARGEST_SETTING = 8  # a smaller weight may be an exponent or set a shape, and is left alone
 # No rounding excuses these, as they have one right answer for given inputs.
 _EXACT = frozenset(
@@ -23,56 +25,138 @@ _EXACT = frozenset(
 )
 
 
+class _Movement:
+    """Of one tensor under the nudges so far, beside the error that it is to explain."""
+
+    def __init__(self, got: Any, expected: Any, unmoved: Any, precision: DType) -> None:
+        got, expected, self.unmoved = map(as_array, (got, expected, unmoved))
+        self.length_error = np.abs(np.subtract(got.shape, expected.shape))
+        self.length_reach = np.zeros_like(self.length_error)
+        if self.length_error.any():
+            got = expected
+        self.errors = gaps(got, expected)
+        self.allowed = Tolerance(precision=precision, roundings=0).allowed(got, expected)
+        self.reach = np.zeros(2)
+        # For each element, its farthest move and the next.
+        self.farthest = self.second = np.zeros_like(self.errors)
+        self.is_measured = False
+
+    def add(self, moved: np.ndarray) -> None:
+        if moved.shape == self.unmoved.shape == self.errors.shape:
+            moves = np.nan_to_num(gaps(moved, self.unmoved), posinf=0)
+            self.reach = np.maximum(self.reach, _extent(moves))
+            self.second = np.maximum(self.second, np.minimum(self.farthest, moves))
+            self.farthest, self.is_measured = np.maximum(self.farthest, moves), True
+        elif moved.ndim == self.unmoved.ndim == len(self.length_error):
+            lengthened = np.abs(np.subtract(moved.shape, self.unmoved.shape))
+            self.length_reach = np.maximum(self.length_reach, lengthened)
+
+    def explains_whole(self) -> bool:
+        is_long_enough = (self.length_error <= _MARGIN * self.length_reach).all()
+        return bool(is_long_enough and (_extent(self.errors) <= _MARGIN * self.reach).all())
+
+    def explains_each(self, is_final: bool) -> bool:
+        """Whether the elements that are off are those that move.
+
+        Rounding may tip over a label that no nudge did, about as often as just one nudge does.
+        """
+        by_chance = self._beyond(self.farthest, self.second) if is_final else 0
+        return self._beyond(self.errors, self.farthest) <= _MARGIN * by_chance
+
+    def _beyond(self, errors: np.ndarray, moves: np.ndarray) -> int:
+        return int(np.count_nonzero((errors - self.allowed) / _OWN_MARGIN > moves))
+
+
+def _extent(errors: np.ndarray) -> np.ndarray:
+    """The largest error and the norm of all: either alone could hide a fault."""
+    return np.array([errors.max(initial=0), np.linalg.norm(errors.astype(float))])
+
+
 def is_within_nudges(
     got: Arrays, expected: Arrays, piece: Piece, runner: Runner, precision: DType
 ) -> bool:
-    """Whether the tensors in `expected` move about as far as `got` is from them."""
+    """Whether the tensors in `expected` move about as far as `got` is off, and where it is."""
     if all(node.op in _EXACT for node in piece.module.graph.nodes):
         return False
-    try:
-        unmoved = runner.run(piece.module, piece.feeds)
-    except LegatoError:
-        return False
-    distances = _distances(got, expected, expected)
-    reach = np.zeros_like(distances)
-    for moved in nudged_results(piece, runner, precision):
-        reach = np.maximum(reach, np.nan_to_num(_distances(moved, unmoved, expected), posinf=0))
-        if (distances <= _MARGIN * reach).all():
+    nudges = nudged_results(piece, runner, precision)
+    for found, is_final in _movements(got, expected, piece, runner, precision, nudges):
+        if all(x.explains_whole() and x.explains_each(is_final) for x in found.values()):
             return True
     return False
 
 
-def nudged_results(piece: Piece, runner: Runner, precision: DType) -> Iterator[Arrays]:
-    """The outputs under each nudge that the model runs with."""
-    random = np.random.default_rng(0)
+def off_where_steady(
+    got: Arrays, expected: Arrays, piece: Piece, runner: Runner, precision: DType
+) -> list[str]:
+    """The tensors in `expected` that `got` misses in elements which nudges hardly move."""
+    off: list[str] = []
+    nudges = nudged_results(piece, runner, precision, _offsets(piece))
+    for found, is_final in _movements(got, expected, piece, runner, precision, nudges):
+        unexplained = [name for name, x in found.items() if not x.explains_each(is_final)]
+        off = [name for name in unexplained if found[name].is_measured]
+        if not unexplained:
+            break
+    return off
+
+
+def _movements(
+    got: Arrays,
+    expected: Arrays,
+    piece: Piece,
+    runner: Runner,
+    precision: DType,
+    nudges: Iterator[Arrays],
+) -> Iterator[tuple[dict[str, _Movement], bool]]:
+    """After each nudge, and once more when it is known to have been the last."""
+    try:
+        unmoved = runner.run(piece.module, piece.feeds)
+    except LegatoError:
+        return
+    found = {
+        name: _Movement(got[name], y, unmoved[name], precision) for name, y in expected.items()
+    }
+    for moved in nudges:
+        for name, movement in found.items():
+            movement.add(as_array(moved[name]))
+        yield found, False
+    yield found, True
+
+
+def nudged_results(
+    piece: Piece, runner: Runner, precision: DType, settings: Collection[str] = ()
+) -> Iterator[Arrays]:
+    """The outputs under each nudge that the model runs with. `settings` are nudged too."""
+    random, operands = np.random.default_rng(0), _operands(piece, settings)
     for share in _NUDGES:
         size = max(share * SHARES[precision], float(ml_dtypes.finfo(precision).eps))
         with contextlib.suppress(LegatoError):
-            nudged = _nudged(piece, size, random)
+            moved = {name: _nudged(x, size, random) for name, x in operands.items()}
+            nudged = piece.cut(piece.outputs, moved)
             yield runner.run(nudged.module, nudged.feeds)
 
 
-def _distances(got: Arrays, expected: Arrays, names: Collection[str]) -> np.ndarray:
-    """For each tensor, the largest error and the norm of all: either alone could hide a fault."""
-    distances = np.full((len(names), 2), np.inf)
-    for row, name in zip(distances, names):
-        a, b = as_array(got[name]), as_array(expected[name])
-        if a.shape == b.shape:
-            errors = gaps(a, b).astype(float)
-            row[:] = errors.max(initial=0), np.linalg.norm(errors)
-    return distances
+def _offsets(piece: Piece) -> set[str]:
+    """What is only added or subtracted. A sum is rounded to its size, however few its elements."""
+    readers = users(piece.module.graph.walk())
+    return {str(x.name) for x, nodes in readers.items() if {n.op for n in nodes} <= {"Add", "Sub"}}
 
 
-def _nudged(piece: Piece, size: float, random: np.random.Generator) -> Piece:
-    """With each float of its inputs and weights changed by a small share of itself."""
+def _operands(piece: Piece, settings: Collection[str]) -> Arrays:
+    """Its float inputs and weights, but for masks."""
+    stored = {name: x.stored for name, x in piece.tensors.items() if x.stored is not None}
+    weights = {k: x for k, x in stored.items() if x.size > _LARGEST_SETTING or k in settings}
+    floats = {k: x for k, x in (weights | piece.feeds).items() if x.dtype in dtypes.FLOATS}
+    return {name: x for name, x in floats.items() if not _is_mask(name, x)}
 
-    def nudge(x: np.ndarray) -> np.ndarray:
-        factors = random.standard_normal(x.shape, dtypes.accumulator(x.dtype)) * size + 1
-        with np.errstate(over="ignore"):
-            moved = np.asarray(x * factors).astype(x.dtype)
-        return np.where(np.isfinite(moved), moved, x)
 
-    weights = ((name, x.stored) for name, x in piece.tensors.items())
-    arrays = {name: x for name, x in weights if x is not None and x.size > _LARGEST_SETTING}
-    floats = ((k, x) for k, x in (arrays | piece.feeds).items() if x.dtype in dtypes.FLOATS)
-    return piece.cut(piece.outputs, {name: nudge(x) for name, x in floats})
+def _is_mask(name: str, x: np.ndarray) -> bool:
+    """Of 0 and 1. No arithmetic rounds those, and a nudge times -1e9 would excuse anything."""
+    return not ((x != 0) & (x != 1)).any() and ("mask" in name.lower() or not x.all())
+
+
+def _nudged(x: np.ndarray, size: float, random: np.random.Generator) -> np.ndarray:
+    """With each element changed by a small share of itself."""
+    factors = random.standard_normal(x.shape, dtypes.accumulator(x.dtype)) * size + 1
+    with np.errstate(over="ignore"):
+        moved = np.asarray(x * factors).astype(x.dtype)
+    return np.where(np.isfinite(moved), moved, x)

@@ -19,6 +19,8 @@ from legato.ir import Arrays, Module, Node, dims
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.targets.peculiarities import pads_itself
 from legato.legalize.targets.target_file import find_target
+from legato.lowerings import functions
+from legato.lowerings.registry import has_user_lowering, has_user_rules
 
 Outcome = TypeVar("Outcome")
 
@@ -31,16 +33,19 @@ class OracleError(UnsupportedError):
 
 
 class Oracle:
-    """`name` and `notes` tell how it got its first answer."""
+    """Its attributes tell how it got its first answer."""
 
     def __init__(self) -> None:
         self.name = ""
         self.notes: list[str] = []
         self.is_corrected = False  # whether its answer may differ from stock onnxruntime's
+        self.place = ""  # where the first model ran, as in "it runs on ..."
+        self.users_rules: list[str] = []  # the ops that it knows only by a user's rule
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         name, notes = "onnxruntime", list[str]()
         corrected = _with_right_pads(module, notes.append)
+        corrections = len(notes)
         try:
             results = legalized_if_refused(
                 corrected, lambda variant: on_onnxruntime(variant, feeds), notes.append
@@ -52,9 +57,14 @@ class Oracle:
                 results = on_reference(module, feeds)
             except OracleError as error:
                 lines = ["no oracle can run it:", f"onnxruntime: {cause}", f"{name}: {error}"]
+                self.place = self.place or "no oracle"
                 raise OracleError("\n  ".join(lines)) from error
         if not self.name:
             self.name, self.notes, self.is_corrected = name, notes, corrected is not module
+            is_rewritten = name == "onnxruntime" and len(notes) > corrections
+            suffix = " with its pads written out" if name == "onnxruntime" and corrections else ""
+            self.place = self.place or name + (" only once rewritten" if is_rewritten else suffix)
+            self.users_rules = _users_rules(corrected) if is_rewritten else []
         return results
 
 
@@ -126,6 +136,16 @@ def legalized_if_refused(
     outcome = attempt(legal)
     note(f"onnxruntime refuses the model as it is, so it was {changes} for onnxruntime")
     return outcome
+
+
+def _users_rules(module: Module) -> list[str]:
+    """The ops for which a user's rule goes into the model that is legalized for onnxruntime."""
+    if not has_user_rules():
+        return []
+    inner = (op for function in module.functions.values() for op in functions.ops_within(function))
+    ops = {*(node.op for node in module.graph.walk()), *inner}
+    kept = {node.op for node in _legalized(module)[0].graph.walk()}
+    return sorted(filter(has_user_lowering, ops - kept))
 
 
 def _with_right_pads(module: Module, note: Callable[[str], object]) -> Module:

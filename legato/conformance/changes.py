@@ -1,19 +1,22 @@
 """`--check`: the trials that test what a rewrite has changed, beyond the usual small inputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from legato.comparing.case import Case
-from legato.comparing.randomness import random_nodes
+from legato.comparing.randomness import random_nodes, random_outputs
 from legato.comparing.runners import Runtime
 from legato.conformance.compare import Comparison
+from legato.conformance.coverage import Coverage
 from legato.conformance.report import Report, Trial
 from legato.convert.precision.rounding import in_real_halves
 from legato.errors import InputError, LegatoError
 from legato.inputs.generate import describe, generate_inputs
 from legato.inputs.sizes import Sizes, axes_of, choose_sizes, length_axes, show_sizes, symbols
 from legato.ir import Arrays, dtypes
+from legato.messages import some
 
 _LENGTHS = (4096, 2048, 1024, 512)  # the first that the source takes is tried
 _LARGEST = 2**26  # elements of a tensor in a trial of a long sequence
@@ -29,12 +32,28 @@ def check_rewrite(comparison: Comparison) -> Report:
         comparison.run()
     else:
         title, feeds = next(comparison.inputs())
-        report.trials.append(_outputs_only(case := comparison.case(feeds), title))
-        report.oracle = case.oracle.name
+        _add_outputs(comparison, title, feeds)
+        if report:
+            report.unchecked += comparison.coverage.unchecked(comparison.given is not None)
     further = _trials(comparison)
     while report and (trial := next(further, None)):
         report.trials.append(trial)
     return report
+
+
+def check_outputs(comparison: Comparison) -> Report:
+    """For an engine that cannot run pieces of the model, as a chain of its parts cannot."""
+    for title, feeds in comparison.enough_inputs():
+        _add_outputs(comparison, title, feeds)
+        if not comparison.report:
+            break
+    return comparison.report
+
+
+def _add_outputs(comparison: Comparison, title: str, feeds: Mapping[str, Any]) -> None:
+    case = comparison.case(feeds)
+    comparison.report.trials.append(_outputs_only(case, title, comparison.coverage))
+    comparison.describe_runs(case)
 
 
 def _trials(comparison: Comparison) -> Iterator[Trial]:
@@ -69,10 +88,16 @@ def _runs(comparison: Comparison, case: Case, what: str) -> bool:
     return True
 
 
-def _outputs_only(case: Case, title: str) -> Trial:
+def _outputs_only(case: Case, title: str, coverage: Coverage | None = None) -> Trial:
     case = case.at_own_precision()
     got, expected = case.got(), case.expected()
+    if coverage:
+        coverage.see(case.theirs, expected)
+    for name in (drawn := random_outputs(case.theirs)):
+        del got[name]
     trial = Trial.of(title, case.differences(got, expected))
+    if drawn:
+        trial.notes.append(f"not compared, since they are random: {some(drawn)}")
     # In half precision, rounding is the very thing that is being tested.
     is_excusable = case.tolerance.is_default and case.tolerance.precision not in dtypes.HALVES
     if not trial.agrees and is_excusable:

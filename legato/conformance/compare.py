@@ -1,5 +1,6 @@
 """A whole comparison: which inputs to try, and what to hold the results to."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,13 @@ from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner, Runtime
+from legato.conformance.coverage import Coverage
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
-from legato.errors import InputError, LegatoError, ModelError, about
+from legato.engines.process import Engine
+from legato.errors import InputError, LegatoError, ModelError, about, warn
 from legato.inputs.feeding import required_inputs
-from legato.inputs.generate import describe, generate_inputs
+from legato.inputs.generate import Draw, describe, generate_inputs
 from legato.inputs.sizes import axes_of, symbols
 from legato.ir import Arrays, Module, dtypes
 from legato.ir.feeds import checked_feeds
@@ -32,11 +35,11 @@ def generated_inputs(
     seen = set()
     for variant in range(VARIANTS if is_free else 1):
         try:
-            feeds = generate_inputs(module, sizes, variant)
+            feeds = generate_inputs(module, sizes, variant, Draw())
         except ModelError:
             if stand_in is None:
                 raise
-            feeds = generate_inputs(stand_in, {}, variant)
+            feeds = generate_inputs(stand_in, {}, variant, Draw())
         if (shapes := describe(feeds)) not in seen:
             seen.add(shapes)
             yield feeds
@@ -52,6 +55,7 @@ class Comparison:
     dims: Mapping[str, int] | None = None  # for those that are generated
     tolerance: Tolerance = field(default_factory=Tolerance)
     every_node: bool = False  # whether to compare the nodes even if the outputs agree
+    coverage: Coverage = field(default_factory=Coverage, init=False)
 
     def __post_init__(self) -> None:
         self.model = with_names(self.model)
@@ -85,13 +89,26 @@ class Comparison:
             ours = ours.cut(shared)
         with about(name):
             theirs = _twin(other, {**feeds, **ours.feeds}, shared)
-        return Case(ours, theirs, Oracle(), Oracle(), self.tolerance, name)
+        return Case(ours, theirs, self.engine or Oracle(), Oracle(), self.tolerance, name)
 
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)
-        self.report.trials.append(run_trial(case, title, self.every_node))
-        if not self.report.oracle:
-            self.report.oracle, self.report.onnxruntime_title = case.oracle.name, case.oracle_title
+        self.report.trials.append(run_trial(case, title, self.coverage, self.every_node))
+        self.describe_runs(case)
+
+    def describe_runs(self, case: Case) -> None:
+        """Tells the report how each side of a case was run."""
+        report = self.report
+        if not report.oracle:
+            report.oracle, report.onnxruntime_title = case.oracle.name, case.oracle_title
+            if case.other:
+                ours = case.engine.place if isinstance(case.engine, Oracle) else report.engine
+                report.places = (ours, case.oracle.place)
+        # An engine that is handed the model as it is does not use the rules.
+        is_independent = isinstance(self.engine, Engine) and not self.against
+        for op in () if is_independent else case.oracle.users_rules:
+            if (text := f"your rule for {op}, which the oracle uses too") not in report.unchecked:
+                report.unchecked.append(text)
         for note in case.oracle.notes:
             self.note(f"{case.other}: {note}" if case.other else note)
         if isinstance(case.engine, Oracle):
@@ -105,21 +122,57 @@ class Comparison:
     def inputs(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
         """The title and the arrays of each trial."""
         if (given := self.given) is None:
-            sizes = {**self.fixed_by_other(), **(self.dims or {})}
-            for feeds in generated_inputs(self.model, sizes, self.against):
+            for feeds in generated_inputs(self.model, self._sizes(), self.against):
                 yield f"generated {describe(feeds)}" if feeds else "no inputs", feeds
         elif isinstance(given, Mapping):
             yield f"given {describe(self.case(given).ours.feeds)}", given
         else:
             raise InputError(f"the inputs are arrays by name, not a {type(given).__name__}")
 
+    def _sizes(self) -> dict[str, int]:
+        return {**self.fixed_by_other(), **(self.dims or {})}
+
+    def enough_inputs(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """The usual ones, and more while `coverage` has seen too little of an output."""
+        yield from self.inputs()
+        if self.given is None:
+            yield from self._further_inputs()
+        self.report.unchecked += self.coverage.unchecked(self.given is not None)
+
+    def _further_inputs(self) -> Iterator[tuple[str, Arrays]]:
+        graph = self.model.graph
+        if any(node.op == "Loop" for node in graph.walk()):
+            return  # on other values it may never end
+        types = (x.known_dtype for x in graph.tensors())
+        for draw in self.coverage.draws(is_half=not dtypes.HALVES.isdisjoint(types)):
+            with contextlib.suppress(LegatoError):  # the model does not take these values
+                feeds = generate_inputs(self.model, self._sizes(), draw=draw)
+                expected = self.case(feeds).expected()
+                if draw.span is None:
+                    yield f"generated anew {describe(feeds)}", feeds
+                elif self.coverage.gains_by(expected):
+                    yield "generated from {} to {}: {}".format(*draw.span, describe(feeds)), feeds
+
     def run(self) -> Report:
         """It stops at the first inputs that show a difference."""
-        for title, arrays in self.inputs():
+        for title, arrays in self.enough_inputs():
             self.add(title, arrays)
             if not self.report:
                 break
         return self.report
+
+
+def telling_inputs(module: Module, given: Mapping[str, Any] | None) -> list[Arrays]:
+    """Inputs on which to judge a rewrite of a model. It warns of what they leave unchecked."""
+    comparison, found = Comparison(module, Report("the model"), given=given), []
+    for _, feeds in comparison.enough_inputs():
+        case = comparison.case(feeds)
+        comparison.coverage.see(case.theirs, case.expected())
+        comparison.describe_runs(case)
+        found.append(case.ours.feeds)
+    if unchecked := comparison.report.unchecked:
+        warn(f"not checked: {some(unchecked)}")
+    return found
 
 
 def _fed(module: Module, feeds: Mapping[str, Any]) -> Piece:

@@ -41,8 +41,9 @@ class Search:
         """Each tensor from given operands. A group that is too large or fails is halved."""
         if len(names) <= _AT_ONCE:
             try:
-                got = self.case.got(self.case.ours.cut(names, given)) if names else {}
-                return {found.name: found for found in self.case.differences(got, self.values)}
+                piece = self.case.cut(names, given)
+                got = piece.got() if names else {}
+                return {found.name: found for found in piece.differences(got, self.values)}
             except LegatoError as error:
                 if len(names) == 1:
                     return {names[0]: Difference.total(names[0], f"it does not run: {error}")}
@@ -90,6 +91,8 @@ class Search:
         """
         for name in self.having("right") + self.having("rounding"):
             rtol = self.case.tolerance.share(self.values[name].dtype) * _EDITED
+            if self.case.ours.dtypes.get(name) != self.case.theirs.dtypes.get(name):
+                continue
             if rtol and self.alone[name].relative > rtol and len(self._edits(name)) == 1:
                 strict = replace(self.case.cut([name], self.values), tolerance=Tolerance(rtol))
                 if found := strict.first_difference():
@@ -140,7 +143,7 @@ class Search:
         gathered = {}
         with contextlib.suppress(LegatoError):
             got = self.case.got(self.case.ours.cut(self.names, drawn))
-            gathered = {x.name: x for x in self.case.differences(got, self.values)}
+            gathered = {x.name: x for x in self.case.rough_differences(got, self.values)}
         return [
             NodeResult(
                 node.origin, node.op, self.status[name], self.alone[name], gathered.get(name)

@@ -54,14 +54,18 @@ def _halves(feeds: Arrays) -> Iterator[Arrays]:
             yield cut
 
 
+def companions(path: Path) -> tuple[Path, Path]:
+    """Where a reduced model's inputs go, and its twin."""
+    return path.with_suffix(".inputs.npz"), path.with_suffix(f".twin{path.suffix}")
+
+
 def write_case(case: Case, path: Path) -> list[Path]:
     """The model, its twin if two models are compared, and their inputs."""
-    pieces = {path: case.ours}
+    pieces, (inputs, twin) = {path: case.ours}, companions(path)
     if case.other:
-        pieces[path.with_suffix(f".twin{path.suffix}")] = case.theirs
+        pieces[twin] = case.theirs
     for file, piece in pieces.items():
         files.save_module(_standalone(case, piece), file, external_data=None)
-    inputs = path.with_suffix(".inputs.npz")
     write_arrays(inputs, case.theirs.feeds | case.ours.feeds)
     return [*pieces, inputs]
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from legato.comparing.case import Case
 from legato.comparing.difference import Difference, least_tolerances, passing_flags
+from legato.errors import LegatoError
 from legato.messages import some
 
 
@@ -114,6 +116,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     engine: str = "Legato"
     onnxruntime_title: str = "onnxruntime"  # what the text calls that oracle
+    places: tuple[str, ...] = ()  # where the model and the other one ran
+    unchecked: list[str] = field(default_factory=list)  # what the comparison says nothing about
 
     def __bool__(self) -> bool:
         return all(trial.agrees for trial in self.trials)
@@ -126,9 +130,13 @@ class Report:
     def headline(self) -> str:
         verb = "agrees with" if self else "differs from"
         oracle = self.onnxruntime_title if self.oracle == "onnxruntime" else self.oracle
-        if self.against:
-            return f"{self.model} {verb} {self.against}, both run on {oracle}"
-        return f"{self.model}: {self.engine} {verb} {oracle}"
+        but = f"; not checked: {some(self.unchecked)}" if self and self.unchecked else ""
+        if not self.against:
+            return f"{self.model}: {self.engine} {verb} {oracle}{but}"
+        first, second = self.places or (oracle, oracle)
+        where = f"the first runs on {first} and the second on {second}"
+        where = f"both run on {first}" if first == second == self.oracle else where
+        return f"{self.model} {verb} {self.against}, {where}{but}"
 
     def __str__(self) -> str:
         lines = [*self.notes, *(line for trial in self.trials for line in trial.lines())]
@@ -142,3 +150,36 @@ class Report:
         node = self.fault and self.fault.node
         fields = {key: value for key, value in vars(self).items() if key != "onnxruntime_title"}
         return fields | {"trials": trials, "agrees": bool(self), "first_wrong_node": node}
+
+
+@dataclass
+class Reports:
+    """Of several models. True when each could be compared, and agrees."""
+
+    outcomes: list[tuple[Path, Report | LegatoError]]
+
+    def __bool__(self) -> bool:
+        return self.tally["agree"] == len(self.outcomes)
+
+    @property
+    def tally(self) -> dict[str, int]:
+        verdicts = [bool(each) for _, each in self.outcomes if isinstance(each, Report)]
+        refused = len(self.outcomes) - len(verdicts)
+        return {"agree": sum(verdicts), "differ": verdicts.count(False), "refused": refused}
+
+    @property
+    def summary(self) -> str:
+        counts = "{agree} agree, {differ} differ, {refused} could not be compared"
+        return f"of {len(self.outcomes)} models, {counts.format(**self.tally)}"
+
+    def __str__(self) -> str:
+        return "\n".join([*(str(each) for _, each in self.outcomes), self.summary])
+
+    def as_dict(self) -> dict[str, Any]:
+        models = [
+            each.as_dict()
+            if isinstance(each, Report)
+            else {"model": str(path), "agrees": False, "error": str(each)}
+            for path, each in self.outcomes
+        ]
+        return {"agrees": bool(self), "models": models, "tally": self.tally}

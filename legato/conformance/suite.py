@@ -1,7 +1,8 @@
-"""The operator tests that ship with the onnx package, on Legato and on stock onnxruntime."""
+"""The operator tests of the onnx package, on Legato or an engine, and on stock onnxruntime."""
 
+import functools
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -13,35 +14,64 @@ from legato.comparing.known import KNOWN
 from legato.comparing.oracle import on_onnxruntime
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
-from legato.errors import LegatoError
+from legato.engines.process import Engine, EngineError
+from legato.errors import LegatoError, LegatoWarning
 from legato.frontends import files
-from legato.ir import dtypes
+from legato.ir import Arrays, Module, dtypes
+from legato.ir.feeds import cast_to_input
+from legato.legalize.driver import carry_out, plan
+from legato.legalize.targets.target import Target
 from legato.messages import suggestion
 from legato.progress import SILENT, Progress
 
 _TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
-_ENGINES = {"legato": Runtime().run, "onnxruntime": on_onnxruntime}
 _OUTCOMES = ("passed", "wrong", "known", "refused")  # a known difference is wrong on purpose
 
 Tally = dict[str, list[str]]  # the names of one op's tests on one engine, by their outcome
+Tallies = dict[str, dict[str, Tally]]  # by op, and by "legato" or "engine", then "onnxruntime"
+Run = Callable[[Module, Arrays], Arrays]
 
 
 def run_suite(
-    only: Collection[str] | None = None, progress: Progress = SILENT
-) -> dict[str, dict[str, Tally]]:
-    """By op and engine. Left out are random ops, and the tests of ops' function bodies."""
+    only: Collection[str] | None = None,
+    progress: Progress = SILENT,
+    engine: Engine | None = None,
+    target: Target | None = None,
+) -> Tallies:
+    """Left out are random ops, and the tests of ops' function bodies.
+
+    With a `target`, Legato or the engine gets each test legalized.
+    """
+    ours = functools.partial(_run, engine, target)
+    runs: dict[str, Run] = {"engine" if engine else "legato": ours, "onnxruntime": on_onnxruntime}
     tests = _tests()
     for op in set(only or ()) - tests.keys():
         raise LegatoError(f"ONNX has no tests of '{op}'{suggestion(op, tests)}")
-    tallies: dict[str, dict[str, Tally]] = {}
+    tallies: Tallies = {}
     excused = {name for entry in KNOWN for name in entry.tests}
     for op in progress.track(sorted(set(only or tests)), "ops"):
         for test in tests[op]:
-            for engine, outcome in _outcomes(test).items():
-                is_known = outcome == "wrong" and engine == "legato" and test.name in excused
-                tally = tallies.setdefault(op, {}).setdefault(engine, {x: [] for x in _OUTCOMES})
+            for side, outcome in _outcomes(test, runs).items():
+                is_known = outcome == "wrong" and side != "onnxruntime" and test.name in excused
+                tally = tallies.setdefault(op, {}).setdefault(side, {x: [] for x in _OUTCOMES})
                 tally["known" if is_known else outcome].append(test.name)
     return tallies
+
+
+def _run(engine: Engine | None, target: Target | None, module: Module, feeds: Arrays) -> Arrays:
+    if engine and not all(isinstance(x, np.ndarray) for x in feeds.values()):
+        raise EngineError("only tensors can be handed to it")
+    runner = engine or Runtime()
+    if target is None:
+        return runner.run(module, feeds)
+    with warnings.catch_warnings(action="ignore", category=LegatoWarning):
+        legal = carry_out(module, plan(module, target))[0]
+        if not target.io_dtypes:
+            return runner.run(legal, feeds)
+        inputs = (x for x in legal.graph.inputs if x.name in feeds)
+        got = runner.run(legal, {str(x.name): cast_to_input(x, feeds[str(x.name)]) for x in inputs})
+    types = Piece(module, feeds).dtypes
+    return {name: np.asarray(y, types.get(name)) for name, y in got.items()}
 
 
 def _tests() -> dict[str, list[Any]]:
@@ -56,7 +86,7 @@ def _tests() -> dict[str, list[Any]]:
     return tests
 
 
-def _outcomes(test: Any) -> dict[str, str]:
+def _outcomes(test: Any, runs: dict[str, Run]) -> dict[str, str]:
     graph, (inputs, outputs) = test.model.graph, test.data_sets[0]
     feeds = {x.name: _value(value) for x, value in zip(graph.input, inputs)}
     expected = {y.name: _value(value) for y, value in zip(graph.output, outputs)}
@@ -67,7 +97,7 @@ def _outcomes(test: Any) -> dict[str, str]:
     if random_nodes(Piece(module, feeds)):
         return {}
     outcomes = {}
-    for engine, run in _ENGINES.items():
+    for engine, run in runs.items():
         try:
             got = run(module, feeds)
         except LegatoError:

@@ -105,4 +105,4 @@ def _is_random(report: Report, module: Module, feeds: Arrays) -> bool:
 
 def _tolerance(module: Module) -> Tolerance:
     types = (y.known_dtype for node in module.graph.walk() for y in node.results())
-    return Tolerance(precision=coarsest([dtypes.FLOAT32, *types]))
+    return Tolerance(precision=coarsest([dtypes.FLOAT32, *types]), roundings=256)

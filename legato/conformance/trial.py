@@ -8,7 +8,9 @@ from legato.comparing.difference import Difference
 from legato.comparing.oracle import OracleError, on_reference
 from legato.comparing.randomness import random_nodes
 from legato.comparing.runners import Runtime
+from legato.conformance.coverage import Coverage
 from legato.conformance.locate import Search, inner_values
+from legato.conformance.pairing import with_twins_named_alike
 from legato.conformance.report import FaultyNode, Trial
 from legato.engines.process import EngineError
 from legato.errors import LegatoError, UnsupportedError
@@ -18,7 +20,7 @@ from legato.messages import some
 _MOST_FOR_REFERENCE = 10**6  # input elements, beyond which its Python loops take too long
 
 
-def run_trial(case: Case, title: str, every_node: bool = False) -> Trial:
+def run_trial(case: Case, title: str, coverage: Coverage, every_node: bool = False) -> Trial:
     case = case.at_own_precision()
     random = random_nodes(case.theirs)
     trial = Trial(title, [], random_nodes=[node.origin for node in random])
@@ -33,9 +35,10 @@ def run_trial(case: Case, title: str, every_node: bool = False) -> Trial:
         _explain_failure(trial, error, case, values, drawn)
         return trial
     expected = values or whole.expected()
-    trial.outputs = case.differences(got, expected)
+    coverage.see(case.theirs, expected)
+    trial.outputs = whole.differences(got, expected)
     trial.agrees = all(found.agrees for found in trial.outputs)
-    if trial.agrees and not (every_node or random or case.other):
+    if trial.agrees and not (every_node or random or case.is_of_two_files):
         return trial
     search = _compare_nodes(trial, case, values, drawn)
     if search and not trial.agrees and not trial.fault:
@@ -75,20 +78,28 @@ def _with_draws(case: Case, drawn: Arrays) -> Case:
 def _compare_nodes(trial: Trial, case: Case, values: Arrays, drawn: Arrays) -> Search | None:
     """Adds each node's result to the trial. None if the oracle cannot give the inner tensors."""
     try:
-        search = Search(case, values or inner_values(case), drawn)
+        search = _search(case, values, drawn)
+        may_be_misnamed = case.is_of_two_files and search.having("wrong") and not drawn
+        if may_be_misnamed and (renamed_case := with_twins_named_alike(case)):
+            search = _search(renamed_case, {}, drawn)
     except OracleError as error:
         trial.notes.append(f"the nodes could not be compared: {error}")
         return None
-    if case.other:
-        search.spare_reused_names()
-        if case.tolerance.is_default:
-            search.blame_edits()
     if not search.names and not trial.outputs and drawn:
         raise UnsupportedError("all that it computes is random, so nothing can be compared")
     trial.nodes, trial.fault = search.results(drawn), search.first_fault()
     trial.agrees = trial.agrees and not trial.fault
     if renamed := search.having("renamed"):
         trial.notes.append(f"these names stand for other tensors in each model: {some(renamed)}")
+    return search
+
+
+def _search(case: Case, values: Arrays, drawn: Arrays) -> Search:
+    search = Search(case, values or inner_values(case), drawn)
+    if case.other:
+        search.spare_reused_names()
+    if case.is_of_two_files and case.tolerance.is_default:
+        search.blame_edits()
     return search
 
 
@@ -106,7 +117,7 @@ def _second_opinion(fault: FaultyNode) -> list[str]:
             sides = [
                 name
                 for name, values in results.items()
-                if all(found.agrees for found in case.differences(values, third))
+                if all(found.agrees for found in case.rough_differences(values, third))
             ]
             remarks.append(f"onnx.reference agrees with {' and '.join(sides) or 'neither'}")
     return remarks

@@ -1,5 +1,6 @@
 """Folders in the model zoo's layout: a model, and `test_data_set_N/input_M.pb` beside it."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from legato.frontends.arrays import read_arrays
 from legato.inputs.feeding import read_inputs
 
 STORED = "the stored outputs"
+_DATA_SET = r"test_data_set_(\d+)"
 
 
 def model_in(folder: Path) -> Path:
@@ -23,6 +25,23 @@ def model_in(folder: Path) -> Path:
     if len(models) != 1:
         raise ModelError(f"{folder}: it must hold one .onnx file, and holds {len(models)}")
     return models[0]
+
+
+def models_under(path: Path) -> list[Path]:
+    """A model itself, or the .onnx files and zoo folders in a folder, however deep."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for folder, inner, names in os.walk(path):
+        if _numbered(Path(folder), _DATA_SET):
+            found.append(Path(folder))
+            inner.clear()
+            continue
+        inner[:] = (name for name in inner if not name.startswith("."))
+        found += (Path(folder, x) for x in names if x.endswith(".onnx") and not x.startswith("."))
+    if not found:
+        raise ModelError(f"{path}: it holds no .onnx file")
+    return sorted(found)
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
@@ -37,7 +56,7 @@ def _read_tensor(file: Path) -> np.ndarray:
 
 def run_data_sets(comparison: Comparison, folder: Path) -> Report:
     """Legato is held to the oracle and to the stored outputs. Either will do if one is missing."""
-    data_sets = _numbered(folder, r"test_data_set_(\d+)")
+    data_sets = _numbered(folder, _DATA_SET)
     if not data_sets:
         return comparison.run()
     for data_set in data_sets:
@@ -60,6 +79,8 @@ def run_data_sets(comparison: Comparison, folder: Path) -> Report:
         if not comparison.report:
             comparison.report.oracle = STORED
             break
+    else:
+        comparison.report.unchecked += comparison.coverage.unchecked(is_given=True)
     return comparison.report
 
 

@@ -1,7 +1,9 @@
 """Seeded inputs that a model accepts."""
 
 import math
+import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,18 +16,34 @@ from legato.inputs.tokens import TokenInputs, TokenRole, count_positions
 from legato.ir import Arrays, Module, Tensor, dims, dtypes
 
 Shape = tuple[int, ...]
+Span = tuple[float, float]
 
 _LONGEST_SERIES = 16
 _MOST_SETTINGS = 4  # a shorter vector of floats holds scales, rates or temperatures
 _TIMESTEPS, _LATE = ("timestep", "timesteps"), (500, 1000)  # of a diffusion model
+_NEGATIVE_INDICES = 11  # the opset since which an index may count from the end
+_IDS = re.compile(r"token|position|(^|_)ids?$", re.IGNORECASE)
+
+
+class Draw(NamedTuple):
+    """Values for a comparison, which are less tame: some indices count from the end."""
+
+    seed: int = 0
+    span: Span | None = None  # of the floats that may be anything
 
 
 def generate_inputs(
-    module: Module, sizes: Mapping[str, int] | None = None, variant: int = 0
+    module: Module,
+    sizes: Mapping[str, int] | None = None,
+    variant: int = 0,
+    draw: Draw | None = None,
 ) -> Arrays:
     """For the inputs without a default. Each variant has other values and other sizes."""
     sized = choose_sizes(module, sizes or {}, variant)
-    roles, random, arrays = find_roles(sized.graph), np.random.default_rng(variant), {}
+    seed, span = draw or Draw()
+    random = np.random.default_rng([variant, seed] if seed else variant)
+    roles, arrays = find_roles(sized.graph), {}
+    counts_back = draw is not None and module.opset >= _NEGATIVE_INDICES
     for name, x in required_inputs(module.graph).items():
         shape = sized.shapes[name]
         if x.dtype not in dtypes.ORDINARY:
@@ -33,8 +51,13 @@ def generate_inputs(
             raise InputError(f"cannot generate {kind} for input '{name}'; give it by --input")
         if 16 * math.prod(shape) > memory_limit():
             raise InputError(f"input '{name}' of shape {dims.show(shape)} would not fit in memory")
-        draw = _floats if x.is_float else _integers
-        arrays[name] = np.asarray(draw(random, name, x.dtype, shape, roles[name])).astype(x.dtype)
+        if x.is_float:
+            values = _floats(random, name, shape, roles[name], span)
+        else:
+            values = _integers(random, name, x.dtype, shape, roles[name])
+        if counts_back and x.dtype.kind == "i" and not _IDS.search(name):
+            values = _counted_back(random, values, roles[name])
+        arrays[name] = np.asarray(values).astype(x.dtype)
         if choices := roles[name].choices:
             arrays[name] = np.full(shape, choices[variant % len(choices)], x.dtype)
     return _with_agreeing_tokens(arrays, TokenInputs(module.graph), roles)
@@ -76,7 +99,7 @@ def describe(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def _floats(
-    random: np.random.Generator, name: str, dtype: dtypes.DType, shape: Shape, role: Role
+    random: np.random.Generator, name: str, shape: Shape, role: Role, span: Span | None
 ) -> np.ndarray:
     if role.is_mask or role.tables:
         return _integers(random, name, dtypes.INT64, shape, role)
@@ -84,6 +107,8 @@ def _floats(
         return random.uniform(*_LATE, shape)
     if name.lower() in ("lr", "learning_rate"):
         return np.full(shape, 1e-3)
+    if span and not role.sets_size and not (role.is_positive and span[0] < 0):
+        return random.uniform(*span, shape) + role.is_above_one
     if role.is_positive or role.is_above_one or (len(shape) < 2 and sum(shape) <= _MOST_SETTINGS):
         return random.uniform(0.5, 0.95, shape) + role.is_above_one
     return random.standard_normal(shape)
@@ -106,6 +131,15 @@ def _integers(
     if dtype.itemsize == 1 and not role.is_positive:  # pixels or quantized values
         return random.integers(int(dtypes.lowest(dtype)), most, shape, endpoint=True)
     return random.integers(1, 5, shape)
+
+
+def _counted_back(random: np.random.Generator, indices: np.ndarray, role: Role) -> np.ndarray:
+    """With the first and about half of the others negative, if they may be."""
+    if not (role.tables and role.may_count_back):
+        return indices
+    is_negative = np.asarray(random.random(np.shape(indices)) < 0.5)
+    is_negative.reshape(-1)[:1] = True
+    return np.where(is_negative, -1 - indices, indices)
 
 
 def _lengths(random: np.random.Generator, shape: Shape, size: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from legato.errors import LegatoError
 from legato.ir import Dim, Graph, Node, Tensor, dtypes, traits, users
+from legato.ir.graph import needed
 from legato.ir.match import ANY, op
 from legato.quantized.formats import FORMATS
 
@@ -20,6 +21,9 @@ _MIXING = frozenset({"Clip", "Concat", "Max", "Min", "Where"})
 _POSITIVE = {(f, 0) for f in ("Sqrt", "Log", "Log1p", "Reciprocal", "Bernoulli", "ReduceLogSum")}
 _POSITIVE |= {("Asin", 0), ("Acos", 0), ("Atanh", 0), ("Div", 1), ("Mod", 1), ("Dropout", 1)}
 _POSITIVE |= {("BatchNormalization", 4), *((f, i) for f in FORMATS for i in FORMATS[f].scales)}
+# Those that set the size of a result.
+_SIZING = {("Resize", 1), ("Resize", 2), ("Resize", 3), ("Upsample", 1), ("ConstantOfShape", 0)}
+_SIZING |= {("Expand", 1), ("Tile", 1), ("Pad", 1), ("Range", 0), ("Range", 1), ("Range", 2)}
 
 _INTEGER = ANY.where(lambda x: x.known_dtype in dtypes.INTEGERS)
 _ZERO = ANY.where(lambda x: _number(x) == 0)
@@ -40,6 +44,8 @@ class Role:
     is_mask: bool = False
     is_positive: bool = False
     is_above_one: bool = False
+    sets_size: bool = False
+    may_count_back: bool = True  # whether it is only an index, and one that may be negative
 
 
 def find_roles(graph: Graph) -> dict[str, Role]:
@@ -57,6 +63,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
             x = waiting.pop()
             onward = [(formal, 0) for formal in inner[x]]
             for node, position in _uses(x, readers[x]):
+                role.may_count_back = role.may_count_back and _takes_negative(node, position, graph)
                 with contextlib.suppress(LegatoError, IndexError):  # a type is not known
                     _learn(role, node, position, offsets[x])
                     role.choices += _choices(node, position, offsets[x], readers)
@@ -121,8 +128,25 @@ def _learn(role: Role, node: Node, position: int, offset: int) -> None:
         exponent = _number(node.inputs[1])
         role.is_positive |= exponent is None or exponent < 0 or exponent % 1 != 0
     role.is_positive |= (node.op, position) in _POSITIVE
+    role.sets_size |= (node.op, position) in _SIZING
     role.is_above_one |= node.op == "Acosh"
     role.is_mask |= any(_MASK_USE.match(y) is not None for y in node.results())
+
+
+def _takes_negative(node: Node, position: int, graph: Graph) -> bool:
+    """Whether a node reads an index that counts from the end, or hands it on as it is.
+
+    The ids of a table's rows, such as tokens, are never negative.
+    """
+    if node.op == "Gather" and position == 1 and node.attrs.get("axis", 0) in (0, -2):
+        behind = needed(graph.nodes, node.inputs[:1])[1]
+        if behind.isdisjoint(x for x in graph.inputs if x.default is None):
+            return False
+    if node.op in traits.GATHERS | traits.SCATTERS and position == 1:
+        return True
+    if node.op in traits.CASTS and position == 0:
+        return node.output.known_dtype in (dtypes.INT32, dtypes.INT64)
+    return node.op in traits.SIZES_ONLY or (node.op in traits.MOVES and position == 0)
 
 
 def _indexed(node: Node, position: int) -> Iterator[Dim]:

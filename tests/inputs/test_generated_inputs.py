@@ -3,7 +3,7 @@ import pytest
 
 import legato
 from legato.errors import InputError, ModelError
-from legato.inputs.generate import generate_inputs
+from legato.inputs.generate import Draw, generate_inputs
 from tests import oracles
 from tests.textual import noise, parsed
 
@@ -157,3 +157,22 @@ def test_the_cache_of_grouped_attention_is_as_wide_as_a_head(operands, width):
     assert feeds["past"].shape == (1, 1, 3, 24)
     with pytest.raises(legato.LegatoError, match="widths of a head"):
         legato.Session(model).run(None, feeds | {"past": noise(1, 1, 3, 1)})
+
+
+@pytest.mark.parametrize(
+    ("body", "is_negative"),
+    [
+        ("y = Gather(x, i)", True),
+        ("y = GatherElements(x, i)", True),
+        ("j = Cast<to = 6>(i)  y = ScatterElements(x, j, x)", True),
+        ("y = Gather(table, i)", False),
+        ("t = Neg(table)  y = Gather(t, i)", False),
+        ("g = GatherElements(x, i)  f = Cast<to = 1>(i)  y = Add(g, f)", False),
+    ],
+)
+def test_indices_for_a_comparison_count_from_the_end_but_token_ids_do_not(body, is_negative):
+    text = f"(float[9, 4] x, int64[9, 4] i) => (y) {{ {body} }}"
+    module = legato.load(parsed(text, table=np.ones((9, 4), np.float32))).module
+    indices = generate_inputs(module, draw=Draw())["i"]
+    assert (indices.min() < 0) == is_negative and indices.min() >= -9 and 0 < indices.max() < 9
+    assert generate_inputs(module)["i"].min() >= 0

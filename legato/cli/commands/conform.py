@@ -14,16 +14,19 @@ from legato.columns import table
 from legato.errors import LegatoError
 
 if TYPE_CHECKING:
-    from legato.conformance.report import Report
+    from legato.api.conformance import Conforming
+    from legato.conformance.report import Report, Reports
 
 
 @options.command(
     example="legato conform model.onnx\n"
-    "legato conform after.onnx --against before.onnx --reduce bug.onnx"
+    "legato conform after.onnx --against before.onnx --reduce bug.onnx\n"
+    "legato conform models/ --target openvino --engine openvino"
 )
 @click.argument("models", type=options.FILE, nargs=-1, metavar="[MODEL]...")
 @click.option("--against", type=options.FILE, metavar="OTHER", help="Compare with another model.")
 @options.engine("Compare this in Legato's place")
+@options.target(None, "none: the model as it is")
 @feeds.input_flags
 @click.option("--grad", is_flag=True, help="Check the gradients too.")
 @options.rtol
@@ -40,47 +43,79 @@ def conform(
     page: Path | None,
     suite: bool,
     only: list[str] | None,
+    inputs: Sequence[str],
+    dims: dict[str, int],
     **flags: Any,
 ) -> Result:
     """Find the first node where results differ.
 
     It compares Legato or an engine with onnxruntime, or two models. A MODEL may also be a folder
-    in the layout of the ONNX model zoo.
+    of models, or one in the layout of the ONNX model zoo. With --target, each is legalized first.
     """
-    from legato.frontends.atomic import require_unread, require_writable
+    from legato.api.conformance import Conforming, ConformOptions
+    from legato.conformance.zoo import models_under
 
-    has_flags = any(x or isinstance(x, float) for x in (reduce, page, *flags.values()))
+    for_models: list[Any] = [models, reduce, page, inputs, dims]
+    for_models += map(flags.get, ("against", "grad", "rtol", "atol"))
+    is_overdone = suite and any(x or isinstance(x, float) for x in for_models)
+    found = [model for path in models for model in models_under(path)]
     misuses = {
         "Give a MODEL, or --suite.": not models and not suite,
-        "--suite takes no MODEL, and no option but --only.": suite and (models or has_flags),
+        "--suite takes no MODEL, and no option but --only, --engine, --target.": is_overdone,
         "--only goes with --suite.": only and not suite,
-        "--reduce takes one MODEL.": reduce and len(models) > 1,
+        "--reduce takes one MODEL.": reduce and len(found) > 1,
     }
     options.refuse_misuse(misuses)
-    if suite:
-        return _suite(only)
-    read = [*models, flags["against"], Path(flags["engine"] or ""), *feeds.files(flags["inputs"])]
-    for path in filter(None, (reduce, page)):
-        require_writable(path)
-        require_unread(path, read)
+    _require_outputs(found, reduce, page, has_twin=bool(flags["against"] or flags["target"]))
 
-    outcomes: list[Report | LegatoError] = []
+    with Conforming(ConformOptions(every_node=page is not None, **flags)) as work:
+        if suite:
+            return _suite(work, only)
+        reports = _compare(work, found, inputs, dims)
+    if len(models) == len(found) == 2 and not (flags["against"] or flags["target"]):
+        note("each file was checked alone; to compare one with the other, use --against")
+    written = _write([outcome for _, outcome in reports.outcomes], reduce, page)
+    return _result(reports, written, has_tally=len(found) > 1 or found != list(models))
+
+
+def _require_outputs(
+    models: Sequence[Path], reduce: Path | None, page: Path | None, has_twin: bool
+) -> None:
+    """Fail before the work if a file could not be written."""
+    from legato.conformance.reduce import companions
+    from legato.frontends import extensions, files
+    from legato.frontends.atomic import require_writable
+    from legato.frontends.ledger import note_input
+
     for model in models:
-        try:
-            outcomes.append(_compare(model, every_node=page is not None, **flags))
-        except LegatoError as error:
-            if len(models) == 1:
-                raise
-            outcomes.append(error)
-    return _result(models, outcomes, _write(outcomes, reduce, page))
+        note_input(model)
+    if page is not None:
+        require_writable(page)
+        extensions.require_extension(page, extensions.PAGE)
+    if reduce is not None:
+        files.require_savable(reduce)
+        inputs, twin = companions(reduce)
+        require_writable(inputs)
+        if has_twin:
+            require_writable(twin)
 
 
-def _compare(model: Path, inputs: Sequence[str], dims: dict[str, int], **flags: Any) -> Report:
-    from legato.api.conformance import conform, load_with_data
+def _compare(
+    work: Conforming, models: Sequence[Path], inputs: Sequence[str], dims: dict[str, int]
+) -> Reports:
+    from legato.api.conformance import load_with_data
+    from legato.cli.progress import Display
+    from legato.conformance.folders import compare_each
+    from legato.conformance.report import Reports
 
-    source, folder = load_with_data(model)
-    given = feeds.read_feeds(source, inputs, dims)
-    return conform(source, given, dims=dims, data_sets=folder, **flags)
+    def compare(model: Path, sizes: dict[str, int]) -> Report:
+        source, folder = load_with_data(model)
+        return work.compare(source, feeds.read_feeds(source, inputs, dims), sizes, folder)
+
+    if len(models) == 1:
+        return Reports([(models[0], compare(models[0], dims))])
+    with Display() as shown:
+        return compare_each(models, compare, dims, shown)
 
 
 def _write(
@@ -100,30 +135,25 @@ def _write(
     return written
 
 
-def _result(
-    models: Sequence[Path], outcomes: Sequence[Report | LegatoError], written: list[Path]
-) -> Result:
-    data, lines, status = [], [], 0
-    for model, outcome in zip(models, outcomes):
+def _result(reports: Reports, written: list[Path], has_tally: bool) -> Result:
+    lines = []
+    for _, outcome in reports.outcomes:
         if isinstance(outcome, LegatoError):
             note(f"error: {outcome}")
-            data.append({"model": model, "agrees": False, "error": str(outcome)})
-            status = 2
         else:
-            data.append(outcome.as_dict())
             lines.append(str(outcome))
-            status = max(status, not outcome)
     lines += (f"wrote {path}" for path in written)
-    summary = {"agrees": not status, "models": data, "written": written}
-    return Result(summary, "\n".join(lines), int(status))
+    lines += [reports.summary] if has_tally else []
+    status = 2 if reports.tally["refused"] else int(not reports)
+    return Result(reports.as_dict() | {"written": written}, "\n".join(lines), status)
 
 
-def _suite(only: list[str] | None) -> Result:
+def _suite(work: Conforming, only: list[str] | None) -> Result:
     from legato.cli.progress import Display
-    from legato.conformance.suite import run_suite
 
     with Display() as shown:
-        tallies = run_suite(only, shown)
+        tallies = work.suite(only, shown)
+    side, title = ("engine", work.engine.title) if work.engine else ("legato", "Legato")
     rows: list[tuple[Any, ...]] = []
     for op, engines in tallies.items():
         groups = [(t["passed"], t["wrong"] + t["known"], t["refused"]) for t in engines.values()]
@@ -132,10 +162,10 @@ def _suite(only: list[str] | None) -> Result:
     if not rows:
         raise LegatoError("all tests of these ops are random, so nothing was compared")
     rows.append(("all", *(sum(column) for column in list(zip(*rows))[1:])))
-    header = ("op", "tests", "Legato passes", "wrong", "refused", "onnxruntime passes")
-    ours = [engines["legato"] for engines in tallies.values()]
+    header = ("op", "tests", f"{title} passes", "wrong", "refused", "onnxruntime passes")
+    ours = [engines[side] for engines in tallies.values()]
     wrong = [name for tally in ours for name in tally["wrong"]]
     lines = [table((*header, "wrong", "refused"), rows)]
     lines += (f"a known difference: {name}" for tally in ours for name in tally["known"])
-    lines += (f"Legato is wrong in {name}" for name in wrong)
+    lines += (f"{title} is wrong in {name}" for name in wrong)
     return Result({"agrees": not wrong, "ops": tallies}, "\n".join(lines), int(bool(wrong)))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from legato.cli import feeds, options
-from legato.cli.check import check_flag, checked
+from legato.cli.check import check_flag, with_report
 from legato.cli.output import Result
 from legato.columns import table
 from legato.engines.adapters import ADAPTERS
@@ -51,7 +51,7 @@ def legalize(
     misuses = {
         "Give -o OUT, or --dry-run.": out is None and not dry_run,
         "--dry-run writes nothing to --check.": check and dry_run,
-        "--check takes one file, so it cannot go with --split.": check and flags["split"],
+        "--input is for --engine and --check.": inputs and not (check or flags["engine"]),
     }
     options.refuse_misuse(misuses)
     written = None if dry_run else out
@@ -60,7 +60,8 @@ def legalize(
         require_savable(written, model)
     given = feeds.read_feeds(source, inputs, {})
     with Display() as shown:
-        legal, report = source.legalize_with_report(**flags, inputs=given, progress=shown)
+        tried = given if flags["engine"] else None
+        legal, report = source.legalize_with_report(**flags, inputs=tried, progress=shown)
     files = [] if written is None else legal.save(written) or [written]
     data = {**dataclasses.asdict(report), "output": written}
     lines = [_summary(report), *(f"wrote {file}" for file in files)]
@@ -70,7 +71,11 @@ def legalize(
     done = Result(data, "\n".join(lines if files else [*lines, "dry run: nothing was written"]))
     if not (check and written):
         return done
-    return checked(done, written, source.convert(dims=flags["dims"]) if flags["dims"] else source)
+    from legato.api.conformance import check_legalized
+
+    sized = source.convert(dims=flags["dims"]) if flags["dims"] else source
+    parts = files if flags["split"] else []
+    return with_report(done, check_legalized(written, parts, sized, given))
 
 
 def _summary(report: Legalization) -> str:
