@@ -11,9 +11,10 @@ from typing import NamedTuple
 from legato.comparing.bisection import frontier, shortest_failing
 from legato.ir import Module, Node, Output, Tensor, dtypes
 from legato.legalize.boundary import with_cast_outputs, with_casts
-from legato.legalize.targets.conditions import Form, parse_form
+from legato.legalize.targets.conditions import Condition, Form, OfAttribute, parse_form
+from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of, is_derived
-from legato.probing.evidence import Failure
+from legato.probing.evidence import Failure, is_essential
 
 # The forms that read a weight transposed, where that leaves its shape as it is.
 _TRANSPOSING = {
@@ -73,6 +74,18 @@ def known_causes(module: Module, node: Node) -> Iterator[Suspect]:
         if source is not None and (form := form_of(source)) >= _SINGLE_FILTER:
             # The sum may be fused into it, in a layout that one channel leaves in doubt.
             yield Suspect(source.op, _SINGLE_FILTER | (form & _LAYOUTS))
+
+
+def fused_settings(found: Blame) -> Iterator[Suspect]:
+    """The settings of earlier nodes that an engine may overlook when it fuses them."""
+    for node in (node for node in found.prefix.graph.nodes if not is_essential(node.op)):
+        settings = (each for each in form_of(node) if isinstance(each.kind, OfAttribute))
+        for setting in sorted(filter(is_setting, settings), key=_changed_first):
+            yield Suspect(node.op, frozenset({setting}))
+
+
+def _changed_first(setting: Condition) -> tuple[bool, str]:
+    return setting.kind != OfAttribute.SET, str(setting)
 
 
 def _sharers(module: Module, node: Node) -> Iterator[Suspect]:

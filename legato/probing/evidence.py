@@ -20,7 +20,7 @@ _ENOUGH_FOR_OP, _ENOUGH_FOR_FEATURE = 4, 2  # different rows that work
 _LONGEST = 3  # conditions in an explanation
 _EACH_MORE = 0.6  # how much less likely each further one makes it
 _LEAST_PRECISION = 0.25  # below which no form of a primitive is given up
-_REPLACEABLE = ("Conv", "Mod")  # primitives that are not missed much
+_REPLACEABLE = ("Conv", "Equal", "Mod", "Round")  # primitives that are not missed much
 
 # How likely a condition that is no setting is to be the cause of a failure.
 _LIKELIHOOD: dict[str, float] = {

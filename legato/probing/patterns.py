@@ -35,6 +35,7 @@ CORNERS = [
           tag="large-mean") for op, _, groups in _NORMS[:2]),
     # Where the two forms of Gelu differ most.
     Row("Gelu", floats("n", 9, low=-3, high=-2.4), tag="tail"),
+    Row("Equal", *[given([np.nan, np.inf, 1, 0])] * 2, tag="nan"),
     Row("Round", given(np.arange(-12, 12) / 2), tag="ties"),
     *(Row("QuantizeLinear", given(np.arange(-12, 12)), np.float32(2), dtype(3), opset=21,
           tag=f"ties-{dtype.__name__}") for dtype in (np.uint8, np.int8, np.uint16, np.int16)),
@@ -193,6 +194,10 @@ CHAINS = [
           ("dropping-its-axis", 0, "x0, m", 2, (-1, -1)), ("reversed", 1, "m, x0", 2, (-1, -1)),
           ("of-fourth-powers", 1, "x0, m", 4, (-1, -1)), ("of-columns", 1, "x0, m", 2, (0, 0)),
           ("along-two-axes", 1, "x0, m", 2, (0, -1)))),
+    *(_chain(f"almost-a-norm-of-channels-{rank}", """m = ReduceMean(x0, x1) d = Sub(x0, m)
+             s = Pow(d, x2) v = ReduceMean(s, x1) e = Add(v, x3) r = Sqrt(e) z = Div(d, r)
+             w = Mul(x4, z) y0 = Add(w, x4)""", floats("n", *[6] * (rank - 1)), [1], np.float32(2),
+             np.float32(0.1), VECTOR) for rank in (3, 4)),
     *(_chain(f"almost-a-gelu-{number}", """a = Div(x0, x1) e = Erf(a) p = Add(e, x2)
              m = Mul(x0, p) y0 = Mul(m, x3)""", X, *map(np.float32, constants))
       for number, constants in enumerate(((2**0.5, 1, 0.5), (1, 1, 0.5), (2**0.5, 2, 0.5),

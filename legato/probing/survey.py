@@ -153,7 +153,7 @@ def _graphs(
         yield from ((sample, False), (sample, True))
     for op, count in swept.items():
         start = (1 + _MORE) * count
-        for number, row in enumerate(rows_of(op, start, start + count)):
+        for number, row in enumerate(rows_of(op, start, start + count // 2)):
             sample = one_way(row)
             yield sample, False
             if number % 3 == 0:

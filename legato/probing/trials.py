@@ -15,13 +15,19 @@ from legato.comparing.oracle import Oracle
 from legato.engines.process import EngineError
 from legato.errors import LegatoError
 from legato.frontends.reader import qualified
-from legato.ir import Arrays, Module, Node, Tensor, dtypes, primitives, schemas, traits
+from legato.ir import Arrays, Module, Node, Tensor, dtypes, schemas, traits
 from legato.legalize.driver import legalized
 from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
 from legato.probing import patterns
-from legato.probing.blame import blame, known_causes, with_float_outputs, with_outputs
-from legato.probing.evidence import Explanation, Failure, Observation
+from legato.probing.blame import (
+    blame,
+    fused_settings,
+    known_causes,
+    with_float_outputs,
+    with_outputs,
+)
+from legato.probing.evidence import Explanation, Failure, Observation, is_essential
 from legato.probing.findings import Findings
 from legato.probing.samples import Sample
 
@@ -78,7 +84,7 @@ def try_node(known: Findings, sample: Sample) -> bool:
         return False
     (module, node), feeds, expected = found, sample.feeds, sample.expected or {}
     is_finite = _are_finite([*feeds.values(), *expected.values()])
-    if sample.is_corner and not is_finite:
+    if sample.is_corner and not _are_finite(expected.values()):
         return False
     failure = _failure(known, module, feeds, expected)
     if (
@@ -88,7 +94,7 @@ def try_node(known: Findings, sample: Sample) -> bool:
     ):
         with contextlib.suppress(LegatoError):
             failure = _failure(known, with_float_outputs(module), feeds) and failure
-    if failure and failure.is_silent and not is_finite and primitives.is_primitive(node):
+    if failure and failure.is_silent and not is_finite and is_essential(node.op):
         known.caveats[node.op] = f"with infinities or NaN, {failure.text}"
         return False
     values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
@@ -162,7 +168,8 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
     found = blame(module, lambda prefix: _failure(known, prefix, feeds))
     if found is None or not known.wants(found.node.op):
         return False
-    for op, conditions in known_causes(module, found.node):
+    fused = fused_settings(found) if sample.row in patterns.CHAINS else ()
+    for op, conditions in (*known_causes(module, found.node), *fused):
         faults = known.patterns.setdefault(op, [])
         faults.append(Explanation(conditions, 1, f"{where}: {found.failure.text}"))
         if not try_graph(known, sample, is_backward):
