@@ -174,7 +174,7 @@ def onnxruntime_web() -> tuple[str, Callable[..., Any]]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         preexec_fn=die_with_parent if os.name == "posix" else None,
-        text=True,
+        encoding="utf-8",
     )
     greeting = json.loads(node.stdout.readline() or '{"error": "node ended"}')
     if "error" in greeting:

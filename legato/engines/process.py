@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -58,8 +57,13 @@ class Worker:
     def ask(self, request: dict[str, Any] | None, seconds: float | None = None) -> dict[str, Any]:
         """Its reply, or without a request its greeting. A crash or a hang stops it."""
         process: Any = self._process
-        watchdog = threading.Timer(seconds or 0, _kill, [process])
-        start = time.monotonic()
+        is_late = threading.Event()  # Windows' clock is too coarse to tell that afterwards
+
+        def give_up() -> None:
+            is_late.set()
+            _kill(process)
+
+        watchdog = threading.Timer(seconds or 0, give_up)
         try:
             if seconds:
                 watchdog.start()
@@ -71,7 +75,7 @@ class Worker:
             return pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.stop()
-            if seconds and time.monotonic() - start >= seconds:
+            if is_late.is_set():
                 raise EngineError(f"it gave no answer in {seconds:g} s") from None
             status = process.returncode
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"

@@ -14,6 +14,8 @@ from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.opsets.differences import Unsayable
 from legato.lowerings.opsets.downgrade import spell
 
+_FIRST_OPSET_WITH_FUNCTIONS = 15  # which came with IR version 8
+
 
 @dataclass(frozen=True)
 class Request:
@@ -119,8 +121,11 @@ class TargetBuilder(Lowerer):
         return self.target.refuses(spelled, opset)
 
     def denied_dtype(self, node: Node) -> DType | None:
-        """The casts around a retyped node are exempt."""
-        return None if self.retyper.is_casting else self.target.denied_dtype(node)
+        """Or a narrow one whose bits it needs. The casts around a retyped node are exempt."""
+        if self.retyper.is_casting:
+            return None
+        needed = self.retyper.needed_in_full(node, self.target.narrow_dtypes)
+        return self.target.denied_dtype(node) if needed is None else needed
 
     def _must_be_inlined(self, node: Node) -> str | None:
         called = functions.reachable(self.module, [node]).values()
@@ -128,6 +133,8 @@ class TargetBuilder(Lowerer):
             return "its body has to change"
         if called and self.opset != self.module.opset:
             return f"its body is written for opset {self.module.opset}"
+        if called and self.opset_is_fixed and self.opset < _FIRST_OPSET_WITH_FUNCTIONS:
+            return f"engines of the time of opset {self.opset} have no local functions"
         held = {op for function in called for op in functions.ops_within(function)}
         if node.op not in self.request.keep and (named := held & (self.request.only or set())):
             return f"its body holds {min(named)}"

@@ -30,6 +30,7 @@ def folder(tmp_path, monkeypatch):
     Path("rules").write_text("import legato")
     Path("loss.py").write_text("def loss(g, y, labels): return y")
     Path("board").write_text("def run(path, feeds): return [feeds['x']]")
+    Path("heir").write_text('extends = "device.toml"')
     Path("device.toml").write_text('deny = ["Tanh"]')
 
 
@@ -56,6 +57,9 @@ def assert_refused(line, message):
         "legalize m.onnx --engine board -o board",
         "probe board -o board",
         "probe board --extends device.toml -o device.toml",
+        "probe board --extends heir -o device.toml",
+        "legalize m.onnx --target heir -o heir",
+        "conform m.onnx --report rules --rules rules",
         "train m.onnx --data data -o data",
         "train m.onnx --data data --validate held -o held",
         "train m.onnx --data given --teacher t.onnx -o t.onnx",

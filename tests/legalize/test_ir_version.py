@@ -48,6 +48,13 @@ def test_a_function_needs_no_later_version_than_the_one_that_brought_functions()
     assert_alike(result, model, x=noise(2))
 
 
+def test_a_function_is_inlined_for_an_opset_that_is_older_than_functions():
+    text = """(float[2] x) => (float[2] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["": 13]> F (a) => (b) { b = Neg(a) }"""
+    result = legato.load(parsed(text, 13, domains=["local"])).convert(opset=13).to_onnx()
+    assert result.ir_version == 7 and not result.functions
+
+
 def test_the_classical_opset_falls_to_what_its_ops_need():
     text = "(float[1,2] x) => (float[1,2] y) { y = ai.onnx.ml.Binarizer<threshold=0.5>(x) }"
     model = parsed(text, 18, domains=["ai.onnx.ml"])

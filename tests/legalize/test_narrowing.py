@@ -127,3 +127,12 @@ def test_the_host_gets_what_needs_the_width(legalize_for):
     parts = legalize_for(NO_FLOAT64, model_of("double", "float[3]", body, 1.7e9), split=True)
     on_host = next(part for name, part in parts.items() if "host" in name)
     assert "Sub" in {node.op_type for node in on_host.graph.node}
+
+
+def test_an_engine_that_computes_in_32_bits_gets_only_what_fits(legalize_for):
+    target, body = 'narrow_dtypes = ["int64", "float64"]', "a = Mul(x, c) y = Mod(a, m)"
+    assert len(legalize_for(target, model_of("int64", "int64[3]", body, 768)).graph.node) == 2
+    with pytest.raises(UnsupportedError, match=r"'c' \(1000003\).* int32"):
+        legalize_for(target, model_of("int64", "int64[3]", body, 1000003))
+    with pytest.raises(UnsupportedError, match=r"'c' .* float32"):
+        legalize_for(target, model_of("double", "double[3]", "y = Sub(x, c)", 1.7e9))

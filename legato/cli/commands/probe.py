@@ -24,11 +24,10 @@ def probe(engine: str, out: Path, **flags: Any) -> Result:
     """
     import legato
     from legato.cli.progress import Display
-    from legato.frontends.atomic import require_unread, require_writable
+    from legato.frontends.atomic import require_writable
     from legato.frontends.extensions import TARGET, require_extension
 
     require_writable(out)
-    require_unread(out, [Path(flags["extends"] or "")])
     require_extension(out, TARGET)
     with Display() as shown:
         found = legato.probe(engine, **flags, progress=shown)

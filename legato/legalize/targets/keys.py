@@ -12,7 +12,7 @@ from legato.errors import LegatoError, about
 from legato.ir import DType
 from legato.legalize.targets.conditions import Form, parse_form
 from legato.legalize.targets.forms import is_condition, versions
-from legato.lowerings.spelling import find_dtype, find_ops, known_ops
+from legato.lowerings.spelling import EVERY_DTYPE, find_dtype, find_ops, known_ops
 from legato.messages import suggestion
 
 OUTPUT_KINDS = ("int64", "reshaped")
@@ -91,7 +91,7 @@ def read_denied(names: list[str]) -> frozenset[str]:
 
 
 def read_dtypes(names: Iterable[str]) -> frozenset[DType]:
-    return frozenset(map(find_dtype, names))
+    return frozenset(find_dtype(name, EVERY_DTYPE) for name in names)
 
 
 def read_some_dtypes(names: list[str]) -> frozenset[DType]:

@@ -12,6 +12,8 @@ from legato.legalize.targets.conditions import Form, spelled
 from legato.legalize.targets.features import features
 from legato.legalize.targets.keys import FileKey, Operands, Span, key
 
+_MOST_CONDITIONS = 5  # of a fault, in the reason for a refusal
+
 
 @dataclass(frozen=True)
 class Target:
@@ -126,7 +128,11 @@ class Target:
             return None
         form = forms.form_of(node)
         found = next((fault for fault in self.faults[node.op] if fault <= form), None)
-        return None if found is None else spelled(found) or "any operands"
+        if found is None:
+            return None
+        shown = frozenset(sorted(found, key=str)[:_MOST_CONDITIONS])
+        more = f" and {len(found - shown)} more conditions" if found - shown else ""
+        return (spelled(shown) or "any operands") + more
 
     def misfit(self, x: Tensor) -> str | None:
         """What is wrong with a tensor's shape."""

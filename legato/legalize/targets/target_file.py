@@ -14,6 +14,7 @@ import numpy as np
 
 from legato.errors import LegatoError, about
 from legato.frontends.formats import decode
+from legato.frontends.ledger import note_input
 from legato.ir import schemas
 from legato.legalize.targets.keys import FileKey, Span
 from legato.legalize.targets.target import BUILT_IN, KEYS, Target
@@ -62,6 +63,7 @@ def _find(name: str, heirs: tuple[Path, ...]) -> Target:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    note_input(path)
     try:
         return tomllib.loads(decode(path.read_bytes()))
     except OSError as error:
