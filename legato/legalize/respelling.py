@@ -184,7 +184,7 @@ def _without_allowzero(g: Builder, node: Node) -> None:
 def _every_output(g: Builder, node: Node) -> None:
     """Engines hand out the results by their position among those that are named."""
     count = 3 if node.op == "LSTM" else 2
-    if not node.is_typed:
+    if not node.is_typed and any(y is not None for y in node.outputs[1:]):
         outputs = [*node.outputs, *[None] * count][:count]
         node.outputs = tuple(Tensor() if y is None else y for y in outputs)
     _set(node, hidden_size=int(node.inputs[2].shape[-1]))

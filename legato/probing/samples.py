@@ -36,6 +36,10 @@ class Sample:
     def name(self) -> str:
         return self.row.id
 
+    @property
+    def is_variant(self) -> bool:
+        return "/" in self.name
+
     @cached_property
     def _arrays(self) -> Arrays:
         return self.row.feeds(self.row.sizes[0])
@@ -104,7 +108,8 @@ def with_inputs(row: Row, inputs: Iterable[object], variant: str = "") -> Row:
 def one_way(row: Row) -> Sample:
     """A variant of a row goes the way of the row, so that only one thing differs."""
     dice = random.Random(row.id.partition("/")[0])
-    has_weights = row.op in traits.CONVOLUTIONS | traits.RECURRENT or "Norm" in row.op
+    has_weights = row.op in traits.CONVOLUTIONS | traits.RECURRENT
+    has_weights |= "Norm" in row.op or "Linear" in row.op
     stores = row.op != "Attention" and dice.random() < (0.65 if has_weights else 0.4)
     return Sample(row, dice.random() < 0.4, stores, dice.choice(_USUAL_OPSETS))
 

@@ -59,7 +59,8 @@ def _try_nodes(
     """Returns the samples, once the conclusions are drawn."""
     samples = [_fixed_if_needed(known, each) for each in _first_samples(known, rows, swept)]
     failing = [each for each in progress.track(samples, "nodes") if try_node(known, each)]
-    doubtful = {each.row.op for each in failing if "/" not in each.name} & swept.keys()
+    failing = [each for each in failing if not each.is_variant]
+    doubtful = {each.row.op for each in failing} & swept.keys()
     drawn = (rows_of(op, swept[op], (1 + _MORE) * swept[op]) for op in sorted(doubtful))
     more = [one_way(row) for row in itertools.chain(*drawn)]
     # The same node with other sizes fixed, or other operands stored, shows whether those matter.
@@ -158,5 +159,5 @@ def _graphs(
             yield sample, False
             if number % 3 == 0:
                 yield replace(sample, is_static=False), True
-    rewritten = {sample.name: sample for sample in samples if is_rewritten(known, sample)}
-    yield from ((sample, False) for sample in rewritten.values() if not sample.row.domain)
+    plain = {each.name: each for each in samples if not each.row.domain and "/fed" not in each.name}
+    yield from ((sample, False) for sample in plain.values() if is_rewritten(known, sample))

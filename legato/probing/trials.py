@@ -109,12 +109,11 @@ def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
 
 def is_rewritten(known: Findings, sample: Sample) -> bool:
     """Whether the target so far would not leave the node as it was tried."""
-    target, seen = known.target, known.seen.get(sample.row.op, ())
-    form = next((each.form for each in seen if each.sample == sample.name), None)
-    if form is None or any(fault <= form for fault in target.faults.get(sample.row.op, ())):
+    op = sample.row.op
+    form = next((each.form for each in known.seen.get(op, ()) if each.sample == sample.name), None)
+    if form is None or any(fault.conditions <= form for fault in known.learned.get(op, ())):
         return True
-    trusted = known.trusted.get(sample.row.op)
-    return trusted is None or not features(sample.row.op, form) <= trusted
+    return op not in known.trusted or not features(op, form) <= known.trusted[op]
 
 
 def _written(known: Findings, sample: Sample, is_backward: bool) -> tuple[Module, Arrays] | None:
@@ -134,12 +133,15 @@ def _written(known: Findings, sample: Sample, is_backward: bool) -> tuple[Module
 
 
 def try_graph(known: Findings, sample: Sample, is_backward: bool) -> bool:
-    """Whether it fails. The nodes of one that works are recorded as working."""
+    """Whether it fails. The nodes of one that works are recorded as working.
+
+    An error on a rare variant does not count: to mend it would ban forms that common models need.
+    """
     with contextlib.suppress(LegatoError):
         if written := _written(known, sample, is_backward):
             module, feeds = written
-            if _failure(known, module, feeds):
-                return True
+            if failure := _failure(known, module, feeds):
+                return failure.is_silent or not sample.is_variant
             _record_passes(known, module.graph.nodes, _integers(module, feeds), sample.name)
     return False
 
