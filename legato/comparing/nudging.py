@@ -11,13 +11,15 @@ from legato.comparing.cutting import Piece
 from legato.comparing.difference import SHARES, Tolerance, as_array, gaps
 from legato.comparing.runners import Runner
 from legato.errors import LegatoError
-from legato.ir import Arrays, DType, dtypes, users
+from legato.ir import Arrays, DType, dtypes, traits, users
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
 _NUDGES = (0.01, 0.03, *[0.1] * 6)
 _MARGIN = 4  # how many times further than a nudge a difference may go, and still be rounding
 _OWN_MARGIN = 16  # the same for one element, whose few nudges may all be small by chance
 _LARGEST_SETTING = 8  # a smaller weight may be an exponent or set a shape, and is left alone
+_SUMS = traits.PRODUCTS | {"Add", "Sub"}
+_SCALINGS = frozenset({"Mul", "Div"})
 # No rounding excuses these, as they have one right answer for given inputs.
 _EXACT = frozenset(
     """ArgMax ArgMin Cast Ceil Constant Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual
@@ -90,7 +92,7 @@ def off_where_steady(
 ) -> list[str]:
     """The tensors in `expected` that `got` misses in elements which nudges hardly move."""
     off: list[str] = []
-    nudges = nudged_results(piece, runner, precision, _offsets(piece))
+    nudges = nudged_results(piece, runner, precision, _coefficients(piece))
     for found, is_final in _movements(got, expected, piece, runner, precision, nudges):
         unexplained = [name for name, x in found.items() if not x.explains_each(is_final)]
         off = [name for name in unexplained if found[name].is_measured]
@@ -135,10 +137,19 @@ def nudged_results(
             yield runner.run(nudged.module, nudged.feeds)
 
 
-def _offsets(piece: Piece) -> set[str]:
-    """What is only added or subtracted. A sum is rounded to its size, however few its elements."""
-    readers = users(piece.module.graph.walk())
-    return {str(x.name) for x, nodes in readers.items() if {n.op for n in nodes} <= {"Add", "Sub"}}
+def _coefficients(piece: Piece) -> set[str]:
+    """The weights of sums that may cancel, however few their elements.
+
+    A factor with few digits, such as 2 or 0.5, is not rounded, and may scale a shape.
+    """
+    found = set()
+    for x, readers in users(piece.module.graph.walk()).items():
+        value = x.stored
+        if value is not None and value.size <= _LARGEST_SETTING and value.dtype in dtypes.FLOATS:
+            is_round = (np.frexp(np.nan_to_num(value.astype(float)))[0] * 256 % 1 == 0).all()
+            if {node.op for node in readers} <= (_SUMS if is_round else _SUMS | _SCALINGS):
+                found.add(str(x.name))
+    return found
 
 
 def _operands(piece: Piece, settings: Collection[str]) -> Arrays:

@@ -58,6 +58,15 @@ def test_a_difference_of_large_numbers_in_halves_is_no_fault(tmp_path):
     assert check_written(tmp_path / "out.onnx", source)
 
 
+@pytest.mark.parametrize("body", ["y = MatMul(p, k)", "t = Mul(p, row)  y = ReduceSum(t, last)"])
+def test_pixels_that_cancel_in_halves_are_no_fault(body, tmp_path):
+    k = F([[0.299], [-0.587], [0.314]])
+    text = f"(uint8[500, 3] x) => (y) {{ p = Cast<to = 1>(x)  {body} }}"
+    source = legato.load(parsed(text, k=k, row=k.T, last=[1]))
+    source.convert(dtype="float16").save(tmp_path / "out.onnx")
+    assert check_written(tmp_path / "out.onnx", source)
+
+
 def test_a_mask_that_is_an_input_excuses_nothing(monkeypatch):
     text = """(float[2, 8] x, float[2, 8] keep) => (y) {
         a = Sub(one, keep)  b = Mul(a, low)  y = Add(x, b) }"""
