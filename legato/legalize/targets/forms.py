@@ -193,6 +193,8 @@ def _is_from_front(x: Tensor) -> bool:
     x = x.behind(traits.VIEWS | {"Cast"})
     if x.value is not None or x.content is not None:
         return all(dims.at_least(n, 0) for n in x.dims())
+    if larger := x.made_by("Max"):
+        return any(y.value is not None and (y.value >= 0).all() for y in larger.inputs)
     where = x.made_by("Where")
     less = where.inputs[0].made_by("Less") if where else None
     if where and less and less.inputs[0] is where.inputs[2]:

@@ -1,0 +1,98 @@
+"""Integers in other dtypes, for a target that lacks theirs.
+
+A narrow integer is held in a wider one, its carrier. It stays in the graph as a cast of that, which
+dies once its readers look behind it.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from legato.ir import Builder, DType, Tensor, dtypes, inference, traits
+from legato.ir.dtypes import FLOAT32, INT32, INT64
+from legato.legalize.legality import TargetBuilder
+from legato.legalize.substitutes.registry import substitute
+from legato.lowerings.rules.arithmetic import clamp
+from legato.quantized.codes import is_integer, limits
+
+_SIGNED = {"uint8": np.dtype(np.int8), "uint4": np.dtype(ml_dtypes.int4)}
+# Each element of their result is one of their first input.
+_SELECTING = (traits.MOVES - {"Concat", "Pad"}) | {"MaxPool"}
+
+
+def _is_carried(g: TargetBuilder, dtype: DType) -> bool:
+    """Without `io_dtypes`, a cast that the target lacks might be left at an input or output."""
+    is_lacking = dtype in g.target.deny_dtypes | g.target.quantized_dtypes
+    widest = 2 if INT64 in g.target.narrow_dtypes else 4  # bytes
+    is_narrow = dtype.itemsize <= widest and dtype not in dtypes.FLOATS | {INT32, dtypes.BOOL}
+    return is_lacking and is_narrow and g.target.io_dtypes is not None
+
+
+def _carrier(g: TargetBuilder, x: Tensor) -> Tensor:
+    """That of a weight comes from DequantizeLinear if it can, so that the weight keeps its size."""
+    if (known := g.recall(("carrier", x))) is not None:
+        return known
+    is_weight, one = x.is_stored and int(x.size) > inference.SMALL, g.const(1.0)
+    if is_weight and (signed := _SIGNED.get(x.dtype.name)) in g.target.quantized_dtypes:
+        middle = -int(limits(signed)[0])
+        codes = g.initializer(x.name, (x.numpy().astype(np.int16) - middle).astype(signed))
+        return g.remember(("carrier", x), codes.astype(FLOAT32) + middle)
+    if (is_weight or not x.is_stored) and g.accepts("DequantizeLinear", x, one):
+        return g.op("DequantizeLinear", x, one)
+    return g.retyper.forth(x, INT64 if x.dtype.itemsize == 4 else FLOAT32)
+
+
+@substitute("Cast")
+def from_carrier(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    if not _is_carried(g, x.dtype):
+        return None
+    y = _carrier(g, x).astype(dtypes.from_onnx(to))
+    if y.dtype.kind == "i":
+        g.remember(("within", y, x.dtype), True)
+    return y
+
+
+def _wrapped(g: Builder, x: Tensor, dtype: DType) -> Tensor:
+    """Floats need no wrapping, as their cast is undefined beyond the range."""
+    wide = x.astype(INT64 if dtype.itemsize == 4 else INT32)
+    if x.is_float or x.dtype == dtypes.BOOL or g.recall(("within", x.behind(_SELECTING), dtype)):
+        return wide
+    low, high = map(int, limits(dtype))
+    return (wide - low) % (high - low + 1) + low
+
+
+@substitute("Cast")
+def to_carrier(
+    g: TargetBuilder, x: Tensor, *, to: int, saturate: int = 1, **_: object
+) -> Tensor | None:
+    dtype = dtypes.from_onnx(to)
+    if not _is_carried(g, dtype) or _is_carried(g, x.dtype):
+        return None
+    wide = _wrapped(g, x, dtype) if is_integer(dtype) else x
+    if dtype in g.target.quantized_dtypes and saturate:
+        y = g.op("QuantizeLinear", wide.astype(FLOAT32), g.const(1.0), g.const(0, dtype))
+    elif is_integer(dtype):  # TensorRT casts only floats to uint8
+        y = g.retyper.back(wide.astype(FLOAT32) if dtype.itemsize < 4 else wide, dtype)
+    else:
+        return None
+    if is_integer(dtype):
+        g.remember(("carrier", y), wide)
+    return y
+
+
+@substitute("Div")
+def quotient_of_magnitudes(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """For a target that rounds negative quotients down."""
+    if a.dtype.kind != "i":
+        return None
+    x, y = a.astype(INT64), b.astype(INT64)
+    divisor = g.maximum(g.maximum(y, -y), 1)
+    quotient = g.maximum(x, 0) / divisor - g.maximum(-x, 0) / divisor
+    return (quotient * clamp(g, y, -1, 1)).astype(a.dtype)
+
+
+@substitute("Pow")
+def power_in_one_dtype(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None:
+    if x.dtype == exponent.dtype or not x.is_float:
+        return None
+    dtype = dtypes.accumulator(x.dtype)
+    return g.op("Pow", x.astype(dtype), exponent.astype(dtype)).astype(x.dtype)
