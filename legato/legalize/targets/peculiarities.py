@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from legato.ir import Node, dims, traits
 from legato.lowerings.opsets.differences import has_short_mask
 
 Conditions = dict[str, Callable[[Node], bool]]
 
 _LONGEST_SIZE_FORMULA = 64  # tensors
+_MOST_PICKS = 3839  # of TensorRT's TopK
+_LONGEST_AXIS = 16384  # of Core ML's convolutions
+_NIBBLES = ("float4_e2m1fn", "int4", "uint4")
+_ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its condition ends
 
 
 def pads_itself(node: Node) -> bool:
@@ -149,6 +155,46 @@ def _divides_by_sizes(node: Node) -> bool:
     return has_size and node.inputs[1].is_float
 
 
+def _known_values(node: Node, index: int) -> np.ndarray:
+    """Of an operand, or none."""
+    x = node.input(index)
+    return np.zeros(0) if x is None or x.value is None else x.value.astype(np.float64)
+
+
+def _has_long_axis(node: Node) -> bool:
+    return any(dims.at_least(n, _LONGEST_AXIS + 1) for n in (*_shape(node, 0), *_shape(node, 1)))
+
+
+def _has_short_block(node: Node) -> bool:
+    shape, block = _shape(node, 0), node.attrs.get("block_size", 0)
+    size = shape[node.attrs.get("axis", 1) % len(shape)] if shape and block else None
+    return isinstance(size, int) and size % block != 0
+
+
+def _leaves_half_a_byte(node: Node) -> bool:
+    """Whether it has an odd number of 4-bit codes."""
+    codes = node.output if node.op == "QuantizeLinear" else node.inputs[0]
+    size = dims.product(_shape(node, 0))
+    return str(codes.known_dtype) in _NIBBLES and isinstance(size, int) and size % 2 == 1
+
+
+def _blocks(n_bits: Node) -> float:
+    """How many there are in a row of MatMulNBits' weight."""
+    return n_bits.attrs.get("K", 0) / (n_bits.attrs.get("block_size") or 1)
+
+
+def _has_uneven_slopes(prelu: Node) -> bool:
+    """Whether the slope is other than one number for each channel of an image."""
+    channels, slope = _shape(prelu, 0)[1:2], _shape(prelu, 1)
+    return slope != (*channels, 1, 1) and (dims.product(slope) != 1 or channels == (1,))
+
+
+def _stacks_without_count(loop: Node) -> bool:
+    """Whether it has scan outputs, and only its condition can end it."""
+    is_endless = loop.input(0) is None or bool((_known_values(loop, 0) >= _ENDLESS).any())
+    return is_endless and len(loop.outputs) > len(loop.inputs[2:])
+
+
 _WINDOW: Conditions = {
     "volumetric": lambda node: len(_shape(node, 0)) > 4,
     "same-padding": pads_itself,
@@ -157,6 +203,7 @@ _WINDOW: Conditions = {
 _CONV: Conditions = _WINDOW | {
     "depthwise": _is_depthwise,
     "equal-channels": _has_square_groups,
+    "long-axis": _has_long_axis,
 }
 _FILTERS: Conditions = {
     "single-filter": lambda node: _shape(node, 1)[:1] == (1,),
@@ -170,7 +217,13 @@ _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 _VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
+_LINEAR: Conditions = {
+    "nonpositive-scale": lambda node: bool((_known_values(node, 1) <= 0).any()),
+    "half-byte": _leaves_half_a_byte,
+    "short-block": _has_short_block,
+}
 PECULIARITIES: dict[str, Conditions] = {
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _LINEAR),
     **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), _VARIADIC),
     "Attention": {
         "short-mask": has_short_mask,
@@ -185,6 +238,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "ConvTranspose": _CONV,
     "Div": {"by-sizes": _divides_by_sizes},
     "Einsum": {
+        "capitals": lambda node: any(map(str.isupper, node.attrs["equation"])),
         "ellipsis": lambda node: "..." in node.attrs["equation"],
         "uneven-ellipses": _has_uneven_ellipses,
         "no-contraction": lambda node: not _is_contraction(node),
@@ -194,13 +248,16 @@ PECULIARITIES: dict[str, Conditions] = {
     "InstanceNormalization": _NORM,
     "LayerNormalization": _NORM,
     "LogSoftmax": _SOFTMAX,
+    "Loop": {"uncounted-scan": _stacks_without_count},
     "LpPool": _POOL,
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
     "MatMul": {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
     "Pad": {"leading-axes": _pads_leading_axes},
+    "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
+    "Reshape": {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,
         "shrinks": _shrinks,
@@ -208,7 +265,14 @@ PECULIARITIES: dict[str, Conditions] = {
     },
     "RMSNormalization": _NORM,
     "RotaryEmbedding": {"shared-angles": _shares_angles},
+    "Scan": {"stateless": lambda node: len(node.inputs) == node.attrs["num_scan_inputs"]},
     "ScatterElements": _ELEMENTS,
     "Slice": {"several-axes": lambda node: _shape(node, 1) != (1,)},
     "Softmax": _SOFTMAX,
+    "STFT": {"complex": lambda node: _shape(node, 0)[2:] not in ((), (1,))},
+    "TopK": {"many-picks": lambda node: bool((_known_values(node, 1) > _MOST_PICKS).any())},
+    "com.microsoft::MatMulNBits": {
+        "short-block": lambda node: _blocks(node) % 1 != 0,
+        "half-byte": lambda node: node.input(3) is not None and _blocks(node) % 2 == 1,
+    },
 }

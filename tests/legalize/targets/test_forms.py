@@ -20,23 +20,27 @@ INPUTS = """float[n, 4] x, float[3, 4] fixed, float[4, m] wide, float16[n, 4] ha
     int64[3] i, int64[3, 4] picks, int64[3, 2] few, int64[5, 4] many, float[n, 4, 6] line,
     float[n, 4, 6, 6] image, float[n, 4, 6, 6, 6] volume, float[f, 4, 3] filters,
     float[2, 4, 3, 8] q, float[2, 2, 3, 8] pairs, float[2, 4, 5, 8] keys, int64[2, 3] places,
-    int64[1, 3] row, float[1, 4, 4] one, uint8[3, 3] bytes"""
+    int64[1, 3] row, float[1, 4, 4] one, uint8[3, 3] bytes,
+    float[1, 4, 20000] audio, float[1, 8, 1] mono, float[1, 8, 2] duo, bool going"""
 SHAPES = {
     "square": (4, 4), "vector": (4,), "scalar": (), "k": (2, 4, 3), "k1": (1, 4, 3),
     "k3": (2, 4, 3, 3, 3), "depth": (4, 1, 3), "even": (4, 4, 3), "mask": (3, 3), "short": (3, 2),
-    "spread": (1, 3), "angles": (9, 4),
+    "spread": (1, 3), "angles": (9, 4), "slopes": (4, 1, 1),
 }  # fmt: skip
 WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} | {
     "zero": [0], "first": [1], "last": [-1], "two": [0, 1], "ends": [2, 2], "nought": 0,
     "inner_pads": [0, 0, 1, 0, 0, 1], "outer_pads": [0, 1, 0, 0, 0, 0], "sizes": [2, 4, 3, 12],
     "odd_sizes": [2, 4, 3, 16], "deep_sizes": [2, 8, 3, 8], "u0": np.uint8(0), "u1": np.uint8(1),
     "i0": np.int8(0), "double": np.float32([1, 1, 2]), "halve": np.float32([1, 1, 0.5]),
-    "deeper": np.float32([1, 2, 1]),
+    "deeper": np.float32([1, 2, 1]), "lots": [3840], "minus": np.float32(-1), "kept": [0, 4],
+    "hop": 2,
 }  # fmt: skip
 SIZE = "s = Shape<end = 1>(x)"
 POOL = "MaxPool<kernel_shape = [2]"
 QLINEAR = "QLinearMatMul(bytes, scalar, u0, bytes, scalar, u0, scalar"
 WRAP = "up = Add(i, first)  low = Less(i, {})  j = Where(low, up, i); Gather(x, j)"
+SCAN = "Scan<num_scan_inputs = 1, body = step "
+LOOP = "Loop<body = step (int64 t, bool c) => (d, r) {{ d = Not(c) r = Neg(x) }}>({}, going)"
 # A condition, a node of which it holds and one of which it does not; others before a semicolon.
 CASES = [
     ("dtype=float16", "Abs(half)", "Abs(x)"),
@@ -66,6 +70,7 @@ CASES = [
     ("indices.negative", "Gather(x, i)", "a = ArgMax(x); Gather(x, a)"),
     ("indices.negative", WRAP.format("last"), WRAP.format("zero")),
     ("negative", "Div(i, first)", f"{SIZE}; Div(s, first)"),
+    ("negative", "a = Max(i, last); Div(a, first)", "a = Max(i, zero); Div(a, first)"),
     ("negative", "Mod(i, first)", "Add(i, first)"),
     ("y_zero_point.nonzero", "QuantizeLinear(x, scalar, u1)", "QuantizeLinear(x, scalar, u0)"),
     ("extreme", "Abs(x)", "Abs(i)"),
@@ -125,6 +130,20 @@ CASES = [
     ("mixed-signs", f"{QLINEAR}, i0)", f"{QLINEAR}, u0)"),
     ("shared-angles", "RotaryEmbedding(q, angles, angles, row)",
      "RotaryEmbedding(q, angles, angles, places)"),
+    ("capitals", 'Einsum<equation = "Ij->I">(x)', 'Einsum<equation = "ij->i">(x)'),
+    ("complex", "STFT<onesided = 0>(duo, hop, vector)", "STFT(mono, hop, vector)"),
+    ("long-axis", "Conv(audio, k)", "Conv(line, k)"),
+    ("many-picks", "y, z = TopK(audio, lots)", "y, z = TopK(audio, first)"),
+    ("nonpositive-scale", "QuantizeLinear(x, minus)", "QuantizeLinear(x, scalar)"),
+    ("half-byte", "QuantizeLinear<output_dtype = 22>(mask, scalar)",
+     "QuantizeLinear<output_dtype = 22>(short, scalar)"),
+    ("short-block", "QuantizeLinear<block_size = 3>(fixed, short)",
+     "QuantizeLinear<block_size = 2>(fixed, short)"),
+    ("stateless", f"{SCAN}(float[4] a) => (b) {{ b = Neg(a) }}>(fixed)",
+     f"{SCAN}(float[4] s, float[4] a) => (b) {{ b = Add(s, a) }}>(vector, fixed)"),
+    ("uncounted-scan", LOOP.format(""), LOOP.format("nought")),
+    ("uneven-slopes", "PRelu(fixed, vector)", "PRelu(image, slopes)"),
+    ("zero-in-shape", "Reshape(fixed, kept)", "Reshape(fixed, last)"),
     ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
 ]  # fmt: skip
 
