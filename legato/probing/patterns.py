@@ -47,6 +47,11 @@ CORNERS = [
     # The overlap is exactly the threshold, which keeps both boxes.
     Row("NonMaxSuppression", given([[[0, 0, 1, 2], [0, 1, 1, 2]]]), given([[[0.9, 0.8]]]), [3],
         *np.array([[0.5], [0]], np.float32), opset=11, tag="at-the-threshold"),
+    # Negative numbers, and shifts by the whole width or more.
+    *(Row("BitShift", given(np.array([-7, 5, 100] * 3).astype(dtype), dtype),
+          given(np.array([1, 3, 7, 8, 16, 32, 64, 65, -1]).astype(dtype), dtype), direction=way,
+          tag=f"far-{way}-{dtype}")
+      for way in ("LEFT", "RIGHT") for dtype in sorted(map(str, PASSABLE & dtypes.INTEGERS))),
     Row("Clip", floats("n", 9), np.float32(1), np.float32(-1), tag="crossed-bounds"),
 ]  # fmt: skip
 # By dtype, a result that 32 bits get wrong.
@@ -100,6 +105,10 @@ SINGLES = [
     *(Row("Where", bools(*a), ints(*b, high=99, dtype=dtype), ints(*c, high=99, dtype=dtype),
           tag=f"{dtype}-{len(a)}-{len(b)}-{len(c)}") for dtype in ("float32", "int32")
       for a, b, c in itertools.product(((4, 5), (5,), ()), repeat=3)),
+    *(Row(op, ints("n", 5, high=99, dtype="uint32"), ints(*shape, high=7, dtype="uint32"),
+          direction=way, tag=f"{way}-{len(shape)}") for shape in ((), (5,), ("n", 5), (3, 1, 5))
+      for op, way in (("BitShift", "LEFT"), ("BitShift", "RIGHT"), ("BitwiseAnd", None),
+                      ("BitwiseXor", None))),
     Row("Concat", floats("n", 3), axis=0, tag="of-one"),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
     *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,
@@ -179,6 +188,8 @@ CHAINS = [
              floats("n", 1, *[6] * rank), floats("n", 1, *[3] * rank))
       for rank, swap in ((1, [1, 0, 2]), (2, [1, 0, 2, 3]))),
     _chain("over-a-size", "s = Shape <end = 1> (x0) c = CastLike(s, x0) y0 = Div(x0, c)", X),
+    _chain("running-count", """a = Cast <to = 7> (x0) b = ReduceSum(a, x1) c = Add(b, x1)
+           d = Mul(c, c) e = CumSum(d, x2) y0 = Cast <to = 1> (e)""", bools("n", 4), [1], 0),
     _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
     _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,
            VECTOR),

@@ -179,6 +179,21 @@ def arg_max_with_three_axes(
     return y.reshape(*shapes.arg_max(x, axis=axis, keepdims=keepdims))
 
 
+@substitute("CumProd", "CumSum")
+def scan_of_every_axis(
+    g: Builder, x: Tensor, axis: Tensor, *, op_type: str, **attrs: int
+) -> Tensor | None:
+    """For a target that needs a constant axis: the run picks among all the results."""
+    if axis.value is not None:
+        return None
+    chosen = axis.reshape()
+    y = g.op(op_type, x, g.size(0), **attrs)
+    for each in range(1, x.rank):
+        is_chosen = g.equal(chosen, each) | g.equal(chosen, each - x.rank)
+        y = g.where(is_chosen, g.op(op_type, x, g.size(each), **attrs), y)
+    return y
+
+
 @substitute("CumSum")
 def cumsum_with_three_axes(g: Builder, x: Tensor, axis: Tensor, **attrs: int) -> Tensor:
     return g.cumsum(around(x, dims.axis_index(axis.item(), x.rank)), 1, **attrs).reshape(*x.shape)
