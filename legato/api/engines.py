@@ -7,6 +7,7 @@ from pathlib import Path
 
 from legato.engines.process import Engine
 from legato.frontends.atomic import atomic_write
+from legato.frontends.extensions import TARGET, require_extension
 from legato.legalize.targets.conditions import spelled
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.spelling import find_ops, known_ops
@@ -32,6 +33,7 @@ class Probed:
     text: str  # the target file
 
     def save(self, path: Location) -> None:
+        require_extension(Path(path), TARGET)
         with atomic_write(Path(path)) as file:
             file.write(self.text.encode())
 

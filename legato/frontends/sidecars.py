@@ -17,7 +17,7 @@ from legato.frontends.atomic import real_path
 from legato.frontends.weights import tensors_within
 
 _SUFFIX = ".data"
-_LARGEST_NEIGHBOUR = 2**26  # in bytes. A model whose weights are outside it is small.
+_SMALL = 2**26  # in bytes
 _START = b"\x08"  # of a binary model, whatever its name: the tag of its IR version
 
 
@@ -37,18 +37,22 @@ def held_by(model: Path) -> set[Path]:
 
 
 def named_in(folder: Path, but_for: Collection[Path]) -> set[Path]:
-    """Those that a folder's other models name, even if they are missing. Paths must be real."""
+    """Those that a folder's other models name, even if they are missing. Paths must be real.
+
+    A model whose weights are outside it is small, or about as large as the one it is a copy of.
+    """
     named = set[Path]()
     with contextlib.suppress(OSError):  # a folder may be writable and not readable
+        largest = max([_SMALL, *(2 * file.stat().st_size for file in but_for if file.exists())])
         for file in folder.iterdir():
-            if _may_be_model(file) and real_path(file) not in but_for:
+            if _may_be_model(file, largest) and real_path(file) not in but_for:
                 named |= _named_by(file)
     return named
 
 
-def _may_be_model(file: Path) -> bool:
+def _may_be_model(file: Path, largest: int) -> bool:
     try:
-        if not os.path.isfile(file) or file.stat().st_size > _LARGEST_NEIGHBOUR:
+        if not os.path.isfile(file) or file.stat().st_size > largest:
             return False
         with file.open("rb") as opened:
             return formats.format_of(file) != formats.BINARY or opened.read(1) == _START

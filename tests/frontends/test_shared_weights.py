@@ -9,6 +9,7 @@ import pytest
 
 import legato
 from legato.api.parts import Parts
+from legato.frontends import sidecars
 from tests.frontends.test_model_files import W, dense, names_in, weight_in
 
 
@@ -36,6 +37,14 @@ def test_a_renamed_or_copied_model_keeps_its_weights(keep, name, external_data):
         assert_scale("m.onnx", scale)
         assert_scale(name, 1)
     assert len(os.listdir()) == 3 + external_data
+
+
+def test_so_does_the_copy_of_a_model_that_is_large_without_its_weights(monkeypatch):
+    monkeypatch.setattr(sidecars, "_SMALL", 1)
+    save(1)
+    shutil.copy("m.onnx", "v1.onnx")
+    save(2)
+    assert_scale("v1.onnx", 1)
 
 
 def test_every_kept_version_has_its_own_weights():
