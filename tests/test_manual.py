@@ -3,6 +3,7 @@
 A block that the text before it says to save "as `NAME`:" is written to that file first.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -81,7 +82,7 @@ def test_the_tour_opens_with_the_output_that_the_readme_shows():
     blocks = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
     shown = next(code for _, language, code in blocks if language == "console")
     lines = [re.escape(line).replace(r"\.\.\.", ".*") for line in shown.splitlines() if line]
-    assert re.search(r"\n(?:.*\n)*?".join(lines), printed), printed
+    assert re.search(r"\n(?:.*\n)*?".join(lines), printed.replace(os.sep, "/")), printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
