@@ -1,6 +1,6 @@
 """An engine's crash or hang is a finding, and leaves no process behind."""
 
-import os
+import sys
 import time
 
 import numpy as np
@@ -56,7 +56,7 @@ def test_it_goes_on_after_a_failure(moody, mood, said):
     np.testing.assert_array_equal(y, -noise(3), strict=True)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc"), reason="it looks for the processes there")
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks for the processes in /proc")
 def test_a_hang_ends_with_all_that_it_started(moody):
     with (
         Engine(moody, time_limit=2) as engine,
