@@ -118,14 +118,32 @@ def with_cast_outputs(graph: Graph, kinds: Collection[str], opset: int) -> Graph
     """With a cast that changes no value before each output that an engine would mishandle."""
     reshaped = outputs_of_kind(graph, "reshaped") if "reshaped" in kinds else ()
     casts: dict[Tensor, DType | Tensor] = {y: y.dtype for y in reshaped}
-    if "int64" in kinds and (integers := outputs_of_kind(graph, "int64")):
+    if "int64" in kinds and needs_cast_like(graph):
         if opset < CAST_LIKE_OPSET:
-            warn(f"the target's int64 outputs need a CastLike, and so --opset {CAST_LIKE_OPSET}")
+            warn(f"the target's int64 results need a CastLike, and so --opset {CAST_LIKE_OPSET}")
         else:
             zero = Tensor.holding(np.zeros((), dtypes.INT64))
-            casts |= dict.fromkeys(integers, zero)
+            for node in _casts_of_data(graph):
+                node.op, node.inputs, node.attrs = "CastLike", (node.inputs[0], zero), {}
+                node.proto = node.proto_without_attributes()
+            casts |= dict.fromkeys(outputs_of_kind(graph, "int64"), zero)
             graph = replace(graph, initializers=[*graph.initializers, zero])
     return with_casts(graph, casts, opset)
+
+
+def needs_cast_like(graph: Graph) -> bool:
+    """Whether it has data that an engine would take for sizes, were they not cast like a tensor."""
+    return bool(outputs_of_kind(graph, "int64") or _casts_of_data(graph))
+
+
+def _casts_of_data(graph: Graph) -> list[Node]:
+    """The Casts to int64 of what depends on the inputs' values, and not only on their sizes."""
+    data = {x for x in graph.inputs if x.value is None}
+    for node in graph.nodes:
+        if node.op not in ("Shape", "Size") and not data.isdisjoint(node.reads()):
+            data.update(node.results())
+    casts = (node for node in graph.nodes if node.op == "Cast" and node.inputs[0] in data)
+    return [node for node in casts if node.output.known_dtype == dtypes.INT64]
 
 
 def with_casts(graph: Graph, casts: Mapping[Tensor, DType | Tensor], opset: int) -> Graph:

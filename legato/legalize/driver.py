@@ -114,7 +114,7 @@ def _rewritten(
         opset = g.nearest_opset(illegal)
         if any(node.opset != g.opset for node in nodes):  # a new node cannot be written in 7 to 10
             opset = max(opset, schemas.OLDEST_WRITTEN)
-        if "int64" in g.target.cast_outputs and boundary.outputs_of_kind(graph, "int64"):
+        if "int64" in g.target.cast_outputs and boundary.needs_cast_like(graph):
             opset = max(opset, min(boundary.CAST_LIKE_OPSET, g.target.max_opset))
         if request.opset_is_fixed or opset in tried:
             return g, graph, illegal

@@ -85,15 +85,17 @@ class Legalizer(TargetBuilder):
         return self.is_legal(node) and not onnxruntime_kernels.lacks_dtype(node, opset)
 
     def lower(self, node: Node) -> Results:
-        reason, results = self.refuses(node) or "", None
-        if self.is_only_doubted(node) and not self.chooser.is_trying:
-            results = self._cheap_replacement(node)
-            if results is None:
-                self.tolerated.add(node)
-                return self.add(node, self.verbatim)
-        if node.op == self.source_node.op:
-            self.rewritten.setdefault(self.source_node, reason)
-        return results or self._replacement_for_device(node)
+        is_first = node.op == self.source_node.op and self.source_node not in self.rewritten
+        if is_first:
+            self.rewritten[self.source_node] = self.refuses(node) or ""
+        if self.chooser.is_trying or not self.is_only_doubted(node):
+            return self._replacement_for_device(node)
+        if (results := self._cheap_replacement(node)) is not None:
+            return results
+        if is_first:
+            del self.rewritten[self.source_node]
+        self.tolerated.add(node)
+        return self.add(node, self.verbatim)
 
     def _cheap_replacement(self, node: Node) -> Results | None:
         """One that is legal and exact, needs no Loop and takes little more work."""

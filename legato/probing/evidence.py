@@ -13,14 +13,25 @@ from typing import NamedTuple
 
 from legato.comparing.difference import Difference
 from legato.ir import primitives, traits
-from legato.legalize.targets.conditions import Condition, Form, OfAttribute, OfNode, OfOperand
+from legato.legalize.targets.conditions import (
+    Condition,
+    Form,
+    OfAttribute,
+    OfNode,
+    OfOperand,
+    parse_form,
+)
 from legato.legalize.targets.features import features, is_setting
 
 _ENOUGH_FOR_OP, _ENOUGH_FOR_FEATURE = 4, 2  # different rows that work
+_GRAPHS_FOR_A_NODE = 8  # passes within graphs that weigh as much as one of a node alone
 _LONGEST = 3  # conditions in an explanation
 _EACH_MORE = 0.6  # how much less likely each further one makes it
+_PECULIAR = 0.05  # what a pass counts against a peculiarity, which holds wherever sizes allow it
+_PRECISE = 0.8  # the share of failures among what an explanation covers
 _LEAST_PRECISION = 0.25  # below which no form of a primitive is given up
-_REPLACEABLE = ("Conv", "Equal", "Mod", "Round")  # primitives that are not missed much
+_REPLACEABLE = ("Conv", "Equal", "Less", "Mod", "Round")  # primitives that are not missed much
+_TOO_VARIED = parse_form("no-contraction")  # for a few samples to vouch for all
 
 # How likely a condition that is no setting is to be the cause of a failure.
 _LIKELIHOOD: dict[str, float] = {
@@ -50,6 +61,7 @@ class Observation(NamedTuple):
     failure: Failure | None = None
     sample: str = ""  # a row's name, and after a slash that of its variant
     is_corner: bool = False  # whether its values were chosen to be hard
+    is_alone: bool = True  # and not within a graph
 
 
 class Explanation(NamedTuple):
@@ -64,32 +76,47 @@ def is_essential(op: str) -> bool:
 
 
 def explanations(op: str, seen: Sequence[Observation]) -> list[Explanation]:
-    """Faults that cover the failures, from the plainest failure on."""
-    working = list(dict.fromkeys(each.form for each in seen if not each.failure))
+    """Faults that cover the failures: from the plainest failure on."""
+    working = [each for each in seen if not each.failure]
     failing = sorted(
         (each for each in seen if each.failure),
         key=lambda each: (each.is_corner, len(features(op, each.form))),
     )
     found = []
-    while failing:
-        conditions = _likeliest(op, failing, working)
-        if conditions is None:
-            del failing[0]
-            continue
-        example, count = failing[0], sum(conditions <= each.form for each in failing)
-        text = f"{example.sample}: {example.failure and example.failure.text}"
-        found.append(Explanation(conditions, count, text))
-        failing = [each for each in failing if not conditions <= each.form]
-        working = [form for form in working if not conditions <= form]
+    for is_last in (False, True):
+        for first in list(failing):
+            if first not in failing:
+                continue
+            conditions, precision = _likeliest(op, first, failing, working)
+            if precision >= _least_precision(op, first, is_last):
+                count = sum(conditions <= each.form for each in failing)
+                text = f"{first.sample}: {first.failure and first.failure.text}"
+                found.append(Explanation(conditions, count, text))
+                failing = [each for each in failing if not conditions <= each.form]
+                working = [each for each in working if not conditions <= each.form]
     return [a for a in found if not any(b.conditions < a.conditions for b in found)]
 
 
-def _likeliest(op: str, failing: Sequence[Observation], working: Sequence[Form]) -> Form | None:
-    """The conditions of the first failure that cover most others and fewest working forms."""
-    first = failing[0]
+def _least_precision(op: str, failed: Observation, is_last: bool) -> float:
+    """A vague cause of an error waits until the precise ones have taken their failures."""
+    if not is_last and not (failed.failure and failed.failure.is_silent):
+        return _PRECISE
+    return _LEAST_PRECISION if is_essential(op) and not failed.is_corner else 0
+
+
+def _likeliest(
+    op: str, first: Observation, failing: Sequence[Observation], passes: Sequence[Observation]
+) -> tuple[Form, float]:
+    """Those of a failure's conditions that cover most others and fewest working forms.
+
+    Also the share of failures among what they cover.
+    """
     is_silent = bool(first.failure and first.failure.is_silent)
-    # A wrong result may hide at other sizes, so a working form counts for less against it.
-    price = (3 if is_essential(op) else 1) * (1 if is_silent else 4)
+    # A wrong result may hide at other sizes or within a graph, so a pass says less against it.
+    step = _GRAPHS_FOR_A_NODE if is_silent and first.is_alone else 1
+    in_graphs = [each.form for each in passes if not each.is_alone][::step]
+    working = list({*in_graphs, *(each.form for each in passes if each.is_alone)})
+    price = (1 if is_silent else 4) * (3 if is_essential(op) and not first.is_alone else 1)
     holders = {
         _holders(condition, failing, working): condition
         for condition in sorted(_suspects(op, first), key=lambda c: (_likelihood(c), str(c)))
@@ -104,10 +131,12 @@ def _likeliest(op: str, failing: Sequence[Observation], working: Sequence[Form])
                 functools.reduce(int.__and__, bits).bit_count() for bits in zip(everything, *chosen)
             )
             odds = penalty * math.prod(_likelihood(holders[each]) for each in chosen)
-            if (score := odds * covered / (covered + price * lost + 2)) > merit:
+            is_peculiar = [holders[each].kind for each in chosen] == [OfNode.PECULIARITY]
+            loss = price * lost * (_PECULIAR if is_peculiar and not is_silent else 1)
+            if (score := odds * covered / (covered + loss + 2)) > merit:
                 best, merit = Form(holders[each] for each in chosen), score
                 precision = covered / (covered + lost)
-    return None if is_essential(op) and precision < _LEAST_PRECISION and not is_broad else best
+    return best, precision
 
 
 def _holders(
@@ -125,10 +154,21 @@ def _suspects(op: str, failed: Observation) -> Iterator[Condition]:
     is_silent = failed.failure and failed.failure.is_silent
     is_pointwise = op in traits.ELEMENTWISE and not is_essential(op)
     for condition in failed.form:
+        if condition.kind == OfNode.SINCE and "/opset" not in failed.sample:
+            continue  # any other sample has its version by chance
+        if is_silent and (condition.kind, condition.value) == (OfOperand.DTYPE, "float32"):
+            continue  # the other dtypes have too few samples to be cleared
         is_attribute = isinstance(condition.kind, OfAttribute) and is_setting(condition)
-        is_of_values = condition.kind in (OfOperand.DTYPE, OfOperand.EXTREME)
+        is_of_values = _is_of_values(condition, failed.form)
         if is_attribute or is_of_values or not (failed.is_corner or (is_silent and is_pointwise)):
             yield condition
+
+
+def _is_of_values(condition: Condition, form: Form) -> bool:
+    """Whether it may stand for hard values. A fault of float16 is one of its own range."""
+    if condition.kind in (OfOperand.EXTREME, OfOperand.FLOAT):
+        return Condition(OfOperand.DTYPE, "", "float16") not in form
+    return condition.kind in (OfOperand.DTYPE, OfNode.PECULIARITY)
 
 
 @functools.cache
@@ -144,11 +184,20 @@ def _likelihood(condition: Condition) -> float:
 def trusted(op: str, seen: Iterable[Observation], faults: Sequence[Form]) -> Form | None:
     """The features that work. None if there is too little evidence for the op itself."""
     rows, having = set(), defaultdict(set)
-    for form, failure, sample, _ in seen:
+    for form, failure, sample, *_ in seen:
         if not failure and not any(fault <= form for fault in faults):
             rows.add(row := sample.partition("/")[0])
             for feature in features(op, form):
                 having[feature].add(row)
     if len(rows) < _ENOUGH_FOR_OP:
         return None
-    return Form(feature for feature in having if len(having[feature]) >= _ENOUGH_FOR_FEATURE)
+    enough = Form(feature for feature in having if len(having[feature]) >= _ENOUGH_FOR_FEATURE)
+    return enough.union(_ranks_between(enough)) - _TOO_VARIED
+
+
+def _ranks_between(known: Form) -> Iterator[Condition]:
+    """An engine's code for a rank is special at the ends of its range, and not within."""
+    ranks = [each for each in known if each.kind == OfOperand.RANK]
+    for low, high in itertools.permutations(ranks, 2):
+        if low.subject == high.subject:
+            yield from (low._replace(value=n) for n in range(int(low.value), int(high.value)))

@@ -109,6 +109,8 @@ SINGLES = [
           direction=way, tag=f"{way}-{len(shape)}") for shape in ((), (5,), ("n", 5), (3, 1, 5))
       for op, way in (("BitShift", "LEFT"), ("BitShift", "RIGHT"), ("BitwiseAnd", None),
                       ("BitwiseXor", None))),
+    *(Row("Mod", floats(*a, low=2, high=9), floats(*b, low=0.5), fmod=1, tag=f"{a}-by-{b}")
+      for a, b in itertools.permutations(((3, 4), (2, 3, 4), (2, 1, 4), (3, 1)), 2)),
     Row("Concat", floats("n", 3), axis=0, tag="of-one"),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
     *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,

@@ -94,13 +94,18 @@ def try_node(known: Findings, sample: Sample) -> bool:
     ):
         with contextlib.suppress(LegatoError):
             failure = _failure(known, with_float_outputs(module), feeds) and failure
-    if failure and failure.is_silent and not is_finite and is_essential(node.op):
+    if failure and failure.is_silent and not is_finite and _has_no_better(node.op):
         known.caveats[node.op] = f"with infinities or NaN, {failure.text}"
         return False
     values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
     is_corner = bool(failure and failure.is_silent) and (sample.is_corner or not is_finite)
     known.seen[node.op].append(Observation(form_of(node, values), failure, sample.name, is_corner))
     return failure is not None
+
+
+def _has_no_better(op: str) -> bool:
+    """Whether its substitutes are no more exact at infinities and NaN than an engine may be."""
+    return is_essential(op) or op.startswith(("Greater", "Less"))
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
@@ -181,7 +186,9 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
     if not _are_finite(feeds.values()) and op in known.caveats and found.failure.is_silent:
         return False
     _record_passes(known, found.cleared, values, sample.name)
-    known.seen[op].append(Observation(form_of(found.node, values), found.failure, where))
+    known.seen[op].append(
+        Observation(form_of(found.node, values), found.failure, where, is_alone=False)
+    )
     known.learn(op)
     return known.learned[op] != before
 
@@ -191,7 +198,9 @@ def _record_passes(
 ) -> None:
     for node in nodes:
         if node.op != "Constant" and schemas.schema(node.op) and known.wants(node.op):
-            known.seen[node.op].append(Observation(form_of(node, values), None, sample))
+            known.seen[node.op].append(
+                Observation(form_of(node, values), None, sample, is_alone=False)
+            )
 
 
 def _integers(module: Module, feeds: Arrays) -> dict[Tensor, np.ndarray]:

@@ -48,6 +48,13 @@ def _is_contraction(einsum: Node) -> bool:
     return is_aligned and bool(shared - set(result)) and a.keys() ^ b.keys() <= set(result)
 
 
+def _may_have_crossed_bounds(clip: Node) -> bool:
+    low, high = clip.input(1), clip.input(2)
+    if low is None or high is None:
+        return False
+    return low.value is None or high.value is None or bool((low.value > high.value).any())
+
+
 def _spreads_mask(attention: Node) -> bool:
     queries, mask = attention.inputs[0], attention.input(3)
     if mask is None or mask.known_shape is None or not queries.known_shape:
@@ -237,6 +244,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV,
     "Div": {"by-sizes": _divides_by_sizes},
+    "Clip": {"crossed-bounds": _may_have_crossed_bounds},
     "Einsum": {
         "capitals": lambda node: any(map(str.isupper, node.attrs["equation"])),
         "ellipsis": lambda node: "..." in node.attrs["equation"],

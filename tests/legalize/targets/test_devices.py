@@ -26,7 +26,16 @@ operands.MaxPool.rank = [4]
 operands.AveragePool.rank = [4]
 operands.Conv = {{ rank = [4], constant = [1, 2] }}
 """
-BEYOND_IT = {"NonZero", "Pow", "TopK", "Range", "ConstantOfShape", "ScatterElements", "ScatterND"}
+BEYOND_IT = {
+    "NonZero",
+    "Pow",
+    "TopK",
+    "Range",
+    "ConstantOfShape",
+    "ScatterElements",
+    "ScatterND",
+    "Unique",
+}
 
 
 @pytest.fixture

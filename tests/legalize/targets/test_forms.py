@@ -91,6 +91,7 @@ CASES = [
     ("outputs>1", f"y, z = {POOL}>(line)", f"{POOL}>(line)"),
     ("any-symbolic", "Add(vector, x)", "Add(vector, fixed)"),
     ("all-constant", "Add(square, vector)", "Add(fixed, vector)"),
+    ("crossed-bounds", "Clip(i, first, last)", "Clip(i, last, first)"),
     ("since=13", "Abs(x)", "Relu(x)"),
     ("one-input", "Max(x)", "Max(x, x)"),
     ("no-contraction", 'Einsum<equation = "ij,ij->ij">(x, x)',

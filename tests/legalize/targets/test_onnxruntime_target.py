@@ -11,7 +11,7 @@ import legato
 from legato.engines.process import Engine
 from legato.ir import dtypes
 from legato.legalize.targets import onnxruntime_kernels
-from legato.probing.samples import in_dtype
+from legato.probing.variants import in_dtype
 from legato.table import ROWS
 from scripts import onnxruntime_table
 from tests import oracles

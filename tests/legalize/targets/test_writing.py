@@ -16,6 +16,10 @@ opset = 13
 max_opset = 17
 deny_dtypes = ["string", "double"]
 io_dtypes = ["float32"]
+narrow_dtypes = ["int64"]
+quantized_dtypes = ["int4"]
+common_spelling = true
+trusted.Softmax = ["axis:last", "rank=2"]
 static_shapes = true
 symbolic_value_info = false
 max_rank = 4
