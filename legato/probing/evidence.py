@@ -112,10 +112,7 @@ def _likeliest(
     Also the share of failures among what they cover.
     """
     is_silent = bool(first.failure and first.failure.is_silent)
-    # A wrong result may hide at other sizes or within a graph, so a pass says less against it.
-    step = _GRAPHS_FOR_A_NODE if is_silent and first.is_alone else 1
-    in_graphs = [each.form for each in passes if not each.is_alone][::step]
-    working = list({*in_graphs, *(each.form for each in passes if each.is_alone)})
+    working = list(_counted(first, passes))
     price = (1 if is_silent else 4) * (3 if is_essential(op) and not first.is_alone else 1)
     holders = {
         _holders(condition, failing, working): condition
@@ -137,6 +134,16 @@ def _likeliest(
                 best, merit = Form(holders[each] for each in chosen), score
                 precision = covered / (covered + lost)
     return best, precision
+
+
+def _counted(failed: Observation, passes: Sequence[Observation]) -> set[Form]:
+    """A wrong result may hide within a graph, or in all the variants of a row that is spared."""
+    if not (failed.failure and failed.failure.is_silent and failed.is_alone):
+        return {each.form for each in passes}
+    alone = (each for each in passes if each.is_alone)
+    like = (each for each in alone if "/" in failed.sample or "/" not in each.sample)
+    in_graphs = [each for each in passes if not each.is_alone][::_GRAPHS_FOR_A_NODE]
+    return {each.form for each in (*like, *in_graphs)}
 
 
 def _holders(
