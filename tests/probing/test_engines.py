@@ -299,6 +299,15 @@ def test_tract_hands_out_integers_that_follow_from_sizes(way, tmp_path):
     assert got["size"].tolist() == [3, 5] and got["y"].tolist() == np.trunc(x).tolist()
 
 
+def test_tract_computes_with_integers_that_were_cast_from_data():
+    pytest.importorskip("tract")
+    nodes = "a = Cast<to = 7>(x)  b = Mul(a, a)  c = CumSum(b, zero)  y = Cast<to = 1>(c)"
+    source = legato.load(parsed(f"(float[n] x) => (float[n] y) {{ {nodes} }}", 13, zero=0))
+    with Engine("tract", None, 60) as engine:
+        got = engine.run(source.legalize("tract").module, {"x": np.float32([1.5, -2, 3])})
+    assert got["y"].tolist() == [1, 5, 14]
+
+
 def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):
     pytest.importorskip("tract")
     legato.probe("tract", only=["Mod", "Relu"]).save(tmp_path / "tract.toml")

@@ -21,10 +21,13 @@ def faults(op, observations):
     return {spelled(fault.conditions) for fault in explanations(op, observations)}
 
 
-def test_an_op_that_is_wrong_at_most_shapes_is_banned_unless_nothing_can_replace_it():
-    observations = seen([RANKS, DTYPES], lambda rank, dtype: rank != "rank=1")
-    assert faults("LRN", observations) == {""}
-    assert faults("Transpose", observations) == set(RANKS[1:])
+def test_an_op_that_is_wrong_at_most_shapes_is_banned():
+    assert faults("LRN", seen([RANKS, DTYPES], lambda rank, dtype: rank != "rank=1")) == {""}
+
+
+def test_a_failure_that_nothing_explains_bans_an_op_only_if_another_can_replace_it():
+    observations = [*seen([RANKS, DTYPES], lambda *words: False), Observation(frozenset(), WRONG)]
+    assert (faults("LRN", observations), faults("Transpose", observations)) == ({""}, set())
 
 
 def test_an_op_that_is_wrong_at_few_shapes_keeps_the_others():
@@ -74,3 +77,24 @@ def test_variants_of_one_row_count_once():
 def test_what_works_by_luck_inside_a_fault_is_no_evidence():
     observations = seen([RANKS, ["mode=linear", "mode=cubic"]], lambda *words: False)
     assert trusted("Resize", observations, [parse_form("mode=cubic")]) == parse_form("mode=linear")
+
+
+def test_the_ranks_between_two_that_work_are_trusted():
+    ends = seen([["rank=1", "rank=4"], ["axis=0", "axis=1"]], lambda *words: False)
+    assert trusted("LRN", ends, []) == parse_form(" ".join(RANKS))
+
+
+def test_a_version_is_blamed_only_by_a_sample_that_differs_in_nothing_else():
+    working = seen([RANKS, ["since=13"]], lambda *words: False)
+    form = parse_form("rank=2 since=11")
+    assert faults("LRN", [*working, Observation(form, REFUSED, "LRN/opset11")]) == {"since=11"}
+    assert faults("LRN", [*working, Observation(form, REFUSED, "LRN")]) != {"since=11"}
+
+
+def test_a_peculiarity_that_sizes_may_spare_is_blamed_as_a_whole():
+    choices = [RANKS, DTYPES, ["partial-indices", "axis=0"]]
+
+    def fails(rank, dtype, setting):
+        return setting == "partial-indices" and (RANKS.index(rank) + DTYPES.index(dtype)) % 2
+
+    assert faults("GatherElements", seen(choices, fails, REFUSED)) == {"partial-indices"}
