@@ -26,11 +26,12 @@ from legato.legalize.targets.features import features, is_setting
 _ENOUGH_FOR_OP, _ENOUGH_FOR_FEATURE = 4, 2  # different rows that work
 _GRAPHS_FOR_A_NODE = 8  # passes within graphs that weigh as much as one of a node alone
 _LONGEST = 3  # conditions in an explanation
-_EACH_MORE = 0.6  # how much less likely each further one makes it
+_EACH_MORE, _EACH_MORE_IF_SILENT = 0.6, 0.4  # how much less likely each further one makes it
 _PECULIAR = 0.05  # what a pass counts against a peculiarity, which holds wherever sizes allow it
 _PRECISE = 0.8  # the share of failures among what an explanation covers
 _LEAST_PRECISION = 0.25  # below which no form of a primitive is given up
 _REPLACEABLE = ("Conv", "Equal", "Less", "Mod", "Round")  # primitives that are not missed much
+_CHOICES = (OfAttribute.SET, OfAttribute.EQUAL, OfAttribute.BELOW)
 _TOO_VARIED = parse_form("no-contraction")  # for a few samples to vouch for all
 
 # How likely a condition that is no setting is to be the cause of a failure.
@@ -113,16 +114,20 @@ def _likeliest(
     """
     is_silent = bool(first.failure and first.failure.is_silent)
     working = list(_counted(first, passes))
+    if is_silent:  # an error has another cause
+        failing = [each for each in failing if each.failure and each.failure.is_silent]
     price = (1 if is_silent else 4) * (3 if is_essential(op) and not first.is_alone else 1)
     holders = {
         _holders(condition, failing, working): condition
-        for condition in sorted(_suspects(op, first), key=lambda c: (_likelihood(c), str(c)))
+        for condition in sorted(
+            _suspects(op, first, failing), key=lambda c: (_likelihood(c), str(c))
+        )
     }
     everything = (2 ** len(failing) - 1, 2 ** len(working) - 1)
     is_broad = first.is_corner or (is_silent and not is_essential(op))
     best, merit, precision = Form(), 0.0, 0.0
     for length in range(2 if is_broad else _LONGEST + 1):
-        penalty = _EACH_MORE ** max(length - 1, 0)
+        penalty = (_EACH_MORE_IF_SILENT if is_silent else _EACH_MORE) ** max(length - 1, 0)
         for chosen in itertools.combinations(holders, length) if penalty > merit else ():
             covered, lost = (
                 functools.reduce(int.__and__, bits).bit_count() for bits in zip(everything, *chosen)
@@ -156,7 +161,7 @@ def _holders(
     )
 
 
-def _suspects(op: str, failed: Observation) -> Iterator[Condition]:
+def _suspects(op: str, failed: Observation, failing: Sequence[Observation]) -> Iterator[Condition]:
     """Where the values decide a wrong result, the shapes that it showed at are an accident."""
     is_silent = failed.failure and failed.failure.is_silent
     is_pointwise = op in traits.ELEMENTWISE and not is_essential(op)
@@ -165,7 +170,9 @@ def _suspects(op: str, failed: Observation) -> Iterator[Condition]:
             continue  # any other sample has its version by chance
         if is_silent and (condition.kind, condition.value) == (OfOperand.DTYPE, "float32"):
             continue  # the other dtypes have too few samples to be cleared
-        is_attribute = isinstance(condition.kind, OfAttribute) and is_setting(condition)
+        is_attribute = condition.kind in _CHOICES and is_setting(condition)
+        if is_attribute and failed.is_corner:  # hard values may have met it by chance
+            is_attribute = sum(condition in each.form for each in failing) > 1
         is_of_values = _is_of_values(condition, failed.form)
         if is_attribute or is_of_values or not (failed.is_corner or (is_silent and is_pointwise)):
             yield condition

@@ -51,6 +51,12 @@ class Findings:
         if (features := evidence.trusted(op, self.seen[op], faults)) is not None:
             self.trusted[op] = features
 
+    def forget(self, sample: str) -> None:
+        for op, seen in self.seen.items():
+            if any(each.sample == sample for each in seen):
+                seen[:] = [each for each in seen if each.sample != sample]
+                self.learn(op)
+
     @property
     def faults(self) -> dict[str, list[Explanation]]:
         ops = sorted({*self.learned, *self.patterns})

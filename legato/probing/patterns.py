@@ -38,7 +38,7 @@ CORNERS = [
     Row("Equal", *[given([np.nan, np.inf, 1, 0])] * 2, tag="nan"),
     Row("Round", given(np.arange(-12, 12) / 2), tag="ties"),
     *(Row("QuantizeLinear", given(np.arange(-12, 12)), np.float32(2), dtype(3), opset=21,
-          tag=f"ties-{dtype.__name__}") for dtype in (np.uint8, np.int8, np.uint16, np.int16)),
+          tag=f"ties-{dtype.__name__}") for dtype in (np.uint16, np.int16)),
     Row("DynamicQuantizeLinear", given([0, 0.5, 1.5, 2.5, 255]), outputs=3, tag="ties"),
     # A grid that falls between pixels.
     *(Row("GridSample", floats(1, 1, 3, 3), given(np.reshape([-0.5, 0.5, 0.5, -0.5], (1, 1, 2, 2))),

@@ -21,6 +21,7 @@ from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
 from legato.probing import patterns
 from legato.probing.blame import (
+    Blame,
     blame,
     fused_settings,
     known_causes,
@@ -105,7 +106,7 @@ def try_node(known: Findings, sample: Sample) -> bool:
 
 def _has_no_better(op: str) -> bool:
     """Whether its substitutes are no more exact at infinities and NaN than an engine may be."""
-    return is_essential(op) or op.startswith(("Greater", "Less"))
+    return is_essential(op) or op in traits.INEQUALITIES
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
@@ -152,16 +153,20 @@ def try_graph(known: Findings, sample: Sample, is_backward: bool) -> bool:
 
 
 def mend(known: Findings, sample: Sample, is_backward: bool) -> None:
-    """Add faults to the target until the engine is right on what is written for the sample."""
+    """Add faults to the target until the engine is right on what is written for the sample.
+
+    If it never is, they were not the cause, and are taken back.
+    """
     where = f"{'the gradient' if is_backward else 'the rewrite'} of {sample.name}"
-    for _ in range(_ATTEMPTS):
-        if not try_graph(known, sample, is_backward):
-            return
-        with contextlib.suppress(LegatoError):
-            if _learn(known, sample, is_backward, where):
-                continue
-        break
-    known.unexplained.append(where)
+    with contextlib.suppress(LegatoError):
+        for _ in range(_ATTEMPTS):
+            if not try_graph(known, sample, is_backward):
+                return
+            if not _learn(known, sample, is_backward, where):
+                break
+    if try_graph(known, sample, is_backward):
+        known.forget(where)
+        known.unexplained.append(where)
 
 
 def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bool:
@@ -173,7 +178,7 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
     if any(x.dtype.kind in "iu" and (abs(x.astype(float)) > _EXACT).any() for x in values.values()):
         return False
     found = blame(module, lambda prefix: _failure(known, prefix, feeds))
-    if found is None or not known.wants(found.node.op):
+    if found is None or not known.wants(found.node.op) or _may_be_rounding(found):
         return False
     fused = fused_settings(found) if sample.row in patterns.CHAINS else ()
     for op, conditions in (*known_causes(module, found.node), *fused):
@@ -191,6 +196,16 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
     )
     known.learn(op)
     return known.learned[op] != before
+
+
+def _may_be_rounding(found: Blame) -> bool:
+    """Whether the node jumps at some values, which the last digits of its operand may decide."""
+    node = found.node
+    is_cut = node.op == "Cast" and not node.output.is_float
+    jumps = is_cut or node.op in traits.INEQUALITIES | traits.ROUNDINGS
+    sources = (x.node for x in node.reads() if x.is_float and x.node is not None)
+    is_inexact = any(source.op not in traits.MOVES | {"Constant"} for source in sources)
+    return found.failure.is_silent and is_inexact and jumps
 
 
 def _record_passes(

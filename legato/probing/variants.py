@@ -31,9 +31,14 @@ def variants(row: Row, highest_opset: int) -> Iterator[Sample]:
 def with_settings_fed(row: Row) -> Iterator[Sample]:
     """With each of its constants, such as axes or a shape, as an input of the model."""
     for index, x in enumerate(row.inputs):
-        if x is not None and not isinstance(x, Fed):
+        if x is not None and not isinstance(x, Fed) and _fits_32_bits(np.asarray(x)):
             inputs = [*row.inputs[:index], given(x, np.asarray(x).dtype), *row.inputs[index + 1 :]]
             yield replace(one_way(with_inputs(row, inputs, f"fed{index}")), stores=False)
+
+
+def _fits_32_bits(x: np.ndarray) -> bool:
+    """Unlike the ends of a Slice that stand for "all the rest"."""
+    return x.dtype != np.int64 or np.array_equal(x, x.astype(np.int32))
 
 
 def corners(row: Row) -> Iterator[Sample]:
