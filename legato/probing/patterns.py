@@ -40,6 +40,9 @@ CORNERS = [
     *(Row("QuantizeLinear", given(np.arange(-12, 12)), np.float32(2), dtype(3), opset=21,
           tag=f"ties-{dtype.__name__}") for dtype in (np.uint16, np.int16)),
     Row("DynamicQuantizeLinear", given([0, 0.5, 1.5, 2.5, 255]), outputs=3, tag="ties"),
+    *(Row("TopK", ints(40, 40, dtype=dtype), [9], axis=axis, largest=largest, outputs=2,
+          tag=f"ties-{dtype}-{axis}-{largest}")
+      for dtype in ("float32", "int32", "int64") for axis in (0, 1) for largest in (0, 1)),
     # A grid that falls between pixels.
     *(Row("GridSample", floats(1, 1, 3, 3), given(np.reshape([-0.5, 0.5, 0.5, -0.5], (1, 1, 2, 2))),
           mode="nearest", align_corners=1, padding_mode=way, tag=f"ties-{way}")

@@ -203,9 +203,14 @@ def _may_be_rounding(found: Blame) -> bool:
     node = found.node
     is_cut = node.op == "Cast" and not node.output.is_float
     jumps = is_cut or node.op in traits.INEQUALITIES | traits.ROUNDINGS
-    sources = (x.node for x in node.reads() if x.is_float and x.node is not None)
-    is_inexact = any(source.op not in traits.MOVES | {"Constant"} for source in sources)
-    return found.failure.is_silent and is_inexact and jumps
+    return found.failure.is_silent and jumps and any(map(_is_rounded, node.reads()))
+
+
+def _is_rounded(x: Tensor) -> bool:
+    """Whether it is a float that was computed, and not only moved or cast."""
+    if not x.is_float or x.node is None or x.is_stored:
+        return False
+    return x.node.op not in traits.MOVES | traits.CASTS or any(map(_is_rounded, x.node.reads()))
 
 
 def _record_passes(

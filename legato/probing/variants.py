@@ -13,7 +13,7 @@ from legato.table.row import Fed, Row, given
 
 Change = Callable[[np.ndarray], np.ndarray]
 
-_LARGE_HALF = 150  # a factor, after which a square or a sum overflows float16
+_LARGE = 150  # a factor, after which an exponential overflows, and in float16 a square
 _LARGE_MEAN = 1000
 
 
@@ -42,14 +42,13 @@ def _fits_32_bits(x: np.ndarray) -> bool:
 
 
 def corners(row: Row) -> Iterator[Sample]:
-    """With ties, with zeros, with a large mean in a norm, and near the end of float16's range."""
+    """With ties, with zeros, with a large mean in a norm, and with large values."""
     twins = [_changed(row, "ties", lambda x: np.round(2 * x) / 2, len(row.inputs))]
     if row.op not in traits.ELEMENTWISE | traits.MOVES | primitives.NAMES:
         twins.append(_changed(row, "zeros", np.zeros_like))
-        if row.op not in traits.PRODUCTS | traits.RECURRENT and (
-            half := in_dtype(row, dtypes.FLOAT16)
-        ):
-            twins.append(_changed(half, "large", lambda x: x * _LARGE_HALF))
+        if row.op not in traits.PRODUCTS | traits.RECURRENT:
+            both = filter(None, (row, in_dtype(row, dtypes.FLOAT16)))
+            twins += (_changed(each, "large", lambda x: x * _LARGE) for each in both)
     if row.op in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
         twins.append(_changed(row, "mean", lambda x: x + _LARGE_MEAN))
     return (replace(one_way(twin), is_corner=True) for twin in twins if twin)
