@@ -99,19 +99,18 @@ class Routine:
             results = [values[i] for i in stage.results]
         return results
 
-    def _begin(self, arrays: Sequence[np.ndarray], exact: bool = False) -> tuple[Stage, Arrays]:
+    def _begin(self, arrays: Sequence[np.ndarray]) -> tuple[Stage, Arrays]:
         values = [arrays[index].tobytes() for index in self.decisive]
-        key = [(array.shape, array.dtype) for array in arrays], values, exact
+        key = [(array.shape, array.dtype) for array in arrays], values
         latest_key, choice = self._latest
         if key != latest_key:
             self._latest = None, choice
-            choice = self._bound(Signature.of(arrays, self.decisive, exact), choice)
+            choice = self._bound(Signature.of(arrays, self.decisive), choice)
             self._latest = key, choice
-        results = choice.stage.run(arrays, self.resources.memory, self.resources.timings)
-        return self._begin(arrays, exact=True) if results is None else (choice.stage, results)
+        return choice.stage, choice.stage.run(arrays, self.resources.memory, self.resources.timings)
 
     def _bound(self, signature: Signature, latest: _Choice | None) -> _Choice:
-        kinds, numbers = (signature.kinds, signature.is_exact), signature.numbers
+        kinds, numbers = signature.kinds, signature.numbers
         for choice in self._candidates(signature, latest):
             if choice.kinds == kinds and choice.serves(numbers) and choice.stage.bind(numbers):
                 self.resources.used(choice, self._choices)
@@ -120,7 +119,7 @@ class Routine:
 
     def _candidates(self, signature: Signature, latest: _Choice | None) -> Iterator[_Choice]:
         yield from filter(None, (latest, *self._choices))
-        kinds, resources = (signature.kinds, signature.is_exact), self.resources
+        kinds, resources = signature.kinds, self.resources
         shelf = Shelf(resources.names, f"{self.name}{kinds}{resources.threads}")
         if is_stored := self.name is not None and resources.on_plan is None:
             shared = Share(resources.workshop)

@@ -36,10 +36,9 @@ _plain_kind = functools.cache(Kind)
 class Signature(NamedTuple):
     kinds: tuple[Kind, ...]
     numbers: np.ndarray  # every input's shape, and then the elements of those that hold sizes
-    is_exact: bool  # whether to avoid algorithms that spread infinity and NaN
 
     @classmethod
-    def of(cls, arrays: Sequence[np.ndarray], decisive: Sequence[int], exact: bool) -> "Signature":
+    def of(cls, arrays: Sequence[np.ndarray], decisive: Sequence[int]) -> "Signature":
         kinds = [_plain_kind(array.dtype, array.ndim) for array in arrays]
         numbers = [n for array in arrays for n in array.shape]
         for index in decisive:
@@ -49,7 +48,7 @@ class Signature(NamedTuple):
                 numbers += array.ravel().tolist()
             else:
                 kinds[index] = Kind(array.dtype, array.ndim, value=array.tobytes())
-        return cls(tuple(kinds), np.array(numbers, np.int64), exact)
+        return cls(tuple(kinds), np.array(numbers, np.int64))
 
     def declared(self, inputs: Sequence[Tensor]) -> list[Dim | None]:
         """What the graph says of each number. An int stands for any size that is not symbolic.

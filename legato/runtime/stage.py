@@ -69,7 +69,6 @@ class Stage:
     loops: Sequence[SteppedLoop]
     rest: Continuation | None
     results: Sequence[int]
-    is_in_place: bool  # whether the plan overwrites some inputs
 
     def bind(self, numbers: np.ndarray) -> bool:
         """Adapt it to the sizes of the runs to come. False if a number overflows."""
@@ -81,12 +80,11 @@ class Stage:
 
     def run(
         self, inputs: Sequence[np.ndarray], memory: Memory, timings: list[Timing] | None
-    ) -> Arrays | None:
-        """All but the rest. None if the plan must be replaced by an exact one."""
+    ) -> Arrays:
+        """All but the rest."""
         arrays = [*inputs, *[memory.output(shape, dtype) for shape, dtype in self._outputs]]
         bases = [0, memory.arena(self._arena), *map(address, arrays)]
-        if not self.plan.run(bases, timings) and not self.is_in_place:
-            return None
+        self.plan.run(bases, timings)
         arrays += map(_read_only, self.constants)
         for loop in self.loops:
             arrays += loop.run(arrays)

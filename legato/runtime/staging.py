@@ -118,7 +118,6 @@ class Staging:
             loops=loops,
             rest=calls[-1] if parts.later else None,
             results=[places[y] for y in parts.results],
-            is_in_place=bool(updated),
         )
 
     def _row_shape(self, row: Tensor) -> Tensor:
@@ -145,7 +144,7 @@ class Staging:
         threads: int,
         watch: Watcher | None,
     ) -> Plan:
-        work = Worklist(threads, self.shared, self.signature.is_exact)
+        work = Worklist(threads, self.shared)
         views = {
             x: View.dense(Buffer(x.dtype, x.size, slot=slot, is_input=True), x.shape)
             for slot, x in enumerate(self.inputs, FIRST_SLOT)

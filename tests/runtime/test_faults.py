@@ -101,7 +101,7 @@ def test_operands_that_do_not_fit_reach_no_kernel(nodes):
 @pytest.mark.parametrize("offset", [-1, 1])
 def test_a_loop_that_would_leave_its_buffer_is_not_planned(offset):
     whole = View.new(np.dtype(np.float32), [8])
-    shifted, work = View(whole.buffer, offset, whole.axes), Worklist(1, None, exact=False)
+    shifted, work = View(whole.buffer, offset, whole.axes), Worklist(1, None)
     for source, target in ((whole, shifted), (shifted, whole)):
         with pytest.raises(ModelError, match="do not fit"):
             work.write(formulas.load(source), target)

@@ -97,8 +97,7 @@ class Status(IntEnum):
     """The words in which kernels report back."""
 
     ERROR = 0
-    NOT_FINITE = 1
-    JUMP = 2
+    JUMP = 1
 
 
 class Kernel(Writer):
@@ -143,9 +142,6 @@ class Kernel(Writer):
     def fail(self, code: int | Value) -> None:
         """Record a nonzero error code. This call goes on, unless it leaves; no later one starts."""
         self._status(Status.ERROR).atomic_exchange(code)
-
-    def flag_not_finite(self) -> None:
-        self._status(Status.NOT_FINITE).atomic_exchange(1)
 
     def jump(self) -> None:
         """Have the table go on with the step that this one names, and not with the next."""

@@ -23,13 +23,12 @@ from legato.runtime.sizes import Guards
 _YIELD = yield_address()
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.perf_counter_ns)
 _CLOCK = ctypes.cast(_clock, ctypes.c_void_p).value or 0
-_ERROR, _NOT_FINITE = RunWord.STATUS + Status.ERROR, RunWord.STATUS + Status.NOT_FINITE
+_ERROR = RunWord.STATUS + Status.ERROR
 _FUEL, _TILE_BYTES = int(RunWord.FUEL), WORD * len(Tile)
 
 
 class Outcome(NamedTuple):
     error: int  # the code that a kernel failed with, or 0
-    not_finite: bool
     seconds: NDArray[np.float64] | None  # for each step, if the run was timed
 
 
@@ -120,7 +119,7 @@ class StepTable:
             run[RunWord.STARTED], run[RunWord.FUEL], run[RunWord.OFFERS :] = 0, FUEL, 0
             launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         seconds = None if times is None else times / 1e9
-        return Outcome(run.item(_ERROR), run.item(_NOT_FINITE) != 0, seconds)
+        return Outcome(run.item(_ERROR), seconds)
 
 
 def _patch(k: Kernel) -> None:

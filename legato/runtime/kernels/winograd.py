@@ -7,19 +7,27 @@ and the products are transformed back. That takes 4 or 2.25 multiplications an o
     x ─▶ V[square][plane][channel] ─┐
                                     ├─▶ M[square][plane][output] ─▶ y
     w ─▶ U[plane], a packed B ──────┘
+
+The transforms mix all pixels of a patch, and rely on their cancelling. A NaN, or a fill value such
+as 1e20, would so reach outputs whose windows do not hold it. Such squares are computed again,
+directly.
 """
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import Shape, dims
+from legato.ir import dims
 from legato.ir.dtypes import FLOAT32
 from legato.runtime.codegen import (
     Call,
+    Data,
+    Integer,
     Kernel,
     Nest,
     Pointer,
@@ -27,6 +35,7 @@ from legato.runtime.codegen import (
     cpu,
     fma,
     kernel,
+    maximum,
     minimum,
     where,
 )
@@ -36,6 +45,9 @@ from legato.runtime.sizes import Size
 
 SIDES = (2, 4)
 _LINE = cpu.CACHE_LINE // FLOAT32.itemsize
+_LARGEST = 6  # side of a patch
+# A pixel drowns a window if it is so many times as large as all in there, and as 1.
+_DROWNING = 2.0**10
 
 # Costs, in multiply-adds for each element.
 _READ_COST = 2  # to read a weight from the cache
@@ -46,13 +58,34 @@ _WEIGHT_COST = 30  # of U
 _CACHE_BYTES = 640 << 10
 
 
+class Images(NamedTuple):
+    """Channels-last. The first window begins `top` rows and `left` columns before them."""
+
+    data: Data
+    height: Integer
+    width: Integer
+    image_stride: Integer
+    y_stride: Integer
+    x_stride: Integer
+    top: Integer = 0
+    left: Integer = 0
+
+
+class Filters(NamedTuple):
+    data: Data
+    output_stride: Integer
+    channel_stride: Integer
+    y_stride: Integer
+    x_stride: Integer
+
+
 class Winograd(NamedTuple):
     """A convolution whose output is `(batch, height, width, outputs)`, by squares of one `side`.
 
-    The input, product and output calls go in one step, over tiles whose bands, times `scale`, are
-    the squares in the order (image, down, across) and whose columns are outputs. A tile touches
-    only its own squares of V and M, so each worker can have its own, for just one tile. Strides
-    count elements.
+    The input, product, output and mending calls go in one step, over tiles whose bands, times
+    `scale`, are the squares in the order (image, down, across) and whose columns are outputs. A
+    tile touches only its own squares of V and M, so each worker can have its own, for just one
+    tile. Strides count elements.
     """
 
     side: int
@@ -80,36 +113,33 @@ class Winograd(NamedTuple):
 
     @property
     def v_stride(self) -> int:
-        """The elements of V for each square."""
-        return _odd_lines(self.planes * _whole_lines(self.channels))
+        """The elements of V for each square. Its last line sums the squares of the patch."""
+        return _odd_lines(self.planes * _whole_lines(self.channels) + _LINE)
 
     @property
     def m_stride(self) -> int:
-        """The elements of M for each square."""
-        return _odd_lines(self.planes * _whole_lines(self.outputs))
+        """The elements of M for each square. Its last line is 0 if the outputs are finite."""
+        return _odd_lines(self.planes * _whole_lines(self.outputs) + _LINE)
 
     @property
     def u_stride(self) -> int:
         """The elements of U for each plane."""
         return _odd_lines(gemm.packed_size(self.channels, self.outputs, FLOAT32))
 
-    def weight_call(self, w: Any, strides: Sequence[int], u: Any) -> Call:
-        """Fill U from `w[output, channel, y, x]`, over tiles of channels by whole panels."""
-        output_stride, channel_stride, y_stride, x_stride = map(int, strides)
+    def weight_call(self, w: Filters, u: Any) -> Call:
+        """Fill U, over tiles of channels by whole panels."""
+        output_stride, channel_stride, y_stride, x_stride = map(int, w[1:])
         taps = np.add.outer(np.arange(3) * y_stride, np.arange(3) * x_stride).ravel()
         order = np.argsort(taps)  # taps that are read in the order of memory need no gathering
         outputs = np.arange(self.outputs) * output_stride
         tables = taps[order], order * gemm.panel_width(FLOAT32), outputs
         sizes = self.side, self.channels, self.outputs, channel_stride, self.u_stride
-        return Call(kernel(winograd_weights), [*sizes, w, u, *tables])
+        return Call(kernel(winograd_weights), [*sizes, w.data, u, *tables])
 
-    def input_call(
-        self, x: Any, size: Shape, strides: Sequence[Size], pads: Shape, v: Any, scale: Size
-    ) -> Call:
-        """Fill V from images of `size` (height, width), with `strides` (image, y, x) and `pads`
-        (top, left). Everything outside the images counts as zero."""
+    def input_call(self, x: Images, v: Any, scale: Size) -> Call:
+        """Fill V. Everything outside the images counts as zero."""
         layout = self.v_stride, _whole_lines(self.channels), self.channels
-        sizes = scale, self.side, self.down, self.across, *size, *strides, *layout, *pads
+        sizes = scale, self.side, self.down, self.across, *layout
         return Call(kernel(winograd_input), [*sizes, x, v, Nest(((self.channels, 0),))])
 
     def product_call(self, v: Any, u: Any, m: Any, scale: Size) -> Call:
@@ -119,12 +149,16 @@ class Winograd(NamedTuple):
         c = gemm.Destination(m, Nest(), _whole_lines(self.outputs), m_rows)
         return gemm.call(FLOAT32, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
-    def output_call(self, m: Any, y: Any, strides: Sequence[int], scale: Size) -> Call:
-        """Fill y, with `strides` (image, y, x), and raise the flag if any of it is not finite:
-        the transforms spread an infinity or a NaN to outputs that it does not belong to."""
+    def output_call(self, m: Any, y: Images, scale: Size) -> Call:
         layout = self.m_stride, _whole_lines(self.outputs), self.outputs
-        sizes = self.side, self.down, self.across, self.height, self.width, *strides, *layout
-        return Call(kernel(winograd_output), [scale, *sizes, m, y])
+        sizes = scale, self.side, self.down, self.across, *layout
+        return Call(kernel(winograd_output), [*sizes, m, y])
+
+    def mending_call(self, x: Images, w: Filters, y: Images, v: Any, m: Any, scale: Size) -> Call:
+        """Compute directly those squares of y in which the transforms may have spread a value."""
+        sizes = self.side, self.down, self.across, self.channels, self.outputs
+        scratch = v, self.v_stride, m, self.m_stride, Nest(((self.channels, 0),))
+        return Call(kernel(winograd_mending), [scale, *sizes, x, w, y, *scratch])
 
     def blocking(self, threads: int) -> tuple[int, int]:
         """The squares, in whole rows, and the outputs of a tile."""
@@ -229,70 +263,147 @@ def _each_side(k: Kernel, chosen: Value) -> Iterator[int]:
             yield side
 
 
-def _corner(square: Value, side: int, down: Value, across: Value) -> tuple[Value, Value, Value]:
+Corner = tuple[Value, Value, Value]
+
+
+def _corner(square: Value, side: int | Value, down: Value, across: Value) -> Corner:
     """The image, y and x of a square's first output."""
     row = square // across
     return row // down, row % down * side, square % across * side
 
 
+def _patch(k: Kernel, source: Images, corner: Corner, size: int, zeros: Pointer) -> Pointer:
+    """The addresses of the pixels under a square, row by row."""
+    (image, first_y, first_x), pixels = corner, k.array(np.int64, size * size)
+    x = first_x - source.left + k.iota(size)
+    for i in k.range(size):
+        y = first_y - source.top + i
+        row = (source.data + image * source.image_stride + y * source.y_stride).address
+        inside = (y >= 0) & (y < source.height) & (x >= 0) & (x < source.width)
+        addresses = row + x * source.x_stride * FLOAT32.itemsize
+        (pixels + i * size).store(where(inside, addresses, zeros.address))
+    return pixels
+
+
 def winograd_input(k: Kernel) -> None:
-    scale, chosen, down, across, height, width, image_stride, y_stride, x_stride = k.integers(9)
-    square_stride, plane_stride, channels, top, left = k.integers(5)
-    source, target, zeros = k.pointer(FLOAT32), k.pointer(FLOAT32), k.pointer(FLOAT32)
-    lanes, pixels = cpu.lanes(FLOAT32), k.array(np.int64, 36)
+    scale, chosen, down, across, square_stride, plane_stride, channels = k.integers(7)
+    source, target, zeros = k.record(Images, FLOAT32), k.pointer(FLOAT32), k.pointer(FLOAT32)
+    lanes = cpu.lanes(FLOAT32)
 
-    def transform(size: int, square: Value, c: Value, mask: Value | None) -> None:
+    def transform(size: int, pixels: Pointer, at: Pointer, c: Value, mask: Value | None) -> Value:
+        """Returns the sum of the squares of what it read."""
+        energies = [k.constant(0, FLOAT32, lanes)] * 2  # two, so that neither waits for itself
+
         def read(i: int) -> Value:
-            return (Pointer.at(pixels[i], FLOAT32) + c).load(lanes, mask)
+            pixel = (Pointer.at(pixels[i], FLOAT32) + c).load(lanes, mask)
+            energies[:] = energies[1], fma(pixel, pixel, energies[0])
+            return pixel
 
-        at = target + square * square_stride + c
         for vector in _both_axes(_from_input, size, read):
             at.store(vector)
             at += plane_stride
+        return energies[0] + energies[1]
 
     for side in _each_side(k, chosen):
-        size = side + 2
         for square in k.range(k.band_start * scale, k.band_stop * scale):
-            image, first_y, first_x = _corner(square, side, down, across)
-            x = first_x - left + k.iota(size)
-            for i in k.range(size):
-                y = first_y - top + i
-                row = (source + image * image_stride + y * y_stride).address
-                inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                addresses = row + x * x_stride * FLOAT32.itemsize
-                (pixels + i * size).store(where(inside, addresses, zeros.address))
+            pixels = _patch(k, source, _corner(square, side, down, across), side + 2, zeros)
+            planes, energy = target + square * square_stride, k.variable(0, FLOAT32, lanes)
             for c in k.range(0, channels, lanes):
                 for mask in k.masks(channels - c, lanes):
-                    transform(size, square, c, mask)
+                    energy.value += transform(side + 2, pixels, planes + c, c, mask)
+            (planes + (square_stride - _LINE)).store(energy.value)
 
 
 def winograd_output(k: Kernel) -> None:
-    scale, chosen, down, across, height, width, image_stride, y_stride, x_stride = k.integers(9)
-    square_stride, plane_stride, outputs = k.integers(3)
-    source, target = k.pointer(FLOAT32), k.pointer(FLOAT32)
+    scale, chosen, down, across, square_stride, plane_stride, outputs = k.integers(7)
+    source, target = k.pointer(FLOAT32), k.record(Images, FLOAT32)
     lanes, stop = cpu.lanes(FLOAT32), minimum(k.column_stop, outputs)
-    probe = k.variable(0, FLOAT32, lanes)  # stays 0 until it meets a value that is not finite
 
-    def transform(size: int, at: Pointer, pixels: list[Pointer], j: Value) -> None:
+    def transform(size: int, at: Pointer, pixels: list[Pointer], j: Value) -> Value:
+        """Returns NaN where a result is not finite, and else 0."""
         planes = _both_axes(_to_output, size, lambda i: (at + i * plane_stride + j).load(lanes))
         results = list(planes)
-        probe.value += where(k.first(stop - j, lanes), sum(results[1:], results[0]) * 0, 0)
+        probe = where(k.first(stop - j, lanes), sum(results[1:], results[0]) * 0, 0)
         for mask in k.masks(stop - j, lanes):
             # Pixels past the edge land on real ones, which are written after them.
             for pixel, result in zip(pixels[::-1], results[::-1]):
                 (pixel + j).store(result, mask)
+        return probe
 
     for side in _each_side(k, chosen):
         for square in k.range(k.band_start * scale, k.band_stop * scale):
             image, y, x = _corner(square, side, down, across)
-            rows = [minimum(y + i, height - 1) * y_stride for i in range(side)]
-            columns = [minimum(x + i, width - 1) * x_stride for i in range(side)]
-            origin = target + image * image_stride
+            rows = [minimum(y + i, target.height - 1) * target.y_stride for i in range(side)]
+            columns = [minimum(x + i, target.width - 1) * target.x_stride for i in range(side)]
+            origin = target.data + image * target.image_stride
             pixels = [origin + row + column for row in rows for column in columns]
+            planes, probe = source + square * square_stride, k.variable(0, FLOAT32, lanes)
             for j in k.range(k.column_start, stop, lanes):
-                transform(side + 2, source + square * square_stride, pixels, j)
-    with k.when((probe.value != 0).any()):
-        k.flag_not_finite()
+                probe.value += transform(side + 2, planes, pixels, j)
+            (planes + (square_stride - _LINE)).store(probe.value)
+
+
+def winograd_mending(k: Kernel) -> None:
+    scale, side, down, across, channels, outputs = k.integers(6)
+    source, filters = k.record(Images, FLOAT32), k.record(Filters, FLOAT32)
+    target = k.record(Images, FLOAT32)
+    v, v_stride, m, m_stride = k.pointer(FLOAT32), k.integer(), k.pointer(FLOAT32), k.integer()
+    zeros, lanes = k.pointer(FLOAT32), cpu.lanes(FLOAT32)
+    for square in k.range(k.band_start * scale, k.band_stop * scale):
+        energy = (v + (square + 1) * v_stride + -_LINE).load(lanes)
+        is_spoiled = ((m + (square + 1) * m_stride + -_LINE).load(lanes) != 0).any()
+        with k.when(is_spoiled | (energy > _DROWNING**2).any()):
+            corner = image, y, x = _corner(square, side, down, across)
+            pixels = _patch(k, source, corner, _LARGEST, zeros)
+            rows, columns = minimum(target.height - y, side), minimum(target.width - x, side)
+            with k.when(is_spoiled | _drowns(k, pixels, channels, side + 2, rows, columns)):
+                first = target.data + image * target.image_stride
+                for output in k.range(k.column_start, minimum(k.column_stop, outputs)):
+                    sums = _direct_sums(k, pixels, filters, output, channels)
+                    for i in k.range(rows):
+                        for j in k.range(columns):
+                            at = (y + i) * target.y_stride + (x + j) * target.x_stride
+                            first[at + output] = sums[i * max(SIDES) + j]
+
+
+def _drowns(
+    k: Kernel, pixels: Pointer, channels: Value, size: Value, rows: Value, columns: Value
+) -> Value:
+    """Whether a pixel of a patch drowns one of its first `rows` by `columns` windows."""
+    lanes, magnitudes = cpu.lanes(FLOAT32), k.array(FLOAT32, _LARGEST**2)
+    loudest, quietest = k.variable(0, FLOAT32), k.variable(math.inf, FLOAT32)
+    for i in k.range(size):
+        for at in k.range(i * _LARGEST, i * _LARGEST + size):
+            pixel, largest = Pointer.at(pixels[at], FLOAT32), k.variable(1, FLOAT32, lanes)
+            for c in k.range(0, channels, lanes):
+                part = (pixel + c).load(lanes, k.first(channels - c, lanes))
+                largest.value = maximum(largest.value, abs(part))
+            magnitudes[at] = largest.value.reduce(maximum)
+            loudest.value = maximum(loudest.value, magnitudes[at])
+    for i in k.range(rows):
+        for at in k.range(i * _LARGEST, i * _LARGEST + columns):
+            window = (magnitudes[at + y * _LARGEST + x] for y in range(3) for x in range(3))
+            quietest.value = minimum(quietest.value, functools.reduce(maximum, window))
+    return loudest.value > _DROWNING * quietest.value
+
+
+def _direct_sums(k: Kernel, pixels: Pointer, w: Filters, output: Value, channels: Value) -> Pointer:
+    """One output channel of a square of the largest side, row by row."""
+    lanes, side = cpu.lanes(FLOAT32), max(SIDES)
+    sums, results = k.sums(side, side, FLOAT32), k.array(FLOAT32, side * side)
+    places = list(itertools.product(range(side), repeat=2))
+    for tap in k.range(9):
+        y, x = tap // 3, tap % 3
+        weights = w.data + output * w.output_stride + y * w.y_stride + x * w.x_stride
+        for c in k.range(0, channels, lanes):
+            mask = k.first(channels - c, lanes)
+            weight = weights.gather((c + k.iota(lanes)) * w.channel_stride, mask)
+            for i, j in places:
+                pixel = Pointer.at(pixels[(y + i) * _LARGEST + x + j], FLOAT32) + c
+                sums[i][j].value = fma(pixel.load(lanes, mask), weight, sums[i][j].value)
+    for i, j in places:
+        results[i * side + j] = sums[i][j].value.reduce(operator.add)
+    return results
 
 
 def winograd_weights(k: Kernel) -> None:
@@ -324,5 +435,5 @@ def winograd_weights(k: Kernel) -> None:
 
 
 def compile_kernels() -> None:
-    for write in (winograd_input, winograd_output, winograd_weights):
+    for write in (winograd_input, winograd_output, winograd_mending, winograd_weights):
         kernel(write)

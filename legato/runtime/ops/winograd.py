@@ -11,7 +11,7 @@ from legato.runtime.codegen import Call
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import gemm, winograd
-from legato.runtime.kernels.winograd import Winograd
+from legato.runtime.kernels.winograd import Filters, Images, Winograd
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Sharing, Task, Tiles
@@ -30,7 +30,7 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     is_supported = w.shape[0] == 1 and x.dtype in (FLOAT32, BFLOAT16) and is_fixed(*w.shape)
-    if work.exact or not is_supported:
+    if not is_supported:
         return None
     batch, _, channels, *sizes = x.shape
     counts: Any = window.output(sizes)
@@ -46,14 +46,23 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     if source.stride(1) != 1 and channels != 1:
         source = work.copy(formulas.load(source), _CHANNELS_LAST)
     filters = work.plain(formulas.load(w.reshape(w.shape[1:])).astype(FLOAT32), range(4))
-    u = (_prepared if filters.is_weight else _transformed)(work, chosen, filters)
     y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
-    work.add(_task(work, chosen, usual.blocking(work.threads), source, u, y, window.before))
+    work.add(_task(work, chosen, usual.blocking(work.threads), source, filters, y, window.before))
     return formulas.load(y)
 
 
-def _strides(view: View, *axes: int) -> list[Size]:
+def _strides(view: View, *axes: int) -> list[Any]:
     return [view.stride(axis) for axis in axes]
+
+
+def _images(view: View, pads: Any) -> Images:
+    fields: Any = view.place, *view.shape[2:], *_strides(view, 0, 2, 3), *pads
+    return Images(*fields)
+
+
+def _filters(view: View) -> Filters:
+    fields: Any = view.place, *_strides(view, 0, 1, 2, 3)
+    return Filters(*fields)
 
 
 def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
@@ -66,7 +75,8 @@ def _prepared(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
 def _transform(chosen: Winograd, array: np.ndarray, offset: int, strides: Any) -> np.ndarray:
     u = aligned_empty((chosen.planes * chosen.u_stride,), FLOAT32)
     u.fill(0)
-    call = chosen.weight_call(array.ctypes.data + offset * array.itemsize, strides, u)
+    filters: Any = array.ctypes.data + offset * array.itemsize, *strides
+    call = chosen.weight_call(Filters(*filters), u)
     whole = Grid(chosen.channels, chosen.outputs, chosen.channels, chosen.outputs)
     StepTable([Step([call], whole)]).run()
     return u
@@ -74,7 +84,7 @@ def _transform(chosen: Winograd, array: np.ndarray, offset: int, strides: Any) -
 
 def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
     u = Buffer(FLOAT32, chosen.planes * chosen.u_stride)
-    call = chosen.weight_call(filters.place, _strides(filters, 0, 1, 2, 3), Place(u))
+    call = chosen.weight_call(_filters(filters), Place(u))
     task = Task(
         kind="Winograd's weights", origin=work.origin, reads=[Access(filters.buffer)],
         write=Access(u), bands=chosen.channels, work=_WEIGHT_COST * u.size, calls=lambda _: [call],
@@ -85,9 +95,11 @@ def _transformed(work: Worklist, chosen: Winograd, filters: View) -> Buffer:
 
 
 def _task(
-    work: Worklist, chosen: Winograd, tile: tuple[int, int], x: View, u: Buffer, y: View, pads: Any
+    work: Worklist, chosen: Winograd, tile: tuple[int, int], x: View, w: View, y: View, pads: Any
 ) -> Task:
     """Its bands are rows of squares. Each worker keeps one tile's V and M."""
+    u = (_prepared if w.is_weight else _transformed)(work, chosen, w)
+    source, target = _images(x, pads), _images(y, (0, 0))
     height, columns = larger(floor_div(tile[0], chosen.across), 1), tile[1]
     private = [Buffer(FLOAT32, chosen.squares * n) for n in (chosen.v_stride, chosen.m_stride)]
     v, m = map(Place, private)
@@ -95,15 +107,16 @@ def _task(
     def calls(bands: Size) -> list[Call]:
         scale = chosen.squares // bands
         return [
-            chosen.input_call(x.place, x.shape[2:], _strides(x, 0, 2, 3), pads, v, scale),
+            chosen.input_call(source, v, scale),
             chosen.product_call(v, Place(u), m, scale),
-            chosen.output_call(m, y.place, _strides(y, 0, 2, 3), scale),
+            chosen.output_call(m, target, scale),
+            chosen.mending_call(source, _filters(w), target, v, m, scale),
         ]
 
     bands = chosen.batch * chosen.down
     flops = 2 * 3 * 3 * chosen.channels * y.buffer.size  # those of the direct convolution
     return Task(
-        kind="Winograd", origin=work.origin, reads=[Access(x.buffer), Access(u)],
+        kind="Winograd", origin=work.origin, reads=list(map(Access, (x.buffer, u, w.buffer))),
         write=Access(y.buffer, bands if divides(chosen.side, chosen.height) else chosen.batch),
         bands=bands, work=flops // _FLOPS_PER_OPERATION, calls=calls, flops=flops, private=private,
         tiles=Tiles(height, columns, chosen.outputs),

@@ -95,15 +95,13 @@ class Plan:
         require_memory(sizes[self._arena] + sizes[self._output_bytes])
         return sizes[self._arena], [tuple([sizes[i] for i in shape]) for shape in self._shapes]
 
-    def run(self, bases: Sequence[int], timings: list[Timing] | None = None) -> bool:
-        """Returns False if an algorithm that needs finite values met others."""
-        error, not_finite, seconds = self._table.run(bases, self.threads, timed=timings is not None)
+    def run(self, bases: Sequence[int], timings: list[Timing] | None = None) -> None:
+        error, seconds = self._table.run(bases, self.threads, timed=timings is not None)
         if error:
             raise self._error(self._faults[error])
         if timings is not None and seconds is not None:
             flops = (self._sizes[place] for place in self._flops)
             timings += map(Timing, self._origins, flops, seconds.tolist())
-        return not not_finite
 
     def _error(self, fault: RunFailure) -> InputError:
         sizes = [self._sizes[place] for place in fault.sizes]

@@ -34,10 +34,9 @@ class RunFailure(NamedTuple):
 
 
 class Worklist:
-    def __init__(self, threads: int, shared: Share, exact: bool) -> None:
+    def __init__(self, threads: int, shared: Share) -> None:
         self.threads = threads
         self.shared = shared
-        self.exact = exact  # whether to avoid algorithms that spread infinity and NaN
         self.tasks: list[Task] = []
         self.copies: dict[object, View] = {}  # that products made of their operands, to use again
         self.errors = [RunFailure("")]  # by code

@@ -25,7 +25,6 @@ def reverse_and_count(k):
 
 def report(k):
     code = k.integer()
-    k.flag_not_finite()
     with k.when(code != 0):
         k.fail(code)
 
@@ -69,7 +68,7 @@ def in_new_process(code, **environment):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 17])
 def test_each_step_sees_all_of_the_one_before(threads):
-    assert check_chain(threads) == (0, False, None)
+    assert check_chain(threads) == (0, None)
 
 
 def test_a_timed_run_has_a_time_for_each_step():
@@ -98,7 +97,7 @@ def test_only_a_failure_skips_later_steps(code):
     outcome = StepTable(
         [first, Step([Call(kernel(sum_rows), [total])], tiles._replace(parts=1))]
     ).run(threads=2)
-    assert (outcome.error, outcome.not_finite, total[0]) == (code, True, 0 if code else 6)
+    assert (outcome.error, total[0]) == (code, 0 if code else 6)
 
 
 def check_concurrent_callers():

@@ -26,7 +26,7 @@ def direct(x, w, pads):
 
 
 def convolve(side, x, w, pads):
-    """The output, inside a border that must stay zero, and whether it was flagged."""
+    """The output, inside a border that must stay zero."""
     height, width = x.shape[1] + sum(pads[::2]) - 2, x.shape[2] + sum(pads[1::2]) - 2
     plan = winograd.Winograd(side, len(x), height, width, x.shape[3], len(w))
     y = np.zeros((len(x), height + 1, width + 1, len(w) + 1), np.float32)
@@ -39,24 +39,27 @@ def convolve(side, x, w, pads):
         for each, size in zip(local, sizes)
     )
     weights = Grid(plan.channels, plan.outputs, 8, gemm.panel_width("float32"))
+    source = winograd.Images(x, *x.shape[1:3], *strides(x)[:3], *pads[:2])
+    target = winograd.Images(y, height, width, *strides(y)[:3])
+    filters = winograd.Filters(w, *strides(w))
     calls = [
-        plan.input_call(x, x.shape[1:3], strides(x)[:3], pads[:2], v, 1),
+        plan.input_call(source, v, 1),
         plan.product_call(v, u, m, 1),
-        plan.output_call(m, y, strides(y)[:3], 1),
+        plan.output_call(m, target, 1),
+        plan.mending_call(source, filters, target, v, m, 1),
     ]
     steps = [
-        Step([plan.weight_call(w, strides(w), u)], weights),
+        Step([plan.weight_call(filters, u)], weights),
         Step(calls, Grid(plan.squares, plan.outputs, squares, columns)),
     ]
-    outcome = StepTable(steps).run(threads=THREADS)
+    StepTable(steps).run(threads=THREADS)
     assert not (y[:, -1].any() or y[:, :, -1].any() or y[..., -1].any())
-    return y[:, :-1, :-1, :-1], outcome.not_finite
+    return y[:, :-1, :-1, :-1]
 
 
 def check(side, x, w, pads):
-    (y, not_finite), expected = convolve(side, x, w, pads), direct(x, w, pads)
+    y, expected = convolve(side, x, w, pads), direct(x, w, pads)
     np.testing.assert_allclose(y, expected, atol=2e-5 * abs(expected).max())
-    assert not not_finite
 
 
 @pytest.mark.parametrize("side", winograd.SIDES)
@@ -76,11 +79,26 @@ def test_strided_operands(side, axes):
 
 
 @pytest.mark.parametrize("side", winograd.SIDES)
-@pytest.mark.parametrize("value", [np.inf, np.nan])
-def test_a_value_that_is_not_finite_is_flagged(side, value):
-    x = sample(1, 6, 6, 5)
-    x[0, 5, 5, 4] = value
-    assert convolve(side, x, sample(3, 5, 3, 3), (1, 1, 1, 1))[1]
+@pytest.mark.parametrize("value", [np.inf, np.nan, 1e20, -9999, 9.97e36])
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (3, 0, 1, 5)])
+@pytest.mark.parametrize(
+    "place", [np.s_[1, 4, 5, 18], np.s_[0, 8, 10, 0], np.s_[0, 3], np.s_[:, :5, :7, 2]]
+)
+def test_a_fill_value_stays_in_its_windows(side, value, pads, place):
+    x, w = sample(2, 9, 11, 19), sample(70, 19, 3, 3)[:, :, ::-1] / 64
+    x[place] = value
+    with np.errstate(invalid="ignore"):
+        expected, scale = direct(x, w, pads), direct(abs(x), abs(w), pads)
+    y, is_finite = convolve(side, x, w, pads), np.isfinite(expected)
+    np.testing.assert_array_equal(y[~is_finite], expected[~is_finite])
+    assert (abs(y[is_finite] - expected[is_finite]) <= 1e-4 * scale[is_finite] + 1e-5).all()
+
+
+@pytest.mark.parametrize("side", winograd.SIDES)
+def test_an_infinite_weight_gives_infinities(side):
+    x, w = sample(1, 6, 6, 5), sample(3, 5, 3, 3)
+    w[1, 2, 1, 1] = np.inf
+    np.testing.assert_allclose(convolve(side, x, w, (1,) * 4), direct(x, w, (1,) * 4), atol=1e-4)
 
 
 def test_the_choice_follows_the_size():

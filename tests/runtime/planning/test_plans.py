@@ -58,6 +58,20 @@ def test_a_convolution_keeps_what_is_not_finite_within_its_window(value):
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], clean)
 
 
+@pytest.mark.parametrize("value", [np.nan, 1e20])
+def test_a_step_that_updates_its_weights_keeps_a_fill_value_within_its_windows(value):
+    model = parsed("""(float[4, 64, 24, 24] x, float[64, 64, 3, 3] w) => (y, next) {
+        y = Conv<pads = [1, 1, 1, 1]>(x, w)  next = Neg(w) }""")
+    x, w, (session, plans) = noise(4, 64, 24, 24), noise(64, 64, 3, 3) / 24, watched(model)
+    expected = oracles.on_onnxruntime(model, {"x": x, "w": w})
+    x[2, 5, 9, 14], apart = value, np.ones(x.shape, bool)
+    apart[2, :, 8:11, 13:16] = False
+    y, _ = session.program.run({"x": x, "w": w}, into={"next": w})
+    assert uses_winograd(plans[0])
+    np.testing.assert_allclose(y[apart], expected[0][apart], atol=1e-4)
+    np.testing.assert_array_equal(w, expected[1])
+
+
 @pytest.mark.parametrize(
     ("backward", "wanted"), [(False, None), (True, None), (True, ["q_grad", "k_grad", "v_grad"])]
 )
