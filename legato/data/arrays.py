@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from legato.data.dataset import LABELS, Dataset, Order, Picked, chunks
+from legato.data.dataset import LABELS, Dataset, Order, Picked
 from legato.data.reading import Reading
 from legato.errors import InputError, about
 from legato.inputs.tokens import TokenRole, Tokens
@@ -17,8 +18,10 @@ from legato.ir.feeds import require_castable
 class ArrayData(Dataset):
     """In pairs, each array has a second axis of size 2: a sample, and its positive."""
 
-    def __init__(self, given: Mapping[str, Any], reading: Reading) -> None:
+    def __init__(self, given: Mapping[str, Any], reading: Reading, start: int = 0) -> None:
+        """`start` is the number of the first sample, if these are a piece of larger arrays."""
         super().__init__(reading)
+        self._start = start
         arrays = self.labels = {name: _as_array(name, samples) for name, samples in given.items()}
         self._reading, tokens = reading, reading.tokens
         self._sampled: dict[Tensor, np.ndarray] = {}
@@ -40,6 +43,9 @@ class ArrayData(Dataset):
         if not self.count:
             raise InputError(f"'{first}' holds no samples")
 
+    def place(self, sample: int) -> str:
+        return f"sample {self._start + sample}"
+
     def _fillable(self) -> list[Tensor]:
         """The missing inputs that follow from the tokens. A cache is given whole or not at all."""
         tokens = self._reading.tokens
@@ -57,16 +63,24 @@ class ArrayData(Dataset):
     def _take(self, name: str, x: Tensor) -> None:
         array = self.require_labels(name)
         require_castable(name, array, x)
-        lacks_batch = x.is_static and x.shape[:1] != (self.fixed_batch,)
-        if lacks_batch and array.shape == x.shape:
+        if is_shared(x, array.shape, self.fixed_batch):
+            self._require_usable(name, array[None], x)
             self._whole[name] = np.array(array, x.dtype, order="C")
             return
         if self._reading.in_pairs and array.shape[1:2] != (2,):
             raise InputError(f"'{name}' needs a second axis of size 2: a sample and its positive")
         self._require_fit(name, array[:, 0] if self._reading.in_pairs else array, x)
         self._sampled[x] = array
+        self._require_usable(name, array, x)
+
+    def _require_usable(self, name: str, array: np.ndarray, x: Tensor) -> None:
+        self._require_in_range(name, array, x)
+        if array.dtype.kind not in "biu" and x not in self._reading.non_finite_inputs:
+            cause = "and the model does not test for that; drop the sample, or fill in a number"
+            self._require_none(name, array, lambda chunk: ~np.isfinite(chunk), cause)
         if (size := self._reading.table_sizes.get(x)) is not None:
-            _require_within(name, array, size)
+            cause = f"which is out of range: its table has {size} rows"
+            self._require_none(name, array, lambda ids: (ids >= size) | (ids < -size), cause)
 
     def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, Tokens | None]:
         feeds = dict(self._whole)
@@ -83,19 +97,27 @@ class ArrayData(Dataset):
         labels = (self.labels[name] for name in self._expected if name in self.labels)
         return repr([(a.shape, a.dtype) for a in (*self._sampled.values(), *labels)])
 
+    def _contents(self) -> Iterator[np.ndarray]:
+        yield from self._sampled.values()
+        yield from (array[None] for array in self._whole.values())
+
+    def sample_digests(self) -> int:
+        """The sum of a hash of each sample, which their order does not change."""
+        arrays = [a for a in self.labels.values() if a.shape[:1] == (self.count,)]
+        rows = zip(*(array for array in arrays if array.dtype.kind in "biuf"))
+        return sum(xxhash.xxh3_64_intdigest(b"".join(a.tobytes() for a in row)) for row in rows)
+
+
+def is_shared(x: Tensor, shape: tuple[int, ...], fixed_batch: int | None) -> bool:
+    """Whether an array is the whole of an input that has no batch axis."""
+    return x.is_static and x.shape[:1] != (fixed_batch,) and shape == x.shape
+
 
 def _as_array(name: str, samples: Any) -> np.ndarray:
     try:
         return np.asarray(samples)
     except ValueError:
         raise InputError(f"the samples of '{name}' differ in shape; pad them") from None
-
-
-def _require_within(name: str, array: np.ndarray, size: int) -> None:
-    for start, chunk in chunks(array):
-        if len(bad := np.argwhere((chunk >= size) | (chunk < -size))):
-            found = f"'{name}' holds {chunk[tuple(bad[0])]} at sample {start + bad[0][0]}"
-            raise InputError(f"{found}, which is out of range: its table has {size} rows")
 
 
 class Stream:
@@ -106,6 +128,7 @@ class Stream:
             raise InputError("a generator can be read only once; pass a list or another iterable")
         self.source, self.reading = source, reading
         self.sizes: list[int] = []
+        self._digests: list[int] = []  # of the first two passes
         for piece in self.pieces():
             if not self.sizes:
                 self.first = piece
@@ -115,10 +138,13 @@ class Stream:
         self.count = sum(self.sizes)
 
     def pieces(self) -> Iterator[Dataset]:
+        is_hashed, digest = len(self._digests) < 2, 0
         for number, given in enumerate(self.source):
             with about(f"batch {number}"):
                 piece = ArrayData(self._by_name(given), self.reading)
+            digest += piece.sample_digests() if is_hashed else 0
             yield piece
+        self._digests += [digest] * is_hashed
 
     def _by_name(self, given: Any) -> Mapping[str, Any]:
         names = [*(str(x.name) for x in self.reading.inputs), LABELS]
@@ -142,3 +168,7 @@ class Stream:
     def fingerprint(self) -> str:
         """Only the counts, since the samples may come in another order each time."""
         return f"{self.count} samples in {len(self.sizes)} batches"
+
+    def contents(self) -> str:
+        """A hash of all samples, unless they change from pass to pass, as by augmentation."""
+        return f"{self._digests[0]:x}" if len(set(self._digests)) == 1 else "varying"

@@ -1,11 +1,13 @@
 """What every kind of data has in common: numbered samples, their labels, and batches of them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
+from legato.data.ranges import unfit
 from legato.data.reading import Reading
 from legato.errors import InputError
 from legato.inputs.tokens import Tokens
@@ -44,8 +46,7 @@ class Dataset:
         self.is_bound = False  # whether its labels have been checked against the loss
         self.longest: int | None = None  # of a text, in tokens
         self.is_padded = False  # whether its texts differ in length
-        leading = [x.shape[0] for x in self.inputs if x.known_shape]
-        self.fixed_batch = int(leading[0]) if leading and dims.is_static(leading) else None
+        self.fixed_batch = fixed_batch(self.inputs)
         self._expected: dict[str, Tensor] = {}
         self._padding_labels: dict[str, int] = {}  # for the labels that are the text itself
         self._sizes: dict[Dim, tuple[str, int]] = {}
@@ -56,6 +57,14 @@ class Dataset:
     def _identity(self) -> str:
         """A summary of the whole, such as its shapes or its files, for the fingerprint."""
         raise NotImplementedError
+
+    def _contents(self) -> Iterable[np.ndarray]:
+        """The inputs of all samples, where `_identity` does not cover them."""
+        return ()
+
+    def describe(self, sample: int) -> dict[str, Any]:
+        """The cells that stand for a sample in a table of results. Arrays have none."""
+        return {}
 
     def place(self, sample: int) -> str:
         """Where the user finds a sample."""
@@ -105,7 +114,22 @@ class Dataset:
         if len(array) != self.count:
             first = self.inputs[0].name
             raise InputError(f"'{name}' has {len(array)} samples, but '{first}' has {self.count}")
+        self._require_in_range(name, array, labels)
         self.labels[name] = array
+
+    def _require_in_range(self, name: str, array: np.ndarray, x: Tensor) -> None:
+        if not np.can_cast(array.dtype, x.dtype):
+            cause = f"which does not fit in {x.dtype}"
+            self._require_none(name, array, lambda chunk: unfit(chunk, x.dtype), cause)
+
+    def _require_none(
+        self, name: str, array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], cause: str
+    ) -> None:
+        for start, chunk in chunks(array):
+            if (bad := is_bad(chunk)).any():
+                first = tuple(np.argwhere(bad)[0])
+                place = self.place(start + int(first[0]))
+                raise InputError(f"'{name}' holds {chunk[first]} at {place}, {cause}")
 
     def _require_fit(self, name: str, array: np.ndarray, x: Tensor) -> None:
         shape = x.known_shape if x.known_shape is not None else array.shape
@@ -144,6 +168,20 @@ class Dataset:
             for array in (*feeds.values(), *labels.values()):
                 digest.update(array.tobytes())
         return digest.hexdigest()
+
+    def contents(self) -> str:
+        """A hash of every sample and label, which tells a checkpoint of an edit to any of them."""
+        digest = xxhash.xxh3_128()
+        labels = (self.labels[name] for name in self._expected if name in self.labels)
+        for array in (*self._contents(), *labels):
+            for _, chunk in chunks(array):
+                digest.update(chunk.tobytes())
+        return digest.hexdigest()
+
+
+def fixed_batch(inputs: Sequence[Tensor]) -> int | None:
+    leading = [x.shape[0] for x in inputs if x.known_shape]
+    return int(leading[0]) if leading and dims.is_static(leading) else None
 
 
 def _one_each(*shapes: Sequence[Dim]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from legato.data.classes import read_labels
 from legato.data.dataset import LABELS, Dataset
 from legato.data.metadata import beside, read_json
 from legato.data.pixels import Pixels, Size
 from legato.data.reading import Reading
-from legato.data.rows import read_labels
 from legato.data.tables import Column
 from legato.errors import InputError, LegatoError, about, warn
 from legato.frontends.ledger import note_input
@@ -82,6 +82,9 @@ class Images(Dataset):
 
     def place(self, sample: int) -> str:
         return self._files[sample]
+
+    def describe(self, sample: int) -> dict[str, Any]:
+        return {"file": self._files[sample]}
 
     def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, None]:
         images = np.stack([self._pixels(self._decoded(self._files[i])) for i in samples])

@@ -8,9 +8,8 @@ from typing import Any
 
 import onnx
 
-from legato.errors import InputError, LegatoError, about
-from legato.frontends.formats import decode
-from legato.frontends.ledger import note_input
+from legato.data.text_files import read_text
+from legato.errors import LegatoError, about
 from legato.ir import Module
 
 LABELS, PREPROCESSING, VERSION = "labels", "preprocessing", 1
@@ -71,20 +70,6 @@ def beside(model: Path | None, name: str) -> Path | None:
     """A file in the model's folder, or in its parent, as when the model lies in `onnx/`."""
     folders = () if model is None else model.absolute().parents[:2]
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def read_text(path: Path) -> str:
-    note_input(path)
-    try:
-        text = decode(path.read_bytes())
-    except OSError as error:
-        raise LegatoError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise LegatoError(f"line {line} is not in the UTF-8 encoding; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError("it is not text in the UTF-8 encoding; save it as UTF-8")
-    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from legato.data.ranges import takes_non_finite
 from legato.errors import InputError
 from legato.inputs.tokens import GROUPED_ATTENTION, TokenInputs
 from legato.ir import Graph, Tensor, traits
@@ -43,6 +44,7 @@ class Reading:
     in_pairs: bool = False  # whether each sample comes with its positive
     labels: LabelKind = LabelKind.NONE
     classes: list[str] | None = None  # in the model's order
+    is_streamed: bool = False  # whether each sample is read once, and checked only then
 
     @property
     def has_labels(self) -> bool:
@@ -55,6 +57,11 @@ class Reading:
     @cached_property
     def table_sizes(self) -> dict[Tensor, int]:
         return table_sizes(self.graph)
+
+    @cached_property
+    def non_finite_inputs(self) -> set[Tensor]:
+        """Those to which NaN or an infinity means something."""
+        return {x for x in self.graph.inputs if takes_non_finite(self.graph, x)}
 
     def only_input(self, what: str) -> Tensor:
         if len(self.inputs) != 1:

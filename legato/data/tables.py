@@ -1,26 +1,32 @@
-"""Tables in .csv, .tsv and .jsonl files, as columns by name."""
+"""Rows of a table in memory, as columns by name and by role."""
 
-import csv
-import io
+import contextlib
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from fractions import Fraction
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from legato.data.metadata import read_text
+from legato.data.ranges import unfit
+from legato.data.sheet import NUMBER, NUMBER_WITH_COMMAS, Row, Sheet, is_number, key_of
 from legato.errors import InputError
+from legato.ir import Tensor
 from legato.messages import some, suggestion
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-ROLES = ("text", "text_pair", "positive", "label")
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_DELIMITERS = ",;\t|"
-_LONGEST_CELL = 2**31 - 1
-_TITLE = "if that is a title, delete the lines above the header"
+ROLES = ("text", "text_pair", "positive", "label", "messages", "prompt", "completion", "tools")
+_TRUTHS = {"true": 1, "false": 0}
+_NULLS = ("None", "nan", "NaN", "<NA>", "NaT")  # as Python, NumPy and pandas print theirs
+_GAPS = ("nan", "na", "n/a", "#n/a", "null", "none", "?")  # as files spell a missing number
+_EXACT = 2**53  # float64 holds every whole number below it
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return not isinstance(cell, list | dict) and str(cell) in _NULLS
 
 
 @dataclass
@@ -28,62 +34,108 @@ class Column:
     name: str
     cells: list[Any]  # strings, or whatever JSON holds
     places: list[str]
+    has_decimal_commas: bool = False
+    is_read: bool = False
 
     def fault(self, row: int, what: str) -> InputError:
         return InputError(f"{self.places[row]}: '{self.name}' {what}")
 
-    def texts(self) -> list[str]:
+    def _filled(self) -> list[Any]:
+        self.is_read = True
         for row, cell in enumerate(self.cells):
-            if cell is None or not str(cell).strip():
+            if is_empty(cell):
                 raise self.fault(row, "is empty")
-            if isinstance(cell, list | dict):
+        return self.cells
+
+    def values(self) -> list[Any]:
+        """Cells that may be nested. A .csv holds a list as its JSON."""
+        return list(map(_parsed, self._filled()))
+
+    def texts(self) -> list[str]:
+        for row, cell in enumerate(self._filled()):
+            if isinstance(cell, list | dict | bytes):
                 raise self.fault(row, f"must be a text, not a {type(cell).__name__}")
         return list(map(str, self.cells))
 
-    def is_numeric(self) -> bool:
-        return all(isinstance(c, list | bool) or NUMBER.fullmatch(str(c)) for c in self.cells)
+    def has_lists(self) -> bool:
+        return isinstance(_parsed(self.cells[0]), list)
 
-    def numbers(self) -> np.ndarray:
-        """In float64. A cell of JSON may be a list of them."""
-        rows = [self._number(row, cell) for row, cell in enumerate(self.cells)]
+    def is_numeric(self) -> bool:
+        """Whether it is meant as numbers, though some may be missing or badly spelled."""
+        cells = (_parsed(cell) for cell in self.cells if not is_empty(cell))
+        return all(isinstance(c, list | Number) or is_number(str(c)) for c in cells)
+
+    def numbers(self, may_lack: bool = False) -> np.ndarray:
+        """In float64. A cell may be a list of them. With `may_lack`, a missing one is NaN."""
+        self.is_read = True
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if np.isfinite(values := np.array(self.cells, np.float64)).all():
+                return values
+        rows = [self._number(row, cell, may_lack) for row, cell in enumerate(self.cells)]
         for row, value in enumerate(rows):
             if value.shape != rows[0].shape:
                 raise self.fault(row, f"has {value.size} numbers, and the first row {rows[0].size}")
         return np.array(rows)
 
-    def _number(self, row: int, cell: Any) -> np.ndarray:
-        if cell is None or cell == "":
+    def _number(self, row: int, cell: Any, may_lack: bool) -> np.ndarray:
+        if may_lack and (is_empty(cell) or str(cell).lower() in _GAPS):
+            return np.array(np.nan)
+        if is_empty(cell):
             raise self.fault(row, "is empty")
-        try:
-            if np.isfinite(value := np.array(cell, np.float64)).all():
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if np.isfinite(value := np.array(self._respelled(cell), np.float64)).all() or may_lack:
                 return value
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise self.fault(row, f"holds {cell!r}, which is not a finite number{comma_hint(cell)}")
+        found = f"holds {cell!r:.60}, which is not a finite number"
+        has_commas = NUMBER_WITH_COMMAS.fullmatch(str(cell))
+        hint = "; write numbers with a decimal point, and no comma" if has_commas else ""
+        raise self.fault(row, found + hint)
+
+    def _respelled(self, cell: Any) -> Any:
+        """A number as Python would write it."""
+        if not isinstance(cell, str):
+            return cell
+        if self.has_decimal_commas and NUMBER.fullmatch(pointed := cell.replace(",", ".")):
+            return pointed
+        return _TRUTHS.get(cell.lower(), _parsed(cell))
+
+    def fitted(self, x: Tensor, may_lack: bool = False) -> np.ndarray:
+        """Numbers that `x` can hold: in its own type if they are whole, and else in float64."""
+        values = self.numbers(may_lack and x.is_float)
+        if not x.is_float and np.abs(values).max(initial=0) >= _EXACT:
+            cells = np.array(list(map(self._respelled, self.cells)), object)
+            values = np.vectorize(Fraction, [object])(cells)
+        if len(bad := np.argwhere(unfit(values, x.dtype))):
+            row, *within = bad[0]
+            shown = values[tuple(bad[0])] if within else self.cells[row]
+            raise self.fault(row, f"holds {shown}, which does not fit in {x.dtype}")
+        return values if x.is_float else values.astype(x.dtype)
 
 
-def comma_hint(cell: Any) -> str:
-    has_comma = re.fullmatch(r"[-+]?[\d.]*,[\d.,]+([eE][-+]?\d+)?", str(cell))
-    return "; write numbers with a decimal point, and no comma" if has_comma else ""
+def _parsed(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.startswith("["):
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+    return cell
 
 
 class Table:
-    """A column's name counts in any letter case, and without the spaces around it."""
+    """Some rows of a sheet, by default all. `renamed` has a column's name for a role."""
 
-    def __init__(self, path: Path, renamed: Mapping[str, str]) -> None:
-        text = read_text(path)
-        is_json = path.suffix.lower() in SUFFIXES[2:]
-        self.header, names, rows = _read_json(text) if is_json else _read_csv(text, path)
+    def __init__(
+        self, sheet: Sheet, renamed: Mapping[str, str], rows: Iterable[Row] | None = None
+    ) -> None:
+        rows = list(sheet.rows() if rows is None else rows)
         if not rows:
             raise InputError("it has no rows")
-        self.places = [f"line {line}" for line, _ in rows]
+        self.header, self.notes = sheet.header, sheet.notes
+        self.places = [row.place for row in rows]
         self.columns: dict[str, Column] = {}
-        for index, name in enumerate(names):
+        for name, cells in zip(sheet.names, zip(*(row.cells for row in rows))):
             if key_of(name) in self.columns:
                 raise InputError(f"{self.header} names the column '{name}' twice")
             if key_of(name):  # pandas writes its row numbers under no name
-                cells = [row[index] for _, row in rows]
-                self.columns[key_of(name)] = Column(name, cells, self.places)
+                column = Column(name, list(cells), self.places, sheet.has_decimal_commas)
+                self.columns[key_of(name)] = column
         self.roles = {role: self.columns[role] for role in ROLES if role in self.columns}
         if "labels" in self.columns:
             self.roles.setdefault("label", self.columns["labels"])
@@ -96,66 +148,9 @@ class Table:
             known = [f"'{column.name}'" for column in self.columns.values()]
             hint = remedy or suggestion(name, self.columns).partition("; choose")[0]
             found = f"{self.header} has only {some(known, 12)}"
-            raise InputError(f"there is no column '{name}': {found}{hint}; {_TITLE}")
+            raise InputError(f"there is no column '{name}': {found}{hint}")
         return self.columns[key_of(name)]
 
     def role(self, role: str) -> Column:
         remedy = f"; name it with --columns {role}=NAME"
         return self.roles.get(role) or self.named(role, remedy)
-
-
-def key_of(name: str) -> str:
-    return name.strip().casefold()
-
-
-NumberedRows = list[tuple[int, list[Any]]]  # each with its line
-
-
-def _read_csv(text: str, path: Path) -> tuple[str, list[str], NumberedRows]:
-    first = next((line for line in text.splitlines() if line.strip()), "")
-    unquoted = re.sub(r'"[^"]*"', "", first)
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    delimiter = max(usual + _DELIMITERS, key=unquoted.count)
-    records = _records(text, delimiter)
-    start, names = next(records, (1, []))
-    rows: NumberedRows = []
-    for line, cells in records:
-        if len(cells) < len(names) - names[::-1].count("") or any(cells[len(names) :]):
-            found = f"line {line} has {len(cells)} cells, but the header on line {start} has"
-            remedy = f"put a cell that holds {delimiter!r} in quotes, as with a decimal comma"
-            raise InputError(f"{found} {len(names)}; {remedy}" + ("" if rows else f", or {_TITLE}"))
-        if cells == names:
-            raise InputError(f"line {line} repeats the header")
-        rows.append((line, cells + [""] * (len(names) - len(cells))))
-    return f"the header on line {start}", names, rows
-
-
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the line on which it starts."""
-    csv.field_size_limit(_LONGEST_CELL)
-    lines = io.StringIO(text, newline=None)
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        remedy = 'a quoted cell must end in a quote, and has "" for each quote within'
-        raise InputError(f"line {line}: {error}; {remedy}") from None
-
-
-def _read_json(text: str) -> tuple[str, list[str], NumberedRows]:
-    objects, names = [], dict[str, None]()
-    for line, content in enumerate(io.StringIO(text, newline=None), 1):
-        if content.strip():
-            try:
-                found = json.loads(content)
-            except ValueError as error:
-                cause = getattr(error, "msg", error)
-                raise InputError(f"line {line} is not one whole JSON object: {cause}") from None
-            if not isinstance(found, dict):
-                raise InputError(f"line {line} must be an object, not a {type(found).__name__}")
-            objects.append((line, {key_of(name): value for name, value in found.items()}))
-            names |= dict.fromkeys(objects[-1][1])
-    return "the file", list(names), [(line, list(map(row.get, names))) for line, row in objects]

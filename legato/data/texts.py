@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.data.metadata import beside, read_text
+from legato.data.metadata import beside
 from legato.data.reading import Reading, most_positions
 from legato.data.rows import Rows
 from legato.data.tables import Table
+from legato.data.text_files import read_text
 from legato.errors import InputError, LegatoError, about
 from legato.inputs.tokens import Tokens
 from legato.ir import Arrays

@@ -38,8 +38,10 @@ _RUN = ("accumulate", "warmup", "schedule", "shuffle", "keep_best")
 _DIGESTS = {
     "model": "another model",
     "data": "other data",
+    "contents": "other data",
     "teacher": "another teacher",
     "validate": "other validation data",
+    "validate_contents": "other validation data",
 }
 
 
@@ -107,7 +109,8 @@ class Checkpoint:
         if (header["format"], header["version"]) != (FORMAT, VERSION):
             found = f"{self.path} has format version {header['version']}"
             raise LegatoError(f"{found}, and this Legato reads version {VERSION}")
-        settings, history = _IMPLIED | header["settings"], header["history"]
+        unhashed = {key: self.settings.get(key) for key in ("contents", "validate_contents")}
+        settings, history = _IMPLIED | unhashed | header["settings"], header["history"]
         counts = history.get("counts", [])
         in_past_epochs = history["epochs"][-1]["steps"] if history["epochs"] else 0
         uncounted = len(history["losses"]) - in_past_epochs - len(counts)
@@ -132,6 +135,7 @@ def settings_of(run: Run) -> Settings:
     found |= {
         "model": weights.fingerprint(job.source),
         "data": job.data.fingerprint(),
+        "contents": job.data.contents(),
         "wrt": listed(step.wrt),
         "freeze": listed(step.freeze),
         "of": [name for term in terms for name in term.of or listed(step.of)],
@@ -146,6 +150,7 @@ def settings_of(run: Run) -> Settings:
         found["teacher"] = weights.fingerprint(job.teacher_module)
     if run.held_out is not None and options.keep_best:
         found["validate"] = run.held_out.fingerprint()
+        found["validate_contents"] = run.held_out.contents()
     return json.loads(json.dumps(found, default=lambda value: np.asarray(value).tolist()))
 
 

@@ -177,8 +177,23 @@ def test_a_checkpoint_with_a_damaged_zip_entry_is_refused(folder, offset, value)
 
 def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path):
     data = samples(12)
-    data["x"][9, 0] = np.nan
+    data["x"][8:] = 3e38  # whose sums overflow
     flags = {"batch_size": 4, "shuffle": False, "checkpoint_seconds": 0}
     with pytest.raises(legato.LegatoError, match=r"NaN at step 3.*holds step 2"):
         legato.train(classifier(), data, checkpoint=tmp_path, **flags)
     assert len(header(tmp_path)["history"]["losses"]) == 2
+
+
+@pytest.mark.parametrize("form", ["arrays", "columns", "batches"])
+@pytest.mark.parametrize("edited", ["labels", "x"])
+def test_an_edit_to_any_one_sample_is_other_data(tmp_path, form, edited):
+    def given(data):
+        if form == "columns":
+            return dict(zip("abcd", data["x"].T)) | {"label": data["labels"]}
+        return [data] if form == "batches" else data
+
+    data = samples(200)
+    legato.train(classifier(), given(data), checkpoint=tmp_path)
+    data[edited][1] = (data["labels"][1] + 1) % 3 if edited == "labels" else data["x"][1, ::-1]
+    with pytest.raises(legato.LegatoError, match="other data"):
+        legato.train(classifier(), given(data), checkpoint=tmp_path, resume=True)
