@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from legato.api import Model, Session, load
     from legato.api.conformance import conform
     from legato.api.engines import probe
+    from legato.api.generating import generate
     from legato.api.inspection import inspect
     from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
@@ -26,6 +27,7 @@ _HOMES = {
     "load": "api",
     "conform": "api.conformance",
     "evaluate": "api.training",
+    "generate": "api.generating",
     "inspect": "api.inspection",
     "probe": "api.engines",
     "train": "api.training",

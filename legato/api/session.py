@@ -9,6 +9,7 @@ from legato.api.model import Model, load
 from legato.api.signature import Argument, ModelMetadata, inputs_of, outputs_of
 from legato.errors import LegatoError, about
 from legato.frontends import files
+from legato.ir import Module
 from legato.messages import Names, listed
 
 _CPU = "CPUExecutionProvider"
@@ -37,6 +38,10 @@ class Session:
             self.program = Program(model.module, threads)
         if not is_shared:
             self.program.map_weights()
+
+    @property
+    def module(self) -> Module:
+        return self.program.resources.module
 
     @property
     def output_names(self) -> list[str]:

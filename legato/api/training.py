@@ -7,6 +7,7 @@ from typing import Any
 
 from legato.api.keywords import filled, takes_fields
 from legato.api.model import Model, load
+from legato.data.genai import write_genai_files
 from legato.data.opening import Source
 from legato.errors import warn
 from legato.frontends import files
@@ -26,6 +27,13 @@ _SCORING = (
     "loss", "of", "class_axis", "class_weights", "label_smoothing",
     "columns", "tokenizer", "max_length", "batch_size", "threads",
 )  # fmt: skip
+
+
+class TunedModel(Model):
+    def save(self, path: str | os.PathLike[str], external_data: bool | None = None) -> None:
+        """A language model that came with onnxruntime-genai's files gets them beside it."""
+        super().save(path, external_data)
+        write_genai_files(self.module, Path(path))
 
 
 @takes_fields(TrainingStep, RunOptions, Adaptation, DataOptions)
@@ -64,7 +72,7 @@ def train(
         tuned = loop.train(None if checkpoint is None else Path(checkpoint), resume)
         if plot is not None and not world.rank:
             loop.history.plot(Path(plot))
-    return Model(tuned, source.source), loop.history
+    return TunedModel(tuned, source.source), loop.history
 
 
 @takes_fields(TrainingStep, RunOptions, DataOptions, only=_SCORING)

@@ -6,6 +6,12 @@ import sys
 from legato.cli import output
 
 _NOTICEABLE = 10  # kernels: fewer are done before anyone wonders
+_LOGGER = logging.getLogger("legato.compiler")
+
+
+def hide_compile_progress() -> None:
+    """For the rest of the command, since the counter would overwrite an unfinished line."""
+    _LOGGER.setLevel(logging.WARNING)
 
 
 class CompileProgress(logging.Handler):
@@ -14,14 +20,13 @@ class CompileProgress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
-        self.logger = logging.getLogger("legato.compiler")
 
     def __enter__(self) -> None:
-        self.logger.setLevel(logging.DEBUG)
-        self.logger.addHandler(self)
+        _LOGGER.setLevel(logging.DEBUG)
+        _LOGGER.addHandler(self)
 
     def __exit__(self, *_: object) -> None:
-        self.logger.removeHandler(self)
+        _LOGGER.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         is_start = record.levelno == logging.INFO

@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 from legato.messages import printable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ def _write(text: str, stream: TextIO) -> None:
 def show(text: str) -> None:
     """A result, on standard output."""
     _write(text, sys.stdout)
+
+
+def stream(piece: str) -> None:
+    """A piece of running text, on standard output. It keeps its newlines and tabs."""
+    text = _CONTROL.sub(lambda found: printable(found[0]), piece)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def note(text: str) -> None:

@@ -157,7 +157,7 @@ class Dataset:
                 labels[name] = np.ascontiguousarray(self.labels[name][samples], x.dtype)
             else:
                 padding = self._padding_labels[name]
-                labels[name] = np.where(tokens.mask, tokens.ids.astype(x.dtype), padding)
+                labels[name] = np.where(tokens.scored, tokens.ids.astype(x.dtype), padding)
         return Batch(feeds, labels, tokens)
 
     def fingerprint(self) -> str:

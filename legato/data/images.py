@@ -1,84 +1,117 @@
 """A folder of images, with a subfolder for each class. Each is decoded when a batch needs it."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from legato.data.classes import read_labels
 from legato.data.dataset import LABELS, Dataset
-from legato.data.metadata import beside, read_json
-from legato.data.pixels import Pixels, Size
+from legato.data.pixels import PIXEL_VALUES, Pixels, Size
+from legato.data.processors import ImageProcessor
 from legato.data.reading import Reading
 from legato.data.tables import Column
+from legato.data.tones import Tones, is_deep
 from legato.errors import InputError, LegatoError, about, warn
 from legato.frontends.ledger import note_input
 from legato.ir import Arrays, Tensor, dims
+from legato.ir.feeds import shape_fits
 from legato.messages import some
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # what file managers leave behind
 
 
 class Images(Dataset):
-    def __init__(self, folder: Path, reading: Reading) -> None:
+    def __init__(self, source: Path, reading: Reading) -> None:
+        """`source` is a folder, or a single image."""
         super().__init__(reading)
         if reading.in_pairs:
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
-        self._folder, self._x = folder, reading.only_input("an image")
+        named = (x for x in reading.inputs if x.name == PIXEL_VALUES)
+        self._x = next(named, None) or reading.only_input("an image")
         self._is_channels_last, self._channels, size = _layout(self._x)
-        self._files = _image_files(folder, reading.has_labels)
+        self._folder, self._files = _image_files(source, reading.has_labels)
         self.count = len(self._files)
         if reading.has_labels:
             names = [file.partition("/")[0] for file in self._files]
             column = Column("the folder", names, self._files)
             self.labels[LABELS], self.classes = read_labels(column, reading)
-        self._pixels = self._choose_pixels(reading, size)
-        self.preprocessing = {"image": asdict(self._pixels)}
-        for file in self._files:
-            note_input(folder / file)
-            self._decoded(file, is_check=True)
-
-    def _choose_pixels(self, reading: Reading, size: Size | None) -> Pixels:
-        pixels, source = Pixels.imagenet(size, self._channels), "ImageNet's scaling"
-        config = beside(reading.path, "preprocessor_config.json")
         try:
-            if "image" in reading.preprocessing:
-                source = "as stored in the model"
-                pixels = Pixels.from_stored(reading.preprocessing["image"])
-            elif config is not None:
-                source, settings = f"as in {config}", read_json(config)
-                with about(str(config)):
-                    pixels = pixels.following(settings)
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"cannot prepare images {source}: {error}") from None
+            self._tones = Tones(**reading.preprocessing.get("tones", {}))
+            self._preparation = self._choose_preparation(reading, size)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the model's stored preprocessing is damaged: {error}") from None
+        for extreme in self._survey(decodes_all=not reading.is_streamed):
+            self._prepared([extreme])
+        self.preprocessing["tones"] = asdict(self._tones)
+
+    def _choose_preparation(self, reading: Reading, size: Size | None) -> Pixels | ImageProcessor:
+        pixels, source = Pixels.imagenet(size, self._channels), "ImageNet's scaling"
+        if "image" in reading.preprocessing:
+            pixels = Pixels.from_stored(reading.preprocessing["image"])
+            source = "as stored in the model"
+        elif processor := ImageProcessor.of(reading.companions, pixels, self._x.is_float):
+            self.notes.append(f"images: by transformers' {processor}")
+            return processor
         if not self._x.is_float:  # such a model scales for itself
             pixels = replace(pixels, scale=1, mean=(0,), std=(1,))
-        channels = {len(pixels.mean), len(pixels.std)}
-        if size not in (None, pixels.size) or not channels <= {1, self._channels}:
-            takes = f"'{self._x.name}' has the shape {dims.show(self._x.shape)}"
-            raise InputError(f"images {source} are {pixels}, but {takes}")
+        if not {len(pixels.mean), len(pixels.std)} <= {1, self._channels}:
+            raise InputError(f"images {source} are {pixels}, but {_described(self._x)}")
         self.notes.append(f"images, {source}: {pixels}")
+        self.preprocessing["image"] = asdict(pixels)
         return pixels
 
-    def _decoded(self, file: str, is_check: bool = False) -> Any:
-        from PIL import Image, ImageOps
+    def _survey(self, decodes_all: bool) -> list[str]:
+        """Check the files, and settle their tones. Returns the tallest and the widest."""
+        aspects, transparent = np.zeros(self.count), 0
+        ranges: dict[str, np.ndarray] = {}  # the least and greatest sample of each deep picture
+        for sample, file in enumerate(self._files):
+            note_input(self._folder / file)
+            with self._opened(file) as image:
+                aspects[sample] = image.width / image.height
+                transparent += image.has_transparency_data
+                if is_deep(image):
+                    samples = np.asarray(image)
+                    ranges[file] = np.array([samples.min(), samples.max()])
+                elif decodes_all:
+                    image.draft(None, (1, 1))  # all of a JPEG is read, at an eighth of its size
+                    image.load()
+        self._tones = self._tones.fitted(ranges)
+        for dtype in sorted({ends.dtype.name for ends in ranges.values()}):
+            self.notes.append(
+                f"in {dtype} images, 0 is black and {self._tones.whites[dtype]} white"
+            )
+        if transparent and self._tones.heeds_alpha:
+            ground = "white, or on black if all that is drawn is white"
+            self.notes.append(f"images with transparency are laid on {ground}: {transparent:,}")
+        return [self._files[aspects.argmin()], self._files[aspects.argmax()]]
+
+    @contextlib.contextmanager
+    def _opened(self, file: str) -> Iterator["Image.Image"]:
+        from PIL import Image
 
         try:
-            with Image.open(self._folder / file) as opened:
-                if is_check:
-                    opened.draft(None, (1, 1))  # all of a JPEG is read, at an eighth of its size
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):  # which Pillow would clip
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGBA") if image.mode == "P" else image
-                return image.convert("RGB" if self._channels == 3 else "L")
+            with Image.open(self._folder / file) as image:
+                yield image
         except MemoryError:
             raise
         except Exception as error:  # each format's decoder raises its own kinds
             raise InputError(f"cannot read the image {file}: {error}") from None
+
+    def _decoded(self, file: str) -> "Image.Image":
+        from PIL import ImageOps
+
+        with self._opened(file) as image:
+            return self._tones(
+                ImageOps.exif_transpose(image), "RGB" if self._channels == 3 else "L"
+            )
 
     def place(self, sample: int) -> str:
         return self._files[sample]
@@ -87,12 +120,39 @@ class Images(Dataset):
         return {"file": self._files[sample]}
 
     def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, None]:
-        images = np.stack([self._pixels(self._decoded(self._files[i])) for i in samples])
-        images = images if self._is_channels_last else images.transpose(0, 3, 1, 2)
-        return {str(self._x.name): np.ascontiguousarray(images, self._x.dtype)}, None
+        """One photo is in memory at a time, unless a processor must pad them to one size."""
+        files = [self._files[sample] for sample in samples]
+        each = [self._prepared([file]) for file in files]
+        if len({feeds[str(self._x.name)].shape for feeds in each}) > 1:
+            return self._prepared(files), None
+        return {name: np.concatenate([feeds[name] for feeds in each]) for name in each[0]}, None
+
+    def _prepared(self, files: Sequence[str]) -> Arrays:
+        images = list(map(self._decoded, files))
+        with about(some(files)):
+            made = self._preparation(images)
+            pixels = made[PIXEL_VALUES]
+            if self._is_channels_last:
+                pixels = np.moveaxis(pixels, -3, -1)
+            if not shape_fits(pixels.shape[1:], self._x.shape[1:]):
+                found = (
+                    f"the image comes out as {dims.show(pixels.shape[1:])} ({self._preparation})"
+                )
+                raise InputError(f"{found}, but {_described(self._x)}")
+        made[str(self._x.name)] = pixels
+        if unmade := [x.name for x in self.inputs if x.name not in made]:
+            raise InputError(f"an image cannot fill the input '{unmade[0]}'; use an .npz")
+        return {str(x.name): np.ascontiguousarray(made[str(x.name)], x.dtype) for x in self.inputs}
 
     def _identity(self) -> str:
-        return repr((self._files, self._pixels))
+        return repr((self._files, self._preparation))
+
+    def _contents(self) -> Iterator[np.ndarray]:
+        return (np.fromfile(self._folder / file, np.uint8) for file in self._files)
+
+
+def _described(x: Tensor) -> str:
+    return f"'{x.name}' has the shape {dims.show(x.shape)}"
 
 
 def _layout(x: Tensor) -> tuple[bool, int, Size | None]:
@@ -108,11 +168,18 @@ def _layout(x: Tensor) -> tuple[bool, int, Size | None]:
     return is_last, 1 if channels == 1 else 3, size
 
 
-def _image_files(folder: Path, by_class: bool) -> list[str]:
+def _image_files(folder: Path, by_class: bool) -> tuple[Path, list[str]]:
+    """A folder, and paths within it."""
     try:
         from PIL import Image
     except ImportError:
-        raise LegatoError("images need Pillow: pip install pillow") from None
+        raise LegatoError("images need Pillow: install the extra `images`") from None
+    if not folder.is_dir():
+        if by_class:
+            raise InputError(
+                "one image has no label; give a folder with a subfolder for each class"
+            )
+        return folder.parent, [folder.name]
     readable = {
         suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN
     }
@@ -124,7 +191,7 @@ def _image_files(folder: Path, by_class: bool) -> list[str]:
         raise InputError("it holds neither .npy files, nor images in a subfolder for each class")
     if others:
         warn(f"left out of {folder}, as they are no images in a class's subfolder: {some(others)}")
-    return files
+    return folder, files
 
 
 def _files_within(folder: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What a tuned file says of itself in `metadata_props`, and the files that lie beside a model."""
+"""What a tuned file says of itself in `metadata_props`. `docs/preparation.md` gives the format."""
 
 import copy
 import json
@@ -8,12 +8,26 @@ from typing import Any
 
 import onnx
 
-from legato.data.text_files import read_text
-from legato.errors import LegatoError, about
+from legato.data.companions import CONFIG, GENAI_CONFIG, Companions
+from legato.data.reading import Reading
+from legato.errors import LegatoError
 from legato.ir import Module
 
-LABELS, PREPROCESSING, VERSION = "labels", "preprocessing", 1
+LABELS, PREPROCESSING, VERSION = "labels", "preprocessing", 2
 _FORMAT = "legato-preprocessing"
+_FILE = f"{PREPROCESSING}/"  # before the name of a file that the model carries
+
+# Version 1 did not record these, since it always prepared data so.
+_TOKENS_OF_VERSION_1 = {
+    "pad_token_id": None,
+    "padding_side": "right",
+    "padded_length": None,
+    "pad_to_multiple_of": None,
+    "truncation_side": "right",
+    "truncation_strategy": "longest_first",
+    "first_position": 0,
+}
+_TONES_OF_VERSION_1 = {"heeds_alpha": False, "whites": {"uint16": 65535}}
 
 
 def _entry(module: Module, key: str) -> Any:
@@ -26,12 +40,36 @@ def _entry(module: Module, key: str) -> Any:
 
 
 def stored_preprocessing(module: Module) -> dict[str, Any]:
+    """The record of any release, as this one writes it, with the carried files under "files"."""
     found = _entry(module, PREPROCESSING)
     if not isinstance(found, dict) or found.pop("format", None) != _FORMAT:
         return {}
-    if (version := found.pop("version", None)) != VERSION:
-        raise LegatoError(f"its preprocessing has version {version}; this Legato reads {VERSION}")
-    return found
+    version = found.pop("version", None)
+    if version == 1:
+        return _from_version_1(found)
+    if version != VERSION:
+        reads = f"this Legato reads 1 to {VERSION}; upgrade it"
+        raise LegatoError(f"its preprocessing has version {version}, and {reads}")
+    return found | {"files": carried_files(module)}
+
+
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    if "image" in record:
+        return record | {"tones": _TONES_OF_VERSION_1}
+    return record if "columns" in record else record | {"tokens": _TOKENS_OF_VERSION_1}
+
+
+def carried_files(module: Module) -> dict[str, str]:
+    entries = (e for e in module.header.metadata_props if e.key.startswith(_FILE))
+    return {entry.key.removeprefix(_FILE): entry.value for entry in entries}
+
+
+def files_to_carry(reading: Reading) -> dict[str, str]:
+    """Those for the kinds of input that the model takes, whatever it is trained on."""
+    takes_images = any(
+        len(x.known_shape or ()) >= 4 for x in reading.inputs if x not in reading.tokens.roles
+    )
+    return reading.companions.to_carry(reading.tokens.ids is not None, takes_images)
 
 
 def stored_classes(module: Module, path: Path | None) -> list[str] | None:
@@ -42,11 +80,10 @@ def stored_classes(module: Module, path: Path | None) -> list[str] | None:
         if node.op == "ai.onnx.ml::ZipMap":
             given = node.attrs.get("classlabels_strings") or node.attrs.get("classlabels_int64s")
             return list(map(str, given or ())) or None
-    config = beside(path, "config.json")
-    try:
-        by_number = read_json(config).get("id2label") if config else None
-    except LegatoError:  # many programs have a file of that name
+    stored = stored_preprocessing(module)
+    if "head" in stored:  # which is not the one that a config describes
         return None
+    by_number = Companions(path, stored.get("files", {})).settings(CONFIG).get("id2label")
     if isinstance(by_number, dict) and by_number.get("0", "LABEL_0") != "LABEL_0":
         return [str(by_number.get(str(number))) for number in range(len(by_number))]
     return None
@@ -55,29 +92,17 @@ def stored_classes(module: Module, path: Path | None) -> list[str] | None:
 def with_metadata(
     module: Module, classes: list[str] | None, preprocessing: dict[str, Any], is_new_head: bool
 ) -> Module:
-    """A new head makes the class names of the old one wrong, so they go."""
+    """A new head makes the class names of the old one wrong, and generating impossible."""
     entries = {} if classes is None else {LABELS: json.dumps(classes, ensure_ascii=False)}
-    if preprocessing:
-        entries[PREPROCESSING] = json.dumps({"format": _FORMAT, "version": VERSION} | preprocessing)
+    record = dict(preprocessing)
+    files = {_FILE + name: text for name, text in record.pop("files", {}).items()}
+    if record or files:
+        entries[PREPROCESSING] = json.dumps({"format": _FORMAT, "version": VERSION} | record)
     stale = {*entries, LABELS} if is_new_head else set(entries)
     kept = {e.key: e.value for e in module.header.metadata_props if e.key not in stale}
+    properties = kept | entries | files
+    if is_new_head:
+        properties.pop(_FILE + GENAI_CONFIG, None)
     header = copy.deepcopy(module.header)
-    onnx.helper.set_model_props(header, kept | entries)
+    onnx.helper.set_model_props(header, properties)
     return replace(module, header=header)
-
-
-def beside(model: Path | None, name: str) -> Path | None:
-    """A file in the model's folder, or in its parent, as when the model lies in `onnx/`."""
-    folders = () if model is None else model.absolute().parents[:2]
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with about(str(path)):
-        try:
-            found = json.loads(read_text(path))
-        except ValueError as error:
-            raise LegatoError(f"it is not JSON: {error}") from None
-        if not isinstance(found, dict):
-            raise LegatoError("it is not a JSON object")
-        return found

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from legato.data.companions import CONFIG, Companions
 from legato.data.ranges import takes_non_finite
 from legato.errors import InputError
 from legato.inputs.tokens import GROUPED_ATTENTION, TokenInputs
@@ -19,6 +20,11 @@ _GATHERS = {"Gather", *computing("Gather")}
 _EMBED_AND_NORMALIZE = "com.microsoft::EmbedLayerNormalization"
 _FUSED = {_EMBED_AND_NORMALIZE, *computing(_EMBED_AND_NORMALIZE)}
 _SAME_VALUES = (traits.VIEWS - {"Slice"}) | traits.CASTS | {"Flatten"}
+
+# The types of model that number their tokens from just after the padding token's number.
+_LIKE_ROBERTA = re.compile(
+    "roberta|camembert|longformer|mpnet|data2vec-text|^(esm|ibert|luke|xmod|clap_text_model)$"
+)
 
 
 class LabelKind(enum.Enum):
@@ -51,8 +57,20 @@ class Reading:
         return self.labels is not LabelKind.NONE
 
     @cached_property
+    def companions(self) -> Companions:
+        return Companions(self.path, self.preprocessing.get("files", {}), self.tokenizer)
+
+    @cached_property
     def tokens(self) -> TokenInputs:
-        return TokenInputs(self.graph)
+        stored = self.preprocessing.get("tokens", {}).get("first_position")
+        first = first_position(self.companions.settings(CONFIG)) if stored is None else stored
+        return TokenInputs(self.graph, first)
+
+    @cached_property
+    def most_tokens(self) -> int | None:
+        """That the graph can take, if it has a limit."""
+        rows = most_positions(self.graph)
+        return None if rows is None else rows - self.tokens.first_position
 
     @cached_property
     def table_sizes(self) -> dict[Tensor, int]:
@@ -85,6 +103,13 @@ def table_sizes(graph: Graph) -> dict[Tensor, int]:
             source = indices.behind(_SAME_VALUES)
             sizes[source] = min(rows, sizes.get(source, rows))
     return sizes
+
+
+def first_position(config: Mapping[str, Any]) -> int:
+    if not _LIKE_ROBERTA.search(str(config.get("model_type"))):
+        return 0
+    padding = config.get("pad_token_id")
+    return 1 + (padding if isinstance(padding, int) else 1)
 
 
 def most_positions(graph: Graph) -> int | None:

@@ -6,7 +6,8 @@
     positions                    2  3  3
 
 The mask covers the past and the new tokens. A token's position is the number of tokens before
-it, so padding on either side moves none. Padding repeats the position before it.
+it, so padding on either side moves none. Padding repeats the position before it. RoBERTa and its
+kin add an offset, their `first_position`.
 """
 
 import enum
@@ -45,6 +46,11 @@ class Tokens(NamedTuple):
     mask: np.ndarray  # False for padding
     types: np.ndarray
     past_mask: np.ndarray | None = None  # the same for what is in the cache
+    taught: np.ndarray | None = None  # the tokens that a loss scores, if not all of the mask's
+
+    @property
+    def scored(self) -> np.ndarray:
+        return self.mask if self.taught is None else self.taught
 
 
 class CacheSizes(NamedTuple):
@@ -64,8 +70,8 @@ def count_positions(mask: np.ndarray, new: int) -> np.ndarray:
 class TokenInputs:
     """Any of `ids`, `mask`, `types` and `cache` may be None. The graph need not be typed."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, first_position: int = 0) -> None:
+        self._graph, self.first_position = graph, first_position
         inputs = sorted(required_inputs(graph).values(), key=_precedence)
         named = {x: role for x in inputs if (role := _role(x))}
         self.ids = _first(x for x in inputs if x not in named and _may_hold_ids(x))
@@ -80,6 +86,12 @@ class TokenInputs:
         self.cache = _first(x for x in own if named.get(x) is TokenRole.CACHE and _rank(x) > 2)
         by_token = (x for x in own if x is self.ids or _name(x).endswith(("_ids", "_embeds")))
         self._new = _first(x for x in by_token if _rank(x) > 1)
+
+    @property
+    def fixed_length(self) -> int | None:
+        """The number of new tokens, if the model takes no other."""
+        length = self.ids.shape[1] if self.ids is not None and self.ids.known_shape else None
+        return length if isinstance(length, int) else None
 
     def of_role(self, role: TokenRole) -> list[Tensor]:
         return [x for x, its in self.roles.items() if its is role]
@@ -126,7 +138,7 @@ class TokenInputs:
                 case TokenRole.TYPES:
                     return tokens.types
                 case TokenRole.POSITIONS:
-                    return count_positions(mask, new)
+                    return self.first_position + count_positions(mask, new)
                 case TokenRole.CACHE:
                     return np.zeros(empty_shape(x, self._readers[x], len(mask)))
                 case TokenRole.SWITCH:

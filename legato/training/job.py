@@ -78,11 +78,13 @@ class Job:
             self._require_fitting_classes()
             self._bind(self.data)
         taught = [goal for goal in self.objective.goals if goal.is_taught]
-        self.teacher = None if teacher is None else Teacher(teacher, taught, threads)
+        start = reading.tokens.first_position
+        self.teacher = None if teacher is None else Teacher(teacher, taught, threads, start)
 
         self.has_new_classes = self.classes != reading.classes
         preprocessing = {**reading.preprocessing, **first.preprocessing}
         preprocessing |= {"head": how.head} if how.head else {}
+        preprocessing["files"] = metadata.files_to_carry(reading)
         self._reading = replace(reading, classes=self.classes, preprocessing=preprocessing)
         named = self.classes if how.head else first.classes
         self.model.module = metadata.with_metadata(

@@ -7,14 +7,17 @@ import numpy as np
 from legato.autodiff.losses import Labels
 from legato.data.dataset import Batch
 from legato.errors import LegatoError
-from legato.inputs.tokens import TokenInputs
+from legato.inputs.tokens import TokenInputs, Tokens
 from legato.ir import Arrays, Module, Output, dims
 from legato.training.objective import Goal, logits_of
 from legato.training.programs import PrunedProgram, Typed
 
 
 class Teacher:
-    def __init__(self, module: Module, goals: list[Goal], threads: int) -> None:
+    def __init__(
+        self, module: Module, goals: list[Goal], threads: int, first_position: int
+    ) -> None:
+        """It takes the student's tokens, and so numbers them from the same `first_position`."""
         model = Typed(module)
         (y, *_), self.goals = model.results().values(), goals
         outputs: list[Output] = []
@@ -29,7 +32,7 @@ class Teacher:
             replace(module, graph=replace(model.graph, outputs=outputs)), threads
         )
         self._inputs = [x for x in self._run.inputs.values() if x.default is None]
-        self._tokens = TokenInputs(replace(model.graph, inputs=self._inputs))
+        self._tokens = TokenInputs(replace(model.graph, inputs=self._inputs), first_position)
 
     def labels(self, batch: Batch) -> Arrays:
         labels = {}
@@ -40,7 +43,7 @@ class Teacher:
                 values = np.exp(values - values.max(goal.term.axis, keepdims=True))
                 values /= values.sum(goal.term.axis, keepdims=True)
                 if batch.tokens is not None and values.shape[:-1] == batch.tokens.mask.shape:
-                    values[~batch.tokens.mask] = 0
+                    values[~_scored_places(batch.tokens)] = 0
             elif goal.term.loss.labels is Labels.PROBABILITIES:
                 values = (1 + np.tanh(values / 2)) / 2
             labels[str(goal.labels.name)] = values
@@ -57,3 +60,10 @@ class Teacher:
         if missing := [x.name for x in self._inputs if x.name not in feeds]:
             raise LegatoError(f"the teacher's input '{missing[0]}' is none of the model's")
         return feeds
+
+
+def _scored_places(tokens: Tokens) -> np.ndarray:
+    """In a chat, those that predict a token of an answer."""
+    if tokens.taught is None:
+        return tokens.mask
+    return np.pad(tokens.taught[:, 1:], ((0, 0), (0, 1)))
