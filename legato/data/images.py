@@ -34,8 +34,8 @@ class Images(Dataset):
         super().__init__(reading)
         if reading.in_pairs:
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
-        named = (x for x in reading.inputs if x.name == PIXEL_VALUES)
-        self._x = next(named, None) or reading.only_input("an image")
+        named = [x for x in reading.inputs if x.name == PIXEL_VALUES]
+        self._x = named[0] if named else reading.only_input("an image")
         self._is_channels_last, self._channels, size = _layout(self._x)
         self._folder, self._files = _image_files(source, reading.has_labels)
         self.count = len(self._files)

@@ -97,7 +97,11 @@ class Decoder:
         if logits.ndim not in (2, 3) or logits.dtype.kind in "iub":
             raise UnsupportedError(f"its output '{self._outputs[0]}' holds no scores of tokens")
         rows = logits.reshape(-1, logits.shape[-1])  # some models give only the last
-        return rows[min(len(new), len(rows)) - 1]
+        if len(rows) <= (padding := length - len(new)):
+            raise UnsupportedError(
+                f"it takes {length} tokens, and scores only what follows the last"
+            )
+        return rows[-1 - padding]
 
 
 def _fixed_cache_length(tokens: TokenInputs) -> int | None:
