@@ -1,6 +1,6 @@
 """The costs beside the arithmetic: starting a process, a call, attention's memory.
 
-python benchmarks/overheads.py [startup] [calls] [attention]
+python benchmarks/overheads.py [startup] [calls] [generate] [attention]
 """
 
 import sys
@@ -56,6 +56,37 @@ def calls(iterations: int = 1000) -> None:
     table.add("An iteration of a Loop whose state grows", *time_cells(times, 1e6 / iterations))
 
 
+def generate(count: int = 64) -> None:
+    """Both sides must give the same answer."""
+    from transformers import AutoTokenizer
+
+    import legato
+
+    model, question = model_file("smollm-int4"), "Tell me a long story about a lighthouse."
+    session, tokenizer = legato_session(model), AutoTokenizer.from_pretrained(model.parent)
+    chat = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    names = [x.name for x in session.get_inputs() if x.name.startswith("past")]
+
+    def bare(session: legato.Session) -> list[int]:
+        ids, new, cache = list(prompt), prompt, [np.zeros((1, 3, 0, 64), np.float32)] * len(names)
+        for _ in range(count):
+            feeds = {"input_ids": np.array([new]), "attention_mask": np.ones((1, len(ids)), int)}
+            logits, *cache = session.run(None, feeds | dict(zip(names, cache)))
+            new = [int(logits[0, -1].argmax())]
+            ids += new
+        return ids[len(prompt) :]
+
+    ours = partial(legato.generate, prompt=question, max_new_tokens=count)
+    if ours(session) != tokenizer.decode(bare(session)):
+        raise SystemExit("the sides disagree: their answers differ")
+    table = MarkdownTable("smollm-int4", "`generate` ms", "`Session` calls ms", "Ratio")
+    times = compare(partial(ours, session), partial(bare, session), rounds=9)
+    table.add(f"An answer of {count} tokens", *time_cells(times, 1e3))
+    times = compare(lambda: ours(legato_session(model)), lambda: bare(legato_session(model)), 3)
+    table.add("The same, in a new session", *time_cells(times, 1e3))
+
+
 def attention_megabytes(tokens: int) -> float:
     """What running it forward and backward adds to the peak of a process that has its kernels."""
     from single_ops import case
@@ -75,6 +106,6 @@ def attention() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, calls, attention)}
+    parts = {part.__name__: part for part in (startup, calls, generate, attention)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -65,3 +65,60 @@ def decoder_logits(weights, text):
     ids = [WORDS.index(word) for word in text.split()]
     embedded = weights["table"][ids] + weights["wpe"][: len(ids)]
     return np.tanh(embedded @ weights["w"]) @ weights["table"].T, ids
+
+
+CHAT_WORDS = [*WORDS[:8], "USER", "BOT", "END", "EOS"]
+TEMPLATE = (
+    "{% for m in messages %}{{ 'BOT' if m.role == 'assistant' else 'USER' }} {{ m.content }} END "
+    "{% endfor %}{% if add_generation_prompt %}BOT {% endif %}"
+)
+_SUMMING = {
+    "cache": """g (
+        int64[n, {t}] input_ids, int64[n, total] attention_mask, int64[n, {t}] position_ids,
+        float[n, 1, past, width] "past_key_values.0.key"
+    ) => (float[n, {t}, 12] logits, float[n, 1, total, width] "present.0.key") {{
+        {embedding}
+        key = Unsqueeze (embedded, one)
+        "present.0.key" = Concat <axis = 2> ("past_key_values.0.key", key)
+        old = ReduceSum <keepdims = 0> ("past_key_values.0.key", two)
+        new = CumSum (embedded, axis)  sums = Add (old, new)  {scores} }}""",
+    "ring": """g (
+        int64[1, 1] input_ids, int64[1, 9] attention_mask, int64[1, 1] position_ids,
+        float[1, 1, 9, 8] past
+    ) => (float[1, 1, 9, 8] kept, float[1, 1, 12] logits) {{ {embedding}
+        last = ArgMax <axis = 1, select_last_index = 1> (attention_mask)
+        slots = Constant <value = int64[9, 1] {{0, 1, 2, 3, 4, 5, 6, 7, 8}}> ()
+        here = Equal (slots, last)  kept = Where (here, embedded, past)
+        sums = ReduceSum <keepdims = 0> (kept, two)  {scores} }}""",
+    "plain": """g (int64[n, {t}] input_ids, int64[n, {t}] position_ids)
+        => (float[n, {t}, 12] logits) {{ {embedding}  sums = CumSum (embedded, axis)  {scores} }}""",
+}
+
+
+def summing_decoder(kind="cache", tokens="t"):
+    """Its scores depend on the sum of all embeddings so far, and so on every token in the cache."""
+    embedding = """one = Constant <value_ints = [1]> ()  two = Constant <value_ints = [2]> ()
+        axis = Constant <value_int = 1> ()
+        words = Gather (table, input_ids)  places = Gather (wpe, position_ids)
+        embedded = Add (words, places)"""
+    scores = "h = Sin (sums)  logits = MatMul (h, w)"
+    text = _SUMMING[kind].format(t=tokens, embedding=embedding, scores=scores)
+    return model_of(text, table=normal(12, WIDTH), wpe=normal(16, WIDTH), w=normal(WIDTH, 12))
+
+
+def summed_logits(text):
+    ids = [CHAT_WORDS.index(word) for word in text.split()]
+    sums = np.cumsum(normal(12, WIDTH)[ids] + normal(16, WIDTH)[: len(ids)], 0)
+    return np.sin(sums) @ normal(WIDTH, 12), ids
+
+
+def save_chat_model(folder, template=TEMPLATE):
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "EOS"}')
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    path = save(folder, summing_decoder(), CHAT_WORDS)
+    tokenizer = require_tokenizers().Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(CHAT_WORDS[8:])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return path

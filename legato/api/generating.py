@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,9 +20,12 @@ from legato.errors import InputError, LegatoError, about, warn
 from legato.frontends import files
 from legato.inputs.decoding import Decoder, first_layers
 from legato.inputs.feeding import required_inputs
+from legato.ir import Graph
 from legato.messages import require_number
 
 MAX_NEW_TOKENS = 256
+# A session's first layers, for its next question.
+_typed: WeakKeyDictionary[Session, Graph] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,9 @@ def answer(
 
 def _reading(session: Session, options: GenerateOptions) -> Reading:
     module = session.module
-    graph = Forward(replace(module, graph=first_layers(module.graph))).build()
+    if session not in _typed:
+        _typed[session] = Forward(replace(module, graph=first_layers(module.graph))).build()
+    graph = _typed[session]
     return Reading(
         graph,
         list(required_inputs(graph).values()),
