@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from legato.autodiff.registry import gradient_rule, has_user_gradient
+from legato.autodiff.guards import Gradients, Infinities, with_zeros_kept
+from legato.autodiff.registry import gradient_rule, has_user_gradient, whole_rule
 from legato.autodiff.rules.quantization import straight_through
 from legato.errors import UnsupportedError
-from legato.ir import Dim, Graph, Module, Node, Operand, Tensor
+from legato.ir import Dim, Graph, Module, Node, Operand, Shape, Tensor
 from legato.ir.control import Body, reads
 from legato.lowerings.domains import require_domain
 from legato.lowerings.lowerer import Lowerer
@@ -26,6 +27,7 @@ class Differentiator(Lowerer):
         super().__init__(module)
         self.varying: set[Tensor] = set()  # what depends on a watched tensor
         self._records = False
+        self._infinities = Infinities()
 
     @contextlib.contextmanager
     def recording(self, on: bool = True) -> Iterator[None]:
@@ -73,44 +75,81 @@ class Differentiator(Lowerer):
 
     def watch(self, x: Tensor) -> Tensor:
         """A twin of `x` to differentiate by. Its value is hidden, so nothing is folded into it."""
-        node = Node(WATCH, (x,), {}, (Tensor(x.dtype, x.known_shape),), origin=self.origin)
+        twin = self._twin(x, x.known_shape)
+        self.varying.add(twin)
+        return twin
+
+    def _twin(self, x: Tensor, shape: Shape | None) -> Tensor:
+        node = Node(WATCH, (x,), {}, (Tensor(x.dtype, shape),), origin=self.origin)
         self.attach(node)
-        self.varying.add(node.output)
         return node.output
+
+    def gated(self, dy: Tensor, passes: Tensor, like: Tensor | None = None) -> Tensor:
+        """`dy` where `passes`, and 0 elsewhere. `like` is the cotangent that `dy` was made from.
+
+        A product with the mask is ten times as fast as Where on onnxruntime, but turns infinity
+        into NaN. So Where is kept for what has just met a pole, as in `log(relu(x))`.
+        """
+        may_be_infinite = (dy if like is None else like) in self._infinities
+        return self.where(passes, dy, 0) if may_be_infinite else dy * passes.astype(dy.dtype)
 
     def backward(
         self, nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]]
     ) -> dict[Tensor, Tensor]:
         """The cotangent of each varying tensor that the seeded ones depend on through `nodes`."""
         cotangents: dict[Tensor, Tensor] = {}
+        equal_sizes: set[frozenset[Dim]] = set()
 
-        def accumulate(x: Tensor | None, dx: Tensor | None) -> None:
-            if x is not None and dx is not None and x in self.varying:
-                dx = self.unbroadcast(dx, x.shape).astype(x.dtype)
-                cotangents[x] = cotangents[x] + dx if x in cotangents else dx
+        def accumulate(gradients: Gradients, reach: int) -> None:
+            for x, dx in gradients:
+                dx = self._respelled(dx, x.shape, equal_sizes)
+                earlier, dx = cotangents.get(x), self.unbroadcast(dx, x.shape).astype(x.dtype)
+                cotangents[x] = dx if earlier is None else earlier + dx
+                self._infinities.note(cotangents[x], max(reach, self._infinities.reach([earlier])))
 
         with self.recording(False):
-            for y, dy in seeds:
-                accumulate(y, dy)
+            accumulate(self._wanted(seeds), 0)
             for node in reversed(list(nodes)):
                 if any(y in cotangents for y in node.outputs):
+                    equal_sizes |= _contracted_sizes(node)
+                    dys = [None if y is None else cotangents.get(y) for y in node.outputs]
                     with self.on_behalf_of(f"{node.origin}/grad"):
-                        for x, dx in self._pull_back(node, cotangents):
-                            accumulate(x, dx)
+                        accumulate(*self._pull_back(node, dys))
         return cotangents
 
-    def _pull_back(
-        self, node: Node, cotangents: dict[Tensor, Tensor]
+    def _wanted(self, pairs: Iterable[tuple[Tensor | None, Tensor | None]]) -> Gradients:
+        return [(x, dx) for x, dx in pairs if x is not None and dx is not None if x in self.varying]
+
+    def _pull_back(self, node: Node, dys: Sequence[Tensor | None]) -> tuple[Gradients, int]:
+        """The gradients of a node's inputs, and how far an infinity in them is to be expected."""
+        if whole := whole_rule(node):
+            rule, found = whole
+            return self._wanted(rule(self, found, node.output, *dys)), 0
+        gradients = with_zeros_kept(node, dys[0], self._wanted(self._by_rule(node, dys)))
+        return gradients, self._infinities.reach_behind(node, dys)
+
+    def _by_rule(
+        self, node: Node, dys: Sequence[Tensor | None]
     ) -> Iterable[tuple[Tensor | None, Tensor | None]]:
         rule = gradient_rule(node.op)
         if rule is None:
             remedy = "give it a rule with --rules, or leave what feeds it out of --wrt"
             raise UnsupportedError(f"{node.op} has no derivative ({node.refusal}); {remedy}")
         with about_rule(rule):
-            results = rule(self, node, *(cotangents.get(y) for y in node.outputs))
+            results = rule(self, node, *dys)
             if isinstance(results, dict):  # by tensor, since control flow also reads outer ones
                 return results.items()
             return zip(node.inputs, as_tensors(results))
+
+    def _respelled(self, dx: Tensor, shape: Sequence[Dim], equal: set[frozenset[Dim]]) -> Tensor:
+        """With the sizes of `shape` where its own are known to equal them, so that none is summed.
+
+        Attention's scores are as long as the text broadcast with its mask, which is just as long.
+        """
+        if not equal or dx.rank != len(shape):
+            return dx
+        sizes = tuple(m if {n, m} in equal else n for n, m in zip(dx.shape, shape))
+        return dx if sizes == dx.shape else self._twin(dx, sizes)
 
     def unbroadcast(self, dx: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Sum a gradient down, or spread it out, to the shape of its tensor."""
@@ -150,6 +189,15 @@ def pull_back(
     seeds = [(y, dy) for y, dy in zip(results, cotangents) if dy is not None]
     found = g.backward(g.nodes[start:], seeds)
     return [found[x] if x in found else g.zeros_like(x) for x in watched]
+
+
+def _contracted_sizes(node: Node) -> set[frozenset[Dim]]:
+    """The pair of sizes that a matrix product forces to be equal, if they are spelled apart."""
+    if node.op != "MatMul":
+        return set()
+    a, b = node.inputs
+    pair = frozenset((a.shape[-1], b.shape[max(b.rank - 2, 0)]))
+    return {pair} if len(pair) == 2 else set()
 
 
 def _fits(shape: Sequence[Dim] | None, whole: Sequence[Dim] | None) -> bool:

@@ -21,6 +21,18 @@ def test_an_axis_that_shares_its_name_may_be_broadcast(width):
     oracles.assert_close([da, db], [expected, (seed * np.sin(a)).sum(0)])
 
 
+@pytest.mark.parametrize("mask_length", [1, 5])
+def test_scores_that_a_product_holds_to_their_length_are_not_summed(mask_length):
+    model = parsed("""(float[n,3] x, float[n] mask) => (float[n,3] y) { t = Transpose(x)
+        s = MatMul(x, t)  masked = Add(s, mask)  y = MatMul(masked, x) }""")
+    x, mask, seed = noise(5, 3), noise(mask_length), noise(5, 3, seed=1)
+    step = legato.load(model).grad(wrt="x").to_onnx()
+    dx = oracles.on_onnxruntime(step, {"x": x, "mask": mask, "y_grad": seed})[1]
+    scores = seed @ x.T
+    oracles.assert_close([dx], [(x @ x.T + mask).T @ seed + (scores + scores.T) @ x])
+    assert "ReduceSum" not in {node.op_type for node in step.graph.node}
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 def test_a_sum_over_fed_axes(keepdims):
     text = f"(float[2,3] x, int64[1] a) => (y) {{ y = ReduceSum<keepdims = {keepdims}>(x, a) }}"

@@ -2,16 +2,16 @@
 
 import math
 
+from legato.autodiff.driver import Differentiator
 from legato.autodiff.registry import gradient
-from legato.autodiff.rules.elementwise import gated
 from legato.ir import Builder, Node, Tensor
 from legato.lowerings.rules import activations
 from legato.lowerings.rules.arithmetic import blend, clamp, widened
 
 
 @gradient("Relu")
-def relu(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return gated(g, dy, node.output > 0)
+def relu(g: Differentiator, node: Node, dy: Tensor) -> Tensor:
+    return g.gated(dy, node.output > 0)
 
 
 @gradient("LeakyRelu")
@@ -21,11 +21,11 @@ def leaky_relu(g: Builder, node: Node, dy: Tensor) -> Tensor:
 
 
 @gradient("Clip")
-def clip(g: Builder, node: Node, dy: Tensor) -> list[Tensor]:
+def clip(g: Differentiator, node: Node, dy: Tensor) -> list[Tensor]:
     x, low, high = node.inputs[0], node.input(1), node.input(2)
     raised = g.const(False) if low is None else x < low
     capped = g.const(False) if high is None else high < (x if low is None else g.maximum(x, low))
-    return [gated(g, dy, taken) for taken in (~raised & ~capped, raised & ~capped, capped)]
+    return [g.gated(dy, taken) for taken in (~raised & ~capped, raised & ~capped, capped)]
 
 
 def _exponential_unit(
@@ -78,15 +78,15 @@ def swish(g: Builder, node: Node, dy: Tensor) -> Tensor:
 
 
 @gradient("HardSigmoid")
-def hard_sigmoid(g: Builder, node: Node, dy: Tensor) -> Tensor:
+def hard_sigmoid(g: Differentiator, node: Node, dy: Tensor) -> Tensor:
     y = node.output
-    return gated(g, dy, (y > 0) & (y < 1)) * node.attrs.get("alpha", 0.2)
+    return g.gated(dy, (y > 0) & (y < 1)) * node.attrs.get("alpha", 0.2)
 
 
 @gradient("HardSwish")
-def hard_swish(g: Builder, node: Node, dy: Tensor) -> Tensor:
+def hard_swish(g: Differentiator, node: Node, dy: Tensor) -> Tensor:
     x = node.inputs[0]
-    return gated(g, dy, x > -3) * blend(x < 3, clamp(g, x, -3, 3) / 3 + 0.5, 1, x.dtype)
+    return g.gated(dy, x > -3) * blend(x < 3, clamp(g, x, -3, 3) / 3 + 0.5, 1, x.dtype)
 
 
 @gradient("Softplus")

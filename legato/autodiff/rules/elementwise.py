@@ -3,35 +3,13 @@
 import math
 from collections.abc import Callable
 
+from legato.autodiff.driver import Differentiator
+from legato.autodiff.poles import has_corner
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor
 from legato.lowerings.rules.arithmetic import widened
 
 Pair = tuple[Tensor, Tensor]
-
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Cast", "Expand", "Reshape", "Transpose")
-
-
-def _has_pole(x: Tensor, depth: int = 5) -> bool:
-    """Whether it was just computed by a power, or by a division element by element."""
-    node = x.node
-    if node is None or not depth:
-        return False
-    if node.op == "Pow" or (node.op == "Div" and node.inputs[1].known_shape == x.known_shape):
-        return True
-    sources = node.inputs if node.op in _ARITHMETIC else ()
-    if node.op == "Mul":  # a factor for each channel, such as 1 / deviation, is not one
-        sources = tuple(y for y in sources if y.known_shape == x.known_shape)
-    return any(_has_pole(y, depth - 1) for y in sources if y.is_float)
-
-
-def gated(g: Builder, dy: Tensor, passes: Tensor) -> Tensor:
-    """`dy` where `passes`, and 0 elsewhere.
-
-    A product with the mask is ten times as fast as Where on onnxruntime, but turns infinity into
-    NaN. So Where is kept for what may be infinite by design, as in `sqrt(relu(x))`.
-    """
-    return g.where(passes, dy, 0) if _has_pole(dy) else dy * passes.astype(dy.dtype)
 
 
 @gradient("Identity", "Cast", "Expand", "legato::Watch")
@@ -85,23 +63,36 @@ def mod(g: Builder, node: Node, dy: Tensor) -> Pair:
     return dy, -(widened(dy) * g.round((a - y) / b))
 
 
+@gradient("Sqrt")
+def sqrt(g: Builder, node: Node, dy: Tensor) -> Tensor:
+    """A norm or a deviation has a corner at 0, where its slope is taken to be 0."""
+    y = node.output
+    if not has_corner(node):
+        return dy / (2 * y)
+    is_zero = g.equal(y, 0)
+    return g.where(is_zero, 0, dy / (2 * y + is_zero.astype(y.dtype)))
+
+
 @gradient("Pow")
 def power(g: Builder, node: Node, dy: Tensor) -> Pair:
     a, b, y, dy = map(widened, (*node.inputs, node.output, dy))
-    b = b.astype(a.dtype)
+    b, is_zero = b.astype(a.dtype), g.equal(a, 0)
+    db = dy * y * g.log(g.where(is_zero, 1, a))
+    if has_corner(node):
+        return g.where(is_zero, 0, dy * b * (a + is_zero.astype(a.dtype)) ** (b - 1)), db
     if b.is_constant and b.size == 1 and b.item() in (2, 3):
         lowered = a if b.item() == 2 else a * a
     else:  # with an exponent of -1, the slope of 0 ** 0 would be 0 * inf
         lowered = a ** g.where(g.equal(b, 0), 0, b - 1)
-    return dy * b * lowered, dy * y * g.log(g.where(g.equal(a, 0), 1, a))
+    return dy * b * lowered, db
 
 
 @gradient("Max", "Min")
-def extreme(g: Builder, node: Node, dy: Tensor) -> list[Tensor]:
+def extreme(g: Differentiator, node: Node, dy: Tensor) -> list[Tensor]:
     wins = [g.equal(x, node.output) for x in node.inputs]
     first, *others = (won.astype(dy.dtype) for won in wins)
     winners = sum(others, first)
-    return [gated(g, dy, won) / winners for won in wins]
+    return [g.gated(dy, won) / winners for won in wins]
 
 
 @gradient("Where")
@@ -118,7 +109,6 @@ def _unary(op: str, pull_back: Callable[[Builder, Tensor, Tensor, Tensor], Tenso
 _unary("Neg", lambda g, x, y, dy: -dy)
 _unary("Abs", lambda g, x, y, dy: dy * ((x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)))
 _unary("Reciprocal", lambda g, x, y, dy: -(dy * y * y))
-_unary("Sqrt", lambda g, x, y, dy: dy / (2 * y))
 _unary("Exp", lambda g, x, y, dy: dy * y)
 _unary("Expm1", lambda g, x, y, dy: dy * g.exp(x))
 _unary("Log", lambda g, x, y, dy: dy / x)

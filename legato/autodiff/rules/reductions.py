@@ -1,5 +1,6 @@
 """Gradients of reductions."""
 
+from legato.autodiff.driver import Differentiator
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims
 from legato.lowerings.rules.arithmetic import widened
@@ -30,10 +31,11 @@ def reduce_mean(g: Builder, node: Node, dy: Tensor) -> Tensor:
 
 
 @gradient("ReduceMax", "ReduceMin")
-def reduce_extreme(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    dy = widened(_kept(g, node, dy))
-    wins = g.equal(node.inputs[0], _kept(g, node, node.output)).astype(dy.dtype)
-    return wins * (dy / g.sum(wins, _axes(node), keepdims=True))
+def reduce_extreme(g: Differentiator, node: Node, dy: Tensor) -> Tensor:
+    whole = widened(_kept(g, node, dy))
+    wins = g.equal(node.inputs[0], _kept(g, node, node.output))
+    share = whole / g.sum(wins.astype(whole.dtype), _axes(node), keepdims=True)
+    return g.gated(share, wins, like=dy)
 
 
 @gradient("ReduceProd")
