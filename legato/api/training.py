@@ -94,7 +94,7 @@ def evaluate(
             warn(f"the model does not name its classes, so they are taken as sorted: {order}")
         for note in () if world.rank else job.notes:
             (observer or Observer()).note(note)
-        return score(job.model, job, job.data, job.batch_size(options.batch_size, 1), world)
+        return score(job.model.module, job, job.data, job.batch_size(options.batch_size, 1), world)
 
 
 def _job(

@@ -1,17 +1,18 @@
 """The table of losses: each is a builder formula, and says what its labels are."""
 
 import enum
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from legato.errors import LegatoError
-from legato.ir import Builder, Tensor, dims, dtypes, traits
+from legato.ir import Builder, Tensor, dims, dtypes
 
 IGNORED = -100
 SIMILARITY_SCALE = 20
+LENGTHS = "input_lengths"  # the number of frames of each sample, for `ctc`
 BLANK = 0  # the class that `ctc` reads as no symbol
 _IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN slopes
 
@@ -40,7 +41,7 @@ class Loss:
     labels: Labels
     has_classes: bool = False
     flags: tuple[str, ...] = ()  # those that it reads, beside --class-axis
-    before: Collection[str] = ()  # the activations that it applies itself
+    applies: str | None = None  # the activation that turns its operand into probabilities
 
 
 def class_axis(y: Tensor, given: int | None) -> int:
@@ -146,11 +147,20 @@ def dice(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
     return 1 - g.mean((2 * overlap + 1) / (both + 1))
 
 
-def ctc(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
-    """The forward algorithm of Graves et al., over the labels with a blank around each."""
+def ctc(
+    g: Builder, y: Tensor, labels: Tensor, classes: Classes, input_lengths: Tensor | None = None
+) -> Tensor:
+    """The forward algorithm of Graves et al., over the labels with a blank around each.
+
+    The frames from a sample's length on do not count, whatever they hold.
+    """
     _require_rank("ctc", y, 3, "(samples, frames, classes)")
-    log_prob = g.op("LogSoftmax", g.moveaxis(y, classes.axis, -1), axis=-1)
-    (samples, frames, _), states = log_prob.shape, 2 * labels.shape[1] + 1
+    y = g.moveaxis(y, classes.axis, -1)
+    (samples, frames, _), states = y.shape, 2 * labels.shape[1] + 1
+    ends = None if input_lengths is None else g.expand(input_lengths, [samples])[:, None]
+    if ends is not None:
+        y = g.where(g.iota(y.shape, 1) < ends[..., None], y, 0)
+    log_prob = g.op("LogSoftmax", y, axis=-1)
     is_label = ~g.equal(labels, IGNORED)
     length = g.sum(is_label.astype(dtypes.INT64), 1, keepdims=True)
     symbols = g.where(is_label, labels, BLANK)
@@ -166,7 +176,10 @@ def ctc(g: Builder, y: Tensor, labels: Tensor, classes: Classes) -> Tensor:
         skipped = g.where(may_skip, earlier(alpha, 2, _IMPOSSIBLE), _IMPOSSIBLE)
         ways = g.stack([alpha, earlier(alpha, 1, _IMPOSSIBLE), skipped], 2)
         emitted = g.op("GatherElements", g.gather(log_prob, frame, 1), path, axis=1)
-        return [g.assume(_log_sum_exp(g, ways) + emitted, alpha.shape)]
+        later = _log_sum_exp(g, ways) + emitted
+        return [
+            g.assume(later if ends is None else g.where(frame < ends, later, alpha), alpha.shape)
+        ]
 
     place = g.expand(g.iota(path.shape, 1), path.shape)
     start = g.where(g.equal(place, 0), g.const(0, y.dtype), _IMPOSSIBLE)
@@ -188,19 +201,18 @@ def _require_rank(name: str, y: Tensor, rank: int, wanted: str) -> None:
 
 
 _WEIGHTS, _BOTH = ("--class-weights",), ("--class-weights", "--label-smoothing")
-_SOFTMAX = traits.SOFTMAXES
 LOSSES = {
     "sum": Loss(lambda g, y, _: g.sum(y), Labels.NONE),
     "mean": Loss(lambda g, y, _: g.mean(y), Labels.NONE),
     "mse": Loss(mse, Labels.VALUES),
     "l1": Loss(lambda g, y, labels: g.mean(abs(y - labels)), Labels.VALUES),
-    "bce-logits": Loss(bce_logits, Labels.PROBABILITIES, before=("Sigmoid",)),
-    "cross-entropy": Loss(cross_entropy, Labels.CLASSES, True, _BOTH, _SOFTMAX),
-    "nll": Loss(nll, Labels.CLASSES, True, _WEIGHTS),
-    "next-token": Loss(next_token, Labels.CLASSES, True, _BOTH, _SOFTMAX),
-    "soft-cross-entropy": Loss(soft_cross_entropy, Labels.PROBABILITIES, True, _BOTH, _SOFTMAX),
-    "kl": Loss(kl, Labels.PROBABILITIES, True, before=_SOFTMAX),
+    "bce-logits": Loss(bce_logits, Labels.PROBABILITIES, applies="Sigmoid"),
+    "cross-entropy": Loss(cross_entropy, Labels.CLASSES, True, _BOTH, "Softmax"),
+    "nll": Loss(nll, Labels.CLASSES, True, _WEIGHTS, "Exp"),
+    "next-token": Loss(next_token, Labels.CLASSES, True, _BOTH, "Softmax"),
+    "soft-cross-entropy": Loss(soft_cross_entropy, Labels.PROBABILITIES, True, _BOTH, "Softmax"),
+    "kl": Loss(kl, Labels.PROBABILITIES, True, applies="Softmax"),
     "contrastive": Loss(contrastive, Labels.NONE),
-    "dice": Loss(dice, Labels.CLASSES, True, before=("Sigmoid", *_SOFTMAX)),
-    "ctc": Loss(ctc, Labels.SEQUENCES, True, before=_SOFTMAX),
+    "dice": Loss(dice, Labels.CLASSES, True, applies="Softmax"),
+    "ctc": Loss(ctc, Labels.SEQUENCES, True, applies="Softmax"),
 }

@@ -12,7 +12,8 @@ from legato.autodiff.options import SUFFIX, StepOptions
 from legato.autodiff.per_sample import PerSample
 from legato.autodiff.selection import Named
 from legato.autodiff.step import StepGraph
-from legato.errors import UnsupportedError
+from legato.autodiff.switches import folded_norms
+from legato.errors import UnsupportedError, warn
 from legato.host.memory import memory_limit
 from legato.ir import Dim, Graph, Module, Output, Tensor, dims, needed
 from legato.vmap.mapper import vmap
@@ -21,10 +22,13 @@ _USUAL_SIZE = 2  # of a symbolic axis, as far as choosing a direction goes
 
 
 def step_for(module: Module, options: StepOptions) -> StepGraph:
-    if options.per_sample:
-        return PerSample(module, options)
     modes = {"reverse": StepGraph, "forward": ForwardMode, "jacobian": Jacobian}
-    return modes[options.mode](module, options)
+    step = (PerSample if options.per_sample else modes[options.mode])(module, options)
+    is_switched = step.forward.drawing or step.forward.normalizing
+    if options.training and not is_switched and not folded_norms(module):
+        cause = "exporters fold batch normalization and remove dropout, unless told otherwise"
+        warn(f"--training finds nothing to switch: {cause}")
+    return step
 
 
 def tangent_suffix(options: StepOptions) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from legato.autodiff.mixing import require_apart
 from legato.autodiff.options import StepOptions
+from legato.autodiff.parts import Part
 from legato.autodiff.step import StepGraph
 from legato.autodiff.terms import read_terms
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
@@ -17,7 +18,10 @@ from legato.vmap.rules import Sampled
 
 
 class PerSample(StepGraph):
-    """The loss and the model's outputs are those of the whole batch, and share the forward pass."""
+    """The loss and the model's outputs are those of the whole batch.
+
+    They share the mapped forward pass if the graph shows that they are the same.
+    """
 
     def __init__(self, module: Module, options: StepOptions) -> None:
         self._batched, self._count = _with_one_batch_size(module)
@@ -26,7 +30,7 @@ class PerSample(StepGraph):
         super().__init__(self._batched, options)
         self.module = module
         scored = self.g.finish([Output(None, y) for y in self.scored.values()])
-        require_apart(module, scored, self._count)
+        self._is_evident = require_apart(module, scored, self._count, self.forward.drawing)
         self._single = self._for_one_sample()
 
     def _derivatives(self) -> list[Output]:
@@ -35,8 +39,9 @@ class PerSample(StepGraph):
         graph = single.g.finish([Output(None, y) for y in (*dxs, *single.scored.values())])
         results = Mapper(g, self._count).whole(graph, self._given(graph))
         self._merged = {
-            y: self._without_one(result, single.scored[name], y)
-            for (name, y), result in zip(self.scored.items(), results[len(dxs) :])
+            self.scored[name]: self._without_one(result, one, self.scored[name])
+            for (name, one), result in zip(single.scored.items(), results[len(dxs) :])
+            if self._is_evident
         }
         return [
             Output(self.names.claim(name + self.options.suffix), self._without_one(dx, one, x))
@@ -49,7 +54,8 @@ class PerSample(StepGraph):
         module = _resized(self._batched, {self._count: 1})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LegatoWarning)  # they have been given
-            return StepGraph(module, replace(self.options, wrt=list(self.variables)), in_parts=True)
+            options = replace(self.options, wrt=list(self.variables), loss=self.terms)
+            return StepGraph(module, options, Part(is_placed=True))
 
     def _axis(self, x: Tensor) -> int | None:
         return x.shape.index(self._count) if self._count in (x.known_shape or ()) else None
@@ -60,7 +66,7 @@ class PerSample(StepGraph):
         given = {x.name for x in self.module.graph.inputs}
         axes = {}
         for x in self.g.inputs:
-            is_labels = x.name not in given and x.default is None
+            is_labels = x.name not in given and x.known_shape and x not in self.next
             if (axis := self._axis(x)) is not None or is_labels:
                 axes[str(x.name)] = axis or 0
         return axes
@@ -72,13 +78,13 @@ class PerSample(StepGraph):
         given = {x: Sampled(own[x.name], False) for x in graph.initializers if x.name in own}
         for x in graph.inputs:
             if x.name in axes:
-                axis = axes[x.name]
-                given[x] = Sampled(g.unsqueeze(g.moveaxis(own[x.name], axis, 0), axis + 1), True)
+                axis, whole = axes[x.name], own[x.name]
+                if whole.default is not None and whole.rank == 1:  # as `ctc`'s one length for all
+                    whole = g.expand(whole, [self._count])
+                given[x] = Sampled(g.unsqueeze(g.moveaxis(whole, axis, 0), axis + 1), True)
             elif x.name in own:
                 given[x] = Sampled(own[x.name], False)
-            elif x.is_float:  # a step in parts asks for its share of the loss
-                given[x] = Sampled(g.const(1, x.dtype), False)
-            else:  # and for its position, so as to get the whole batch's dropout masks
+            else:  # its position, so that it gets the whole batch's dropout masks
                 given[x] = Sampled(g.arange(self._count), True)
         return given
 

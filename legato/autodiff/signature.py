@@ -6,7 +6,7 @@ import numpy as np
 
 from legato.autodiff.options import SUFFIX
 from legato.errors import LegatoError
-from legato.ir import Builder, Tensor
+from legato.ir import Arrays, Builder, Tensor
 
 
 class Names:
@@ -26,6 +26,10 @@ class Names:
         self.taken.add(name)
         self.given[wanted] = name
         return name
+
+    def renamed(self, arrays: Arrays) -> Arrays:
+        """Those whose names were claimed, under the names that they got."""
+        return {self.given[name]: array for name, array in arrays.items() if name in self.given}
 
 
 def variable(g: Builder, name: str, default: np.ndarray) -> Tensor:

@@ -4,15 +4,21 @@ from dataclasses import replace
 
 from legato.autodiff import optimizers
 from legato.autodiff.cuts import warn_of_cuts
+from legato.autodiff.division import Division
 from legato.autodiff.driver import Differentiator
-from legato.autodiff.forward import Forward, TrainingMode
+from legato.autodiff.forward import Forward
+from legato.autodiff.operands import settled, with_parameters
 from legato.autodiff.options import StepOptions, listed
+from legato.autodiff.parts import WHOLE, Part
 from legato.autodiff.precision import in_bfloat16
 from legato.autodiff.recomputing import with_recomputation
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
-from legato.autodiff.terms import Terms, read_terms, require_heeded
-from legato.errors import LegatoError
+from legato.autodiff.submodules import computed_from_inputs, module_results
+from legato.autodiff.switches import TrainingMode, folded_norms
+from legato.autodiff.terms import Term, read_terms, require_heeded
+from legato.autodiff.total import Operands, Terms
+from legato.errors import LegatoError, warn
 from legato.host.memory import collector_paused
 from legato.ir import Graph, Module, Output, Tensor, needed
 
@@ -24,34 +30,33 @@ class StepGraph:
 
     With an optimizer, the tensors in `variables` are inputs of the graph. `gradients` lacks those
     that cannot influence the result. `next` holds the state inputs and their values after the step.
-    For `in_parts`, see `TrainingMode` and `Terms.total`.
+    `totals` are the sums over the whole batch that a `part` needs.
     """
 
     @collector_paused()
-    def __init__(self, module: Module, options: StepOptions, in_parts: bool = False) -> None:
+    def __init__(self, module: Module, options: StepOptions, part: Part = WHOLE) -> None:
         terms = read_terms(options)
         require_heeded(terms, options)
         self.module, self.options = module, options
         self.rates: dict[str, str] = {}  # for `optimizers.updates`
         self.names = Names(module.graph.by_name(), options.suffix)
-        forward = (
-            TrainingMode(module, self.names, options.seed, in_parts, not options.freeze_statistics)
-            if options.training
-            else Forward(module)
-        )
+        forward = self.forward = self._forward_pass(part)
         graph = forward.build()
         if tracked := {str(x.name) for x in forward.next}.intersection(listed(options.wrt)):
             raise LegatoError(
                 f"'{min(tracked)}' is a running statistic, which training only tracks"
             )
-        asked = [term.of or options.of for term in terms] or [options.of]
-        operands = [choose_results(graph, forward.named, patterns) for patterns in asked]
-        of = {name: y for results in operands for name, y in results.items()}
-        wrt = choose_variables(graph, forward.named, of, options)
+        terms, of = self._results(terms, graph)
+        named = forward.named | self._by_module_path(graph)
+        wrt = choose_variables(graph, named, of, options)
+        self.terms = [settled(term, graph, forward.named, options, wrt.values()) for term in terms]
+        operands = [Operands.of(term, graph, forward.named, options, part) for term in self.terms]
+        ends = [y for each in operands for y in each.tensors] or list(of.values())
+        graph = forward.graph_with(ends)
 
         self.of = list(of)
         g = self.g = Differentiator(module)
-        mapping, originals = self._record(graph, of, wrt)
+        mapping, originals = self._record(graph, ends, wrt)
         self.variables = {name: originals[x] for name, x in wrt.items()}
         self.next = {mapping[x]: mapping[y] for x, y in forward.next.items()}
         if "step" in self.names.given:
@@ -59,20 +64,58 @@ class StepGraph:
             self.next[step] = step + 1
         self.outputs = [y._replace(tensor=mapping[y.tensor]) for y in graph.outputs]
 
+        computed = computed_from_inputs(graph) - {*graph.inputs}
+        self._inner = {name: originals[x] for name, x in wrt.items() if x in computed}
+
         self.scored = {name: mapping[y] for name, y in of.items()}
-        operands = [{name: mapping[y] for name, y in results.items()} for results in operands]
+        seeded, division = dict(self.scored), Division(g, self.names, g.varying)
+        self.totals = division.totals
         if terms:
+            self.scored |= {
+                name: mapping[named[name]] for t in self.terms if t.is_settled for name in t.of
+            }
+            operands = [each.mapped(mapping) for each in operands]
             with g.on_behalf_of("loss"), g.recording():
-                loss = Terms(g, options, self.names).total(terms, operands, in_parts)
+                emitter = Terms(g, options, self.names)
+                loss = emitter.total(self.terms, operands, division if part.is_shared else None)
             self.outputs.append(Output(self.names.claim("loss"), loss))
-            operands = [{"loss": loss}]
+            seeded = {"loss": loss}
         self._forward_nodes = set(g.nodes)
-        cotangents = g.backward(g.nodes, self._seeds(operands[0]))
+        cotangents = g.backward(g.nodes, self._seeds(seeded))
         twins = {name: mapping[x] for name, x in wrt.items()}
         self.gradients = {name: cotangents[x] for name, x in twins.items() if x in cotangents}
         warn_of_cuts(graph.nodes, of, wrt, wrt.keys() - self.gradients.keys())
 
-    def _record(self, graph: Graph, of: Named, wrt: Named) -> tuple[Mapping, Mapping]:
+    def _forward_pass(self, part: Part) -> Forward:
+        module, options = self.module, self.options
+        if not options.training:
+            return Forward(module, self.names, part)
+        if not options.freeze_statistics and (count := folded_norms(module)):
+            found = f"the exporter has folded {count} batch normalization{'s' * (count > 1)} away"
+            remedy = "to keep them, export with optimize=False, or do_constant_folding=False"
+            warn(f"{found}, so training uses no statistics of the batch there; {remedy}")
+        return TrainingMode(module, self.names, options.seed, not options.freeze_statistics, part)
+
+    def _results(self, terms: list[Term], graph: Graph) -> tuple[list[Term], Named]:
+        """The terms with the names of their labels, and the float tensors that they read."""
+        named, patterns = self.forward.named, self.options.of
+        of, bound = {} if terms else choose_results(graph, named, patterns), []
+        for term in terms:
+            results = choose_results(graph, named, term.of or patterns)
+            prefix = f"{next(iter(results))}_" if len(terms) > 1 else ""
+            term = with_parameters(term, graph, results)
+            bound.append(replace(term, labels_name=term.labels_name or f"{prefix}labels"))
+            read = {name: named[name] for name in term.reads.values()}
+            of |= results | {n: y for n, y in read.items() if y.is_float and y not in graph.inputs}
+        return bound, of
+
+    def _by_module_path(self, graph: Graph) -> Named:
+        """The results of the modules that `--wrt` names."""
+        paths = [path for path in listed(self.options.wrt) if path not in self.forward.named]
+        results = module_results(graph) if paths and not self.options.optimizer else {}
+        return {path: results[path] for path in paths if path in results}
+
+    def _record(self, graph: Graph, ends: list[Tensor], wrt: Named) -> tuple[Mapping, Mapping]:
         """Emit the forward pass. Each of `wrt` maps to a watched twin, and then to itself."""
         originals: Mapping = {}
         g, watched = self.g, {x: name for name, x in wrt.items()}
@@ -86,7 +129,7 @@ class StepGraph:
                 originals[x], mapping[x] = mapping[x], g.watch(mapping[x])
 
         watch([*graph.inputs, *graph.initializers])
-        path = set(needed(graph.nodes, of.values())[0])
+        path = set(needed(graph.nodes, ends)[0])
         for node in graph.nodes:
             if not any(y in mapping for y in node.results()):
                 with g.recording(node in path):
@@ -131,6 +174,8 @@ class StepGraph:
             self.next = unchanged | self.next | updates
         else:
             outputs += self._derivatives()
+            present = {y.name for y in outputs}
+            outputs += [Output(name, x) for name, x in self._inner.items() if name not in present]
         return self.finish(outputs)
 
     def _all_gradients(self) -> list[Tensor]:
@@ -157,5 +202,8 @@ class StepGraph:
     def finish(self, outputs: list[Output]) -> Module:
         """The result mixes opsets and may hold Legato's own marks, so it must be legalized."""
         state = [Output(self.names.claim(f"{x.name}_next"), y) for x, y in self.next.items()]
-        module = replace(self.module, graph=self._graph([*outputs, *state]))
+        return self.module_of(self._graph([*outputs, *state]))
+
+    def module_of(self, graph: Graph) -> Module:
+        module = replace(self.module, graph=graph)
         return in_bfloat16(module) if self.options.precision == "bfloat16" else module

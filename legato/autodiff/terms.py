@@ -1,27 +1,26 @@
-"""`--loss [OUTPUT=][WEIGHT*]LOSS`: reading each term, and adding them up in a graph."""
+"""`--loss [OUTPUT=][WEIGHT*]LOSS`: reading each term."""
 
 import hashlib
 import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from legato.autodiff.losses import LOSSES, Classes, Labels, Loss, class_axis
+from legato.autodiff.logits import Activation
+from legato.autodiff.losses import LENGTHS, LOSSES, Labels, Loss
 from legato.autodiff.options import StepOptions, listed
-from legato.autodiff.selection import Named
-from legato.autodiff.signature import Names
-from legato.errors import LegatoError
-from legato.ir import Builder, Dim, Tensor, dims, dtypes
-from legato.lowerings.registry import about_rule, load_rules
+from legato.autodiff.own_losses import LabelType, Parameters
+from legato.errors import LegatoError, UnsupportedError
+from legato.ir import Tensor, dims, dtypes
+from legato.lowerings.registry import load_rules
 from legato.messages import suggestion
 
-LabelType = tuple[dtypes.DType, Sequence[Dim]]
+Further = Mapping[str, tuple[str, LabelType]]  # by parameter, an input's name and type
 
 _TERM = re.compile(r"(?:(?P<output>.+?)=)?\s*(?:(?P<weight>[-+.\deE]+)\s*\*\s*)?(?P<name>.+)", re.S)
-_SINGLE = ((), (1,))  # the shapes of one number
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,64 @@ class Term:
     loss: Loss
     of: tuple[str, ...] = ()  # or else those of `--of`
     weight: float = 1
-    # What training settles, having seen the data.
+    is_implied: bool = False  # whether training chose it, for want of a `--loss`
+    # What `operands.py` settles, having seen the model.
+    is_settled: bool = False
     axis: int | None = None
+    activation: Activation | None = None  # that is still to be undone
+    parameters: Parameters | None = None  # of a user's function
+    # What training settles, having seen the data.
     labels_name: str | None = None
     labels_type: LabelType | None = None
+    given: Further | None = None
 
     @property
     def is_own(self) -> bool:
         return self.name not in LOSSES
 
-    def labels_like(self, y: Tensor, axis: int | None) -> LabelType:
-        kind = self.loss.labels
+    @property
+    def is_plain(self) -> bool:
+        return self.name in ("sum", "mean")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether only its graph tells how the parts of a batch add up."""
+        return self.is_own or self.is_plain
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the user has said how they do."""
+        return self.is_plain and not self.is_implied
+
+    def indivisible(self, cause: Exception) -> UnsupportedError:
+        remedy = "train on whole batches, with one rank and no --accumulate"
+        if self.is_own:
+            return UnsupportedError(
+                f"--loss {self.name} cannot be taken in parts: {cause}; {remedy}"
+            )
+        hint = "or say that it is a mean or a sum over the samples, by --loss mean or sum"
+        return UnsupportedError(
+            f"the model's own loss cannot be taken in parts: {cause}; {remedy}, {hint}"
+        )
+
+    @property
+    def reads(self) -> Mapping[str, str]:
+        """The model's other inputs and outputs that it reads, by parameter."""
+        return self.parameters.tensors if self.parameters else {}
+
+    def further(self, y: Tensor) -> Further:
+        """Its inputs beside the labels."""
+        if self.given is not None or self.parameters is None:
+            return self.given or {}
+        return {name: (name, kind) for name, kind in self.parameters.further_types(y).items()}
+
+    def lengths_name(self, taken: Container[str]) -> str:
+        """A model's own `input_lengths` counts what goes in, and not the frames that come out."""
+        name = str(self.labels_name).removesuffix("labels") + LENGTHS
+        return f"ctc_{name}" if name in taken else name
+
+    def labels_like(self, y: Tensor) -> LabelType:
+        kind, axis = self.loss.labels, self.axis
         if self.labels_type is not None:
             return self.labels_type
         if kind is Labels.SEQUENCES:
@@ -111,75 +157,3 @@ def require_heeded(terms: Sequence[Term], options: StepOptions) -> None:
         ]
         if not any(term.name in heeding for term in terms):
             raise LegatoError(f"{flag} is only for --loss {', '.join(heeding)}")
-
-
-class Terms:
-    """Emits terms. Their labels become inputs of the graph, which terms of one output share."""
-
-    def __init__(self, g: Builder, options: StepOptions, names: Names) -> None:
-        self.g, self.options, self.names = g, options, names
-        self.labels: dict[str, Tensor] = {}
-
-    def total(self, terms: Sequence[Term], operands: Sequence[Named], in_parts: bool) -> Tensor:
-        """A scalar, in float32 for halves.
-
-        With `in_parts`, the graph sees a part of a batch, and the input `share_<i>` is that part's
-        weight in the mean of term `i`.
-        """
-        values = []
-        for index, (term, results) in enumerate(zip(terms, operands)):
-            if term.labels_name is None:
-                output = f"{next(iter(results))}_" if len(terms) > 1 else ""
-                term = replace(term, labels_name=f"{output}labels")
-            value = self.value(term, results)
-            if in_parts:
-                share = self.g.input(self.names.claim(f"share_{index}"), dtypes.FLOAT64, ())
-                value *= share.astype(value.dtype)
-            values.append(value if term.weight == 1 else value * term.weight)
-        return _added(values)
-
-    def value(self, term: Term, results: Named) -> Tensor:
-        """Without the term's weight."""
-        g, loss = self.g, term.loss
-        if term.name in ("sum", "mean"):
-            return _added([loss.formula(g, _widened(y), None) for y in results.values()])
-        if len(results) > 1:
-            raise LegatoError(f"--loss {term.name} takes one tensor, and --of names {len(results)}")
-        (y,) = results.values()
-        classes = [self._classes(term, y)] if loss.has_classes else []
-        labels = None
-        if loss.labels is not Labels.NONE:
-            labels = self._labels(term, y, classes[0].axis if classes else None)
-        with about_rule(loss.formula):
-            value = loss.formula(g, _widened(y), labels, *classes)
-        if not isinstance(value, Tensor) or not value.is_float or value.known_shape not in _SINGLE:
-            raise LegatoError(f"--loss {term.name} must return a float scalar, not {value!r}")
-        return value.reshape()
-
-    def _classes(self, term: Term, y: Tensor) -> Classes:
-        axis = class_axis(y, self.options.class_axis if term.axis is None else term.axis)
-        weights, count = self.options.class_weights, y.shape[axis]
-        if weights is None or "--class-weights" not in term.loss.flags:
-            return Classes(axis, None, self.options.label_smoothing)
-        if isinstance(count, int) and count != len(weights):
-            raise LegatoError(f"--class-weights has {len(weights)} numbers, for {count} classes")
-        return Classes(axis, tuple(weights), self.options.label_smoothing)
-
-    def _labels(self, term: Term, y: Tensor, axis: int | None) -> Tensor:
-        name, (dtype, shape) = str(term.labels_name), term.labels_like(y, axis)
-        if name not in self.labels:
-            self.labels[name] = self.g.input(self.names.claim(name), dtype, shape)
-        labels = self.labels[name]
-        takes_any = term.is_own or term.name == "dice"
-        if not takes_any and (labels.is_float, labels.rank) != (dtype in dtypes.FLOATS, len(shape)):
-            raise LegatoError(f"--loss {term.name} needs other '{name}' than the loss before it")
-        return labels.astype(_widened(y).dtype) if labels.is_float else labels
-
-
-def _added(values: Sequence[Tensor]) -> Tensor:
-    first, *others = values
-    return sum((other.astype(first.dtype) for other in others), first)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(dtypes.accumulator(x.dtype))

@@ -58,8 +58,8 @@ def check_step(report: Report, step: StepGraph, feeds: Arrays) -> None:
     own = {str(x.name): feeds[x.name] for x in source.graph.inputs if x.name in feeds}
     piece = Piece(source, own)
     needed = piece.cut(step.of).tensors
-    wrt = [x for x in step.variables if x in feeds or piece.tensors[x].stored is not None]
-    wrt = [x for x in wrt if x in needed]
+    wrt = [x for x in step.variables if x in needed]
+    wrt = [x for x in wrt if x in feeds or piece.tensors[x].stored is not None]
     obstacle = "it is in training mode" if step.options.training else _obstacle(piece)
     if obstacle or not wrt:
         cause = obstacle or "no input or weight that is asked for reaches the result"

@@ -89,7 +89,8 @@ def _per_sample(step: Any, reverse: Module, feeds: Arrays, got: Arrays) -> Itera
     for y in step.outputs:  # these differ if the samples are mixed in a way that was not found
         yield y.name, got[y.name], whole[y.name]
     for index in range(len(got[next(iter(step.variables)) + suffix])):
-        sample = {name: feeds[name].take([index], axis) for name, axis in step.batch_axes.items()}
+        axes = {name: axis for name, axis in step.batch_axes.items() if name in feeds}
+        sample = {name: feeds[name].take([index], axis) for name, axis in axes.items()}
         back = _run(reverse, feeds | sample)
         for x in step.variables:
             own = got[x + suffix][index]

@@ -90,11 +90,9 @@ class Dataset:
         return -(-self.count // size)
 
     def batches(self, size: int, order: Order | None = None, skip: int = 0) -> Iterator[Picked]:
-        """One epoch. With an order, a last batch of fixed size is filled from its start."""
+        """One epoch."""
         for start in range(skip * size, self.count, size):
-            is_filled = order is not None and self.fixed_batch is not None
-            end = start + size if is_filled else min(start + size, self.count)
-            places = np.arange(start, end) % self.count
+            places = np.arange(start, min(start + size, self.count))
             yield Picked(self, places if order is None else order(places))
 
     def expect(self, name: str, labels: Tensor, padding: int | None = None) -> None:

@@ -6,9 +6,10 @@ not static into Shape reads. Any op can be emitted with `op`; the methods here a
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,6 +42,8 @@ def _reduction(op: str) -> Callable[..., Tensor]:
         """Over all axes for None, and over none for an empty list. `axis` is NumPy's name."""
         if axes is not None and axis is not None:
             raise TypeError("give axes or axis, not both")
+        if g.promotes and not x.is_float and (x.dtype == dtypes.BOOL or op == "ReduceMean"):
+            x = g.promoted(x, g.float_dtype)
         chosen = axis_list(axes if axis is None else axis, x.rank)
         return g.op(op, x, g.const(chosen), keepdims=int(keepdims)) if chosen else x
 
@@ -56,11 +59,43 @@ class Builder(Emitter):
     exp, log, sqrt, erf = map(_unary, ("Exp", "Log", "Sqrt", "Erf"))
     tanh, sigmoid, sin, cos = map(_unary, ("Tanh", "Sigmoid", "Sin", "Cos"))
     atan, floor, round, sign = map(_unary, ("Atan", "Floor", "Round", "Sign"))
+    abs, relu, softplus = map(_unary, ("Abs", "Relu", "Softplus"))
     maximum, minimum, equal = map(_binary, ("Max", "Min", "Equal"))
     sum, prod, mean = map(_reduction, ("ReduceSum", "ReduceProd", "ReduceMean"))
     max, min = map(_reduction, ("ReduceMax", "ReduceMin"))
     stop_gradient = _unary(STOP_GRADIENT)
     subscripted = staticmethod(subscripted)
+
+    float_dtype: Any = None  # what integers and bools are promoted to, within `promoting`
+
+    @contextlib.contextmanager
+    def promoting(self, dtype: dtypes.DType) -> Iterator[None]:
+        """Within it, operands may differ in dtype, as in NumPy. Rules stay strict."""
+        self.float_dtype = dtype
+        try:
+            yield
+        finally:
+            self.float_dtype = None
+
+    @property
+    def promotes(self) -> bool:
+        return self.float_dtype is not None and not self._under_way
+
+    def promoted(self, x: Tensor, dtype: dtypes.DType) -> Tensor:
+        return x.astype(dtype)
+
+    def _common_dtype(self, *operands: Operand) -> dtypes.DType:
+        """A literal counts by its kind alone. Bools count as floats, so that their sums divide."""
+        typed = [x.dtype for x in operands if isinstance(x, Tensor)]
+        literals = [x for x in operands if not isinstance(x, Tensor | Expr)]
+        if any(isinstance(x, bool) for x in literals) and typed != [dtypes.BOOL]:
+            raise TypeError("== and != of tensors give one bool; compare elements with g.equal")
+        if floats := [dtype for dtype in typed if dtype in dtypes.FLOATS]:
+            return max(floats, key=lambda dtype: dtype.itemsize)
+        kinds = {dtype.kind for dtype in typed} | {np.asarray(x).dtype.kind for x in literals}
+        if "f" in kinds or ("b" in kinds and len(kinds) > 1):
+            return self.float_dtype
+        return np.result_type(*typed)
 
     def tensor(self, value: Operand, dtype: Any = None) -> Tensor:
         """A number, an array or a dimension as a tensor. A tensor stays as it is."""
@@ -71,6 +106,9 @@ class Builder(Emitter):
         return self.const(value, dtype)
 
     def _alike(self, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
+        if self.promotes and (isinstance(a, Tensor) or isinstance(b, Tensor)):
+            common = self._common_dtype(a, b)
+            a, b = (self.promoted(x, common) if isinstance(x, Tensor) else x for x in (a, b))
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return a, b
         dtype = next((x.dtype for x in (a, b) if isinstance(x, Tensor)), None)
@@ -204,10 +242,12 @@ class Builder(Emitter):
         pads = self.sizes((*leading, *before, *leading, *after))
         return self.op("Pad", x, pads, self.tensor(value, x.dtype))
 
-    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return self.op("Concat", *parts, axis=axis)
 
-    def stack(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+    concatenate = concat
+
+    def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return self.concat([self.unsqueeze(part, axis) for part in parts], axis)
 
     def gather(self, x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
@@ -220,6 +260,15 @@ class Builder(Emitter):
 
     def cumsum(self, x: Tensor, axis: int, exclusive: int = 0, reverse: int = 0) -> Tensor:
         return self.op("CumSum", x, self.size(axis), exclusive=exclusive, reverse=reverse)
+
+    def softmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        return self.op("Softmax", x, axis=axis)
+
+    def log_softmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        return self.op("LogSoftmax", x, axis=axis)
+
+    def take_along_axis(self, x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+        return self.op("GatherElements", x, indices, axis=axis)
 
     def cond(self, condition: Tensor, outputs: int, then: Body, otherwise: Body) -> list[Tensor]:
         return self.ops("If", outputs, condition, then_branch=then, else_branch=otherwise)

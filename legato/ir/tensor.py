@@ -44,6 +44,19 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     return reduce
 
 
+def _position(op: str) -> Callable[..., Tensor]:
+    def find(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        x = self.ravel() if axis is None else self
+        return self.g.op(op, x, axis=axis or 0, keepdims=int(keepdims))
+
+    return find
+
+
+def _unpacked(given: tuple[Any, ...]) -> Sequence[Any]:
+    """NumPy takes sizes and axes one by one, or as one sequence."""
+    return given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+
+
 class Tensor:
     """`==` is identity; `Builder.equal` compares elements. Literals take the tensor's dtype."""
 
@@ -179,11 +192,37 @@ class Tensor:
             return self
         return self.g.op("Cast", self, to=dtypes.to_onnx(dtype))
 
-    def reshape(self, *shape: Dim) -> Tensor:
-        return self.g.reshape(self, shape)
+    def reshape(self, *shape: Any) -> Tensor:
+        return self.g.reshape(self, _unpacked(shape))
 
-    def transpose(self, *perm: int) -> Tensor:
-        return self.g.op("Transpose", self, perm=tuple(axis % len(perm) for axis in perm))
+    def ravel(self) -> Tensor:
+        return self.reshape(self.size)
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> Tensor:
+        ones = [i for i, n in enumerate(self.shape) if n == 1]
+        return self.g.squeeze(self, ones if axis is None else axis)
+
+    def transpose(self, *perm: Any) -> Tensor:
+        axes = _unpacked(perm) or range(self.rank)[::-1]
+        return self.g.op("Transpose", self, perm=tuple(axis % len(axes) for axis in axes))
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        bounds = (None if x is None else self.g.tensor(x, self.dtype) for x in (min, max))
+        return self.g.op("Clip", self, *bounds)
+
+    def var(self, axis: Any = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        centered = self - self.mean(axis, keepdims=True)
+        squares = (centered * centered).sum(axis, keepdims)
+        return squares / (self.size // squares.size - ddof)
+
+    def std(self, axis: Any = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        return self.g.sqrt(self.var(axis, keepdims, ddof))
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        return self.g.cumsum(self.ravel(), 0) if axis is None else self.g.cumsum(self, axis)
+
+    flatten, T, ndim = ravel, property(transpose), rank
+    argmax, argmin = map(_position, ("ArgMax", "ArgMin"))
 
     @property
     def mT(self) -> Tensor:
@@ -196,6 +235,7 @@ class Tensor:
     # As in ONNX, `/` of integers rounds toward zero, and `%` takes the divisor's sign.
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", swapped=True)
     __mod__, __pow__, __matmul__ = _binary("Mod"), _binary("Pow"), _binary("MatMul")
+    __rpow__, __rmatmul__ = _binary("Pow", swapped=True), _binary("MatMul", swapped=True)
     __lt__, __gt__ = _binary("Less"), _binary("Less", swapped=True)
     __le__, __ge__ = _binary("LessOrEqual"), _binary("LessOrEqual", swapped=True)
     __and__, __or__ = _binary("And"), _binary("Or")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from legato.autodiff.losses import Labels
+from legato.autodiff.operands import with_parameters
 from legato.autodiff.options import StepOptions
 from legato.autodiff.terms import Term, read_terms
 from legato.data import metadata
@@ -47,19 +48,20 @@ class Job:
         is_too_old = how.head and module.opset < schemas.OLDEST_WRITTEN  # for new nodes
         self.model = Typed(heads.at_opset(module, schemas.OLDEST_WRITTEN) if is_too_old else module)
         terms = read_terms(options)
+        early = [self._before_head(term, how) for term in terms]
         stored = metadata.stored_preprocessing(module)
         self._head = how.head or (None if options.of else stored.get("head"))
         tokenizer = data_options.tokenizer
         reading = Reading(
             self.model.graph,
-            self._needed_inputs(terms, how),
+            self._needed_inputs(early, how),
             path,
             stored,
             column_roles(data_options.columns),
             None if tokenizer is None else Path(tokenizer),
             data_options.max_length,
             in_pairs=self._is_in_pairs(terms),
-            labels=self._label_kind(terms, how),
+            labels=self._label_kind(early, how),
             classes=None if how.head else metadata.stored_classes(module, path),
         )
         with about(title(source, "data")):
@@ -90,6 +92,11 @@ class Job:
         self.model.module = metadata.with_metadata(
             self.model.module, named, preprocessing, is_new_head=how.head is not None
         )
+
+    def _before_head(self, term: Term, how: Adaptation) -> Term:
+        """With what a user's function asks of the model as it is now."""
+        scored = () if how.head else self.model.results(term.of or self.options.of)
+        return with_parameters(term, self.model.graph, scored)
 
     def _is_in_pairs(self, terms: list[Term]) -> bool:
         if terms or self.teacher_module is not None:
@@ -124,6 +131,7 @@ class Job:
                 ends.append(mask)
         else:
             ends = [y for of in asked or [self.options.of] for y in model.results(of).values()]
+        ends += [model.named[name] for term in terms for name in term.reads.values()]
         ends += [node.output for node in model.graph.nodes if node.op == "BatchNormalization"]
         used = needed(model.graph.nodes, ends)[1]
         return [x for x in inputs if x in used]

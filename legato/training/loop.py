@@ -16,7 +16,6 @@ from legato.training import sharding
 from legato.training.checkpoint import Checkpoint, difference, settings_of
 from legato.training.history import Epoch, History
 from legato.training.interrupts import deferred_interrupt
-from legato.training.programs import Typed
 from legato.training.run import Run
 from legato.training.validation import score
 
@@ -120,7 +119,7 @@ class TrainingLoop:
         if run.held_out is None:
             history.end_epoch(None, None)
         else:
-            tuned = Typed(run.trainee.written(self.state))
+            tuned = run.trainee.written(self.state)
             batch = run.job.data.first.fixed_batch or run.batch
             scores = score(tuned, run.job, run.held_out, batch, self.world)
             history.end_epoch(scores.loss, scores.accuracy)

@@ -4,20 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from legato.autodiff.losses import BLANK, IGNORED, Labels, class_axis
+from legato.autodiff.logits import last_activation
+from legato.autodiff.losses import BLANK, IGNORED, LENGTHS, Labels
+from legato.autodiff.operands import operand, settled, with_parameters
 from legato.autodiff.options import StepOptions
+from legato.autodiff.own_losses import Declared, LabelType
 from legato.autodiff.selection import Named
-from legato.autodiff.terms import Term, read_term, require_heeded
+from legato.autodiff.terms import Further, Term, read_term, require_heeded
 from legato.data.dataset import LABELS, Dataset, chunks
-from legato.errors import InputError, LegatoError
-from legato.ir import Arrays, Dim, Node, Tensor, dims, dtypes, traits
-from legato.ir.match import ANY, op, var
-from legato.quantized.formats import ROUNDING
+from legato.errors import InputError
+from legato.ir import Arrays, Dim, Tensor, dims, dtypes
 from legato.training.programs import Typed
 
 _BY_HEAD = {"regress": "mse", "embed": "contrastive"}
-# scikit-learn spells two classes as `[1 - p, p]`, of a Sigmoid.
-_TWO_CLASSES = op("Concat", ANY - var("p"), var("p")).named("both")
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,11 @@ class Goal:
     """A term of the loss, with its tensor, its class axis and its labels settled."""
 
     term: Term
-    results: Named
+    results: Named  # the model's tensors that it depends on
+    y: Tensor  # what the loss is taken on
     description: str
     is_taught: bool = False  # whether its labels come from the teacher
     class_weights: np.ndarray | None = None
-
-    @property
-    def y(self) -> Tensor:
-        return next(iter(self.results.values()))
 
     @property
     def classes(self) -> Dim | None:
@@ -48,14 +44,20 @@ class Goal:
         """A tensor with the name and the type of its labels."""
         if self.term.loss.labels is Labels.NONE:
             return None
-        dtype, shape = self.term.labels_like(self.y, self.term.axis)
+        dtype, shape = self.term.labels_like(self.y)
         dtype = dtypes.accumulator(dtype) if self.is_taught else dtype
         return Tensor(dtype, shape, self.term.labels_name)
+
+    @property
+    def further(self) -> dict[str, Tensor]:
+        """Likewise for its other inputs, by parameter."""
+        given = self.term.further(self.y).items()
+        return {key: Tensor(dtype, shape, name) for key, (name, (dtype, shape)) in given}
 
     def count(self, given: Arrays, samples: int) -> float:
         """The denominator of its mean over a batch, up to a constant factor."""
         term, labels = self.term, given.get(str(self.term.labels_name))
-        if labels is None or term.name in ("dice", "ctc"):
+        if labels is None or term.is_open or term.name in ("dice", "ctc"):
             return samples
         if term.name == "kl":
             return int(np.count_nonzero(labels.sum(term.axis) > 0))
@@ -84,9 +86,18 @@ class Goal:
         is_symbol = symbols > BLANK
         repeats = (symbols[:, 1:] == symbols[:, :-1]) & is_symbol[:, 1:]
         needs = is_symbol.sum(1) + repeats.sum(1)
-        if frames is not None and needs.max() > frames:
-            found = f"the labels at {data.place(start + int(needs.argmax()))} need {needs.max()}"
-            raise InputError(f"{found} frames, and there are {frames}")
+        room = np.full(len(needs), np.iinfo(np.int64).max if frames is None else frames)
+        if (lengths := self.further.get(LENGTHS)) is not None:
+            given = data.labels[str(lengths.name)][start : start + len(needs)]
+            if (bad := (given < 1) | (given > room)).any():
+                place = data.place(start + int(bad.argmax()))
+                found = f"'{lengths.name}' holds {given[bad][0]} at {place}"
+                raise InputError(f"{found}; it counts frames of the output, 1 to {frames or 'all'}")
+            room = given
+        if (needs > room).any():
+            first = int((needs > room).argmax())
+            found = f"the labels at {data.place(start + first)} need {needs[first]}"
+            raise InputError(f"{found} frames, and there are {room[first]}")
 
     def _out_of_range(self, labels: np.ndarray, is_float: bool) -> tuple[np.ndarray, str]:
         if self.term.loss.labels is Labels.VALUES:
@@ -115,9 +126,10 @@ class Objective:
     ) -> None:
         self._model, self._options, self._data = model, options, data
         self._has_teacher = has_teacher
+        terms = [with_parameters(t, model.graph, model.results(t.of or options.of)) for t in terms]
         if has_teacher and not any(map(takes_teacher, terms)):
             terms = [*terms, read_term("mse" if head in _BY_HEAD else "kl")]
-        terms = terms or [read_term(self._default_loss(head))]
+        terms = terms or [replace(read_term(self._default_loss(head)), is_implied=True)]
         require_heeded(terms, options)
         outputs = [model.results(term.of or options.of) for term in terms]
         labelled = {
@@ -144,8 +156,8 @@ class Objective:
             return _BY_HEAD[head]
         if data.longest is not None and LABELS not in data.labels and y.rank == 3 and not head:
             return "next-token"
-        last, labels = _last_activation(y), data.require_labels(LABELS)
-        if last is not None and last.op == "Sigmoid":
+        last, labels = last_activation(y), data.require_labels(LABELS)
+        if last is not None and (last.op == "Sigmoid" or last.second is not None):
             return "bce-logits"
         if labels.dtype.kind in "iub" and not (head and labels.shape[1:] > (1,)):
             return "cross-entropy"
@@ -155,55 +167,68 @@ class Objective:
 
     def _goal(self, term: Term, results: Named, may_be_plain: bool) -> Goal:
         """Its labels are `<output>_labels`, or with `may_be_plain` else those called `labels`."""
-        (output, y), axis = next(iter(results.items())), self._options.class_axis
-        if term.name in ("sum", "mean"):
-            is_own = len(results) == 1 and not y.rank and not self._options.loss
+        (output, y), model = next(iter(results.items())), self._model
+        if term.is_plain:
+            is_own = len(results) == 1 and not y.rank and term.is_implied
             what = f"the {term.name} of {', '.join(results)}"
-            return Goal(term, results, f"the model's own '{output}'" if is_own else what)
-        if len(results) > 1:
-            raise LegatoError(f"--loss {term.name} takes one tensor, and --of names {len(results)}")
-        name, where, last = output, f"'{output}'", _last_activation(y)
-        if last and last.op in term.loss.before and last.inputs[0].name in self._model.named:
-            name, y = str(last.inputs[0].name), last.inputs[0]
-            where = f"the logits '{name}', before the final {last.op}"
-            if axis is None and last.op != "Sigmoid":
-                axis = last.attrs.get("axis", 1 if last.is_legacy else -1)
-        axis = class_axis(y, axis) if term.loss.has_classes else None
-        if axis is not None and (y.shape[axis] == 1 or y.rank == 1) and term.name != "dice":
-            remedy = "use --loss bce-logits for yes or no, or --loss mse for a quantity"
-            raise InputError(f"'{name}' has one score a sample, too few for {term.name}; {remedy}")
+            return Goal(term, results, y, f"the model's own '{output}'" if is_own else what)
         is_taught = self._has_teacher and takes_teacher(term)
-        term = replace(term, of=(name,), axis=axis)
         if is_taught:
             term = replace(term, labels_name=f"{output}_teacher_{term.name}")
-            where += ", against the teacher"
+            term = replace(term, labels_type=(y.dtype, y.shape)) if term.is_own else term
         else:
             own = f"{output}_labels"
             is_plain = may_be_plain and own not in self._data.labels
             term = self._typed_by_data(replace(term, labels_name=LABELS if is_plain else own), y)
+        term = replace(term, given=self._further(term, y))
+        term = settled(term, model.graph, model.named, self._options)
+        (name,), axis = term.of, term.axis
+        y = operand(term, model.named[name])
+        if axis is not None and (y.shape[axis] == 1 or y.rank == 1) and term.name != "dice":
+            remedy = "use --loss bce-logits for yes or no, or --loss mse for a quantity"
+            raise InputError(f"'{name}' has one score a sample, too few for {term.name}; {remedy}")
+        where = f"the logits behind '{output}'" if term.activation else f"'{output}'"
+        where = where if name == output else f"the logits '{name}', behind '{output}'"
+        where += ", against the teacher" if is_taught else ""
         weights = self._options.class_weights if "--class-weights" in term.loss.flags else None
         weighing = None if weights is None else np.array(weights, np.float64)
-        return Goal(term, {name: y}, f"{term.name} on {where}", is_taught, weighing)
+        read = {each: model.named[each] for each in (name, *term.reads.values())}
+        results = {n: x for n, x in read.items() if n == name or x not in model.graph.inputs}
+        return Goal(term, results, y, f"{term.name} on {where}", is_taught, weighing)
 
     def _typed_by_data(self, term: Term, y: Tensor) -> Term:
         """Gives a user's function, and dice with masks, the type of labels that the data has."""
         labels = self._data.labels.get(str(term.labels_name))
         if term.name == "dice" and labels is not None and labels.ndim == y.rank:
             return replace(term, labels_type=(dtypes.accumulator(y.dtype), y.shape))
-        if not term.is_own:
+        if term.parameters is None or term.parameters.labels is None:
             return term
         if labels is None:
             return replace(term, loss=replace(term.loss, labels=Labels.NONE))
+        declared, (dtype, shape) = (
+            term.parameters.labels,
+            _type_of(labels, term.parameters.labels, y),
+        )
         is_like = labels.ndim == y.rank and all(
             n == m for n, m in zip(labels.shape[1:], y.shape[1:]) if isinstance(m, int)
         )
-        is_float = is_like or labels.dtype.kind == "f"
         is_column = y.shape[1:] == (1,) and labels.ndim == 1  # which would broadcast to a square
-        if is_like or is_column:
-            return replace(term, labels_type=(dtypes.accumulator(y.dtype), y.shape))
-        shape = (*y.shape[:1], *(dims.unknown() for _ in labels.shape[1:]))
-        dtype = dtypes.accumulator(y.dtype) if is_float else dtypes.INT64
+        if declared.shape is None and (is_like or is_column):
+            dtype = dtypes.accumulator(y.dtype) if declared.dtype is None else dtype
+            shape = y.shape
         return replace(term, labels_type=(dtype, shape))
+
+    def _further(self, term: Term, y: Tensor) -> Further:
+        """The arrays of the data that a term takes beside its labels."""
+        if term.parameters is not None:
+            return {
+                name: (name, _type_of(self._data.require_labels(name), declared, y))
+                for name, declared in term.parameters.further.items()
+            }
+        name = term.lengths_name(self._model.named)
+        if term.name == "ctc" and name in self._data.labels:
+            return {LENGTHS: (name, (dtypes.INT64, y.shape[:1]))}
+        return {}
 
     def bind(self, data: Dataset) -> None:
         """Check the data's labels, and have its batches bring them."""
@@ -215,30 +240,25 @@ class Objective:
                 except InputError as error:
                     error.args = (f"{error} (the loss is {goal.description})",)
                     raise
+            for x in goal.further.values():
+                data.expect(str(x.name), x)
+            if not goal.is_taught:
                 goal.check(data)
         data.is_bound = True
 
     def counts(self, labels: Arrays, samples: int) -> np.ndarray:
         return np.array([goal.count(labels, samples) for goal in self.goals], np.float64)
 
-    def shares(self, counts: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """The weight of a part's value in the whole step's, for each term."""
-        is_sum = [goal.term.name == "sum" for goal in self.goals]
-        return np.where(is_sum, 1, counts / np.where(totals > 0, totals, 1))
-
 
 def takes_teacher(term: Term) -> bool:
     return term.loss.labels in (Labels.PROBABILITIES, Labels.VALUES)
 
 
-def _last_activation(y: Tensor) -> Node | None:
-    y = y.behind({"Identity", "Cast", *ROUNDING})
-    if (found := _TWO_CLASSES.match(y)) and len(found.node("both").inputs) == 2:
-        y = found["p"]
-    return y.node if y.node is not None and y.node.op in traits.SCORINGS else None
-
-
-def logits_of(y: Tensor) -> Tensor:
-    """The scores before a last activation."""
-    last = _last_activation(y)
-    return y if last is None else last.inputs[0]
+def _type_of(array: np.ndarray, declared: Declared, y: Tensor) -> LabelType:
+    """As a user's function gets an array, unless its parameter says otherwise."""
+    sizes = [dims.unknown() for _ in array.shape[1:]] if declared.shape is None else declared.shape
+    dtype = dtypes.accumulator(y.dtype) if array.dtype.kind == "f" else dtypes.INT64
+    return dtype if declared.dtype is None else declared.dtype, (
+        *(y.shape[:1] or [dims.unknown()]),
+        *sizes,
+    )

@@ -4,11 +4,13 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from legato.autodiff.parts import Part
 from legato.autodiff.step import StepGraph
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
 from legato.progress import Progress
 from legato.training.dry_run import DryRun
+from legato.training.filling import Filling, batch_sizes
 from legato.training.job import Job
 from legato.training.options import (
     LEARNING_RATE,
@@ -61,6 +63,11 @@ class Run:
         self.rates = choose_rates(options.lr, self.trainee, job, how)
 
         in_parts = world.size > 1 or options.accumulate > 1
+        self.filling = Filling(self.trainee.working, job, job.data, self.batch, in_parts)
+        self.filling.require_exact(in_parts)
+        if self.held_out is not None and (fixed := job.data.first.fixed_batch):
+            Filling(job.model.module, job, self.held_out, fixed).require_exact()
+        self._require_several_values()
         step = self._step_graph(in_parts)
         self.stepper = (
             SummingStepper(step, job.threads, world) if in_parts else Stepper(step, job.threads)
@@ -73,13 +80,25 @@ class Run:
         settled = dataclasses.replace(
             self.job.options, wrt=list(self.trainee.trained), freeze=None, loss=terms
         )
-        step = StepGraph(self.trainee.working, settled, in_parts)
+        part = Part(is_placed=in_parts, is_shared=in_parts, fixed=self.filling.fixed)
+        step = StepGraph(self.filling.module, settled, part)
         if not step.gradients:
             raise LegatoError("none of the chosen weights can influence the loss")
         if bare := [x.name for x in (*step.variables.values(), *step.next) if x.default is None]:
             raise LegatoError(f"the input '{bare[0]}' has no stored value, so it cannot be trained")
         step.outputs, step.rates = step.outputs[-1:], self.rates.groups  # the loss alone
         return step
+
+    def _require_several_values(self) -> None:
+        """Training mode sees to that itself, but `--no-training` leaves a file's own mode."""
+        sizes = batch_sizes(self.job.data, self.batch)
+        if self.job.options.training or min(sizes) >= 2 * self.world.size:
+            return
+        for node in self.job.model.graph.walk():
+            is_on = node.op == "BatchNormalization" and node.attrs.get("training_mode")
+            if is_on and set(node.inputs[0].shape[2:]) <= {1}:
+                found = f"the batch normalization of {node.label} would see one value a channel"
+                raise LegatoError(f"{found}; leave out --no-training, or change --batch-size")
 
     def _warn_of_statistics(self) -> None:
         layers = (node for node in self.job.model.graph.nodes if node.op == "BatchNormalization")

@@ -34,7 +34,7 @@ def micro_batches(run: Run, batches: list[Picked]) -> tuple[list[MicroBatch], fl
     totals = sum(counts, np.zeros(len(objective.goals)))
     run.world.add_up(totals)
     parts = [
-        MicroBatch(batch.feeds, batch.labels, first, objective.shares(count, totals))
+        MicroBatch(batch.feeds, batch.labels, first, count / np.where(totals > 0, totals, 1))
         for (batch, first, _), count in zip(shards, counts)
     ]
     return parts, float(totals[0])
@@ -50,7 +50,8 @@ def _shards(run: Run, batches: list[Picked]) -> Iterator[tuple[Batch, int, int]]
         elif number % world.size != world.rank:
             places = places[:0]
         if len(places):
-            yield run.job.batch(data, samples[places], samples), start + places[0], len(places)
+            batch = run.job.batch(data, samples[places], samples)
+            yield run.filling.marked(batch, len(places)), start + places[0], len(places)
         start += len(samples)
 
 

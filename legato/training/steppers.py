@@ -1,7 +1,7 @@
 """One optimizer step on the runtime. Weights and state live in arrays that it updates in place."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from legato.autodiff.step import StepGraph
 from legato.ir import Arrays, Module, Output, Tensor, dtypes
 from legato.lowerings.lowerer import Lowerer
 from legato.training.programs import PrunedProgram
+from legato.training.totals import Totals
 from legato.training.world import World
 
 _LINE = 64  # bytes
@@ -22,7 +23,7 @@ class MicroBatch(NamedTuple):
     """Samples that go through the graph together."""
 
     feeds: Arrays
-    labels: Arrays
+    labels: Arrays  # and the other inputs that the loss adds
     first_sample: int  # their place among all samples of the step
     shares: np.ndarray  # for each term of the loss, their weight in the step's
 
@@ -62,17 +63,16 @@ class Stepper:
         self.state = _initial(x for x, y in step.next.items() if x is not y)
         self.into = _in_place(self.names, self.state)
 
-    def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
+    def __call__(self, parts: Sequence[MicroBatch], rates: dict[str, float]) -> float:
         """Update the state, and return this rank's part of the loss."""
         (part,) = parts
         return self._run(self._feeds(part) | self.state | self._rates(rates))
 
     def _feeds(self, part: MicroBatch) -> Arrays:
-        return part.feeds | {self.names.given[name]: array for name, array in part.labels.items()}
+        return part.feeds | self.names.renamed(part.labels)
 
     def _rates(self, rates: dict[str, float]) -> Arrays:
-        given = self.names.given
-        return {given[k]: np.array(rate, np.float32) for k, rate in rates.items() if k in given}
+        return self.names.renamed({k: np.array(rate, np.float32) for k, rate in rates.items()})
 
     def _run(self, feeds: Arrays) -> float:
         """Returns the loss. The other results overwrite the arrays of `into`."""
@@ -94,6 +94,7 @@ class SummingStepper(Stepper):
             total = sums[weight] = g.input(self.names.claim(f"{name}_sum"), dtype, weight.shape)
             step.next[total] = total + gradient.astype(dtype)
         self.program = PrunedProgram(step.finish(step.outputs), threads)
+        self.totals = Totals(step.totals, lambda ys: step.module_of(g.finish(ys)), threads, world)
 
         update, changed = _update_graph(step, sums, counter)
         self.update, self.updated = PrunedProgram(update, threads), _initial(changed)
@@ -104,16 +105,13 @@ class SummingStepper(Stepper):
         read = {x.name for x in g.inputs}
         self.weights = {name: array for name, array in self.state.items() if name in read}
 
-    def __call__(self, parts: Iterable[MicroBatch], rates: dict[str, float]) -> float:
-        given, loss = self.names.given, 0.0
+    def __call__(self, parts: Sequence[MicroBatch], rates: dict[str, float]) -> float:
+        loss = 0.0
+        totals = self.totals.over(lambda: map(self._feeds, parts))
         for buffer in self.buffers:
             buffer.fill(0)
         for part in parts:
-            feeds = self._feeds(part) | self.sums | self.weights
-            feeds |= {given[f"share_{i}"]: np.array(x) for i, x in enumerate(part.shares)}
-            if "first_sample" in given:
-                feeds[given["first_sample"]] = np.array(part.first_sample, np.int64)
-            loss += self._run(feeds)
+            loss += self._run(self._feeds(part) | self.sums | totals)
         for buffer in self.buffers:
             self.world.add_up(buffer)
         if self.statistics and self.world.size > 1:
@@ -121,6 +119,11 @@ class SummingStepper(Stepper):
         into = _in_place(self.names, self.updated)
         self.update(self.updated | self.sums | self._rates(rates), list(into), into)
         return loss
+
+    def _feeds(self, part: MicroBatch) -> Arrays:
+        placing = {f"share_{i}": np.array(x) for i, x in enumerate(part.shares)}
+        placing["first_sample"] = np.array(part.first_sample, np.int64)
+        return super()._feeds(part) | self.weights | self.names.renamed(placing)
 
     def _average_statistics(self) -> None:
         arrays = self.statistics.values()

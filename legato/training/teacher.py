@@ -4,13 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from legato.autodiff.logits import last_activation
 from legato.autodiff.losses import Labels
+from legato.autodiff.operands import logits_for
+from legato.autodiff.selection import choose_results
+from legato.autodiff.switches import InferenceMode
 from legato.data.dataset import Batch
 from legato.errors import LegatoError
 from legato.inputs.tokens import TokenInputs, Tokens
 from legato.ir import Arrays, Module, Output, dims
-from legato.training.objective import Goal, logits_of
-from legato.training.programs import PrunedProgram, Typed
+from legato.training.objective import Goal
+from legato.training.programs import PrunedProgram
 
 
 class Teacher:
@@ -18,21 +22,22 @@ class Teacher:
         self, module: Module, goals: list[Goal], threads: int, first_position: int
     ) -> None:
         """It takes the student's tokens, and so numbers them from the same `first_position`."""
-        model = Typed(module)
-        (y, *_), self.goals = model.results().values(), goals
+        g, self.goals = InferenceMode(module), goals
+        graph = g.build()
+        (y,) = choose_results(graph, g.named, None).values()
+        activation = last_activation(y)
         outputs: list[Output] = []
         for goal in goals:
-            scores = y if goal.term.loss.labels is Labels.VALUES else logits_of(y)
+            is_scored = goal.term.loss.applies and y.rank == goal.y.rank
+            scores = logits_for(goal.term, activation) if activation and is_scored else y
             theirs, ours = scores.shape[1:], goal.y.shape[1:]
             if len(theirs) != len(ours) or False in map(dims.equal, theirs, ours):
                 shapes = f"{dims.show(scores.shape)}, and the model's {dims.show(goal.y.shape)}"
                 raise LegatoError(f"the teacher's output has the shape {shapes}")
             outputs.append(Output(f"target {len(outputs)}", scores))
-        self._run = PrunedProgram(
-            replace(module, graph=replace(model.graph, outputs=outputs)), threads
-        )
+        self._run = PrunedProgram(replace(module, graph=g.finish(outputs, graph)), threads)
         self._inputs = [x for x in self._run.inputs.values() if x.default is None]
-        self._tokens = TokenInputs(replace(model.graph, inputs=self._inputs), first_position)
+        self._tokens = TokenInputs(replace(graph, inputs=self._inputs), first_position)
 
     def labels(self, batch: Batch) -> Arrays:
         labels = {}

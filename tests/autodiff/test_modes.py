@@ -141,11 +141,24 @@ def test_an_input_of_an_unrelated_length_is_shared_by_the_samples():
     oracles.assert_close([by_name(step, x=x, z=z)["w_grad"]], [x * z.sum(0)])
 
 
-def test_check_finds_outputs_that_depend_on_the_size_of_the_batch(tmp_path):
-    source = tmp_path / "model.onnx"
-    after_a_layer("n = Gather(s, first) f = Cast<to = 1>(n) y = Div(h, f)").save(source)
-    flags = ["--per-sample", "--loss", "sum", "--check", "-o", tmp_path / "step.onnx"]
-    assert legato_command("grad", source, *flags).status == 1
+@pytest.mark.parametrize(
+    "number", ["n = Identity(size)", "r = Range(first, size, one) n = Unsqueeze(r, last)"]
+)
+def test_a_model_that_computes_with_the_size_of_the_batch_is_refused(number):
+    text = f"""(float[n, 3] x) => (y) {{ h = MatMul(x, w) s = Shape(h) size = Gather(s, first)
+        {number} f = Cast<to = 1>(n) y = Add(h, f) }}"""
+    model = legato.load(parsed(text, w=noise(3, 3), first=0, one=1, last=[1]))
+    with pytest.raises(legato.LegatoError, match="computes with the size of the batch"):
+        model.grad(loss="sum", per_sample=True)
+
+
+def test_outputs_stay_those_of_the_batch_where_positions_hide_a_mixing():
+    text = """(float[n, 3] x) => (y) { h = MatMul(x, w) flat = Reshape(h, all) size = Size(flat)
+        places = Range(first, size, one) back = Sub(last, places) turned = Gather(flat, back)
+        s = Shape(h) y = Reshape(turned, s) }"""
+    model = parsed(text, w=noise(3, 3), all=[-1], first=0, one=1, last=-1)
+    step, x = legato.load(model).grad(loss="sum", per_sample=True), noise(4, 3)
+    oracles.assert_close([by_name(step, x=x)["y"]], [(x @ noise(3, 3))[::-1, ::-1]])
 
 
 def test_samples_keep_their_gradients_through_a_list_that_a_loop_fills():
