@@ -18,7 +18,7 @@ import numpy as np
 
 from legato.autodiff.mixing import data_inputs, spanned_axes
 from legato.autodiff.signature import Names
-from legato.errors import UnsupportedError
+from legato.errors import ModelError, UnsupportedError
 from legato.ir import Dim, Expr, Node, Tensor, dims, dtypes, needed, primitives, traits
 from legato.ir.dims import Symbol
 from legato.lowerings.lowerer import Lowerer
@@ -152,11 +152,14 @@ class Division:
                 new = (n.atoms - seen for n in y.known_shape or () if isinstance(n, Expr))
                 self._atoms |= next(filter(None, new), set())
 
-    def _at(self, size: Dim, samples: int) -> int:
-        return dims.at_size(dims.substituted(size, dict.fromkeys(self._atoms, samples)), 256)
+    def _at(self, size: Dim, samples: int) -> Dim:
+        try:
+            return dims.substituted(size, dict.fromkeys(self._atoms, samples))
+        except ModelError:
+            raise Indivisible("the batch is broadcast against a fixed size") from None
 
     def _grows(self, size: Dim) -> bool:
-        return isinstance(size, Expr) and self._at(size, 1000) > self._at(size, 10)
+        return isinstance(size, Expr) and self._at(size, 1000) != self._at(size, 10)
 
     def _is_additive(self, size: Dim) -> bool:
         """Whether it is the same in each part, or else the sum of the parts'."""

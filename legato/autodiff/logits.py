@@ -216,7 +216,8 @@ def _top(node: Node, tops: list[float], numbers: list[float]) -> float:
         case "Div":
             return tops[0] / numbers[0]
         case "ReduceSum":
-            return tops[0] * dims.at_size(node.inputs[0].size // node.output.size, 2)
+            terms = node.inputs[0].size // node.output.size
+            return tops[0] * (terms if isinstance(terms, int) else np.inf)
     return max(tops + numbers)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from legato.autodiff.trials import shape_at, trial
+from legato.errors import ModelError
 from legato.ir import Module, Node, Tensor, dims, dtypes, traits
 
 _LONGEST = 96  # nodes of a spelling
@@ -62,10 +63,10 @@ class Spellings:
         return x.is_float and x.value is not None and bool((x.value != x.value.flat[:1]).any())
 
     def _tried(self, x: Tensor, y: Tensor) -> Spelled | None:
-        size = next((size for size in _SIZES if dims.at_size(y.size, size) > 1), _SIZES[0])
-        shape, count = shape_at(y, size), dims.at_size(y.size, size)
-        if count < 1 or dims.at_size(x.size, size) != count:
+        size = next((size for size in _SIZES if _count(y, size) > 1), 1)
+        if not (count := _count(y, size)) or _count(x, size) != count:
             return None
+        shape = shape_at(y, size)
         candidates = [Spelled("Sigmoid", x, gain=gain) for gain in _GAINS]
         axes = [axis for axis, n in enumerate(shape) if n > 1]
         candidates += [Spelled(op, x, axis) for op in sorted(traits.SOFTMAXES) for axis in axes]
@@ -78,6 +79,14 @@ class Spellings:
                 return None
             candidates = [each for each in candidates if _error(each, values, got) <= tolerance]
         return next(iter(candidates), None)
+
+
+def _count(x: Tensor, size: int) -> int:
+    """Of its elements, with each free size at `size`. 0 if the model cannot have that."""
+    try:
+        return max(dims.at_size(x.size, size), 0)
+    except ModelError:
+        return 0
 
 
 def _error(spelled: Spelled, operand: np.ndarray, got: np.ndarray) -> float:

@@ -26,13 +26,11 @@ def trial(
         if any(x in wanted and x not in given and not _is_known(x) for x in node.results()):
             path.append(node)
             wanted.update(node.reads())
-    for x in filter(_is_known, wanted - given.keys()):
-        sizes = () if x.content is None else [dims.at_size(n, size) for n in x.content.flat]
-        mapping[x] = g.const(np.reshape(sizes, x.static_shape) if sizes else x.numpy(), x.dtype)
-    made = {x for node in path for x in node.results()}
-    if not wanted <= mapping.keys() | made:
+    known = set(filter(_is_known, wanted - given.keys()))
+    if not wanted <= {*given, *known, *(x for node in path for x in node.results())}:
         return None
     try:
+        mapping |= {x: g.const(_value_at(x, size), x.dtype) for x in known}
         for node in reversed(path):
             g.replay_node(node, mapping)
         return _computed(g.nodes, mapping[y], arrays)
@@ -42,6 +40,12 @@ def trial(
 
 def _is_known(x: Tensor) -> bool:
     return x.value is not None or x.content is not None
+
+
+def _value_at(x: Tensor, size: int) -> np.ndarray:
+    if x.content is None:
+        return x.numpy()
+    return np.reshape([dims.at_size(n, size) for n in x.content.flat], x.static_shape)
 
 
 def _computed(nodes: list[Node], y: Tensor, arrays: dict[Tensor, np.ndarray]) -> np.ndarray | None:
