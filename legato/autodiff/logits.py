@@ -6,7 +6,7 @@ logits in the graph, and the logarithm of the output serves.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,7 +77,7 @@ class Activation:
 
 def last_activation(y: Tensor) -> Activation | None:
     """The Softmax, LogSoftmax or Sigmoid whose results a tensor of a typed graph holds."""
-    found = _Search(y.g).behind(y, _FARTHEST)
+    found = _Search(y.g, y.g.nodes).behind(y, _FARTHEST)
     is_probability = found is not None and (found.op != "Sigmoid" or found.top < 1.001)
     return found if is_probability else None
 
@@ -92,9 +92,9 @@ def _logarithm(p: Tensor) -> Tensor:
 
 
 class _Search:
-    def __init__(self, g: Any) -> None:
+    def __init__(self, g: Any, nodes: Sequence[Node]) -> None:
         self.g: Lowerer = g
-        self.spellings = Spellings(g.module, g.nodes)
+        self.spellings = Spellings(g.module, nodes)
         self._found: dict[Tensor, Activation | None] = {}
 
     def behind(self, y: Tensor, reach: int) -> Activation | None:
@@ -110,6 +110,8 @@ class _Search:
         return self._found[y]
 
     def _made_by(self, node: Node, y: Tensor, reach: int) -> Activation | None:
+        if node.subgraphs():
+            return self._within(node, y, reach)
         if node.domain or (node.is_legacy and node.op in traits.SOFTMAXES):
             opened = self._opened(node, y)
             return None if opened is None else self.behind(opened, reach)
@@ -123,9 +125,22 @@ class _Search:
             return Activation(spelled.op, logits, spelled.axis)
         return self._normalized(y, reach) or self._blended(node, y, reach)
 
+    def _within(self, node: Node, y: Tensor, reach: int) -> Activation | None:
+        """Each branch or body must end in the same one."""
+        place = node.outputs.index(y) - len(node.outputs)  # a Loop's body has one more in front
+        found = [
+            _Search(self.g, [*self.spellings.nodes, *body.nodes]).behind(
+                body.outputs[place].tensor, reach
+            )
+            for body in node.subgraphs()
+        ]
+        if found[0] is None or any(each is None or each.op != found[0].op for each in found):
+            return None
+        return found[0].read_from(y)
+
     def _opened(self, node: Node, y: Tensor) -> Tensor | None:
         """`y` by the node's formula."""
-        if not node.subgraphs() and not has_user_gradient(node.op):
+        if not has_user_gradient(node.op):
             with contextlib.suppress(UnsupportedError):
                 return self.g.lower(_twin(node, node.inputs))[node.outputs.index(y)]
         return None

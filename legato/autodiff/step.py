@@ -47,7 +47,7 @@ class StepGraph:
                 f"'{min(tracked)}' is a running statistic, which training only tracks"
             )
         terms, of = self._results(terms, graph)
-        named = forward.named | self._by_module_path(graph)
+        named = forward.named | self._by_module_path()
         wrt = choose_variables(graph, named, of, options)
         self.terms = [settled(term, graph, forward.named, options, wrt.values()) for term in terms]
         operands = [Operands.of(term, graph, forward.named, options, part) for term in self.terms]
@@ -109,10 +109,12 @@ class StepGraph:
             of |= results | {n: y for n, y in read.items() if y.is_float and y not in graph.inputs}
         return bound, of
 
-    def _by_module_path(self, graph: Graph) -> Named:
+    def _by_module_path(self) -> Named:
         """The results of the modules that `--wrt` names."""
         paths = [path for path in listed(self.options.wrt) if path not in self.forward.named]
-        results = module_results(graph) if paths and not self.options.optimizer else {}
+        if not paths or self.options.optimizer:
+            return {}
+        results = module_results(self.module.graph, self.forward.twins)
         return {path: results[path] for path in paths if path in results}
 
     def _record(self, graph: Graph, ends: list[Tensor], wrt: Named) -> tuple[Mapping, Mapping]:

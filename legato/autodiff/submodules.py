@@ -1,8 +1,7 @@
 """The result of a module, by its path in the network that PyTorch exported."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from legato.ir import Graph, Node, Tensor, traits, users
 
@@ -18,20 +17,20 @@ def computed_from_inputs(graph: Graph) -> set[Tensor]:
     return found
 
 
-def module_results(graph: Graph) -> dict[str, Tensor]:
-    """Of each module, the last float tensor that it computes from the inputs and hands on."""
+def module_results(graph: Graph, twins: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+    """Of each module, the last float tensor that it computes from the inputs and hands on.
+
+    `twins` has the typed tensors, which are the ones that are returned.
+    """
     computed, readers = computed_from_inputs(graph), users(graph.nodes)
     outputs = {y.tensor for y in graph.outputs}
     around = {node: set(_modules(node)) for node in graph.nodes}
-    by_origin = defaultdict[str, set[str]](set)  # a node's formula has only its origin
-    for node, paths in around.items():
-        by_origin[node.origin] |= paths
     results = {}
     for node in graph.nodes:
-        for y in reversed([y for y in node.results() if y in computed and y.is_float]):
-            for path in by_origin[node.origin]:
-                if y in outputs or any(path not in by_origin[each.origin] for each in readers[y]):
-                    results[path] = y
+        for y in reversed([y for y in node.results() if y in computed and twins[y].is_float]):
+            for path in around[node]:
+                if y in outputs or any(path not in around[each] for each in readers[y]):
+                    results[path] = twins[y]
     return results
 
 
@@ -41,7 +40,7 @@ def _modules(node: Node) -> Iterator[str]:
             yield from filter(None, re.findall(r"'([^']*)'", entry.value)[:-1])
     # The older exporter writes `/layer/layer.0/conv/Conv` for `layer.0.conv`.
     path, outer = "", ""
-    for scope in node.origin.split("/")[:-1]:
+    for scope in (node.name or "").split("/")[:-1]:
         own = scope.removeprefix(f"{outer}.") if outer else scope
         path, outer = f"{path}.{own}".strip("."), scope
         if path:

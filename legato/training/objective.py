@@ -157,13 +157,17 @@ class Objective:
         if data.longest is not None and LABELS not in data.labels and y.rank == 3 and not head:
             return "next-token"
         last, labels = last_activation(y), data.require_labels(LABELS)
-        if last is not None and (last.op == "Sigmoid" or last.second is not None):
-            return "bce-logits"
-        if labels.dtype.kind in "iub" and not (head and labels.shape[1:] > (1,)):
+        is_whole = labels.dtype.kind in "iub"
+        if last is not None and (is_whole or not last.is_blended):
+            is_chance = last.op == "Softmax" and y.shape[1:] in ((), (1,))  # of one class
+            if last.op == "Sigmoid" or last.second is not None or is_chance:
+                return "bce-logits"
+        if is_whole and not (head and labels.shape[1:] > (1,)):
             return "cross-entropy"
         if head:
             return "soft-cross-entropy" if np.allclose(labels[:256].sum(-1), 1) else "bce-logits"
-        return "mse" if last is None else "soft-cross-entropy"
+        is_distribution = last is not None and last.axis is not None and not last.is_blended
+        return "soft-cross-entropy" if is_distribution else "mse"
 
     def _goal(self, term: Term, results: Named, may_be_plain: bool) -> Goal:
         """Its labels are `<output>_labels`, or with `may_be_plain` else those called `labels`."""

@@ -14,6 +14,9 @@ SOFTMAXES = [
     "e = Exp (h)  s = ReduceSum (e, last)  y = Div (e, s)",
     "m = ReduceLogSumExp (h, last)  d = Sub (h, m)  y = Exp (d)",
     "l = LogSoftmax (h)  y = Exp (l)",
+    """s = ReduceSum <keepdims = 0> (x)  c = Less (s, one)  y = If (c) <
+        then_branch = a () => (float[n, 3] p) { p = Softmax (h) },
+        else_branch = b () => (float[n, 3] q) { l = LogSoftmax (h)  q = Exp (l) }>""",
     "p = Softmax (h)  a = Add (p, p)  y = Mul (a, half)",
 ]
 SIGMOIDS = [
