@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from legato.api.engines import probe
     from legato.api.generating import generate
     from legato.api.inspection import inspect
+    from legato.api.prediction import predict
     from legato.api.training import evaluate, train
     from legato.autodiff.registry import gradient
     from legato.frontends.pytorch import translation_table
@@ -29,6 +30,7 @@ _HOMES = {
     "evaluate": "api.training",
     "generate": "api.generating",
     "inspect": "api.inspection",
+    "predict": "api.prediction",
     "probe": "api.engines",
     "train": "api.training",
     "gradient": "autodiff.registry",

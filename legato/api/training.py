@@ -9,10 +9,12 @@ from legato.api.keywords import filled, takes_fields
 from legato.api.model import Model, load
 from legato.data.genai import write_genai_files
 from legato.data.opening import Source
+from legato.data.row_files import require_table_file
 from legato.errors import warn
 from legato.frontends import files
 from legato.frontends.ledger import inputs_guarded
 from legato.messages import some
+from legato.predicting.mistakes import writing_mistakes
 from legato.runtime.execute.threads import default_threads
 from legato.training.checkpoint import NAME
 from legato.training.history import History, blank_figure
@@ -82,11 +84,17 @@ def evaluate(
     *,
     teacher: files.Source | Model | None = None,
     observer: Observer | None = None,
+    mistakes: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Scores:
-    """The loss of a model on some data and, for classes, its accuracy and confusion table."""
+    """The loss of a model on some data and, for classes, its accuracy and confusion table.
+
+    `mistakes` names a .csv, .tsv or .jsonl file for the samples that were wrong.
+    """
     world = find_world()
-    with world.together():
+    with inputs_guarded(), world.together():
+        if mistakes is not None and not world.rank:
+            require_table_file(Path(mistakes))
         options = filled(RunOptions, keywords)
         job = _job(load(model), data, teacher, keywords, world)
         if job.has_new_classes:
@@ -94,7 +102,13 @@ def evaluate(
             warn(f"the model does not name its classes, so they are taken as sorted: {order}")
         for note in () if world.rank else job.notes:
             (observer or Observer()).note(note)
-        return score(job.model.module, job, job.data, job.batch_size(options.batch_size, 1), world)
+        module, batch = job.model.module, job.batch_size(options.batch_size, 1)
+        if mistakes is None:
+            return score(module, job, job.data, batch, world)
+        # The rows come in order only if one process sees them all.
+        writing = contextlib.nullcontext() if world.rank else writing_mistakes(Path(mistakes), job)
+        with writing as watch:
+            return score(module, job, job.data, batch, World(), watch)
 
 
 def _job(

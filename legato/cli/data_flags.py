@@ -1,4 +1,4 @@
-"""The flags that `train` and `eval` share for their data."""
+"""The flags that `train`, `eval` and `predict` share for their data."""
 
 import click
 
@@ -6,12 +6,7 @@ from legato.cli import options
 from legato.cli.step_flags import stacked
 from legato.training.options import BATCH_SIZE
 
-data_flags = stacked(
-    click.option(
-        "--data", type=options.FILE, required=True,
-        help="An .npz or a folder of .npy files; a .csv, .tsv or .jsonl table; a .txt file; or "
-        "a folder of images with a subfolder for each class.",
-    ),
+reading_flags = stacked(
     click.option(
         "--columns", multiple=True, metavar="ROLE=NAME,...",
         help="A table's columns for text, text_pair, positive and label, if named otherwise.",
@@ -25,6 +20,15 @@ data_flags = stacked(
         "--batch-size", type=int, metavar="N",
         help=f"Over all ranks.  [default: up to {BATCH_SIZE}, or the model's fixed size]",
     ),
+)  # fmt: skip
+
+data_flags = stacked(
+    click.option(
+        "--data", type=options.FILE, required=True,
+        help="An .npz or a folder of .npy files; a .csv, .tsv, .json, .jsonl or .parquet table; "
+        "a .txt file; or a folder of images with a subfolder for each class.",
+    ),
+    reading_flags,
     click.option(
         "--teacher", type=options.FILE, metavar="MODEL",
         help="A model whose output gives the labels.",

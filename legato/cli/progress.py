@@ -1,7 +1,9 @@
 """Progress on standard error: a bar on a terminal, and elsewhere a line now and then."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Self
 
@@ -34,6 +36,14 @@ class Display(Progress):
 
     def __exit__(self, *_: object) -> None:
         self._bars.stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Without the bars, which would run into what is printed on standard output."""
+        if not self._bars.disable:
+            self._bars.stop()
+        yield
+        self._bars.start()
 
     def note(self, text: str) -> None:
         output.note(text)

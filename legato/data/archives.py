@@ -1,4 +1,4 @@
-"""The arrays of an .npz or of a folder of .npy files, a run of samples at a time."""
+"""The arrays of an .npz, an .npy or a folder of .npy files, a run of samples at a time."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ _MOST_SAMPLES = 1 << 14
 
 
 class Archive:
-    """Those of the named arrays that it has."""
+    """Those of the named arrays that it has. A lone .npy goes by any name."""
 
     def __init__(self, path: Path, names: Iterable[str]) -> None:
         self._path = path
@@ -55,9 +55,10 @@ class Archive:
         try:
             with contextlib.ExitStack() as stack:
                 root: Path | zipfile.Path = self._path
-                if not self._path.is_dir():
+                is_lone = self._path.suffix.lower() == ".npy" and self._path.is_file()
+                if not (is_lone or self._path.is_dir()):
                     root = zipfile.Path(stack.enter_context(zipfile.ZipFile(self._path)))
-                members = {name: root / f"{name}.npy" for name in names}
+                members = {name: root if is_lone else root / f"{name}.npy" for name in names}
                 found = {name: member for name, member in members.items() if member.exists()}
                 for member in found.values():
                     if isinstance(member, Path):

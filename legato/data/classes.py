@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from legato.errors import warn
 from legato.messages import suggestion
 
 _WHOLE = re.compile(r"-?\d+")
+_SHORTEST_WORD = 3  # letters
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 # What programs write for a missing value. The second may also be meant, as for North America.
 _MISSING = ("nan", "NaN", "NAN", "#N/A", "<NA>", "\\N")
@@ -57,7 +58,8 @@ def _spelling(name: str) -> str:
 
 
 def _loosely(name: str) -> str:
-    return unicodedata.normalize("NFKC", _spelling(name)).casefold()
+    """In any letter case or width, and without a full stop after a word."""
+    return re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", _spelling(name)).casefold())
 
 
 def _numbering(classes: list[str]) -> dict[str, int]:
@@ -78,13 +80,24 @@ def _found_classes(column: Column, names: list[str]) -> list[str]:
             raise column.fault(names.index(name), f"is '{name}', a missing value; {remedy}")
         place = column.places[names.index(name)]
         warn(f"{place}: '{name}' is taken for a class; delete its rows if it is a missing value")
-    return _sorted(found)
+    classes = _one_spelling_each(column, names)
+    return sorted(classes, key=int) if all(map(_WHOLE.fullmatch, classes)) else sorted(classes)
 
 
-def _sorted(found: Iterable[str]) -> list[str]:
-    names, spellings = sorted(found), dict[str, str]()
-    for name in names:
-        if (other := spellings.setdefault(_loosely(name), name)) != name:
-            how = "letter case" if other.casefold() == name.casefold() else "the forms of letters"
-            warn(f"'{other}' and '{name}' are two classes, though they differ only in {how}")
-    return sorted(names, key=int) if all(map(_WHOLE.fullmatch, names)) else names
+def _one_spelling_each(column: Column, names: list[str]) -> list[str]:
+    """A word is the same class in any letter case, and goes by its commonest spelling.
+
+    Single letters are classes apart, as in an alphabet. Two may be either: No and no, Aa and AA.
+    """
+    classes, spellings = list[str](), dict[str, str]()
+    for name, _ in Counter(sorted(names)).most_common():
+        usual = spellings.setdefault(_loosely(name), name)
+        if usual == name or len(name) == len(usual) == 1:
+            classes.append(name)
+            continue
+        row = names.index(name)
+        if len(_loosely(name)) < _SHORTEST_WORD:
+            remedy = "spell them alike, or rename one if they are two classes"
+            raise column.fault(row, f"is '{name}', and elsewhere '{usual}'; {remedy}")
+        warn(f"{column.places[row]}: '{name}' is taken for the class '{usual}'")
+    return classes

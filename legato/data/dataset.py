@@ -44,7 +44,9 @@ class Dataset:
         self.preprocessing: dict[str, Any] = {}  # to be stored in the model
         self.has_tokens = False
         self.is_bound = False  # whether its labels have been checked against the loss
+        self.lengths: np.ndarray | None = None  # of the texts, in tokens
         self.longest: int | None = None  # of a text, in tokens
+        self.cut = 0  # the number of texts that were too long
         self.is_padded = False  # whether its texts differ in length
         self.fixed_batch = fixed_batch(self.inputs)
         self._expected: dict[str, Tensor] = {}
@@ -65,6 +67,11 @@ class Dataset:
     def describe(self, sample: int) -> dict[str, Any]:
         """The cells that stand for a sample in a table of results. Arrays have none."""
         return {}
+
+    def cells(self, samples: np.ndarray, start: int) -> dict[str, list[Any]]:
+        """Those by column, or else numbers for the samples, from `start` on."""
+        rows = [self.describe(n) or {"sample": start + i} for i, n in enumerate(samples.tolist())]
+        return {name: [row[name] for row in rows] for name in rows[0]}
 
     def place(self, sample: int) -> str:
         """Where the user finds a sample."""

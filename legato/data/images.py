@@ -29,8 +29,8 @@ _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # what file manag
 
 
 class Images(Dataset):
-    def __init__(self, source: Path, reading: Reading) -> None:
-        """`source` is a folder, or a single image."""
+    def __init__(self, source: Path | list[Path], reading: Reading) -> None:
+        """`source` is a folder, a single image, or a list of images."""
         super().__init__(reading)
         if reading.in_pairs:
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
@@ -168,17 +168,19 @@ def _layout(x: Tensor) -> tuple[bool, int, Size | None]:
     return is_last, 1 if channels == 1 else 3, size
 
 
-def _image_files(folder: Path, by_class: bool) -> tuple[Path, list[str]]:
+def _image_files(folder: Path | list[Path], by_class: bool) -> tuple[Path, list[str]]:
     """A folder, and paths within it."""
     try:
         from PIL import Image
     except ImportError:
         raise LegatoError("images need Pillow: install the extra `images`") from None
-    if not folder.is_dir():
+    if isinstance(folder, list) or not folder.is_dir():
         if by_class:
             raise InputError(
                 "one image has no label; give a folder with a subfolder for each class"
             )
+        if isinstance(folder, list):
+            return Path(), list(map(str, folder))
         return folder.parent, [folder.name]
     readable = {
         suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN

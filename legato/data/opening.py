@@ -28,7 +28,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 Data = Dataset | Stream
 
 _KINDS = (
-    "an .npz, a .csv, .tsv, .json, .jsonl or .parquet table, a .txt file, an image, "
+    "an .npz or .npy, a .csv, .tsv, .json, .jsonl or .parquet table, a .txt file, an image, "
     "nor a folder of .npy files or images"
 )
 _PIECE = 1024  # rows of a table
@@ -99,6 +99,11 @@ def _sheet_in_memory(source: Any, reading: Reading) -> Sheet | None:
     return None
 
 
+def _is_image(name: Any) -> bool:
+    suffix = _suffix(name)
+    return suffix == ".webp" or mimetypes.types_map.get(suffix, "").startswith("image/")
+
+
 def _are_columns(given: Mapping[str, Any], reading: Reading) -> bool:
     """Or else they are arrays, which hold numbers and bear the names of the model's inputs."""
     firsts = {n: next(iter(c), None) if np.iterable(c) else None for n, c in given.items()}
@@ -118,7 +123,7 @@ def _are_columns(given: Mapping[str, Any], reading: Reading) -> bool:
 def _is_row(first: Any, reading: Reading) -> bool:
     """Or else it is a batch, which has a list or an array for an input."""
     if not isinstance(first, Mapping):
-        return isinstance(first, str)
+        return isinstance(first, str) and (reading.tokens.ids is not None or not _is_image(first))
     return _are_columns({name: [cell] for name, cell in first.items()}, reading)
 
 
@@ -150,9 +155,12 @@ def _table_pieces(sheet: Sheet, reading: Reading) -> Iterator[Dataset]:
 
 def _array_pieces(path: Path, reading: Reading) -> Pieces | None:
     """None unless they can be read in order. Others are read whole, and checked then."""
-    if not is_collection(path):
-        return None
     inputs = {str(x.name): x for x in reading.graph.inputs}
+    if _suffix(path) == ".npy":
+        x = reading.only_input("one array")
+        inputs = {str(x.name): x}
+    elif not is_collection(path):
+        return None
     archive, batch = Archive(path, inputs), fixed_batch(reading.inputs)
     sampled = {n: s for n, s in archive.shapes.items() if s and not is_shared(inputs[n], s, batch)}
     counts = {shape[0] for shape in sampled.values()}
@@ -172,19 +180,23 @@ def _without_table(source: Source, reading: Reading) -> Data:
         return _of_path(Path(source), reading)
     if hasattr(source, "__array__"):
         return ArrayData({str(reading.only_input("one array").name): source}, reading)
+    if isinstance(source, list | tuple) and source and _is_image(source[0]):
+        return Images(list(map(Path, source)), reading)
     if not isinstance(source, Iterable):
         kinds = "a path, a dict of arrays or columns, a list of rows, or batches"
         raise InputError(f"it must be {kinds}, not a {type(source).__name__}")
     return Stream(source, reading)
 
 
-def _of_path(path: Path, reading: Reading) -> Dataset:
+def _of_path(path: Path, reading: Reading) -> Data:
     suffix = _suffix(path)
     if suffix == ".txt":
         return Texts(path, reading)
     if not is_collection(path) or suffix in (".xlsx", ".ods"):
-        if suffix == ".webp" or mimetypes.types_map.get(suffix, "").startswith("image/"):
+        if _is_image(path):
             return Images(path, reading)
+        if suffix == ".npy":
+            return _without_table(read_arrays(path)[""], reading)
         raise InputError(f"it is neither {_KINDS}")
     if arrays := read_arrays(path):
         return ArrayData(arrays, reading)

@@ -63,7 +63,9 @@ class Features(Rows):
             if reading.has_labels:
                 table.role("label")  # its absence is the likelier cause
             found = f"{table.header} names {len(columns)} beside the labels: {some(names, 12)}"
-            raise InputError(f"'{x.name}' takes {width} columns, but {found}")
+            is_too_many = isinstance(width, int) and len(columns) > width
+            remedy = "; delete those that are no features" * is_too_many
+            raise InputError(f"'{x.name}' takes {width} columns, but {found}{remedy}")
         super().__init__(table, reading)
         may_lack = x in reading.non_finite_inputs
         parts = [column.fitted(x, may_lack) for column in columns]

@@ -94,6 +94,7 @@ class Column:
         """A number as Python would write it."""
         if not isinstance(cell, str):
             return cell
+        cell = cell.replace("−", "-")
         if self.has_decimal_commas and NUMBER.fullmatch(pointed := cell.replace(",", ".")):
             return pointed
         return _TRUTHS.get(cell.lower(), _parsed(cell))

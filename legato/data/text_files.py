@@ -44,7 +44,8 @@ class TextFile:
             for line in iter(partial(file.readline, longest), ""):
                 if _NO_TEXT.search(line):
                     found = f"line {number} is not text in the file's encoding, {self.encoding}"
-                    raise InputError(f"{found}; {_REMEDY}")
+                    remedy = "delete its NUL characters" if "\0" in line else _REMEDY
+                    raise InputError(f"{found}; {remedy}")
                 number += line.endswith("\n")
                 yield line
 

@@ -23,6 +23,8 @@ _AT_ONCE = 4096  # texts; the tokenizer's results take ten times the memory of t
 
 
 class Texts(Rows):
+    lengths: np.ndarray
+
     def __init__(self, source: Table | Path, reading: Reading) -> None:
         self._tokenizing = tokenizing = Tokenizing(reading)
         table = source if isinstance(source, Table) else None
@@ -34,6 +36,7 @@ class Texts(Rows):
             table, replace(reading, labels=LabelKind.NONE) if has_own_labels else reading
         )
         self._tokens, self.has_tokens = reading.tokens, True
+        self._is_streamed = reading.is_streamed  # then this is a piece, and its counts say little
         self._most = self._max_length(reading, MAX_CHAT_LENGTH if are_chats else MAX_LENGTH)
         self._sides = self._encode(source, reading, are_chats)
         self.count = len(self._sides[0])
@@ -44,8 +47,8 @@ class Texts(Rows):
         self.lengths, self.longest = lengths.max(0), int(lengths.max())
         self.is_padded = lengths.min() < self._padded_length(self.longest)
         self.preprocessing = {"max_length": self._most, "tokens": asdict(tokenizing.settings)}
-        longest = f"the longest text has {self.longest} tokens"
-        self.notes.append(f"tokenizer: {tokenizing.file.source}; {longest}")
+        longest = "" if self._is_streamed else f"; the longest text has {self.longest} tokens"
+        self.notes.append(f"tokenizer: {tokenizing.file.source}{longest}")
 
     def _max_length(self, reading: Reading, usual: int) -> int:
         limit = self._tokens.fixed_length or reading.most_tokens
@@ -97,7 +100,8 @@ class Texts(Rows):
         return encoded
 
     def _note_cuts(self, count: int) -> None:
-        if count:
+        self.cut += count
+        if count and not self._is_streamed:
             side = self._tokenizing.settings.truncation_side
             self.notes.append(
                 f"texts that are cut on the {side} to --max-length {self._most}: {count:,}"

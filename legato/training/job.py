@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -86,12 +87,22 @@ class Job:
         self.has_new_classes = self.classes != reading.classes
         preprocessing = {**reading.preprocessing, **first.preprocessing}
         preprocessing |= {"head": how.head} if how.head else {}
+        preprocessing = self._with_loss(preprocessing, how)
         preprocessing["files"] = metadata.files_to_carry(reading)
         self._reading = replace(reading, classes=self.classes, preprocessing=preprocessing)
         named = self.classes if how.head else first.classes
         self.model.module = metadata.with_metadata(
             self.model.module, named, preprocessing, is_new_head=how.head is not None
         )
+
+    def _with_loss(self, stored: dict[str, Any], how: Adaptation) -> dict[str, Any]:
+        """The loss that labels teach the first output by tells `predict` how to read that."""
+        first = next((y.name for y in self.model.graph.outputs if y.tensor.is_float), None)
+        for goal in self.objective.goals:
+            is_telling = _reads_labels(goal.term) and not (goal.term.is_own or goal.is_taught)
+            if is_telling and first in goal.results:
+                return stored | {"loss": goal.term.name}
+        return {key: value for key, value in stored.items() if key != "loss" or not how.head}
 
     def _before_head(self, term: Term, how: Adaptation) -> Term:
         """With what a user's function asks of the model as it is now."""

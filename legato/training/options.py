@@ -22,7 +22,7 @@ Rates = float | str | Mapping[str, float] | Iterable[float | str] | None
 Columns = str | Iterable[str] | Mapping[str, str] | None
 
 
-def _require_count(name: str, count: int | None, least: int = 1) -> None:
+def require_count(name: str, count: int | None, least: int = 1) -> None:
     if count is not None and not (isinstance(count, Integral) and int(count) >= least):
         flag = name.replace("_", "-")
         raise LegatoError(f"--{flag} must be a whole number from {least} up, not {count}")
@@ -57,7 +57,7 @@ class Adaptation:
     def __post_init__(self) -> None:
         require_choice("--head", self.head, HEADS)
         require_choice("--pool", self.pool, POOLS)
-        _require_count("lora", self.lora)
+        require_count("lora", self.lora)
         require_number("--lora-alpha", self.lora_alpha, 0)
         if self.head is None and (self.features is not None or self.pool != "mean"):
             raise LegatoError("--features and --pool need a --head")
@@ -74,7 +74,7 @@ class DataOptions:
     max_length: int | None = None
 
     def __post_init__(self) -> None:
-        _require_count("max_length", self.max_length)
+        require_count("max_length", self.max_length)
 
 
 def read_rates(given: Rates) -> tuple[float | None, dict[str, float]]:
@@ -114,8 +114,8 @@ class RunOptions:
         read_rates(self.lr)
         require_number("--checkpoint-seconds", self.checkpoint_seconds, 0)
         for name in ("epochs", "batch_size", "accumulate", "threads", "patience"):
-            _require_count(name, getattr(self, name))
-        _require_count("warmup", self.warmup, 0)
+            require_count(name, getattr(self, name))
+        require_count("warmup", self.warmup, 0)
 
     def scheduled(self, rate: float, step: int, steps: int) -> float:
         """A learning rate at a step, counted from 0."""

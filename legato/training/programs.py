@@ -14,8 +14,8 @@ from legato.runtime.program import Program
 class Typed:
     """A user's `module` beside its typed forward pass. `twins` maps its tensors into `graph`."""
 
-    def __init__(self, module: Module) -> None:
-        forward = Forward(module)
+    def __init__(self, module: Module, forward: Forward | None = None) -> None:
+        forward = Forward(module) if forward is None else forward
         self.module, self.graph = module, forward.build()
         self.named, self.twins = forward.named, forward.twins
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,7 +39,27 @@ class Scores:
     confusion: list[list[int]] | None = None  # a row for each true class, a column for each guess
 
 
-def score(module: Module, job: Job, data: Data, batch: int, world: World) -> Scores:
+class Verdicts(NamedTuple):
+    """For each label of a batch, its true class or else `IGNORED`, and the predicted one."""
+
+    truth: np.ndarray
+    guess: np.ndarray
+    scores: np.ndarray  # those that the loss is taken on
+
+
+def judge_of(goals: list[Goal]) -> Goal | None:
+    """The first term that has an accuracy."""
+    return next((goal for goal in goals if goal.term.name in _JUDGES), None)
+
+
+def score(
+    module: Module,
+    job: Job,
+    data: Data,
+    batch: int,
+    world: World,
+    watch: Callable[[Picked, Verdicts], None] | None = None,
+) -> Scores:
     """The loss is that of all samples as one batch. The accuracy is by the first that has one."""
     scorer, goals = _Scorer(module, job, data, batch, world), job.objective.goals
     classes = _class_names(scorer.judge, job.classes)
@@ -49,6 +70,9 @@ def score(module: Module, job: Job, data: Data, batch: int, world: World) -> Sco
         sums += values * counts, counts
         if scorer.judge is not None:
             truth, guess = _answers(scorer.judge, judged[0], labels)
+            if watch is not None:
+                watch(picked, Verdicts(truth, guess, judged[0]))
+            truth, guess = truth[truth != IGNORED], guess[truth != IGNORED]
             answers += np.array([np.count_nonzero(truth == guess), truth.size])
             if classes:
                 np.add.at(confusion, (truth, guess), 1)
@@ -77,7 +101,7 @@ class _Scorer:
         g = self.g = InferenceMode(module, self.names, part)
         graph, goals = g.build(), job.objective.goals
         terms, self.division = Terms(g, job.options, self.names), Division(g, self.names)
-        self.judge = next((goal for goal in goals if goal.term.name in _JUDGES), None)
+        self.judge = judge_of(goals)
         self.means: dict[int, Tensor] = {}  # by the term's place
         self.divided: dict[int, Tensor] = {}
         self.judged: list[Tensor] = []
@@ -147,7 +171,7 @@ def _class_names(judge: Goal | None, named: list[str] | None) -> list[str] | Non
 
 
 def _answers(goal: Goal, y: np.ndarray, given: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """The true and the predicted class of each label that counts."""
+    """The true and the predicted class of each label."""
     term = goal.term
     if term.name == "contrastive":
         texts, positives = np.split(y.astype(np.float32), 2)
@@ -161,4 +185,4 @@ def _answers(goal: Goal, y: np.ndarray, given: Arrays) -> tuple[np.ndarray, np.n
         labels, guess = labels[:, 1:], guess[:, :-1]
     elif labels.ndim == y.ndim:
         labels = np.where(labels.any(term.axis), labels.argmax(term.axis), IGNORED)
-    return labels[labels != IGNORED], guess[labels != IGNORED]
+    return labels, guess

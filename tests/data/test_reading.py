@@ -51,6 +51,7 @@ def passing(dtype):
         "Readings\n2026\n\na,b\n1.5,-2\n1,0\n",
         "# made today\n# a,b\n1.5,-2\n1,0\n",
         ",0,1\n0,1.5,-2\n1,1,0\n",
+        "a,b\n1.5,−2\n1,0\n",
         "0,1\n1.5,-2\n1,0\n",
         "a;b\n1,5;-2\n1,000;0\n",
         "a,b\n1.5,-2\nTRUE,false\n",
@@ -58,7 +59,7 @@ def passing(dtype):
     ],
 )
 def test_numbers_as_programs_write_them(tmp_path, content):
-    (tmp_path / "a.csv").write_text(content)
+    (tmp_path / "a.csv").write_text(content, encoding="utf-8")
     assert only_batch(passing("float"), tmp_path / "a.csv")["x"].tolist() == [[1.5, -2], [1, 0]]
 
 

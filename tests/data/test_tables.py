@@ -72,6 +72,20 @@ def test_columns_in_memory_and_parquet_read_as_the_clean_table(tmp_path, form):
     assert classes_and_losses(tmp_path, data) == (["pet", "place"], losses(tmp_path, CLEAN))
 
 
+@pytest.mark.parametrize("spelling", ["PET", "Pet.", "ｐｅｔ"])
+def test_a_word_is_one_class_in_any_letter_case(tmp_path, spelling):
+    def trained(last):
+        labels = ["pet", "place", "pet", last]
+        return classes_and_losses(tmp_path, {"text": ["red", "cat", "owl", "dog"], "label": labels})
+
+    with pytest.warns(legato.LegatoWarning, match="sample 3: .* is taken for the class 'pet'"):
+        assert trained(spelling) == trained("pet")
+
+
+def test_single_letters_are_classes_apart(tmp_path):
+    assert classes_and_losses(tmp_path, COLUMNS | {"label": ["a", "A", "a"]})[0] == ["A", "a"]
+
+
 def test_two_unicode_spellings_are_one_class(tmp_path):
     data = COLUMNS | {"label": ["caf\u00e9", "the", "cafe\u0301"]}
     assert classes_and_losses(tmp_path, data) == (["caf\u00e9", "the"], losses(tmp_path, CLEAN))
@@ -125,6 +139,7 @@ def test_columns_may_have_other_names(tmp_path):
             "line 5: a quote joins the lines up to 7",
         ),
         ("a.tsv", 'text\tlabel\n"dog\t0.5\n12"\t0.7\n', "line 2: a quote joins"),
+        ("a.csv", "text,label\nred,AA\nowl,Aa\n", "line 3: 'label' is 'Aa', and elsewhere 'AA'"),
         ("a.csv", CLEAN + "dog,nan\n", "line 5: 'label' is 'nan', a missing value"),
         ("a.csv", "text,label\nred,0\nowl,1\ndog,NA\n", "line 4: 'label' is 'NA', a missing"),
         (

@@ -19,6 +19,10 @@ _WIDEST = 16  # classes in a full table
 @options.model
 @data_flags
 @loss_flags
+@click.option(
+    "--mistakes", type=options.FILE, metavar="FILE",
+    help="Write the samples that were wrong to a .csv, .tsv or .jsonl file.",
+)  # fmt: skip
 @click.option("--threads", type=int, metavar="N", help="[default: all cores]")
 def eval(model: Path, data: Path, **flags: Any) -> Result:
     """Score a model on labelled data."""
@@ -35,6 +39,8 @@ def eval(model: Path, data: Path, **flags: Any) -> Result:
         lines.append(f"accuracy: {scores.accuracy:.2%}")
     if scores.classes and scores.confusion:
         lines += ["", _confusion(scores.classes, scores.confusion)]
+    if flags["mistakes"] is not None:
+        lines.append(f"wrote {flags['mistakes']}")
     return Result(asdict(scores), "\n".join(lines))
 
 

@@ -1,0 +1,1 @@
+"""Asking a model about new data: its outputs for each sample, and what they say."""
