@@ -179,6 +179,8 @@ class Model:
         """As `grad`, and also what was differentiated by what."""
         from legato.autodiff.modes import step_for
         from legato.autodiff.precision import BFLOAT16_OPSET
+        from legato.editing.restoring.separating import separated
+        from legato.editing.restoring.ties import retied
         from legato.legalize.driver import carry_out, plan
         from legato.legalize.targets.target_file import find_target
         from legato.lowerings.ranks import with_ranks_if_needed
@@ -189,7 +191,11 @@ class Model:
             opset = BFLOAT16_OPSET
         job = plan(self.module, found, opset)
         with about(self.source):
-            step = with_ranks_if_needed(self.module, lambda each: step_for(each, options))
+            module = retied(
+                separated(self.module),
+                [*(listed(options.wrt) or ()), *(listed(options.freeze) or ())],
+            )
+            step = with_ranks_if_needed(module, lambda each: step_for(each, options))
             return self._rewritten(carry_out(step.whole(), job)[0]), step
 
     def _rewritten(self, module: Module) -> Model:

@@ -16,7 +16,7 @@ from legato.frontends.ledger import inputs_guarded
 from legato.messages import some
 from legato.predicting.mistakes import writing_mistakes
 from legato.runtime.execute.threads import default_threads
-from legato.training.checkpoint import NAME
+from legato.training.checkpoint import NAME, earlier_weights
 from legato.training.history import History, blank_figure
 from legato.training.job import Job
 from legato.training.loop import Observer, TrainingLoop
@@ -66,7 +66,9 @@ def train(
         if plot is not None and not world.rank:
             blank_figure(Path(plot))
         source = load(model)
-        run = Run(_job(source, data, teacher, keywords, world), validate, how, options, world)
+        job = _job(source, data, teacher, keywords, world)
+        resumed = Path(checkpoint) if resume and checkpoint and not world.rank else None
+        run = Run(job, validate, how, options, world, world.first(earlier_weights(resumed)))
         run.announce(observer)
         if dry_run:
             return source, History(run.plan.objective, plan=run.plan)

@@ -18,6 +18,7 @@ from legato.autodiff.submodules import computed_from_inputs, module_results
 from legato.autodiff.switches import TrainingMode, folded_norms
 from legato.autodiff.terms import Term, read_terms, require_heeded
 from legato.autodiff.total import Operands, Terms
+from legato.autodiff.weights.inventory import Inventory
 from legato.errors import LegatoError, warn
 from legato.host.memory import collector_paused
 from legato.ir import Graph, Module, Output, Tensor, needed
@@ -48,7 +49,9 @@ class StepGraph:
             )
         terms, of = self._results(terms, graph)
         named = forward.named | self._by_module_path()
-        wrt = choose_variables(graph, named, of, options)
+        stored = Inventory(module, graph, named, of.values())
+        wrt = choose_variables(graph, named, stored, options)
+        self.frozen = stored.left_out(wrt)
         self.terms = [settled(term, graph, forward.named, options, wrt.values()) for term in terms]
         operands = [Operands.of(term, graph, forward.named, options, part) for term in self.terms]
         ends = [y for each in operands for y in each.tensors] or list(of.values())

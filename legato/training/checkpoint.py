@@ -1,7 +1,10 @@
 """Checkpoints: one .npz in a folder, replaced atomically. `docs/training.md` gives the format."""
 
+import contextlib
 import json
+import re
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from legato.ir import Arrays
 from legato.progress import Progress
 from legato.training.history import Epoch, History
 from legato.training.run import Run
+from legato.training.trainee import Trainee
 
 FORMAT, VERSION = "legato-checkpoint", 1
 NAME = "checkpoint.npz"
@@ -28,6 +32,8 @@ _IMPLIED = {
     "pool": "mean",
     "keep_best": False,
 }
+# The names of a weight's tensors in the state: a prefix, the weight's own name, and a suffix.
+_OF_WEIGHT = re.compile(r"^(best:)?(.+?)((?:\.lora_[AB])?(?:_exp_avg|_exp_avg_sq|_momentum)?)$")
 Settings = dict[str, Any]
 
 _STEP = (
@@ -46,8 +52,8 @@ _DIGESTS = {
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self.path, self.settings = folder / NAME, settings
+    def __init__(self, folder: Path, settings: Settings, trainee: Trainee) -> None:
+        self.path, self.settings, self.trainee = folder / NAME, settings, trainee
         self.step, self.saved_at = 0, time.monotonic()  # of what the file holds of this run
         require_unread(self.path)
         try:
@@ -58,11 +64,13 @@ class Checkpoint:
             raise LegatoError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
 
     def save(self, state: Arrays, history: History) -> None:
+        state = self.trainee.inherited | state
         header = {
             "format": FORMAT,
             "version": VERSION,
             "settings": self.settings,
             "tensors": [[name, array.dtype.name, array.shape] for name, array in state.items()],
+            "inherited": list(self.trainee.inherited),
             "history": history.to_json() | {"counts": history.counts},
         }
         as_bytes = (a.reshape(-1).view(np.uint8) for a in state.values())  # .npy has no bfloat16
@@ -85,19 +93,14 @@ class Checkpoint:
         return fresh
 
     def _restore(self, state: Arrays) -> History:
-        try:
-            with self.path.open("rb") as file, np.load(file) as archive:
-                header = self._migrated(json.loads(archive["header"].tobytes()), state)
-                if other := difference(self.settings, header["settings"]):
-                    remedy = "repeat the first command, or leave out --resume to start again"
-                    raise LegatoError(f"{self.path} is from a run with {other}; {remedy}")
-                for name, (entry, dtype) in header["tensors"].items():
-                    state[name][...] = archive[entry].view(dtype).reshape(state[name].shape)
-                return header["history"]
-        except (LegatoError, MemoryError):
-            raise
-        except Exception as error:  # zipfile and NumPy raise many kinds on damaged bytes
-            raise LegatoError(f"{self.path} is damaged; delete it to start again") from error
+        with _opened(self.path) as (header, archive):
+            header = self._migrated(header, state)
+            if other := difference(self.settings, header["settings"]):
+                remedy = "repeat the first command, or leave out --resume to start again"
+                raise LegatoError(f"{self.path} is from a run with {other}; {remedy}")
+            for name, (entry, dtype) in header["tensors"].items():
+                state[name][...] = archive[entry].view(dtype).reshape(state[name].shape)
+            return header["history"]
 
     def _migrated(self, header: dict[str, Any], state: Arrays) -> dict[str, Any]:
         """The header of any release, with all that this one expects. Nothing else knows of them.
@@ -105,24 +108,58 @@ class Checkpoint:
         The first release recorded fewer settings, and weighed the steps of an epoch alike. It
         also trained other tensors, and halves as they are. So `tensors` gives the entry and the
         stored dtype of those that `state` has, and the rest of `state` stays as it starts.
+        Weights that were trained as one array each go on from that array's state.
         """
-        if (header["format"], header["version"]) != (FORMAT, VERSION):
-            found = f"{self.path} has format version {header['version']}"
-            raise LegatoError(f"{found}, and this Legato reads version {VERSION}")
         unhashed = {key: self.settings.get(key) for key in ("contents", "validate_contents")}
         settings, history = _IMPLIED | unhashed | header["settings"], header["history"]
         counts = history.get("counts", [])
         in_past_epochs = history["epochs"][-1]["steps"] if history["epochs"] else 0
         uncounted = len(history["losses"]) - in_past_epochs - len(counts)
         counts = [settings["batch_size"] * settings["accumulate"]] * uncounted + counts
-        tensors = {
+        entries = {
             name: (f"tensor_{index}", dtype)
             for index, (name, dtype, _) in enumerate(header["tensors"])
-            if name in state
         }
+        merged = {name: _OF_WEIGHT.sub(self._for_original, name) for name in state}
+        found = {name: entries.get(name, entries.get(merged[name])) for name in state}
+        tensors = {name: entry for name, entry in found.items() if entry}
         epochs = [Epoch(**entry) for entry in history["epochs"]]
         history = History(history["objective"], history["losses"], epochs, counts)
         return {"settings": settings, "history": history, "tensors": tensors}
+
+    def _for_original(self, name: re.Match[str]) -> str:
+        best, weight, part = name.groups("")
+        return best + self.trainee.originals.get(weight, weight) + part
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The header and the archive."""
+    try:
+        with path.open("rb") as file, np.load(file) as archive:
+            header = json.loads(archive["header"].tobytes())
+            if (header["format"], header["version"]) != (FORMAT, VERSION):
+                found = f"{path} has format version {header['version']}"
+                raise LegatoError(f"{found}, and this Legato reads version {VERSION}")
+            yield header, archive
+    except (LegatoError, MemoryError):
+        raise
+    except Exception as error:  # zipfile and NumPy raise many kinds on damaged bytes
+        raise LegatoError(f"{path} is damaged; delete it to start again") from error
+
+
+def earlier_weights(folder: Path | None) -> Arrays:
+    """The weights in a checkpoint that this version may not choose. Releases did not mark them."""
+    if folder is None or not (folder / NAME).exists():
+        return {}
+    with _opened(folder / NAME) as (header, archive):
+        weights = [name for name, _, _ in header["tensors"] if _OF_WEIGHT.sub(r"\2", name) == name]
+        wanted = set(header.get("inherited", weights))
+        return {
+            name: archive[f"tensor_{index}"].view(dtype).reshape(shape)
+            for index, (name, dtype, shape) in enumerate(header["tensors"])
+            if name in wanted
+        }
 
 
 def settings_of(run: Run) -> Settings:

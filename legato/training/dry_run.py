@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ class TrainedWeight:
     dtype: str  # in the file
     shape: tuple[int, ...]
     elements: int  # several of which may be packed into a byte
+    reason: str | None = None  # why it is frozen
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ class DryRun:
         elements = sum(weight.elements for weight in weights.values())
         tensors = f"{len(weights)} tensor{'s' * (len(weights) != 1)}"
         return f"{tensors} of {elements:,} elements: {some(kinds, 4)}"
+
+    def frozen_summaries(self) -> list[str]:
+        """One for each reason."""
+        groups: dict[str | None, dict[str, TrainedWeight]] = defaultdict(dict)
+        for name, weight in self.frozen.items():
+            groups[weight.reason][name] = weight
+        return [f"{self.summary(group)} ({why})" for why, group in groups.items()] or ["nothing"]
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

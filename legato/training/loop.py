@@ -66,7 +66,7 @@ class TrainingLoop:
         if other := difference(ours, self.world.first(ours)):
             raise LegatoError(f"rank 0 was started with {other}")
         if folder is not None and not self.world.rank:
-            self.checkpoint = Checkpoint(folder, ours)
+            self.checkpoint = Checkpoint(folder, ours, self.run.trainee)
             self.history = self.checkpoint.begin(self.saved, self.history, resume, self.observer)
         self.history = replace(self.world.first(self.history), plan=self.run.plan)
         if self.history.steps > self.run.steps:

@@ -8,6 +8,7 @@ from legato.autodiff.parts import Part
 from legato.autodiff.step import StepGraph
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
+from legato.ir import Arrays
 from legato.progress import Progress
 from legato.training.dry_run import DryRun
 from legato.training.filling import Filling, batch_sizes
@@ -50,7 +51,13 @@ class Run:
     """Making one checks everything that can be checked before the first step."""
 
     def __init__(
-        self, job: Job, held_out: Source | None, how: Adaptation, options: RunOptions, world: World
+        self,
+        job: Job,
+        held_out: Source | None,
+        how: Adaptation,
+        options: RunOptions,
+        world: World,
+        earlier: Arrays,
     ) -> None:
         if held_out is None and (options.keep_best or options.patience):
             raise LegatoError("--keep-best and --patience need --validate")
@@ -59,7 +66,7 @@ class Run:
         self.batch = job.batch_size(options.batch_size, world.size)
         self.steps_per_epoch = math.ceil(job.data.batch_count(self.batch) / options.accumulate)
         self.steps = self.steps_per_epoch * options.epochs
-        self.trainee = Trainee(job.model, job.objective.results, job.options, how)
+        self.trainee = Trainee(job.model, job.objective.results, job.options, how, earlier)
         self.rates = choose_rates(options.lr, self.trainee, job, how)
 
         in_parts = world.size > 1 or options.accumulate > 1
@@ -128,7 +135,7 @@ class Run:
             *job.notes,
             f"loss: {plan.objective}",
             f"trained: {plan.summary(plan.trained)}",
-            f"frozen: {plan.summary(plan.frozen)}",
+            *(f"frozen: {summary}" for summary in plan.frozen_summaries()),
             f"training with {job.options.optimizer}, at the rate {rates}",
             f"samples: {job.data.count:,}, steps: {self.steps:,}, batch size: {self.batch}"
             + (f" x {accumulate}" if accumulate > 1 else "")

@@ -1,13 +1,17 @@
 """What is trained: the choice of weights, a twin of the model to train, and the way back."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from legato.autodiff.aliases import find_aliases
 from legato.autodiff.options import StepOptions, listed
-from legato.autodiff.selection import Named, answers_to, choose_variables, trainable
+from legato.autodiff.selection import Named, answers_to, choose_variables
+from legato.autodiff.weights.inventory import Inventory
 from legato.editing import lora
 from legato.editing.layers import Layers
+from legato.editing.restoring.separating import originals, separated
+from legato.editing.restoring.ties import copies, retied
 from legato.editing.weights import with_weights
 from legato.errors import LegatoError, warn
 from legato.ir import Arrays, Graph, Module, Output, dims, needed
@@ -21,19 +25,37 @@ from legato.training.programs import Typed
 
 
 class Trainee:
-    """`working` computes `results` from float32 tensors with the names in `trained`."""
+    """`working` computes `results` from float32 tensors with the names in `trained`.
 
-    def __init__(self, model: Typed, results: Named, options: StepOptions, how: Adaptation) -> None:
-        self.module, self.adapters = model.module, list[lora.Adapter]()
-        self.codes: dict[str, Code] = {}
+    `earlier` holds the weights of a checkpoint whose run may have chosen others. What that run has
+    learned stays: `inherited` is the part of it that the next checkpoint must hand on.
+    """
+
+    def __init__(
+        self, model: Typed, results: Named, options: StepOptions, how: Adaptation, earlier: Arrays
+    ) -> None:
+        named = {*listed(options.wrt), *listed(options.freeze), *earlier}
+        self.module = separated(model.module)
+        self.originals = originals(model.module, self.module)
+        if not how.lora:  # which leaves tied weights as they are
+            self.module = retied(self.module, named)
+        if self.module is not model.module:
+            model = Typed(self.module)
+            results = {name: model.named[name] for name in results}
+        self.adapters, self.codes = list[lora.Adapter](), dict[str, Code]()
         counts = weight_counts(Graph([], [], needed(model.graph.nodes, results.values())[0]))
         encoded = {str(x.name): x for x in counts if x.name in model.named}
-        weights = trainable(model.graph, model.named, results.values(), encoded)
-        chosen = choose_variables(model.graph, model.named, results, options, encoded)
+        stored = Inventory(self.module, model.graph, model.named, results.values())
+        stored.weights |= encoded
+        weights = stored.weights
+        chosen = choose_variables(model.graph, model.named, stored, options)
         self._aliases = find_aliases(model.graph, weights)
         for pattern in listed(options.freeze):
-            if not self._matching(pattern, weights):
+            if not self._matching(pattern, [*weights, *stored.frozen]):
                 warn(f"--freeze '{pattern}' matches no weight, and so freezes nothing")
+        self.inherited = self._inherit(earlier, model.named, stored.left_out(chosen))
+        if self.inherited:
+            model = Typed(self.module)
         if how.lora:
             chosen = self._adapted(chosen, weights, options, how)
         elif how.head in ("classify", "regress") and not any(map(is_head, chosen)):
@@ -46,13 +68,34 @@ class Trainee:
         if not chosen:
             raise LegatoError("none of the chosen weights can be trained")
 
-        def described(name: str) -> TrainedWeight:
-            x = chosen[name] if name in chosen else weights[name]
+        def described(name: str, reason: str | None = None) -> TrainedWeight:
+            if (x := chosen.get(name, model.named.get(name))) is None:
+                return TrainedWeight("none", (), 0, reason)
             shape = x.static_shape if x.known_shape and dims.is_static(x.shape) else ()
-            return TrainedWeight(str(x.known_dtype), shape, counts.get(x, math.prod(shape)))
+            count = counts.get(weights.get(name, x), math.prod(shape))
+            return TrainedWeight(str(x.known_dtype), shape, count, reason)
 
         self.trained = {name: described(name) for name in chosen}
-        self.frozen = {name: described(name) for name in weights if name not in chosen}
+        self.frozen = {name: described(name, why) for name, why in stored.left_out(chosen).items()}
+
+    def _inherit(self, earlier: Arrays, named: Named, frozen: Iterable[str]) -> Arrays:
+        """Puts into the model what an earlier run has learned, and this one would not."""
+        if not earlier:
+            return {}
+        learned = {}
+        for name in filter(named.__contains__, frozen):
+            array = earlier.get(name, earlier.get(self.originals.get(name, name)))
+            if array is not None and named[name].is_float and array.shape == named[name].shape:
+                learned[name] = array
+        untied = [name for name in copies(self.module) if name in earlier]
+        remedy = "leave out --resume to start again from the model's own"
+        if learned:
+            what = f"the checkpoint's run has trained {some(list(learned))}"
+            warn(f"{what}, which now stay frozen at the values that they have; {remedy}")
+        if untied:
+            warn(f"the checkpoint's run has cut the ties of {some(untied)}; {remedy}")
+        self.module = with_weights(self.module, learned)
+        return learned | {name: earlier[name] for name in untied}
 
     def _adapted(
         self, chosen: Named, weights: Named, options: StepOptions, how: Adaptation
@@ -92,7 +135,7 @@ class Trainee:
             module, self.codes = quantized.with_copies(module, chosen, seed)
         return halves.widened(module, chosen) if has_halves else module
 
-    def _matching(self, pattern: str, names: Named | dict[str, TrainedWeight]) -> list[str]:
+    def _matching(self, pattern: str, names: Iterable[str]) -> list[str]:
         return [n for n in names if answers_to(pattern, {n, *self._aliases.get(n, ())})]
 
     def matching(self, flag: str, pattern: str) -> list[str]:

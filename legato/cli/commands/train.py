@@ -99,7 +99,7 @@ def train(
 
 def _listing(plan: "DryRun") -> str:
     weights = [
-        (state, name, weight.dtype, list(weight.shape), weight.elements)
+        (state, name, weight.dtype, list(weight.shape), weight.elements, weight.reason or "")
         for state, group in (("trained", plan.trained), ("frozen", plan.frozen))
         for name, weight in group.items()
     ]
@@ -107,6 +107,6 @@ def _listing(plan: "DryRun") -> str:
     parts = [
         f"loss: {plan.objective}",
         table(["first batch", "shape"], shapes),
-        table(["", "weight", "dtype", "shape", "elements"], weights),
+        table(["", "weight", "dtype", "shape", "elements", "why"], weights),
     ]
     return "\n\n".join(parts)

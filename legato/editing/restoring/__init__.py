@@ -1,0 +1,1 @@
+"""Giving each parameter one array again, where an exporter has merged or copied them."""
