@@ -79,7 +79,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
     freed = g.resized(shapes)
     if g.mixes_samples and not is_sure:
         raise UnsupportedError("a node works along the axis")
-    refuse_traced_size(freed.graph, g.batch, g.fixed_size)
+    refuse_traced_size(freed, g.batch, g.fixed_size)
     if not is_sure:
         refuse_traced_scale(freed.graph, g.batch, g.fixed_size)
     for size in _TRIAL_SIZES:
@@ -91,7 +91,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
 
 def _as_length(g: LengthMender, shapes: dict[Tensor, Shape]) -> Module:
     freed = g.resized(shapes)
-    refuse_traced_size(freed.graph, g.batch, g.fixed_size)
+    refuse_traced_size(freed, g.batch, g.fixed_size)
     refuse_traced_scale(freed.graph, g.batch, g.fixed_size)
     other = g.fixed_size - 1 if g.tables else 2 * g.fixed_size
     check_freed(g.module, freed, g.batch, (g.fixed_size, other), is_by_sample=False)

@@ -5,11 +5,12 @@ which the file cannot tell, so it is refused and not mended.
 """
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from legato.errors import UnsupportedError, about_node
-from legato.ir import Dim, Expr, Graph, Node, Tensor, dims, traits
+from legato.ir import Dim, Expr, Graph, Module, Node, Tensor, Window, dims, traits
 
 # Their results depend on the length of the axes that they work along.
 _TOTALS = traits.MATRIX_PRODUCTS | frozenset(
@@ -22,17 +23,24 @@ _SCALING = traits.VIEWS | {"Cast", "Div", "Flatten", "Mul", "Neg"}
 # They are told the size of their result.
 _SIZED = traits.RESIZES | {"CenterCropPad", "ConvTranspose", "GridSample", "MaxUnpool"}
 _COMMON = 16  # models are full of whole numbers up to this, which have nothing to do with a size
+_USUAL_DIVISORS = (1, 2, 3, 5, 6, 8, 10)  # as of means, HardSwish and attention
+_CUTTING = frozenset(("Gather", "Slice", "Split"))
+# PyTorch's notes name an adaptive pool, or show the axis that it adds to one of one dimension.
+_ADAPTIVE = re.compile(r"adaptive|pool2d\S*\(args = \(%unsqueeze", re.IGNORECASE)
 
 
-def refuse_traced_size(graph: Graph, size: Expr, old: int) -> None:
-    """`graph` is typed, and has `size` where its source had `old`."""
-    search = _Search(size, old)
+def refuse_traced_size(module: Module, size: Expr, old: int) -> None:
+    """Its graph is typed, and has `size` where its source had `old`."""
+    graph, is_pytorchs = module.graph, module.header.producer_name == "pytorch"
+    search = _Search(size, old, marks_plain_pools=is_pytorchs and module.opset >= 10)
     for node in graph.walk():
         with about_node(node.origin):
             search.visit(node)
     for y in graph.outputs:
         if (copier := search.repeats.get(y.tensor)) is not None:
             raise _traced(copier, "the number of copies").at(copier.origin)
+    for padder in search.unused_paddings:
+        raise _traced(padder, "the padding").at(padder.origin)
 
 
 def refuse_traced_scale(graph: Graph, length: Expr, old: int) -> None:
@@ -42,14 +50,27 @@ def refuse_traced_scale(graph: Graph, length: Expr, old: int) -> None:
     if old in fixed or old <= 2:
         return
     root = math.sqrt(old)
-    numbers = [root] if root % 1 or old >= 4 * _COMMON else []
-    if old > _COMMON and old * old not in fixed:  # of which it may be the root, as in attention
-        numbers.append(old)
+    numbers = [math.log(old), root] if root % 1 or old >= 4 * _COMMON else [math.log(old)]
+    divisors = [root]
+    if old * old not in fixed:  # of which it may be the root, as in attention
+        (numbers if old > _COMMON else divisors).append(old)
+    divisors = [n for n in divisors if n not in _USUAL_DIVISORS]
     for node in graph.walk():
         sizes = (n for y in node.results() for n in y.known_shape or () if isinstance(n, Expr))
         if node.op in ("Div", "Mul") and any(length.atoms <= n.atoms for n in sizes):
             with about_node(node.origin):
-                _refuse_any(node, node.inputs, numbers)
+                _refuse_any(node, node.inputs, _with_reciprocals(numbers))
+                _refuse_divisors(node, divisors)
+
+
+def _refuse_divisors(node: Node, divisors: list[float]) -> None:
+    """A small whole number counts only if it divides, and not the sum of a few things."""
+    if any(x.behind(_SCALING).made_by("ReduceSum") for x in node.inputs):
+        return
+    if node.op == "Div":
+        _refuse_any(node, node.inputs[1:], divisors)
+    else:
+        _refuse_any(node, node.inputs, [1 / n for n in divisors])
 
 
 def _traced(node: Node, what: str) -> UnsupportedError:
@@ -58,12 +79,17 @@ def _traced(node: Node, what: str) -> UnsupportedError:
 
 
 class _Search:
-    def __init__(self, size: Expr, old: int) -> None:
+    def __init__(self, size: Expr, old: int, marks_plain_pools: bool) -> None:
         self.size, self.old = size, old
+        self.marks_plain_pools = marks_plain_pools  # with `ceil_mode`, which adaptive ones lack
         # For what comes of a sum along the axis: the numbers of terms that it may be divided by.
         self.counts: dict[Tensor, set[int]] = defaultdict(set)
         # What has the old size from an Expand or a Tile, and that node.
         self.repeats: dict[Tensor, Node] = {}
+        # The nodes whose padding no window needs and no Slice cuts off, so far.
+        self.unused_paddings: list[Node] = []
+        # For what comes of such nodes: how much of each one's padding is still to spare.
+        self._spare: dict[Tensor, dict[Node, int]] = defaultdict(dict)
 
     def _lengths(self, x: Tensor | None) -> dict[int, int]:
         """By axis, the old sizes of those that follow the freed one."""
@@ -83,6 +109,7 @@ class _Search:
     def visit(self, node: Node) -> None:
         self._follow_counts(node)
         self._follow_repeats(node)
+        self._follow_paddings(node)
         if node.op == "Concat" and node.output.known_shape:
             self._check_filling(node)
         if node.op == "Loop":
@@ -123,6 +150,46 @@ class _Search:
             elif origin:
                 self.repeats[y] = origin
 
+    def _follow_paddings(self, node: Node) -> None:
+        """Padding that nothing uses up is there to reach a length, as `pad(x, total - n)` is."""
+        spare = {padder: n for x in node.inputs for padder, n in self._spare[x].items()}
+        used = self._padding_used(node) if spare else 0
+        self.unused_paddings = [x for x in self.unused_paddings if spare.get(x, math.inf) > used]
+        spare = {padder: n - int(used) for padder, n in spare.items() if n > used < math.inf}
+        for before, after, length in self._paddings(node):
+            if _may_fill_up(before, after, length):
+                spare[node] = before + after - 1  # a centred window may take one more
+                self.unused_paddings.append(node)
+        for y in node.results():
+            self._spare[y] = spare if self._lengths(y) else {}
+
+    def _padding_used(self, node: Node) -> float:
+        """A window takes what its taps need. Any other node that shortens the axis takes all."""
+        x, lengths = node.inputs[0], self._lengths(node.input(0))
+        if node.op not in traits.WINDOWS or not lengths:
+            left = self._lengths(node.results()[0]).values()
+            is_cut = max(left) < max(lengths.values(), default=0) if left else node.op in _CUTTING
+            return math.inf if is_cut else 0
+        window = Window.for_conv(list(map(self._before, x.shape[2:])), _kernel(node), **node.attrs)
+        needs = [n - 1 - a - b for n, a, b in zip(window.extents, window.before, window.after)]
+        return max((self._before(needs[axis - 2]) for axis in lengths if axis >= 2), default=0)
+
+    def _paddings(self, node: Node) -> Iterator[tuple[int, int, int]]:
+        """What a Pad, or a Concat of a filler, puts before and after the axis, and its length."""
+        x, last = node.input(0), node.inputs[-1] if node.inputs else None
+        lengths = self._lengths(x)
+        if x is None or last is None or not lengths or "modules.padding" in str(node.notes()):
+            return
+        if node.op == "Concat" and (axis := node.attrs["axis"] % x.rank) in lengths:
+            if _is_filler(last) and isinstance(count := last.shape[axis], int):
+                yield 0, count, self._before(node.output.shape[axis]) - count
+        elif node.op == "Pad" and node.inputs[1].value is not None:
+            pads, given = node.inputs[1].ints(), node.input(3)
+            axes = range(x.rank) if given is None else [axis % x.rank for axis in given.ints()]
+            for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+                if axis in lengths:
+                    yield before, after, lengths[axis]
+
     def _with_old_size(self, x: Tensor) -> int:
         return sum(self._before(n) == self.old for n in x.known_shape or ())
 
@@ -136,15 +203,20 @@ class _Search:
 
     def _check_window(self, node: Node, axis: int, length: int) -> None:
         """A tracer spells a global or an adaptive pool as one or a few large windows."""
-        kernel = node.attrs.get("kernel_shape") or (node.inputs[1].known_shape or ())[2:]
+        kernel = _kernel(node)
         if not kernel or not isinstance(width := kernel[axis - 2], int):
             return
         pads = node.attrs.get("pads", ())[axis - 2 :: len(kernel)]
         if any(pads) or node.attrs.get("auto_pad", "").startswith("SAME"):
             return
         stride = node.attrs.get("strides", (1,) * len(kernel))[axis - 2]
-        are_few = width == stride > 3 and width * width > length and length % width == 0
-        is_adaptive = are_few or "adaptive" in f"{node.origin} {node.notes()}".lower()
+        is_tiling = width == stride > 1 and length % width == 0
+        are_few = width > 3 and width * width > length
+        is_unmarked = self.marks_plain_pools and "ceil_mode" not in node.attrs
+        # Older opsets have no such mark, and a converter does not add it.
+        is_unmarked &= width > 2 or (node.op == "AveragePool" and "pads" not in node.attrs)
+        is_named = _ADAPTIVE.search(f"{node.origin} {node.notes()}")
+        is_adaptive = is_named or (is_tiling and (are_few or is_unmarked))
         if width == length > 1 or (is_adaptive and "Pool" in node.op):
             raise _traced(node, "the kernel")
 
@@ -158,6 +230,25 @@ class _Search:
         is_whole = size in {"DFT": (length, length // 2 + 1), "TopK": (length,)}.get(node.op, ())
         if node.op == "ConvTranspose" or (node.op in _SIZED and is_in_proportion) or is_whole:
             raise _traced(node, f"the size {size}")
+
+
+def _kernel(node: Node) -> Sequence[Dim]:
+    return node.attrs.get("kernel_shape") or (node.inputs[1].known_shape or ())[2:]
+
+
+def _is_filler(x: Tensor) -> bool:
+    value = x.behind(("Expand",)).value
+    if value is None:
+        return x.made_by("ConstantOfShape") is not None
+    return bool(value.size and (value == value.flat[0]).all())
+
+
+def _may_fill_up(before: int, after: int, length: int) -> bool:
+    """Whether a padding is more likely to reach a fixed length than to be a border or a shift."""
+    added, total = before + after, before + length + after
+    if before == after:
+        return before > 1 and total.bit_count() == 1
+    return added > 3 or (added > 1 and (total % 8 == 0 or total % 10 == 0))
 
 
 def _check_positions(node: Node, axis: int, length: int) -> None:
@@ -208,11 +299,15 @@ def _refuse_numbers(node: Node, operands: tuple[Tensor, ...], counts: set[int]) 
     for n in (n for n in counts if n > 2):
         numbers += [n - 1, math.sqrt(n), math.sqrt(n - 1), math.log(n)]
         numbers += [n / (n - 1)] if node.op in ("Div", "Mul") else []
-    _refuse_any(node, operands, numbers)
+    _refuse_any(node, operands, _with_reciprocals(numbers))
+
+
+def _with_reciprocals(numbers: list[float]) -> list[float]:
+    return [*numbers, *(1 / n for n in numbers)]
 
 
 def _refuse_any(node: Node, operands: tuple[Tensor, ...], numbers: list[float]) -> None:
-    """An operand that is one of the numbers throughout, or its reciprocal."""
+    """An operand that is one of the numbers throughout."""
     for x in operands if numbers else ():
         array = None if x is None else x.stored if x.value is None else x.value
         if array is None or not array.size or array.dtype.kind in "bO":
@@ -221,7 +316,7 @@ def _refuse_any(node: Node, operands: tuple[Tensor, ...], numbers: list[float]) 
         if node.op == "Pow" and (value >= 1 or value == 0.5):  # unlike that of a geometric mean
             continue
         rtol = 4e-3 if array.itemsize == 2 else 1e-5
-        is_count = any(math.isclose(value, m, rel_tol=rtol) for n in numbers for m in (n, 1 / n))
+        is_count = any(math.isclose(value, n, rel_tol=rtol) for n in numbers)
         is_count &= value != 1 or 1 in numbers
         if is_count and (array == array.flat[0]).all():
             raise _traced(node, f"the constant {array.flat[0]:g}")

@@ -15,11 +15,14 @@ def built(body, n):
     numbers |= {"log": np.log(n), "eight": 8, "two": 2, "ramp": np.linspace(0, 1, n)}
     numbers |= {"hann": np.hanning(n), "down": np.arange(n)[::-1], "up": np.arange(n) * 3}
     numbers |= {"unbiased": n / (n - 1), "zeros": np.zeros((1, 3, n))}
+    rest = np.zeros((1, 3, 24 - n), np.float32)
     constants = {name: np.float32(x) for name, x in numbers.items()} | {
         "last": [2], "channels": [1], "zero": [0], "whole": [1, 3, n], "twice": [1, 3, 2 * n],
         "length": [n], "steps": n, "copies": [1, 1, n], "fixed": [1, 3, 11], "half": [n // 2],
         "back": [-n], "yes": True, "w": noise(3, 3, 2), "values": np.float32([0, 1]), "end": n - 1,
-        "axis": 2, "few": [2],
+        "axis": 2, "few": [2], "fill": [0, 0, 0, 0, 0, 24 - n], "rest": rest,
+        "centred": [0, 0, 8 - n // 2] * 2, "causal": [0, 0, 4, 0, 0, 0], "border": [0, 0, 3] * 2,
+        "shift": [0, 0, 1, 0, 0, 0], "long": noise(3, 3, 3), "ahead": [4], "far": [2**62],
     }  # fmt: skip
     used = {name: x for name, x in constants.items() if re.search(rf"\b{name}[,)]", body)}
     body = body.replace("@", str(n))
@@ -57,6 +60,12 @@ REFUSED = {
     f"{SUM}  t = Tile(s, copies)  y = Relu(t)": "Tile",
     """y = Loop(steps, yes) <body = b (int64 i, bool c) => (bool d, float[] e) {
         d = Identity(c)  e = Gather<axis = 2>(x, i) }>""": "Loop",
+    "y = Pad(x, fill)": "padding of this Pad",
+    "y = Pad(x, centred)": "padding of this Pad",
+    "p = Pad(x, fill)  y = Conv(p, long)": "padding of this Pad",
+    "p = Pad(x, causal)  y = Conv<pads = [1, 1]>(p, long)": "padding of this Pad",
+    "y = Concat<axis = 2>(x, rest)": "padding of this Concat",
+    "y = Mul(x, log)": "Mul",
     "y = Slice(x, zero, half, last)": "position 4",
     "y = Slice(x, back, length, last)": "position -8",
     "y = Add(x, ramp)": "'ramp'",
@@ -69,6 +78,43 @@ REFUSED = {
 def test_a_traced_length_is_refused_by_name(body):
     with pytest.raises(legato.LegatoError, match=f"cannot be sure how to free.*{REFUSED[body]}"):
         legato.load(built(body, 8)).convert(free="x:2=time")
+
+
+@pytest.mark.parametrize(("op", "number"), [("Div", 4), ("Mul", 0.25), ("Div", 16)])
+def test_a_small_length_or_its_whole_root_is_refused_as_a_divisor(op, number):
+    model = parsed(f"(float[1,16,3] x) => (y) {{ y = {op}(x, s) }}", s=np.float32(number))
+    with pytest.raises(legato.LegatoError, match=f"constant {number} of this {op}"):
+        legato.load(model).convert(free="x:1=time")
+
+
+@pytest.mark.parametrize(("op", "number", "length"), [("Mul", 4, 16), ("Div", 6, 36)])
+def test_a_small_factor_and_a_usual_divisor_are_kept(op, number, length):
+    model = parsed(f"(float[1,{length},3] x) => (y) {{ y = {op}(x, s) }}", s=np.float32(number))
+    freed, x = legato.load(model).convert(free="x:1=time").to_onnx(), noise(1, 5, 3)
+    expected = x * number if op == "Mul" else x / number
+    oracles.assert_close(oracles.on_onnxruntime(freed, {"x": x}), [expected])
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("is_adaptive", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_pool_to_a_size_is_told_from_its_plain_one(is_adaptive, dynamo, tmp_path):
+    torch = pytest.importorskip("torch")
+    pool = torch.adaptive_avg_pool1d if is_adaptive else torch.avg_pool1d
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return pool(x, 4)
+
+    path, names = tmp_path / "m.onnx", {"input_names": ["x"], "dynamo": dynamo}
+    torch.onnx.export(Net().eval(), (torch.zeros(1, 3, 16),), path, verbose=False, **names)
+    if is_adaptive:
+        with pytest.raises(legato.LegatoError, match="kernel of this AveragePool"):
+            legato.load(path).convert(free="x:2=time")
+    else:
+        freed, x = legato.load(path).convert(free="x:2=time").to_onnx(), noise(1, 3, 24)
+        expected = x.reshape(1, 3, 6, 4).mean(-1)
+        oracles.assert_close(oracles.on_onnxruntime(freed, {"x": x}), [expected])
 
 
 def test_a_scale_that_a_fixed_axis_explains_is_kept():
@@ -101,6 +147,11 @@ def test_a_traced_batch_is_refused(size):
         "y, i = TopK(x, few)",
         "y = Add(x, up)",
         f"{POOL}  y = Conv(p, w)",
+        "y = Pad(x, border)",
+        "y = Pad(x, shift)",
+        "p = Pad(x, causal)  y = Conv<dilations = [2]>(p, long)",
+        "p = Pad(x, causal)  c = Conv(p, long)  r = Relu(c)  y = Conv(r, long)",
+        "p = Pad(x, causal)  c = Relu(p)  y = Slice(c, ahead, far, last)",
     ],
 )
 def test_what_does_not_hold_the_old_length_or_is_mended_is_right_at_another(body):
