@@ -76,6 +76,7 @@ class Model:
         fuse: bool = False,
         dequantize: bool = False,
         vmap: Names = None,
+        inference: bool = False,
     ) -> Model:
         """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
@@ -103,6 +104,7 @@ class Model:
             fuse=fuse,
             dequantize=dequantize,
             vmap=listed(vmap) or None,
+            inference=inference,
         )
         with about(self.source):
             module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how))

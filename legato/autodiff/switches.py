@@ -200,6 +200,14 @@ class TrainingMode(_Switching):
         return self._statistics[statistic]
 
 
+def is_switched_on(node: Node) -> bool:
+    """Whether a node of a typed graph is in training mode as the file has it."""
+    if node.op in traits.DROPOUTS:
+        switch = node.input(2)
+        return switch is not None and switch.value is not None and bool(switch.item())
+    return node.op == _NORM and bool(node.attrs.get("training_mode"))
+
+
 def folded_norms(module: Module) -> int:
     """How many batch normalizations PyTorch's exporters show to have folded into other layers."""
     nodes, header = list(module.graph.walk()), module.graph.header

@@ -43,7 +43,7 @@ loss_flags = stacked(
     ),
     click.option(
         "--class-axis", type=int, metavar="N",
-        help="The axis of the classes.  [default: the last up to rank 3, and 1 above]",
+        help="The axis of the classes.  [default: a last Softmax's, else -1 to rank 3, or 1]",
     ),
     click.option(
         "--class-weights", metavar="X,...", callback=_numbers,

@@ -42,6 +42,7 @@ class Conversion:
     fuse: bool = False
     dequantize: bool = False
     vmap: Sequence[str] | None = None
+    inference: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in dtypes.FLOATS:
@@ -63,6 +64,10 @@ def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
         return module, {}
     job = plan(module, BUILT_IN["onnx"], how.opset, only=())
     module = _prepared(module, job, how)
+    if how.inference:
+        from legato.autodiff.switches import InferenceMode
+
+        module = replace(module, graph=InferenceMode(module).rebuild(module.graph))
     if how.dims:
         module = with_sizes(module, how.dims)
     if how.free:

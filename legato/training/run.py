@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from legato.autodiff.parts import Part
 from legato.autodiff.step import StepGraph
+from legato.autodiff.switches import is_switched_on
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
 from legato.ir import Arrays
@@ -80,6 +81,9 @@ class Run:
             SummingStepper(step, job.threads, world) if in_parts else Stepper(step, job.threads)
         )
         self._warn_of_statistics()
+        if node := next(filter(is_switched_on, job.model.graph.walk()), None):
+            found = f"{node.label} was exported in training mode, which the tuned file keeps"
+            warn(f"{found}; `legato convert --inference` switches it off")
         self.plan = self._plan()
 
     def _step_graph(self, in_parts: bool) -> StepGraph:
@@ -102,7 +106,7 @@ class Run:
         if self.job.options.training or min(sizes) >= 2 * self.world.size:
             return
         for node in self.job.model.graph.walk():
-            is_on = node.op == "BatchNormalization" and node.attrs.get("training_mode")
+            is_on = node.op == "BatchNormalization" and is_switched_on(node)
             if is_on and set(node.inputs[0].shape[2:]) <= {1}:
                 found = f"the batch normalization of {node.label} would see one value a channel"
                 raise LegatoError(f"{found}; leave out --no-training, or change --batch-size")

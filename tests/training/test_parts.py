@@ -112,6 +112,8 @@ def test_scoring_switches_off_what_the_file_has_on(text):
     text = f"g (float[n, 4] x) => (float[n, 3] y) {{ {text}  y = MatMul (d, w) }}"
     model, x = model_of(text, w=normal(4, 3), **constants), 3 + normal(9, 4)
     assert legato.evaluate(model, {"x": x, "labels": x @ normal(4, 3)}).loss < 1e-10
+    written = legato.load(model).convert(inference=True).to_onnx()
+    np.testing.assert_allclose(run_by_name(written, {"x": x})["y"], x @ normal(4, 3), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 @click.option("--fuse", is_flag=True, help="Fold into Conv and Gemm, and raise norms and Gelu.")
 @click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
 @options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")
+@click.option("--inference", is_flag=True, help="Switch off dropout and batch statistics.")
 @check_flag
 def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
     """Change opset, format, dimensions, inputs, outputs or dtype."""
@@ -64,6 +65,7 @@ def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: A
     if not check:
         return done
     rename = how["rename"]
+    cut = cut.convert(inference=True) if how["inference"] else cut
     if how["vmap"]:  # the steps around it have checks of their own
         plain: dict[str, Any] = {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
         names = [rename.get(name, name) for name in how["vmap"]]
