@@ -39,6 +39,19 @@ class FirstOutput(nn.Module):
         return self.net(x, **self.options)[0]
 
 
+class CachedDecoder(nn.Module):
+    """A language model whose cache goes in and comes out as plain tensors: key, value, key..."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, ids: Tensor, mask: Tensor, positions: Tensor, *past: Tensor) -> list[Tensor]:
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2]))
+        result = self.net(ids, cache, attention_mask=mask, position_ids=positions)
+        return [result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
+
+
 class Segmenter(nn.Module):
     """Pyramid pooling, attention, a dilated transposed convolution and a weighted NLL loss."""
 
@@ -162,10 +175,37 @@ def write_lstm(path: Path) -> Feeds:
     return {"x": x.numpy()}
 
 
-def write_resnet50_int8(path: Path) -> Feeds:
+def write_t5_encoder(path: Path) -> Feeds:
+    net = FirstOutput(transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")).eval()
+    ids, free = sentences()["input_ids"], {"x": {0: "batch", 1: "tokens"}}
+    example = (torch.from_numpy(ids),)
+    torch.onnx.export(net, example, path, input_names=["x"], dynamic_axes=free, **TRACED)
+    return {"x": ids}
+
+
+def write_gpt2_cached(path: Path) -> Feeds:
+    """DistilGPT-2, with its attention and its cache in standard ops."""
+    load = transformers.GPT2LMHeadModel.from_pretrained
+    net = CachedDecoder(load("distilbert/distilgpt2", attn_implementation="eager")).eval()
+    ids = np.random.default_rng(0).integers(100, 20000, (1, 256))
+    past = {f"past.{i}": torch.zeros(1, 12, 5, 64) for i in range(12)}
+    example = {
+        "input_ids": torch.from_numpy(ids[:, :3]),
+        "attention_mask": torch.ones(1, 8, dtype=torch.int64),
+        "position_ids": torch.arange(5, 8)[None],
+    }
+    free = {name: {1: "tokens"} for name in example} | {"attention_mask": {1: "all"}}
+    torch.onnx.export(
+        net, (*example.values(), *past.values()), path, input_names=[*example, *past],
+        dynamic_axes=free | {name: {2: "seen"} for name in past}, **TRACED,
+    )  # fmt: skip
+    return {"input_ids": ids}
+
+
+def write_int8(name: str, path: Path) -> Feeds:
     """By onnxruntime's static quantizer, with a scale for each filter."""
-    build("resnet50")
-    arrays = dict(np.load(MODELS / "resnet50" / "inputs.npz"))
+    build(name)
+    arrays = dict(np.load(MODELS / name / "inputs.npz"))
 
     class Calibration(quantization.CalibrationDataReader):
         left = (arrays,)
@@ -174,8 +214,7 @@ def write_resnet50_int8(path: Path) -> Feeds:
             (batch,), self.left = self.left, (None,)
             return batch
 
-    source = model_file("resnet50")
-    quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
+    quantization.quant_pre_process(model_file(name), path, skip_symbolic_shape=True)
     options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(path, path, Calibration(), **options)
     return arrays
@@ -195,7 +234,10 @@ def write_smollm(precision: str, path: Path) -> Feeds:
 
 WRITERS: dict[str, Callable[[Path], Feeds]] = {
     "lstm": write_lstm,
-    "resnet50-int8": write_resnet50_int8,
+    "t5-encoder": write_t5_encoder,
+    "gpt2-cached": write_gpt2_cached,
+    "resnet50-int8": partial(write_int8, "resnet50"),
+    "mobilenet-int8": partial(write_int8, "mobilenet"),
     "smollm": partial(write_smollm, "fp32"),
     "smollm-int4": partial(write_smollm, "int4"),
 }

@@ -43,11 +43,14 @@ def generate(session: Any, name: str, prompt: int) -> Results:
     """Both engines are fed the same tokens, whatever they predict."""
     tokens, seen = inputs(name)["input_ids"], 0
     slots = [x for x in session.get_inputs() if x.name.startswith("past")]
+    takes_positions = any(x.name == "position_ids" for x in session.get_inputs())
     cache = [np.zeros((1, x.shape[1], 0, 64), np.float32) for x in slots]
     for length in range(prompt, prompt + NEW_TOKENS + 1):
         feeds = {x.name: array for x, array in zip(slots, cache)}
         feeds["input_ids"] = tokens[:, seen:length]
         feeds["attention_mask"] = np.ones((1, length), np.int64)
+        if takes_positions:
+            feeds["position_ids"] = np.arange(seen, length)[None]
         logits, *cache = session.run(None, feeds)
         seen = length
         yield logits[:, -1]
@@ -74,6 +77,9 @@ JOBS = {
     "minilm-int8": Traffic("as minilm", encode, range(4, 256), 20),
     "resnet50-int8": Traffic("one picture", classify, range(1, 100), 20),
     "smollm-int4": Traffic("as smollm", generate, range(4, 160), 1),
+    "t5-encoder": Traffic("as minilm", encode, range(4, 256), 20),
+    "gpt2-cached": Traffic("as smollm", generate, range(4, 160), 1),
+    "mobilenet-int8": Traffic("one picture", classify, range(1, 100), 20),
 }
 
 
