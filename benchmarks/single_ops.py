@@ -115,12 +115,21 @@ def any_bytes(dtype: DTypeLike, *shape: int) -> np.ndarray:
     return RNG.integers(0, 256, shape, np.uint8).view(dtype)
 
 
+def quantized_weights(*shape: int) -> np.ndarray:
+    """Normal ones, with a scale for each index of the first axis, so that each reaches ±127."""
+    weights = RNG.standard_normal((shape[0], math.prod(shape[1:])))
+    steps = weights * 127 / np.abs(weights).max(1, keepdims=True)
+    return steps.round().astype(np.int8).reshape(shape)
+
+
 def narrow_cases() -> Iterator[OpCase]:
     left, (m, k, n) = dots.LEFT_BYTES, (512, 1536, 1536)
     in_bytes, flops = {"element": left.name}, 2 * m * k * n
-    a, b = any_bytes(left, m, k), any_bytes(np.int8, k, n)
+    a, b = any_bytes(left, m, k), quantized_weights(n, k).T
     yield narrow_case(f"int8 MatMul {m}×{k}×{n}", "MatMulInteger", a, b, flops=flops, **in_bytes)
-    x, w = any_bytes(left, 8, 256, 28, 28), any_bytes(np.int8, 256, 256, 3, 3)
+    label, b = f"int8 MatMul {m}×{k}×{n}, uniform weights", any_bytes(np.int8, k, n)
+    yield narrow_case(label, "MatMulInteger", a, b, flops=flops, **in_bytes)
+    x, w = any_bytes(left, 8, 256, 28, 28), quantized_weights(256, 256, 3, 3)
     in_bytes |= {"flops": 2 * x.size * 256 * 9, "pads": [1] * 4}
     yield narrow_case("int8 Conv 3×3", "ConvInteger", x, w, **in_bytes)
     x, w = any_bytes(left, 8, 144, 56, 56), any_bytes(np.int8, 144, 1, 3, 3)

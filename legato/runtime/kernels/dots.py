@@ -27,6 +27,10 @@ def has_bfloat16() -> bool:
     return cpu.vector_bytes() == 64 and cpu.has("avx512bf16")
 
 
+def has_vnni() -> bool:
+    return cpu.has("avx512vnni") or (cpu.vector_bytes() == 32 and cpu.has("avxvnni"))
+
+
 def word(dtype: DTypeLike) -> DType:
     """The type of a product's sums, which also carries its operands' words."""
     return _WORDS.get(np.dtype(dtype), np.dtype(dtype))
@@ -65,15 +69,15 @@ def passes(dtype: DTypeLike) -> list[Pass]:
     bits = 8 * cpu.vector_bytes()
     if _HAS_ARM_DOT:
         return [Pass(functools.partial(_dot, "aarch64.neon.sdot.v4i32.v16i8", "i8", 4))]
-    if cpu.has("avx512vnni") or (bits == 256 and cpu.has("avxvnni")):
+    if has_vnni():
         return [Pass(functools.partial(_dot, f"x86.avx512.vpdpbusd.{bits}", "i8", 4))]
-    if name := _pair_instruction(bits):  # the one for bytes saturates, so widen every other byte
-        add = functools.partial(_add_pairs, name)
-        return [Pass(add, *_fields(np.int16, index)) for index in range(2)]
+    if _pair_instruction():  # the one for bytes saturates, so widen every other byte
+        return [Pass(add_pairs, *_fields(np.int16, index)) for index in range(2)]
     return [Pass(fma, *_fields(np.int32, index)) for index in range(4)]
 
 
-def _pair_instruction(bits: int) -> str | None:
+def _pair_instruction() -> str | None:
+    bits = 8 * cpu.vector_bytes()
     if bits == 512:
         return "avx512.pmaddw.d.512" if cpu.has("avx512bw") else None
     if bits == 256:
@@ -88,8 +92,9 @@ def _dot(name: str, element: str, count: int, left: Value, right: Value, total: 
     return Value(code, result, total.dtype, total.lanes)
 
 
-def _add_pairs(name: str, left: Value, right: Value, total: Value) -> Value:
-    sums = total.code.call_external(total.type, f"llvm.x86.{name}", left, right)
+def add_pairs(left: Value, right: Value, total: Value) -> Value:
+    """Each lane of `total` gets two products of int16. Only on x86."""
+    sums = total.code.call_external(total.type, f"llvm.x86.{_pair_instruction()}", left, right)
     return total + Value(total.code, sums, total.dtype, total.lanes)
 
 

@@ -12,6 +12,7 @@ A few rows of A meet the elements as they are decoded, in registers. For more, a
 to scratch for the microkernel. That also serves the transposed matrix, as an input gradient needs.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -37,7 +38,14 @@ from legato.runtime.codegen import (
     where,
 )
 from legato.runtime.kernels.gemm import Destination, Matrix
-from legato.runtime.kernels.microkernel import CornerOfC, Left, Panel, multiply_panel, panel_width
+from legato.runtime.kernels.microkernel import (
+    IS_NARROW,
+    CornerOfC,
+    Left,
+    Panel,
+    multiply_panel,
+    panel_width,
+)
 from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size
 
@@ -175,7 +183,14 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
         left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)
         for height in range(1, _FEW_ROWS + 1):
             with k.when((rows == height) & (args.depth % format.per_word == 0)):
-                for j in k.range(k.column_start, stop, _WIDTH):
+                rest = k.column_start
+                if height == 1 and IS_NARROW:
+                    gap = (stop - rest) // (2 * _WIDTH)
+                    for j in k.range(rest, rest + gap * _WIDTH, _WIDTH):
+                        c, whole = target(j, k.constant(False, bool)), k.constant(_WIDTH)
+                        multiply_few(k, format, height, left, args.b, j // _WIDTH, c, whole, gap)
+                    rest += 2 * gap * _WIDTH
+                for j in k.range(rest, stop, _WIDTH):
                     c = target(j, k.constant(False, bool))
                     multiply_few(k, format, height, left, args.b, j // _WIDTH, c, stop - j)
                 k.leave()
@@ -224,49 +239,56 @@ def _scaled(element: Value, factors: list[Value]) -> Value:
 
 
 def _blocks(
-    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value
+    k: Kernel, format: Format, b: _Encoded, panels: list[Value], start: Value, stop: Value
 ) -> Iterator[tuple[Value, Value, list[list[Value]]]]:
-    """A loop over a range of a panel's words: each block's range, and each vector's factors."""
+    """A loop over a range of some panels' words: each block's range, and each vector's factors."""
     lanes = cpu.lanes(FLOAT32)
     word = k.variable(start)
     for block in k.range(start // b.block, (stop + b.block - 1) // b.block):
-        at = b.data + (b.scales + (panel * b.blocks + block) * format.factors * _WIDTH)
-        for line in range(0, format.factors * _WIDTH, _LINE):
-            (at + (_AHEAD // 4 + line)).prefetch()
-        factors = [
-            [(at + (i * _WIDTH + v)).load(lanes) for i in range(format.factors)]
-            for v in range(0, _WIDTH, lanes)
-        ]
+        factors: list[list[Value]] = []
+        for panel in panels:
+            at = b.data + (b.scales + (panel * b.blocks + block) * format.factors * _WIDTH)
+            for line in range(0, format.factors * _WIDTH, _LINE):
+                (at + (_AHEAD // 4 + line)).prefetch()
+            factors += (
+                [(at + (i * _WIDTH + v)).load(lanes) for i in range(format.factors)]
+                for v in range(0, _WIDTH, lanes)
+            )
         end = minimum((block + 1) * b.block, stop)
         yield word.value, end, factors
         word.value = end
 
 
 def _rows(
-    k: Kernel, format: Format, b: _Encoded, panel: Value, start: Value, stop: Value
+    k: Kernel, format: Format, b: _Encoded, panels: list[Value], start: Value, stop: Value
 ) -> Iterator[tuple[Value, list[Value]]]:
-    """A loop over a range of a panel's words: the depth and the elements of each row."""
+    """A loop over a range of some panels' words: the depth and the elements of each row."""
     lanes = cpu.lanes(FLOAT32)
     for w in k.range(start, stop):
-        row = _row(b, panel, w).view(np.int32)
-        for line in range(0, _WIDTH, _LINE):
-            (row + (_AHEAD + line)).prefetch()
-        words = [(row + v).load(lanes) for v in range(0, _WIDTH, lanes)]
+        words: list[Value] = []
+        for panel in panels:
+            row = _row(b, panel, w).view(np.int32)
+            for line in range(0, _WIDTH, _LINE) if len(panels) == 1 else ():
+                (row + (_AHEAD + line)).prefetch()
+            words += ((row + v).load(lanes) for v in range(0, _WIDTH, lanes))
         for index in range(format.per_word):
             yield w * format.per_word + index, [_element(k, format, x, index) for x in words]
 
 
 def _few_rows(
     k: Kernel, format: Format, height: int, a: Left, b: _Encoded, panel: Value, c: CornerOfC,
-    columns: Value,
+    columns: Value, gap: Value | None = None,
 ) -> None:  # fmt: skip
+    """With a `gap`, also the panel that is so many further on, as `multiply_spread` would."""
     lanes = cpu.lanes(FLOAT32)
+    panels = [panel] if gap is None else [panel, panel + gap]
+    vectors = len(panels) * _WIDTH // lanes
     sources = [a.data + a.rows[i] for i in range(height)]
     scales_sums = format.factors == 1  # once for a block, and not for each of its elements
-    totals = k.sums(height, _WIDTH // lanes, FLOAT32)
-    for start, stop, factors in _blocks(k, format, b, panel, k.constant(0), b.words):
-        sums = k.sums(height, _WIDTH // lanes, FLOAT32) if scales_sums else totals
-        for d, elements in _rows(k, format, b, panel, start, stop):
+    totals = k.sums(height, vectors, FLOAT32)
+    for start, stop, factors in _blocks(k, format, b, panels, k.constant(0), b.words):
+        sums = k.sums(height, vectors, FLOAT32) if scales_sums else totals
+        for d, elements in _rows(k, format, b, panels, start, stop):
             right = elements if scales_sums else list(map(_scaled, elements, factors))
             offset = a.depth[d]
             for source, row in zip(sources, sums):
@@ -278,8 +300,9 @@ def _few_rows(
                 for each, total, (scale,) in zip(row, total_row, factors):
                     total.value = fma(each.value, scale, total.value)
     for i, row in enumerate(totals):
-        for v, total in zip(range(0, _WIDTH, lanes), row):
-            (c.data + (c.rows[i] + v)).store(total.value, k.first(columns - v, lanes))
+        for (own, v), total in zip(itertools.product(panels, range(0, _WIDTH, lanes)), row):
+            place = c.data + (c.rows[i] + (own - panel) * _WIDTH + v)
+            place.store(total.value, None if gap is not None else k.first(columns - v, lanes))
 
 
 def _decode(
@@ -287,8 +310,8 @@ def _decode(
 ) -> None:
     """`deep` rows from row `d`, which starts a word, and the rest of the last word."""
     words = d // format.per_word, (d + deep + format.per_word - 1) // format.per_word
-    for start, stop, factors in _blocks(k, format, b, panel, *words):
-        for depth, elements in _rows(k, format, b, panel, start, stop):
+    for start, stop, factors in _blocks(k, format, b, [panel], *words):
+        for depth, elements in _rows(k, format, b, [panel], start, stop):
             for v, vector in enumerate(map(_scaled, elements, factors)):
                 (to + ((depth - d) * _WIDTH + v * vector.lanes)).store(vector)
 

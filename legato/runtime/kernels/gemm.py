@@ -32,10 +32,12 @@ from legato.runtime.codegen.vector import maximum, minimum, where
 from legato.runtime.kernels import dots
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
+    SPREADS,
     CornerOfC,
     Left,
     Panel,
     multiply_panel,
+    multiply_spread,
     panel_width,
 )
 from legato.runtime.kernels.transpose import copy_block
@@ -74,6 +76,7 @@ class PackedMatrix(NamedTuple):
     batches: Nest
     plane: Size
     n: Size
+    has_outliers: bool = False  # whether those follow each matrix, as `outliers.py` says
 
 
 class Destination(NamedTuple):
@@ -130,6 +133,7 @@ def call(
     element, dtype = np.dtype(dtype), dots.word(dtype)
     packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a) * dtype.itemsize
     n = b.n if isinstance(b, PackedMatrix) else b.columns.size
+    has_outliers = isinstance(b, PackedMatrix) and b.has_outliers
     if isinstance(b, PackedMatrix):
         b = Matrix(b.data, b.batches, b.plane, Nest(), Nest())
     arguments = _Arguments(
@@ -138,7 +142,7 @@ def call(
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
         a=a, b=b, c=c, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
-    return Call(kernel(gemm, element.name), [arguments])
+    return Call(kernel(gemm, element.name, has_outliers), [arguments])
 
 
 def _depth_stride(a: Matrix) -> int:
@@ -161,17 +165,25 @@ def _scratch_tables(dtype: np.dtype) -> tuple[np.ndarray, ...]:
     return depth * width, (width + strip * _STRIP) * _COPY_DEPTH + row, depth * _STRIP
 
 
-def packed_size(depth: int, n: int, dtype: DTypeLike) -> int:
+def packed_size(depth: Any, n: Any, dtype: DTypeLike) -> Any:
     """The elements in one packed matrix, with room to read its last row as whole vectors."""
-    overhang = -n % cpu.lanes(dtype)
-    return _round_up(depth * n + overhang, cpu.CACHE_LINE // np.dtype(dtype).itemsize)
+    overhang = _round_up(n, cpu.lanes(dtype)) - n
+    return _whole_lines(depth * n + overhang, dtype)
 
 
-def pack(b: NDArray[Any]) -> NDArray[Any]:
-    """Pack matrices `(..., k, n)` of any strides into an array `(..., packed_size)`."""
+def _whole_lines(size: Any, dtype: DTypeLike) -> Any:
+    return _round_up(size, cpu.CACHE_LINE // np.dtype(dtype).itemsize)
+
+
+def pack(b: NDArray[Any], appendix: NDArray[Any] | None = None) -> NDArray[Any]:
+    """Pack matrices `(..., k, n)` of any strides into an array `(..., packed_size)`.
+
+    The rows of an `appendix` follow the matrices, and make that longer.
+    """
     *stack, depth, n = b.shape
     width = panel_width(b.dtype)
-    packed = lasting_empty((*stack, packed_size(depth, n, b.dtype)), b.dtype)
+    size, more = packed_size(depth, n, b.dtype), 0 if appendix is None else appendix.shape[-1]
+    packed = lasting_empty((*stack, size + _whole_lines(more, b.dtype)), b.dtype)
     for j in range(0, n, width):
         panel = b[..., j : j + width]
         if abs(b.strides[-1]) > abs(b.strides[-2]):
@@ -182,6 +194,8 @@ def pack(b: NDArray[Any]) -> NDArray[Any]:
             panel = staged
         packed[..., j * depth : min(j + width, n) * depth].reshape(panel.shape)[...] = panel
     packed[..., depth * n :] = 0
+    if appendix is not None:
+        packed[..., size : size + more] = appendix
     return packed
 
 
@@ -195,6 +209,7 @@ def blocking(
     """
     width, capacity = panel_width(dtype), _TILE_BYTES // np.dtype(dtype).itemsize
     batches, m, n = max(batches, 1), max(m, 1), max(n, 1)
+    width *= SPREADS.get(m, 1)
     heights = {min(size, m) for size in _cuts(m, _TILE_ROWS, HEIGHT, threads)}
     if m <= _TILE_ROWS:
         heights |= {m * size for size in _cuts(batches, _TILE_ROWS // m, 1, threads)}
@@ -237,7 +252,7 @@ def _even_step(size: Value, limit: int | Value) -> Value:
     return (size + pieces - 1) // pieces
 
 
-def gemm(k: Kernel, element: str) -> None:
+def gemm(k: Kernel, element: str, has_outliers: bool) -> None:
     dtype = dots.word(element)
     args = k.record(_Arguments, dtype)
     planes, m, n, depth, scratch = args.planes, args.m, args.n, args.depth, args.scratch
@@ -270,17 +285,35 @@ def gemm(k: Kernel, element: str) -> None:
                 strip, count = strips.data + strips.rows[s], minimum(rows - s, _STRIP)
                 copy(k, strip, strips.depth, a, left.depth, left.rows + s, deep, count, True)
         left = Left(*(_either(copies_a, *pair) for pair in zip(strips, left)))
-        for j in k.range(k.column_start, column_stop, width):
-            columns = minimum(column_stop - j, width)
-            with k.when(~packed):
-                source = b, args.b.rows + d, args.b.columns + j
-                copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
+
+        def operands(j: Value, columns: Value) -> tuple[Panel, CornerOfC]:
             stride = where(packed, minimum(n - j, width), width)
             data = _either(packed, b + (j * depth + d * stride), scratch.data)
             finish = Pointer.at(where(d + deep >= depth, args.c.finish.address, 0), dtype)
             target = CornerOfC(c + j, args.c.rows + i, along_depth | (d > 0), finish, j)
+            panel = Panel(data, stride, columns, deep)
+            if has_outliers:  # the first pass takes those of the whole depth
+                slot = b + (packed_size(depth, n, dtype) + j // cpu.lanes(dtype))
+                panel = panel._replace(outliers=Pointer.at(where(d == 0, slot.address, 0), dtype))
+            return panel, target
+
+        rest = k.variable(k.column_start)
+        for height, spread in SPREADS.items():
+            with k.when(packed & (rows == height)):
+                gap = (column_stop - k.column_start) // (spread * width) * width
+                for j in k.range(k.column_start, k.column_start + gap, width):
+                    panels = [operands(j + x * gap, k.constant(width)) for x in range(spread)]
+                    panels = [(x._replace(stride=k.constant(width)), y) for x, y in panels]
+                    multiply_spread(k, element, height, left, panels)
+                rest.value += spread * gap
+        for j in k.range(rest.value, column_stop, width):
+            columns = minimum(column_stop - j, width)
+            with k.when(~packed):
+                source = b, args.b.rows + d, args.b.columns + j
+                copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
+            right, target = operands(j, columns)
             ahead = upcoming(a, b, plane, i, rows, d, deep, j)
-            multiply(k, element, left, Panel(data, stride, columns, deep), target, rows, *ahead)
+            multiply(k, element, left, right, target, rows, *ahead)
 
     extent = where(along_depth, depth, m)
     start = k.band_start * args.scale

@@ -13,15 +13,22 @@ Offsets, strides and the depth count words, which `dots.py` describes.
 Nothing needs to be aligned, and C must not overlap A or B.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from legato.runtime.codegen import Kernel, Pointer, Value, cpu, minimum, where
-from legato.runtime.kernels import dots, finish
+from legato.runtime.codegen import Kernel, Pointer, Value, Variable, cpu, minimum, where
+from legato.runtime.kernels import dots, finish, outliers
 
 HEIGHT = 6  # rows in a block of registers
-_HEIGHTS = (HEIGHT, 4, 2, 1)  # the lower ones take the remainder
+# With so few registers a panel is two vectors wide. The sums of one or two rows are then too few to
+# hide the latency of a multiply-add, so such blocks are avoided, or take several panels.
+IS_NARROW = cpu.registers() == 16
+_HEIGHTS = (HEIGHT, 4, 3, 2, 1) if IS_NARROW else (HEIGHT, 4, 2, 1)  # the lower take the remainder
+SPREADS = {1: 4, 2: 2} if IS_NARROW else {}  # the panels that so many rows take at once
+
+Sums = list[list[Variable]]  # by row and vector
 
 
 class Left(NamedTuple):
@@ -39,6 +46,7 @@ class Panel(NamedTuple):
     stride: Value
     columns: Value  # from 1 to `panel_width`
     depth: Value
+    outliers: Pointer | None = None  # if it lacks them: its place in their directory, or null
 
 
 class CornerOfC(NamedTuple):
@@ -74,6 +82,8 @@ def multiply_panel(
     pace = minimum((length + steps - 1) // steps, cpu.CACHE_LINE // dtype.itemsize)
     row, fetched = k.variable(0), k.variable(0)
     tall = where(rows % HEIGHT == 2, rows - 8, rows)  # two blocks of 4 are quicker than 6 and 2
+    if IS_NARROW:  # and so are 4 and 3 than 6 and 1
+        tall = where(rows % HEIGHT == 1, rows - 7, where(rows % HEIGHT == 5, rows - 11, tall))
     multiply = k.function(_multiply_block)
     for vectors in range(1, panel_width(dtype) // lanes + 1):
         with k.when((b.columns + lanes - 1) // lanes == vectors):
@@ -103,22 +113,59 @@ def _multiply_block(
     for i, v in block:
         (targets[i] + v * lanes).prefetch(write=True)
 
+    _add_outliers(k, sums, sources, a.depth, b)
     for d in k.range(b.depth):
         (ahead + d * pace).prefetch(level=2)
-        offset = a.depth[d]
-        row = b.data + d * b.stride
-        for each in dots.passes(element):
-            right = [each.right((row + v * lanes).load(lanes)) for v in range(vectors)]
-            for i, source in enumerate(sources):
-                left = each.left(source[offset].splat(lanes))
-                for v in range(vectors):
-                    sums[i][v].value = each.add(left, right[v], sums[i][v].value)
-
+        _add_step(element, sums, sources, a.depth[d], b, d)
     for edge in k.masks(b.columns - (vectors - 1) * lanes, lanes):
-        masks = {vectors - 1: edge}
-        with k.when(c.adds):
-            for i, v in block:
-                sums[i][v].value += (targets[i] + v * lanes).load(lanes, masks.get(v))
-        finish.apply(k, c.finish, sums, c.column)
+        _store(k, sums, targets, c, edge)
+
+
+def multiply_spread(
+    k: Kernel, element: str, height: int, a: Left, panels: Sequence[tuple[Panel, CornerOfC]]
+) -> None:
+    """A few rows by several whole panels of one depth, with the results of `multiply_panel`.
+
+    Reading B is most of the work. The CPU fetches several streams quicker than one, and unaided.
+    """
+    dtype, depth = a.data.dtype, panels[0][0].depth
+    blocks = [k.sums(height, panel_width(dtype) // cpu.lanes(dtype), dtype) for _ in panels]
+    sources = [a.data + a.rows[i] for i in range(height)]
+    for sums, (b, _) in zip(blocks, panels):
+        _add_outliers(k, sums, sources, a.depth, b)
+    for d in k.range(depth):
+        for sums, (b, _) in zip(blocks, panels):
+            _add_step(element, sums, sources, a.depth[d], b, d)
+    for sums, (_, c) in zip(blocks, panels):
+        _store(k, sums, [c.data + c.rows[i] for i in range(height)], c, None)
+
+
+def _add_outliers(k: Kernel, sums: Sums, sources: list[Pointer], depth: Pointer, b: Panel) -> None:
+    if b.outliers is not None:
+        with k.when(b.outliers.address != 0):
+            for v, column in enumerate(zip(*sums)):
+                outliers.add_patches(k, b.outliers + v, sources, depth, column)
+
+
+def _add_step(
+    element: str, sums: Sums, sources: list[Pointer], offset: Value, b: Panel, d: Value
+) -> None:
+    row, lanes = b.data + d * b.stride, cpu.lanes(b.data.dtype)
+    for each in dots.passes(element) if b.outliers is None else [dots.Pass(outliers.add_words)]:
+        right = [each.right((row + v * lanes).load(lanes)) for v in range(len(sums[0]))]
+        for source, totals in zip(sources, sums):
+            left = each.left(source[offset].splat(lanes))
+            for vector, total in zip(right, totals):
+                total.value = each.add(left, vector, total.value)
+
+
+def _store(k: Kernel, sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Value | None) -> None:
+    """`edge` masks the last vector of each row."""
+    lanes, vectors = cpu.lanes(c.data.dtype), len(sums[0])
+    block, masks = [(i, v) for i in range(len(sums)) for v in range(vectors)], {vectors - 1: edge}
+    with k.when(c.adds):
         for i, v in block:
-            (targets[i] + v * lanes).store(sums[i][v].value, masks.get(v))
+            sums[i][v].value += (targets[i] + v * lanes).load(lanes, masks.get(v))
+    finish.apply(k, c.finish, sums, c.column)
+    for i, v in block:
+        (targets[i] + v * lanes).store(sums[i][v].value, masks.get(v))

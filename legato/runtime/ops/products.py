@@ -13,7 +13,7 @@ from legato.host.memory import require_memory
 from legato.ir import DType, dims
 from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Call
-from legato.runtime.kernels import dots, gemm
+from legato.runtime.kernels import dots, gemm, outliers
 from legato.runtime.ops import words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
@@ -126,23 +126,35 @@ def _is_packable(b: View) -> bool:
     return b.is_weight and is_fixed(*b.shape[1:])
 
 
-def _packed(work: Worklist, b: View) -> gemm.PackedMatrix:
+def _packed(work: Worklist, a: View, b: View) -> gemm.PackedMatrix:
     """Matrices that a batch only repeats are packed once."""
     distinct = tuple(factor for factor in b.axes[0] if factor[1] != 0)
-    packed = work.shared(_pack, b.buffer.array, b.offset, (distinct, *b.axes[1:]))
+    run = _outliers_run(a)
+    packed = work.shared(_pack, b.buffer.array, b.offset, (distinct, *b.axes[1:]), run)
     size = packed.shape[-1]
     batches: list[views.Factor] = []
     step = size * b.shape[1]
     for count, stride in reversed(b.axes[0]):
         batches.insert(0, (count, 0 if stride == 0 else step))
         step *= 1 if stride == 0 else count
-    return gemm.PackedMatrix(View.of(packed).place, offsets(batches), size, b.shape[3])
+    return gemm.PackedMatrix(View.of(packed).place, offsets(batches), size, b.shape[3], run > 0)
 
 
-def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
+def _outliers_run(a: View) -> int:
+    """How many of A's words are adjacent in depth, if B's outliers are set apart. Otherwise 0."""
+    size, stride = a.axes[3][-1] if a.axes[3] else (1, 1)
+    run = int(size) if stride == 1 and is_fixed(size) else 1
+    return run if outliers.are_set_apart(a.buffer.element, run) else 0
+
+
+def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...], run: int) -> np.ndarray:
     view = View(View.of(array).buffer, offset, axes)
     require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
     matrices = dots.as_signed(view.numpy())
+    if run:
+        columns = np.array(matrices.mT, order="C")
+        appendix = outliers.take_out(columns, run)
+        return gemm.pack(columns.view(INT32).mT, appendix)
     if matrices.itemsize < 4:
         word = FLOAT32 if matrices.dtype == BFLOAT16 else INT32
         matrices = np.ascontiguousarray(matrices.mT).view(word).mT
@@ -181,7 +193,7 @@ def dense(view: View, axis: int) -> Access:
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
     (batches, planes, _, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     is_packed = _is_packable(b)
-    right = _packed(work, b) if is_packed else matrix(b)
+    right = _packed(work, a, b) if is_packed else matrix(b)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
     fields: dict[str, Any] = {

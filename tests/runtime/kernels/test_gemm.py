@@ -99,6 +99,11 @@ def test_tiles_may_cut_and_span_batches(layouts, along_depth):
         check(*shape, layouts, along_depth=along_depth, tile_rows=1000)
 
 
+@pytest.mark.parametrize("m", range(1, 14))
+def test_every_remainder_of_rows(m):
+    check(m, 530, 215, ("rows", "packed"))
+
+
 @pytest.mark.parametrize("layouts", [("columns", "rows"), ("runs", "packed")])
 def test_an_a_whose_depth_has_an_aliasing_stride(layouts):
     check(2048, 140, 70, layouts, tile_rows=2000)
@@ -125,7 +130,7 @@ def test_threads_get_even_shares(m, n, threads):
 
 @pytest.mark.skipif(not cpu.IS_X86 or cpu.vector_bytes() < 32, reason="reads x86's FMAs")
 def test_the_inner_loops_do_not_spill():
-    assembly = kernel(gemm.gemm, "float32").assembly()
+    assembly = kernel(gemm.gemm, "float32", False).assembly()
     blocks = [block.split("\tj")[0] for block in re.split(r"\n\.?LBB", assembly)]
     loops = [block for block in blocks if "vfmadd" in block]
     accumulators = gemm.HEIGHT * gemm.panel_width("float32") // cpu.lanes("float32")

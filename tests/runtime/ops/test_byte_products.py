@@ -44,6 +44,22 @@ def test_a_matrix_product_is_exact(left, right, depth, n):
     assert model.products == BYTE_PRODUCT
 
 
+@pytest.mark.parametrize("depth", [16, 20, 44, 2200])
+@pytest.mark.parametrize("share", [0.002, 0.1, 0.6])
+def test_large_neighbours_among_small_weights_are_exact(depth, share):
+    """With AVX2 they are multiplied apart from the others. A pair that sums to 129 is the least."""
+    random = np.random.default_rng(depth)
+    large = random.choice([-128, -65, -64, 64, 65, 127], (depth // 2, 1, 141))
+    large = large - np.sign(large) * random.integers(0, 2, (depth // 2, 2, 141))
+    is_large = random.random((depth // 2, 1, 141)) < share
+    b = np.where(is_large, large, random.integers(-9, 9, large.shape)).reshape(depth, -1)
+    text = f"(uint8[m, {depth}] a) => (y) {{ y = MatMulInteger(a, b) }}"
+    model = Watched(parsed(text, b=b.astype(np.int8)), threads=1)
+    for rows in (1, 2, 7, 23):
+        a = any_bytes("uint8", rows, depth, seed=rows)
+        np.testing.assert_array_equal(model.run(a=a)[0], a @ b)
+
+
 @signs
 def test_the_largest_products_do_not_saturate(left, right):
     for ends in itertools.product(["min", "max"], repeat=2):
@@ -59,7 +75,7 @@ def test_the_largest_products_do_not_saturate(left, right):
 @pytest.mark.parametrize(
     ("channels", "filters", "side", "groups", "stride", "pad"),
     [(3, 20, 5, 1, 2, 2), (8, 9, 1, 1, 1, 0), (12, 10, 3, 2, 1, 1), (37, 37, 3, 37, 2, 1),
-     (6, 12, 2, 6, 1, 0)],
+     (6, 12, 2, 6, 1, 0), (60, 33, 3, 3, 1, 1), (24, 40, 3, 1, 2, 1)],
 )  # fmt: skip
 def test_a_convolution_is_exact(left, right, channels, filters, side, groups, stride, pad):
     w = any_bytes(right, filters, channels // groups, side, side)
