@@ -86,7 +86,9 @@ def legato_classifier(table: Path, size: JobSize) -> Tuning:
     from huggingface_hub import hf_hub_download
 
     tokenizer = hf_hub_download(MINILM, "tokenizer.json")
-    return _legato("minilm", table, size, head="classify", tokenizer=tokenizer)
+    return _legato(
+        "minilm", table, size, head="classify", tokenizer=tokenizer, max_length=MAX_LENGTH
+    )
 
 
 def legato_lora(name: str, table: Path, size: JobSize) -> Tuning:

@@ -91,7 +91,8 @@ _SUMMING = {
         here = Equal (slots, last)  kept = Where (here, embedded, past)
         sums = ReduceSum <keepdims = 0> (kept, two)  {scores} }}""",
     "plain": """g (int64[n, {t}] input_ids, int64[n, {t}] position_ids)
-        => (float[n, {t}, 12] logits) {{ {embedding}  sums = CumSum (embedded, axis)  {scores} }}""",
+        => (float[n, {t}, 12] logits) {{ {embedding}
+        sums = CumSum (embedded, axis)  {scores} }}""",
 }
 
 

@@ -9,13 +9,17 @@ from legato.training.options import BATCH_SIZE
 reading_flags = stacked(
     click.option(
         "--columns", multiple=True, metavar="ROLE=NAME,...",
-        help="A table's columns for text, text_pair, positive and label, if named otherwise.",
+        help="A table's columns for text, text_pair, positive, label, messages, prompt and "
+        "completion, if named otherwise.",
     ),
     click.option(
         "--tokenizer", type=options.FILE, metavar="FILE",
-        help="A tokenizer.json.  [default: the one in the model's folder or its parent]",
+        help="A tokenizer.json.  [default: the model's own, or the one beside it]",
     ),
-    click.option("--max-length", type=int, metavar="N", help="In tokens.  [default: 256]"),
+    click.option(
+        "--max-length", type=int, metavar="N",
+        help="In tokens.  [default: the tokenizer's, or 256, or 2,048 for chats]",
+    ),
     click.option(
         "--batch-size", type=int, metavar="N",
         help=f"Over all ranks.  [default: up to {BATCH_SIZE}, or the model's fixed size]",

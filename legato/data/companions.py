@@ -7,6 +7,7 @@ then nothing that lies beside it counts.
 import contextlib
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,14 +52,21 @@ class Companions:
         return self._found[name]
 
     def _search(self, name: str) -> Companion | None:
-        if self._tokenizer is None or name == GENAI_CONFIG or name in _IMAGE_FILES:
+        if self._tokenizer is None or name in _IMAGE_FILES:
             return self._own(name)
         if name == TOKENIZER:
             return _read(self._tokenizer)
+        own = None if name in _TEXT_FILES and self._replaces_tokenizer else self._own(name)
         named = self._tokenizer.with_name(name)
-        if not named.is_file():
-            return self._own(name)
-        return _read(named) if name in TOKENIZER_FILES else self._own(name) or _read(named)
+        if name == GENAI_CONFIG or not named.is_file():  # that config is about one graph
+            return own
+        return _read(named) if own is None or name in TOKENIZER_FILES else own
+
+    @cached_property
+    def _replaces_tokenizer(self) -> bool:
+        """Then the files that go with the model's own tokenizer do not count."""
+        own, named = self._own(TOKENIZER), self.find(TOKENIZER)
+        return own is not None and named is not None and own.text != named.text
 
     def _own(self, name: str) -> Companion | None:
         if self._carried:
@@ -93,7 +101,7 @@ class Companions:
         if not files.keys() & {TOKENIZER, *_IMAGE_FILES}:
             return dict(self._carried)
         config = {key: value for key, value in self.settings(CONFIG).items() if key in _CONFIG_KEYS}
-        return {**self._carried, **files, CONFIG: json.dumps(config)}
+        return {**files, CONFIG: json.dumps(config)}
 
 
 def beside(model: Path | None, name: str) -> Path | None:

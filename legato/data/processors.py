@@ -34,7 +34,7 @@ class ImageProcessor:
         with about(source):
             try:
                 kind = getattr(transformers, f"{_STAND_INS.get(family, family)}ImageProcessorPil")
-                self._processor = kind.from_dict(dict(settings))
+                self._processor = kind.from_dict(settings | {"return_tensors": None})
             except (AttributeError, ImportError):
                 found = f"transformers has no {self._name} that runs with what is installed"
                 raise LegatoError(f"{found}; {_REMEDY}") from None
@@ -97,8 +97,11 @@ def _completed(settings: Settings, usual: Pixels) -> tuple[str, Settings]:
     defaults |= {"image_mean": usual.mean, "image_std": usual.std}
     if "crop_pct" in settings:
         return "ConvNext", defaults | {"size": {"shortest_edge": usual.size[0]}} | settings
-    given = settings.get("size", size)
+    whole = dict(zip(sides, usual.size))
+    if not settings.get("do_center_crop", True):
+        defaults["size"] = whole
+    given = (defaults | settings)["size"]
     is_whole = not isinstance(given, dict) or "shortest_edge" not in given
     if is_whole and not settings.get("do_center_crop", "crop_size" in settings):
         return "ViT", defaults | settings
-    return "Bit", defaults | {"crop_size": dict(zip(sides, usual.size))} | settings
+    return "Bit", defaults | {"crop_size": whole} | settings

@@ -72,3 +72,11 @@ def test_chats_of_unequal_length_weigh_by_their_answers(tmp_path):
 def test_a_chat_that_teaches_nothing_is_refused(messages, flags, message, tmp_path):
     with pytest.raises(legato.LegatoError, match=message):
         legato.evaluate(language.save_chat_model(tmp_path), [{"messages": messages}], **flags)
+
+
+def test_a_named_tokenizer_does_not_get_the_template_of_the_one_that_it_replaces(tmp_path):
+    model = language.save_chat_model(tmp_path / "model")
+    other = language.save_chat_model(tmp_path / "other", None).with_name("tokenizer.json")
+    other.write_text(other.read_text().replace("green", "grey"))
+    loss = legato.evaluate(model, [{"prompt": "red", "completion": "owl"}], tokenizer=other).loss
+    assert loss == pytest.approx(np.mean(surprisals("red owl* EOS*")), 1e-4)

@@ -30,6 +30,20 @@ def test_a_released_model_of_version_1_scores_as_it_did(model, data, classes, lo
     assert scores.loss == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model", "data", "loss"),
+    [("text.onnx", "texts.csv", 1.749684), ("image.onnx", "images", 0.7003289)],
+)
+def test_a_model_of_version_2_scores_by_the_files_that_it_carries(model, data, loss):
+    """The losses are onnxruntime's, on what tokenizers and transformers made of the data.
+
+    The texts are cut on the left, and the images go through MobileViT's processor.
+    """
+    language.require_tokenizers()
+    scores = legato.evaluate(RELEASED.with_name("version_2") / model, RELEASED / data)
+    assert scores.loss == pytest.approx(loss, rel=1e-4)
+
+
 def test_preprocessing_of_a_later_version_is_refused():
     model = onnx.load(RELEASED / "image.onnx")
     entry = next(entry for entry in model.metadata_props if entry.key == "preprocessing")
