@@ -76,10 +76,9 @@ def _delimited(columns: Columns, separator: str, has_header: bool) -> str:
 
 def _spreadsheet_cell(cell: Any) -> Any:
     """An apostrophe keeps a text from being run as a formula."""
-    cell = _plain(cell)
-    if isinstance(cell, list | dict):
-        return _json(cell)
-    if not isinstance(cell, str):
+    if not isinstance(cell, str) and not isinstance(cell := _plain(cell), str):
+        return _json(cell) if isinstance(cell, list | dict) else cell
+    if cell[:1].isalnum():
         return cell
     start = unicodedata.normalize("NFKC", cell.lstrip()[:1])
     is_formula = start in _FORMULA_STARTS or cell.startswith(("\t", "\r"))
