@@ -10,7 +10,7 @@ from legato.autodiff.forward import Forward
 from legato.autodiff.parts import WHOLE, Part
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
 from legato.errors import warn
-from legato.ir import Dim, Module, Node, Tensor, dims, dtypes, needed, traits
+from legato.ir import Dim, Expr, Module, Node, Tensor, dims, dtypes, needed, traits
 from legato.ir.control import Subgraph
 from legato.ir.match import SCALAR, op, through
 from legato.lowerings.rules.dropout import UNIFORM
@@ -137,18 +137,20 @@ class TrainingMode(_Switching):
 
     def _uniform(self, node: Node) -> Tensor:
         like, step = node.inputs[0], step_counter(self, self.names)
+        samples = next((x.shape[0] for x in self.inputs if x.known_shape), 1)
         index = self.arange(like.size)
         if self.part.is_placed:
             if self._first_sample is None:
                 self._first_sample = self.input(self.names.claim("first_sample"), dtypes.INT64, ())
-            samples = next(x.shape[0] for x in self.inputs if x.known_shape)
             index = index + self._first_sample * (like.size // samples)
         self._draws += 1
         self.drawing.add(node.origin)
         stream = zlib.crc32(repr((self.seed, node.attrs.get("seed"), self._draws)).encode())
-        return self.reshape(
-            noise.uniform(self, index, stream, [step, *self._iterations]), like.shape
-        )
+        drawn = noise.uniform(self, index, stream, [step, *self._iterations])
+        if not (axis := _batch_axis(like, samples)):
+            return self.reshape(drawn, like.shape)
+        by_sample = self.reshape(drawn, (like.shape[axis], *dims.replaced(like.shape, axis)))
+        return self.moveaxis(by_sample, 0, axis)
 
     def _can_track(self, node: Node) -> bool:
         x, running = node.inputs[0], node.inputs[3:]
@@ -218,6 +220,12 @@ def folded_norms(module: Module) -> int:
     biases = (node.input(2) for node in nodes if node.op == "Conv")
     computed = sum(x is not None and bool(_FOLDED.fullmatch(x.name or "")) for x in biases)
     return max(computed, exported - sum(node.op == _NORM for node in nodes))
+
+
+def _batch_axis(x: Tensor, samples: Dim) -> int:
+    """The first, unless a symbolic size shows another."""
+    sizes, batch = list(map(dims.by_name, x.shape)), dims.by_name(samples)
+    return sizes.index(batch) if isinstance(batch, Expr) and batch in sizes else 0
 
 
 def _values_per_channel(x: Tensor) -> Dim:

@@ -76,9 +76,9 @@ class Filling:
         if self._obstacle and (self._is_filled or in_parts) and not is_trusted:
             what = "taken in parts" if in_parts else "taken of a batch that is filled up"
             cause = str(self._obstacle.__cause__ or self._obstacle)
-            remedy = "--loss mean or sum says that it is one over the samples, any filling included"
             found = f"the model's own loss cannot be {what}, as the batch is fixed at {self._size}"
-            raise UnsupportedError(f"{found}: {cause}. Otherwise, {remedy}")
+            remedy = "--loss mean or sum takes it for one over the samples, filling included"
+            raise UnsupportedError(f"{found}: {cause}; {remedy}")
 
     def marked(self, batch: Batch, samples: int) -> Batch:
         """A batch of which only the first `samples` are real, as `module` takes it."""

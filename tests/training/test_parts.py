@@ -61,6 +61,15 @@ def test_a_users_function_and_a_loss_of_ours(batch, loss):
     assert_same_step(model, whole_step(free, loss=loss), loss, batch_size=4, accumulate=2)
 
 
+def test_dropout_draws_the_batchs_masks_where_the_batch_is_not_the_first_axis():
+    model = with_loss("t = Transpose (h)  d = Dropout (t)  loss = ReduceMean <keepdims = 0> (d)")
+    whole, parts = (
+        stored(legato.train(model, DATA, **PLAIN, **flags)[0].to_onnx())["w"]
+        for flags in ({}, {"batch_size": 3, "accumulate": 3})
+    )
+    np.testing.assert_allclose(parts, whole, atol=1e-6)
+
+
 def test_a_loss_that_is_no_sum_is_refused_in_parts_unless_it_is_called_a_mean():
     model, flags = (
         with_loss("loss = ReduceMax <keepdims = 0> (h)"),
@@ -73,10 +82,11 @@ def test_a_loss_that_is_no_sum_is_refused_in_parts_unless_it_is_called_a_mean():
     assert history.losses == pytest.approx([(4 * h[:4].max() + 3 * h[4:].max()) / 7])
 
 
-def test_a_batch_size_that_was_traced_into_the_loss_is_refused():
-    text = (
-        "s = ReduceSum <keepdims = 0> (h)  n = Constant <value_float = 5.0> ()  loss = Div (s, n)"
-    )
+@pytest.mark.parametrize(
+    "total", ["ReduceSum <keepdims = 0> (h)", CROSS_ENTROPY.format('"sum"', "")]
+)
+def test_a_batch_size_that_was_traced_into_the_loss_is_refused(total):
+    text = f"s = {total}  n = Constant <value_float = 5.0> ()  loss = Div (s, n)"
     with pytest.raises(legato.LegatoError, match=r"own loss.*filled up"):
         legato.train(with_loss(text, 5), DATA)
 

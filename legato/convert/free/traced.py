@@ -17,6 +17,7 @@ _TOTALS = traits.MATRIX_PRODUCTS | frozenset(
     """ArgMax ArgMin CumSum Einsum GlobalAveragePool GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
 )
+_LOSSES = frozenset(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"))
 _ARITHMETIC = traits.ELEMENTWISE | {"Clip", "Mean", "Sum"}
 _PASSING = _ARITHMETIC | traits.MOVES | traits.CASTS | {"ReduceMean"}
 _SCALING = traits.VIEWS | {"Cast", "Div", "Flatten", "Mul", "Neg"}
@@ -124,7 +125,7 @@ class _Search:
     def _follow_counts(self, node: Node) -> None:
         counts = set[int]().union(*(self.counts[x] for x in node.inputs))
         _refuse_numbers(node, _operands(node), counts)
-        terms = _terms(node) if node.op in _TOTALS else 1
+        terms = _terms(node) if node.op in _TOTALS | _LOSSES else 1
         if self._follows(terms):
             x = node.inputs[0]
             counts = {self.old, *map(self._before, (terms, x.size, dims.product(x.shape[1:])))}
@@ -267,6 +268,8 @@ def _terms(node: Node) -> Dim:
         return 1
     if node.op in traits.MATRIX_PRODUCTS:
         return x.shape[0 if node.attrs.get("transA") else -1]
+    if node.op in _LOSSES:
+        return node.inputs[1].size if node.attrs.get("reduction") == "sum" else 1
     if node.op == "CumSum":
         return 1 if node.inputs[1].value is None else x.shape[node.inputs[1].item()]
     if node.op == "Einsum":
