@@ -86,15 +86,7 @@ def _declared(parameter: inspect.Parameter) -> Declared:
     if parts["shape"] is None:
         return Declared(dtype)
     sizes = [size.strip() for size in parts["shape"].split(",")[1:]]
-    shape = (
-        int(n)
-        if n.isdecimal()
-        else dims.named(
-            n,
-        )
-        for n in sizes
-    )
-    return Declared(dtype, tuple(shape))
+    return Declared(dtype, tuple(int(n) if n.isdecimal() else dims.named(n) for n in sizes))
 
 
 def called(

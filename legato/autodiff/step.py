@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from legato.autodiff import optimizers
 from legato.autodiff.cuts import warn_of_cuts
-from legato.autodiff.division import Division
+from legato.autodiff.division import Division, Total
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward
 from legato.autodiff.operands import settled, with_parameters
@@ -71,18 +71,11 @@ class StepGraph:
         self._inner = {name: originals[x] for name, x in wrt.items() if x in computed}
 
         self.scored = {name: mapping[y] for name, y in of.items()}
-        seeded, division = dict(self.scored), Division(g, self.names, g.varying)
-        self.totals = division.totals
+        seeded, self.totals = dict(self.scored), list[Total]()
         if terms:
-            self.scored |= {
-                name: mapping[named[name]] for t in self.terms if t.is_settled for name in t.of
-            }
-            operands = [each.mapped(mapping) for each in operands]
-            with g.on_behalf_of("loss"), g.recording():
-                emitter = Terms(g, options, self.names)
-                loss = emitter.total(self.terms, operands, division if part.is_shared else None)
-            self.outputs.append(Output(self.names.claim("loss"), loss))
-            seeded = {"loss": loss}
+            logits = (name for term in self.terms if term.is_settled for name in term.of)
+            self.scored |= {name: mapping[named[name]] for name in logits}
+            seeded = {"loss": self._loss([each.mapped(mapping) for each in operands], part)}
         self._forward_nodes = set(g.nodes)
         cotangents = g.backward(g.nodes, self._seeds(seeded))
         twins = {name: mapping[x] for name, x in wrt.items()}
@@ -111,6 +104,15 @@ class StepGraph:
             read = {name: named[name] for name in term.reads.values()}
             of |= results | {n: y for n, y in read.items() if y.is_float and y not in graph.inputs}
         return bound, of
+
+    def _loss(self, operands: list[Operands], part: Part) -> Tensor:
+        g = self.g
+        division = Division(g, self.names, g.varying) if part.is_shared else None
+        with g.on_behalf_of("loss"), g.recording():
+            loss = Terms(g, self.options, self.names).total(self.terms, operands, division)
+        self.totals = division.totals if division else []
+        self.outputs.append(Output(self.names.claim("loss"), loss))
+        return loss
 
     def _by_module_path(self) -> Named:
         """The results of the modules that `--wrt` names."""

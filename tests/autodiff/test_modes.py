@@ -208,3 +208,15 @@ def test_check_covers_each_mode(flags, tmp_path):
     done = legato_command("grad", DIGITS, "-o", tmp_path / "out.onnx", "--check", *flags)
     assert done.status == 0, done.out + done.err
     assert ("against reverse mode" in done.out) == (flags != ("--recompute",))
+
+
+@pytest.mark.parametrize("factors", [[2, 3, 5], [0, 3, 5], [0, 0, 5], [0, 0, 0]])
+def test_the_hessian_of_a_scattered_product_at_zeros(factors):
+    text = '(float[3] u) => (y) { y = ScatterElements<reduction = "mul">(x, places, u) }'
+    model = legato.load(parsed(text, x=np.float32([7]), places=[0, 0, 0]))
+    slope = model.grad(wrt="u", loss="sum")
+    hessian = slope.grad(wrt="u", of="u_grad", mode="jacobian", suffix="_2")
+    (a, b, c), got = factors, by_name(hessian, u=np.float32(factors))
+    np.testing.assert_allclose(got["u_grad"], 7 * np.array([b * c, a * c, a * b]), atol=1e-4)
+    expected = 7 * np.array([[0, c, b], [c, 0, a], [b, a, 0]])
+    np.testing.assert_allclose(got["u_grad_wrt_u"], expected, atol=1e-4)

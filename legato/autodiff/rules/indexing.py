@@ -60,11 +60,19 @@ def scatter_elements(g: Builder, node: Node, dy: Tensor) -> tuple[Tensor, None, 
         share = dy / group_sizes(g, x.shape, indices, axis, dy.dtype)
         return share, None, at_indices(share)
     if reduction == "mul":  # the product of the others, without dividing by a zero
-        zero = g.equal(updates, 0).astype(dy.dtype)
-        zeros_of_others = at_indices(_added_up(g, x, indices, zero, axis)) - zero
-        others = at_indices(scatter(x * dy, indices, updates + zero, reduction="mul"))
+        is_zero = g.equal(updates, 0)
+        divisor = g.where(is_zero, 1, updates)
+
+        def of_other_zeros(values: Tensor) -> Tensor:
+            own = g.where(is_zero, values, 0)
+            return at_indices(_added_up(g, x, indices, own, axis)) - own
+
+        # One other zero stays a factor, and not a constant, for the second derivative.
+        count = of_other_zeros(divisor)
+        zeros = g.where(count < 1, 1, g.where(count < 2, of_other_zeros(updates), 0))
+        at_zero = at_indices(scatter(x * dy, indices, divisor, reduction="mul")) * zeros
         dx = scatter(dy, indices, updates, reduction="mul")
-        return dx, None, g.where(zeros_of_others > 0, 0, others / (updates + zero))
+        return dx, None, g.where(is_zero, at_zero, at_indices(x * dx) / divisor)
     stays, wins = (g.equal(a, b).astype(dy.dtype) for a, b in ((x, y), (updates, at_indices(y))))
     share = dy / g.scatter_add(stays, indices, wins, axis)  # a tie is shared equally
     return share * stays, None, at_indices(share) * wins
