@@ -64,8 +64,9 @@ def test_the_output_is_the_users_graph_and_frozen_weights_stay():
     assert source.to_onnx() == before
     changed = {name for name, w in stored(after).items() if (w != stored(before)[name]).any()}
     assert changed == {"scale", "bias", "w2"}
+    assert [entry.key for entry in after.metadata_props] == ["preprocessing"]  # with the loss
     for model in (before, after):
-        del model.graph.initializer[:]
+        del model.graph.initializer[:], model.metadata_props[:]
     assert after == before
 
 
