@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from legato.editing.carrying import carrying
+from legato.editing.restoring.separating import separated
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.ir import Module
 from legato.legalize.driver import carry_out, in_parts, plan
@@ -83,7 +85,9 @@ class Legalizing:
 
     def parts(self) -> tuple[dict[str, Module], Legalization]:
         """By name, in the order in which they run."""
-        modules, report = in_parts(self.module, self.request)
+        with carrying(self.module) as carrier:
+            modules, report = in_parts(self.module, self.request)
+            modules = [(is_on_device, carrier.recorded(part)) for is_on_device, part in modules]
         width = max(2, len(str(len(modules) - 1)))
         named = {
             f"{number:0{width}}-{'device' if is_on_device else 'host'}": module
@@ -106,7 +110,18 @@ class Legalizing:
         return self._carried_out(self._request(target))
 
     def _carried_out(self, request: Request) -> tuple[Module, Legalization]:
-        return with_ranks_if_needed(self.module, lambda each: carry_out(each, request))
+        """Equal weights get arrays of their own only if the rewrite would merge them."""
+        module, report, has_merged = self._attempt(request)
+        if has_merged:
+            self.module = separated(self.module)
+            with warnings.catch_warnings(action="ignore", category=LegatoWarning):  # as before
+                module, report, _ = self._attempt(request)
+        return module, report
+
+    def _attempt(self, request: Request) -> tuple[Module, Legalization, bool]:
+        with carrying(self.module) as carrier:
+            module, report = with_ranks_if_needed(self.module, lambda m: carry_out(m, request))
+            return carrier.recorded(module), report, bool(carrier.merged(module))
 
 
 def _shipped_for(engine: Engine) -> str:

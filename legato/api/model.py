@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
@@ -77,14 +78,17 @@ class Model:
         dequantize: bool = False,
         vmap: Names = None,
         inference: bool = False,
+        weights: Location | Mapping[str, Any] | None = None,
     ) -> Model:
         """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
         `free` holds "INPUT:AXIS". With `io_dtype`, the inputs and outputs take `dtype` too. What
         `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
-        result's `kept`.
+        result's `kept`. `weights` is the state of a training step, or an .npz of it.
         """
         from legato.convert.driver import Conversion, convert
+        from legato.editing.carrying import carrying
+        from legato.editing.restoring.separating import separated
         from legato.lowerings.ranks import with_ranks_if_needed
         from legato.lowerings.spelling import find_dtype
 
@@ -106,11 +110,25 @@ class Model:
             vmap=listed(vmap) or None,
             inference=inference,
         )
+        source = self.module if weights is None else self._with_state(weights)
         with about(self.source):
-            module, kept = with_ranks_if_needed(self.module, lambda m: convert(m, how))
-            result = self._rewritten(module)
+            if how.folds:  # which would merge the weights that are equal
+                source = separated(source)
+            with carrying(source) as carrier:
+                module, kept = with_ranks_if_needed(source, lambda m: convert(m, how))
+                result = self._rewritten(carrier.recorded(module))
         result.kept = kept
         return result
+
+    def _with_state(self, state: Location | Mapping[str, Any]) -> Module:
+        from legato.editing.state import with_state
+        from legato.frontends.arrays import read_arrays
+
+        if isinstance(state, Mapping):
+            with about("the state"):
+                return with_state(self.module, {name: np.array(x) for name, x in state.items()})
+        with about(os.fspath(state)):
+            return with_state(self.module, read_arrays(Path(state)))
 
     def legalize(
         self,
@@ -167,22 +185,30 @@ class Model:
         target: str = "onnx",
         opset: int | None = None,
         dims: Mapping[str, int] | None = None,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
         **flags: Any,
     ) -> Model:
         """The model with its backward graph, or with an optimizer, a whole training step."""
         options = StepOptions(
             wrt=wrt, of=of, freeze=freeze, loss=loss, optimizer=optimizer, suffix=suffix, **flags
         )
-        return (self.convert(dims=dims) if dims else self).grad_with_step(options, target, opset)[0]
+        source = self.convert(dims=dims) if dims else self
+        return source.grad_with_step(options, target, opset, lora, lora_alpha)[0]
 
     def grad_with_step(
-        self, options: StepOptions, target: str, opset: int | None
+        self,
+        options: StepOptions,
+        target: str,
+        opset: int | None,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
     ) -> tuple[Model, StepGraph]:
         """As `grad`, and also what was differentiated by what."""
+        from legato.api.differentiating import prepared
         from legato.autodiff.modes import step_for
         from legato.autodiff.precision import BFLOAT16_OPSET
-        from legato.editing.restoring.separating import separated
-        from legato.editing.restoring.ties import retied
+        from legato.editing.carrying import carrying
         from legato.legalize.driver import carry_out, plan
         from legato.legalize.targets.target_file import find_target
         from legato.lowerings.ranks import with_ranks_if_needed
@@ -193,12 +219,10 @@ class Model:
             opset = BFLOAT16_OPSET
         job = plan(self.module, found, opset)
         with about(self.source):
-            module = retied(
-                separated(self.module),
-                [*(listed(options.wrt) or ()), *(listed(options.freeze) or ())],
-            )
-            step = with_ranks_if_needed(module, lambda each: step_for(each, options))
-            return self._rewritten(carry_out(step.whole(), job)[0]), step
+            module, options = prepared(self.module, options, lora, lora_alpha)
+            with carrying(module) as carrier:
+                step = with_ranks_if_needed(module, lambda each: step_for(each, options))
+                return self._rewritten(carrier.recorded(carry_out(step.whole(), job)[0])), step
 
     def _rewritten(self, module: Module) -> Model:
         from legato.frontends.soundness import require_sound

@@ -1,24 +1,30 @@
 """Where a gradient stops, so that none is zero or partial without a word."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from legato.autodiff.selection import Named
-from legato.errors import warn
+from legato.autodiff.weights.record import WeightsRecord
+from legato.errors import LegatoError, warn
 from legato.ir import Node, Tensor, dtypes, needed, traits
 from legato.messages import some
 
 _FLAT = traits.ROUNDINGS | {"Sign", "Hardmax", "org.pytorch.aten::trunc"}
 
 
-def warn_of_cuts(nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterable[str]) -> None:
+def report_cuts(
+    nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterable[str], record: WeightsRecord
+) -> None:
     """`unreached` are the names in `wrt` to which the backward pass brought nothing."""
     path, used = needed(nodes, of.values())
-    varying, stops = set(wrt.values()), []
+    varying, stops, passed = set(wrt.values()), list[Node](), list[Node]()
     for node in path:
         if node.op not in traits.SIZES_ONLY and not varying.isdisjoint(node.reads()):
             carried = _carried(node, used, varying)
             varying.update(carried)
-            stops += [] if carried else [node]
+            (passed if carried else stops).append(node)
+    _require_none(stops, record.rounded, "the quantized op '{}' into plain rounding")
+    _require_none(stops + passed, record.overridden, "'{}', for which a rule gave the gradient")
     # A comparison or a rounding has a slope of zero by convention, so only integers cut a path.
     if cuts := [node for node in stops if any(map(_is_number, used.intersection(node.outputs)))]:
         warn(f"no gradient passes the integer or quantized {some(list(map(_title, cuts)))}")
@@ -33,6 +39,15 @@ def warn_of_cuts(nodes: Sequence[Node], of: Named, wrt: Named, unreached: Iterab
         cause = "cannot influence the result" + (f" smoothly, past {_title(stop)}" if stop else "")
         names = some([f"'{name}'" for name in zero])
         warn(f"{names} {cause}, so {'its' if len(zero) == 1 else 'their'} gradient is zero")
+
+
+def _require_none(nodes: Iterable[Node], origins: Iterable[str], what: str) -> None:
+    """A file names each node that a rewrite has made after its origin, a slash and more."""
+    origins = set(origins)
+    for node in nodes if origins else ():
+        for origin in origins.intersection(accumulate(node.origin.split("/"), "{}/{}".format)):
+            remedy = "differentiate or train the model from before, and legalize the result"
+            raise LegatoError(f"a rewrite has lowered {what.format(origin)}; {remedy}")
 
 
 def _carried(node: Node, used: set[Tensor], varying: set[Tensor]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from legato.autodiff import optimizers
-from legato.autodiff.cuts import warn_of_cuts
+from legato.autodiff.cuts import report_cuts
 from legato.autodiff.division import Division, Total
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.forward import Forward
@@ -19,6 +19,7 @@ from legato.autodiff.switches import TrainingMode, folded_norms
 from legato.autodiff.terms import Term, read_terms, require_heeded
 from legato.autodiff.total import Operands, Terms
 from legato.autodiff.weights.inventory import Inventory
+from legato.autodiff.weights.record import read_record
 from legato.errors import LegatoError, warn
 from legato.host.memory import collector_paused
 from legato.ir import Graph, Module, Output, Tensor, needed
@@ -80,7 +81,7 @@ class StepGraph:
         cotangents = g.backward(g.nodes, self._seeds(seeded))
         twins = {name: mapping[x] for name, x in wrt.items()}
         self.gradients = {name: cotangents[x] for name, x in twins.items() if x in cotangents}
-        warn_of_cuts(graph.nodes, of, wrt, wrt.keys() - self.gradients.keys())
+        report_cuts(graph.nodes, of, wrt, wrt.keys() - self.gradients.keys(), read_record(module))
 
     def _forward_pass(self, part: Part) -> Forward:
         module, options = self.module, self.options

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from legato.comparing.runners import Runtime
-from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, needed, traits, users
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes, lineage, needed, traits, users
 from legato.ir.dtypes import FLOAT32
 from legato.ir.match import op, var
 from legato.lowerings.lowerer import Lowerer
@@ -238,6 +238,7 @@ def _with_float_weights(module: Module, origins: set[str]) -> Graph:
         outputs = [Output(f"weight {index}", y) for index, y in enumerate(batch)]
         part = Graph([], outputs, fixed_nodes, graph.initializers).pruned()
         for y, value in zip(batch, Runtime().run(replace(module, graph=part), {}).values()):
+            lineage.derived(value, *(x.stored for x in needed(fixed_nodes, [y])[1]))
             twins[y] = Tensor.holding(value, y.name or _stored_name(fixed_nodes, y))
     graph = graph.substituted(twins)
     return replace(graph, initializers=[*graph.initializers, *twins.values()]).pruned()

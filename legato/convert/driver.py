@@ -56,6 +56,12 @@ class Conversion:
             if dtype not in dtypes.ORDINARY:
                 raise LegatoError(f"cannot give '{name}' the type {dtype}")
 
+    @property
+    def folds(self) -> bool:
+        """Whether it may fold constants, share equal nodes or drop an exporter's notes."""
+        steps = self.dims, self.free, self.simplify, self.fuse, self.vmap, self.dtype is not None
+        return any(steps)
+
 
 def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
     module = border.cut(source, how.start or (), how.outputs or ())

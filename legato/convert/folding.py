@@ -22,6 +22,7 @@ from legato.ir import (
     dims,
     dtypes,
     inference,
+    lineage,
     traits,
 )
 from legato.lowerings.lowerer import Lowerer
@@ -133,16 +134,22 @@ class _Simplifier(Folder):
         self._tied = {x.name for x in module.graph.initializers if readers[x] > 1}
 
     def initializer(self, name: str | None, value: np.ndarray) -> Tensor:
-        """Folding one use of a weight that has several would store it twice."""
+        """Folding one use of a weight that has several would store it twice, and cut the tie."""
         weight = super().initializer(name, value)
-        weight.pinned = name in self._tied and value.size > inference.SMALL
+        is_learned_matrix = value.ndim > 1 and bool(lineage.sources(value))
+        weight.pinned = name in self._tied and (is_learned_matrix or value.size > inference.SMALL)
         return weight
 
     def give_types(self, node: Node) -> None:
-        """Folding what decodes or widens a weight would undo its quantization."""
+        """Folding what decodes or widens a weight would undo its quantization.
+
+        Folding what repeats a weight would make several of it.
+        """
         super().give_types(node)
         for y in node.results():
-            if y.value is not None and (node.op in DEQUANTIZERS or _widens(node, y)):
+            if y.value is not None and (
+                node.op in DEQUANTIZERS or _widens(node, y) or _repeats(node, y)
+            ):
                 y.value = None
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
@@ -164,6 +171,15 @@ def _widens(node: Node, y: Tensor) -> bool:
     is_codes = stored.itemsize == 1 and stored.dtype != dtypes.BOOL
     is_kept = y.numpy().size > inference.SMALL or (is_codes and y.numpy().size >= stored.size)
     return is_kept and y.dtype.itemsize > stored.itemsize
+
+
+def _repeats(node: Node, y: Tensor) -> bool:
+    arrays = [x.numpy() for x in node.inputs if x is not None and lineage.sources(x.value)]
+    if not arrays or node.op in traits.SIZES_ONLY:
+        return False
+    if node.op == "Gather" and np.unique(indices := node.inputs[1].numpy()).size < indices.size:
+        return True
+    return y.numpy().size > sum(array.size for array in arrays)
 
 
 def _is_weight(x: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
 from legato.host.memory import collector_paused
-from legato.ir import dims, dtypes, inference, primitives, traits
+from legato.ir import dims, dtypes, inference, lineage, primitives, traits
 from legato.ir.control import Body, Changes, Subgraph, trace_subgraphs
 from legato.ir.dims import Dim, Expr, Symbol
 from legato.ir.graph import Graph, Node, Output
@@ -96,7 +96,7 @@ class Emitter:
                     array = array.astype(dtype)
             except OverflowError:
                 raise ModelError(f"it needs the number {value}, too large for any tensor") from None
-        key = array_key(array)
+        key = array_key(array), lineage.sources(array)  # equal weights stay apart
         if key not in self._constants.shared:
             tensor = self._constants.shared[key] = self._own(Tensor.holding(array))
             tensor.node = Node("Constant", (), {"value": array}, (tensor,), origin=self.origin)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import dims, dtypes, limits, traits
+from legato.ir import dims, dtypes, limits, lineage, traits
 from legato.ir.dims import Dim, Expr
 from legato.ir.graph import Node
 from legato.ir.primitives import PRIMITIVES
@@ -60,7 +60,7 @@ def compute(node: Node, *arrays: np.ndarray | None) -> list[np.ndarray]:
             results = PRIMITIVES[node.op].evaluate(*arrays, **node.attrs)  # type: ignore[misc]
         results = results if isinstance(results, tuple) else (results,)
         return [
-            np.asarray(result, object if x.dtype == object else y.dtype)
+            lineage.derived(np.asarray(result, object if x.dtype == object else y.dtype), *arrays)
             for result, y in zip(results, node.outputs)
         ]
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import DType, Graph, Node, Tensor, dtypes
+from legato.ir import DType, Graph, Node, Tensor, dtypes, lineage
 from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
 from legato.legalize.narrowing import Widths
 from legato.legalize.widening import Results, recast
@@ -74,9 +74,10 @@ class Retyper:
         if x.is_stored and x.node is None:
             if (x, dtype) not in self._weights:
                 self._weights[x, dtype] = self.g.initializer(x.name, saturated(x.numpy(), dtype))
+                self._weights[x, dtype].declared = x.declared  # with its exporter's notes
             return self._weights[x, dtype]
         if x.is_constant:
-            return self.g.const(saturated(x.numpy(), dtype))
+            return self.g.const(lineage.derived(saturated(x.numpy(), dtype), x.value))
         with self._casting():
             return x.astype(dtype)
 

@@ -9,15 +9,14 @@ from legato.autodiff.options import StepOptions, listed
 from legato.autodiff.selection import Named, answers_to, choose_variables
 from legato.autodiff.weights.inventory import Inventory
 from legato.editing import lora
-from legato.editing.layers import Layers
 from legato.editing.restoring.separating import originals, separated
 from legato.editing.restoring.ties import copies, retied
 from legato.editing.weights import with_weights
 from legato.errors import LegatoError, warn
-from legato.ir import Arrays, Graph, Module, Output, dims, needed
+from legato.ir import Arrays, Module, Output, dims
 from legato.messages import some, suggestion
 from legato.quantized.codes import Code
-from legato.quantized.operands import quantized_operands, weight_counts
+from legato.quantized.operands import quantized_operands
 from legato.training import halves, quantized
 from legato.training.dry_run import TrainedWeight
 from legato.training.options import Adaptation
@@ -43,10 +42,8 @@ class Trainee:
             model = Typed(self.module)
             results = {name: model.named[name] for name in results}
         self.adapters, self.codes = list[lora.Adapter](), dict[str, Code]()
-        counts = weight_counts(Graph([], [], needed(model.graph.nodes, results.values())[0]))
-        encoded = {str(x.name): x for x in counts if x.name in model.named}
         stored = Inventory(self.module, model.graph, model.named, results.values())
-        stored.weights |= encoded
+        encoded = stored.add_quantized()
         weights = stored.weights
         chosen = choose_variables(model.graph, model.named, stored, options)
         self._aliases = find_aliases(model.graph, weights)
@@ -72,7 +69,7 @@ class Trainee:
             if (x := chosen.get(name, model.named.get(name))) is None:
                 return TrainedWeight("none", (), 0, reason)
             shape = x.static_shape if x.known_shape and dims.is_static(x.shape) else ()
-            count = counts.get(weights.get(name, x), math.prod(shape))
+            count = encoded.get(name, math.prod(shape))
             return TrainedWeight(str(x.known_dtype), shape, count, reason)
 
         self.trained = {name: described(name) for name in chosen}
@@ -103,17 +100,9 @@ class Trainee:
         """The adapters of the chosen linear layers, and the head."""
         frozen = {name for p in listed(options.freeze) for name in self._matching(p, weights)}
         head = {n: x for n, x in weights.items() if how.head and is_head(n) and n not in frozen}
-        layers = [
-            layers
-            for weight, layers in Layers(self.module.graph).by_weight().items()
-            if weight.name in chosen and weight.name not in head and ".lora_" not in weight.name
-        ]
-        if not layers:
-            kinds = "a MatMul, a Gemm or a quantized form of them, with a weight of its own"
-            raise LegatoError(f"--lora finds no linear layer among the chosen weights: {kinds}")
-        rank = int(how.lora or 0)
-        alpha = rank if how.lora_alpha is None else how.lora_alpha
-        self.adapters = lora.make_adapters(self.module, layers, rank, alpha, options.seed)
+        names = chosen.keys() - head.keys()
+        rank, alpha = how.lora or 0, how.lora_alpha
+        self.adapters = lora.adapters_for(self.module, names, rank, alpha, options.seed)
         added = {}
         for adapter in self.adapters:
             weight = str(adapter.layers[0].weight.name)

@@ -133,6 +133,34 @@ def test_a_released_checkpoint_goes_on_as_an_unbroken_run_does(tmp_path, name, s
     assert [epoch.loss for epoch in history.epochs] == pytest.approx(means, rel=1e-5)
 
 
+def test_a_released_checkpoint_of_other_weights_goes_on_from_all_that_it_learned(tmp_path):
+    """The release trained `mean`, two equal biases as one, a tied matrix as two, and no scalar.
+
+    `tuned.onnx` is what it wrote after the checkpoint's three steps.
+    """
+    folder = RELEASED / "other_choice"
+    shutil.copy(folder / "checkpoint.npz", tmp_path)
+    data, released = dict(np.load(folder / "data.npz")), onnx.load(folder / "tuned.onnx")
+    flags = {"batch_size": 8, "lr": 0.05, "checkpoint": tmp_path, "resume": True}
+
+    def resumed(epochs):
+        with pytest.warns(legato.LegatoWarning, match="has trained mean, which now stay"):
+            return legato.train(folder / "model.onnx", folder / "data.npz", epochs=epochs, **flags)
+
+    (expected,) = oracles.on_onnxruntime(released, {"x": data["x"]})
+    oracles.assert_close(
+        oracles.on_onnxruntime(resumed(3)[0].to_onnx(), {"x": data["x"]}), [expected]
+    )
+    resumed(4)
+    tuned, history = resumed(6)  # from a checkpoint of this version
+    assert history.losses[3] == pytest.approx(np.square(expected - data["labels"]).mean(), 1e-5)
+    assert history.losses[3:] == sorted(history.losses[3:], reverse=True)
+    before, after = stored(released), stored(tuned.to_onnx())
+    np.testing.assert_array_equal(after["mean"], before["mean"])
+    assert after["out.temperature"] != before["out.temperature"]
+    assert (after["first.bias"] != after["second.bias"]).all()
+
+
 def test_a_setting_that_a_released_checkpoint_lacks_is_still_compared(tmp_path):
     shutil.copy(RELEASED / "checkpoint.npz", tmp_path)
     job = RELEASED / "model.onnx", RELEASED / "data.npz"

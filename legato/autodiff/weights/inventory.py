@@ -9,6 +9,7 @@ from legato.autodiff.weights.verdicts import CONSTANT, ENCODING, RUNNING, SETTIN
 from legato.errors import LegatoError
 from legato.ir import Graph, Module, Tensor, needed, traits
 from legato.messages import some
+from legato.quantized.operands import weight_counts
 
 UNCHOSEN = "not chosen"
 _ABSENT, _LOST = "not stored by the exporter", "folded away by a rewrite"
@@ -21,10 +22,11 @@ class Inventory:
         self, module: Module, graph: Graph, named: Mapping[str, Tensor], results: Iterable[Tensor]
     ) -> None:
         reached = needed([n for n in graph.nodes if n.op not in traits.SIZES_ONLY], results)[1]
+        self._graph, self._named = graph, {n: x for n, x in named.items() if x in reached}
         verdicts = {
             x: reason
             for x, reason in judge(module, graph).items()
-            if x in reached and named.get(str(x.name)) is x
+            if self._named.get(str(x.name)) is x
         }
         self.weights = {str(x.name): x for x, reason in verdicts.items() if reason is None}
         export, record = Export(module), read_record(module)
@@ -36,6 +38,14 @@ class Inventory:
         absent = (name for name in export.absent(module.graph) if export.is_parameter(name))
         self.frozen |= dict.fromkeys(absent, _ABSENT) | dict.fromkeys(record.lost, _LOST)
         self._entangled = _copied_parameters(export, self.weights) | record.entangled
+
+    def add_quantized(self) -> dict[str, int]:
+        """Takes arrays of codes for weights too, and returns how many numbers each holds."""
+        counts = {str(x.name): count for x, count in weight_counts(self._graph).items()}
+        counts = {name: count for name, count in counts.items() if name in self._named}
+        decoded = (name for name in self._entangled if name in self._named)
+        self.weights |= {name: self._named[name] for name in (*counts, *decoded)}
+        return counts
 
     def require_whole(self, names: Iterable[str]) -> None:
         """Refuses an array that is no longer one weight, as its gradient is not that weight's."""

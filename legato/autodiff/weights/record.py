@@ -14,15 +14,15 @@ KEY, VERSION = "legato.weights", 1
 
 @dataclass(frozen=True)
 class WeightsRecord:
-    """All is by the names of tensors. `docs/gradients.md` gives the format."""
+    """All is by the names of tensors and nodes. `docs/gradients.md` gives the format."""
 
     trained: list[str] = field(default_factory=list)
     frozen: dict[str, str] = field(default_factory=dict)  # with the reason
     # Arrays that are no longer one weight each, and what became of them.
     entangled: dict[str, str] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # weights that were folded into constants
-    decoded: list[str] = field(default_factory=list)  # quantized ones, in plain arithmetic
-    rounded: list[str] = field(default_factory=list)  # results of quantizers, likewise
+    rounded: list[str] = field(default_factory=list)  # quantized ops, in plain arithmetic
+    overridden: list[str] = field(default_factory=list)  # nodes with a user's gradient, likewise
 
 
 def read_record(module: Module) -> WeightsRecord:
@@ -35,9 +35,10 @@ def read_record(module: Module) -> WeightsRecord:
             raise LegatoError(f"its '{KEY}' has version {version}; this Legato reads {VERSION}")
         record = WeightsRecord(**found)
         for name, blank in asdict(WeightsRecord()).items():
-            if not isinstance(part := getattr(record, name), type(blank)):
+            part = getattr(record, name)
+            texts = [*part, *(part.values() if isinstance(part, dict) else ())]
+            if type(part) is not type(blank) or not all(isinstance(text, str) for text in texts):
                 raise TypeError(name)
-            "".join([*part, *(part.values() if isinstance(part, dict) else ())])  # all are strings
     except (AttributeError, KeyError, TypeError, ValueError):
         raise LegatoError(f"its metadata '{KEY}' is damaged; write the file again") from None
     return record

@@ -34,6 +34,7 @@ class Role(Enum):
     SETTING = auto()  # a size, a ratio or a threshold, to which no gradient leads
 
 
+_LONGEST_WAY = 200  # tensors, after which a graph without layers is not followed any further
 _REST = range(1, 16)
 _INPUTS: dict[Role, dict[str, Iterable[int]]] = {
     Role.STATISTIC: {"BatchNormalization": (3, 4)},
@@ -97,7 +98,7 @@ class _Trail(NamedTuple):
 
 class Roles:
     def __init__(self, graph: Graph) -> None:
-        nodes = list(graph.walk())
+        nodes = [node for node in graph.walk() if not node.defect]
         self._reads: dict[Tensor, list[tuple[Node, int]]] = defaultdict(list)
         for node in nodes:
             for index, x in enumerate(node.inputs):
@@ -155,9 +156,11 @@ class Roles:
         """It follows the array through all that is computed from it, up to the activations."""
         if x in self._encodings:
             return {Role.ENCODING}
-        array, roles = np.asarray(x.stored), set()
+        array, roles = np.asarray(x.stored), set[Role]()
         trails, seen = [_Trail(x)], set[_Trail]()
         while trails:
+            if len(seen) > _LONGEST_WAY:
+                return roles | {Role.OTHER}
             trail = trails.pop()
             if trail.tensor in self._outputs:
                 roles.add(Role.OTHER)

@@ -14,7 +14,7 @@ Verdicts = dict[Tensor, str | None]  # why each array is frozen, and None for a 
 
 BUFFER, CONSTANT, MASK, COMPUTED = "buffer", "constant", "mask", "computed table"
 RUNNING, ENCODING, SETTING = "running statistic", "quantization scale", "setting"
-STATISTIC, _SCALING = "mean or deviation", "scaling of an input"
+STATISTIC = "mean or deviation"
 # Whatever the exporter says, an array with none but these roles cannot be learned.
 _BARRING = {
     Role.STATISTIC: RUNNING,
@@ -52,8 +52,6 @@ def judge(module: Module, graph: Graph | None = None) -> Verdicts:
     if not any(x.node is None for x in _own_weights(verdicts)):
         evidence.trusts_nodes, evidence.trusts_literals = True, not _own_weights(verdicts)
         verdicts = {x: evidence.reason(x, array) for x, array in arrays.items()}
-    if None not in verdicts.values():  # then the scaling prepares for nothing, and is the model
-        return {x: None if why == _SCALING else why for x, why in verdicts.items()}
     return verdicts
 
 
@@ -122,7 +120,7 @@ class _Evidence:
         if role in _DOUBTFUL:
             return _DOUBTFUL[role]
         if role is Role.PREPARATION and values.is_vector(array):
-            return _SCALING
+            return "scaling of an input"
         return self._by_elements(role, x, array)
 
     def _by_elements(self, role: Role, x: Tensor, array: np.ndarray) -> str | None:

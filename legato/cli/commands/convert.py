@@ -39,8 +39,14 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 @click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
 @options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")
 @click.option("--inference", is_flag=True, help="Switch off dropout and batch statistics.")
+@click.option(
+    "--weights", type=click.Path(exists=True, path_type=Path), metavar="STATE.npz",
+    help="Put in what a step of `legato grad` has learned.",
+)  # fmt: skip
 @check_flag
-def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: Any) -> Result:
+def convert(
+    model: Path, out: Path, check: bool, inputs: Sequence[str], weights: Path | None, **how: Any
+) -> Result:
     """Change opset, format, dimensions, inputs, outputs or dtype."""
     import legato
     from legato.frontends.files import require_savable
@@ -50,6 +56,7 @@ def convert(model: Path, out: Path, check: bool, inputs: Sequence[str], **how: A
         raise click.UsageError("--input is for --dtype and --check.", click.get_current_context())
     source = legato.load(model)
     require_savable(out, model)
+    source = source.convert(weights=weights) if weights else source
     cut = source.convert(start=how["start"], outputs=how["outputs"]) if how["start"] else source
     samples = read_inputs(cut.module.graph, inputs) if inputs else None
     result = source.convert(**how, inputs=samples)

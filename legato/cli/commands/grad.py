@@ -19,6 +19,8 @@ from legato.messages import some
 @options.model
 @options.out()
 @step_flags(optimizer=None)
+@click.option("--lora", type=int, metavar="RANK", help="Train low-rank updates of linear layers.")
+@click.option("--lora-alpha", type=float, metavar="X", help="[default: the rank]")
 @click.option("--training", is_flag=True, help="Put dropout and batch norm in training mode.")
 @click.option(
     "--mode", type=click.Choice(MODES), default="reverse", show_default=True,
@@ -37,22 +39,26 @@ def grad(
     opset: int | None,
     dims: dict[str, int],
     check: bool,
+    lora: int | None,
+    lora_alpha: float | None,
     **flags: Any,
 ) -> Result:
     """Write the backward graph, or a whole training step."""
     import legato
+    from legato.autodiff.weights.inventory import by_reason
     from legato.frontends.files import require_savable
 
     asked, source = StepOptions(**flags), legato.load(model)
     require_savable(out, model)
     source = source.convert(dims=dims) if dims else source
-    written, step = source.grad_with_step(asked, target, opset)
+    written, step = source.grad_with_step(asked, target, opset, lora, lora_alpha)
     written.save(out)
 
     before, after = source.module.graph, written.module.graph
     data: dict[str, Any] = {
         "output": out,
         "wrt": list(step.variables),
+        "frozen": step.frozen,
         "of": step.of,
         "new_inputs": [x.name for x in after.inputs[len(before.inputs) :]],
         "new_outputs": [y.name for y in after.outputs[len(before.outputs) :]],
@@ -61,6 +67,7 @@ def grad(
     }
     lines = [
         f"differentiated {some(step.of)} by {step.summary()}",
+        *([f"frozen: {by_reason(step.frozen)}"] if step.frozen else []),
         f"new inputs: {some(data['new_inputs']) or 'none'}",
         f"new outputs: {some(data['new_outputs'])}",
         f"wrote {out}: {len(after.nodes)} nodes at opset {written.module.opset}",

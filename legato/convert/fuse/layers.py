@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from legato.convert.fuse.fuser import FLOAT, Fuser, fusion
-from legato.ir import DType, Node, Tensor, traits
+from legato.ir import DType, Node, Tensor, lineage, traits
 from legato.ir.match import ANY, KNOWN, Match, op, var
 
 _CONV = op(traits.CONVOLUTIONS, ANY, KNOWN).named("conv")
+_SHIFTS = ("Add", "Sub")
 _C = KNOWN.named("c")
 _MATRIX = FLOAT.where(lambda x: len(x.known_shape or ()) == 2)
 
@@ -30,7 +31,7 @@ def batch_norm_after(g: Fuser, found: Match) -> Tensor | None:
         return None
     scale, bias, mean, variance = (x.numpy().astype(float) for x in norm.inputs[1:])
     gain = scale / np.sqrt(variance + norm.attrs.get("epsilon", 1e-5))
-    return _rescaled(g, found.node("conv"), gain, bias - mean * gain)
+    return _rescaled(g, found.node("conv"), gain, bias - mean * gain, norm.inputs[2])
 
 
 @fusion(_CONV * _C | _CONV / _C | _CONV + _C | _CONV - _C, absorbs="conv")
@@ -39,7 +40,8 @@ def scale_or_shift_after(g: Fuser, found: Match) -> Tensor | None:
         return None
     with np.errstate(all="ignore"):
         gain_and_shift = {"Mul": (c, 0), "Div": (1 / c, 0), "Add": (1, c), "Sub": (1, -c)}
-    return _rescaled(g, found.node("conv"), *gain_and_shift[found.node("y").op])
+    gain, shift = gain_and_shift[name := found.node("y").op]
+    return _rescaled(g, found.node("conv"), gain, shift, found["c"] if name in _SHIFTS else None)
 
 
 @fusion(op("Conv", (var("x") * _C | var("x") / _C).named("scaled"), KNOWN), absorbs="scaled")
@@ -53,7 +55,7 @@ def scale_before(g: Fuser, found: Match) -> Tensor | None:
     apply = np.multiply if found.node("scaled").op == "Mul" else np.divide
     with np.errstate(all="ignore"):
         weights = _finite(apply(w.numpy(), c.reshape(1, -1, *[1] * (w.rank - 2))), w.dtype)
-    return None if weights is None else g.again(conv, x, g.initializer(w.name, weights), *bias)
+    return None if weights is None else g.again(conv, x, _in_place_of(g, w, weights), *bias)
 
 
 @fusion(op("Conv", op("Pad", var("x"), KNOWN.named("pads")).named("padded")), absorbs="padded")
@@ -82,8 +84,8 @@ def _by_channel(c: Tensor, x: Tensor) -> np.ndarray | None:
     return c.numpy().astype(float).ravel() if fits else None
 
 
-def _rescaled(g: Fuser, conv: Node, gain: Any, shift: Any) -> Tensor | None:
-    """`conv * gain + shift`, each by output channel, as one convolution."""
+def _rescaled(g: Fuser, conv: Node, gain: Any, shift: Any, added: Tensor | None) -> Tensor | None:
+    """`conv * gain + shift`, each by output channel, as one convolution. It shifts by `added`."""
     x, w, b = conv.inputs[0], conv.inputs[1], conv.input(2)
     if b is not None and b.value is None:
         return None
@@ -99,10 +101,19 @@ def _rescaled(g: Fuser, conv: Node, gain: Any, shift: Any) -> Tensor | None:
     if weights is None or bias is None:
         return None
     if (gain != 1).any():
-        w = g.initializer(w.name, weights)
-    if b is not None or bias.any():
-        b = g.initializer(None if b is None else b.name, bias)
+        w = _in_place_of(g, w, weights)
+    learned = added is not None and bool(lineage.sources(added.value))
+    if b is not None:
+        b = _in_place_of(g, b, bias, added)
+    elif bias.any() or learned:
+        b = g.initializer(None, lineage.derived(bias, None if added is None else added.value))
     return g.again(conv, x, w, b)
+
+
+def _in_place_of(g: Fuser, x: Tensor, array: np.ndarray, added: Tensor | None = None) -> Tensor:
+    return g.initializer(
+        x.name, lineage.derived(array, x.value, None if added is None else added.value)
+    )
 
 
 def _finite(values: np.ndarray, dtype: DType) -> np.ndarray | None:

@@ -34,7 +34,7 @@ def without_aliases(module: Module) -> Module:
             tied = (first for first in distinct if _are_tied(array, first, y, readers))
             if (first := next(tied, None)) is None:
                 distinct.append(y)
-                own[y], nodes[alias] = Tensor.holding(array, y.name), []
+                own[y], nodes[alias] = Tensor.holding(array.view(), y.name), []
             elif first is not x:
                 nodes[alias] = [replace(alias, inputs=(first,))]
     return edited(module, own, nodes, list(own.values())) if own else module

@@ -72,7 +72,7 @@ class _Calls:
         is_plain = x.name in self.export.kinds or (x.rank == 1 and values.is_uniform(x.numpy()))
         is_named = is_plain and not is_fused and meant in self._passed(reader)
         twin = Tensor.holding(
-            x.numpy(), fresh_name(meant if is_named else str(x.name), self._taken)
+            x.numpy().view(), fresh_name(meant if is_named else str(x.name), self._taken)
         )
         twin.declared = exporters.noting_sources([meant] if meant else [])
         self.added.append(twin)

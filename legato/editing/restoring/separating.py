@@ -14,6 +14,8 @@ def originals(source: Module, result: Module) -> dict[str, str]:
     """For each array that separating has added, the name of the one that stood for it."""
     if result is source:
         return {}
-    stored = {id(x.stored): str(x.name) for x in source.graph.tensors() if x.stored is not None}
-    pairs = ((str(x.name), stored.get(id(x.stored))) for x in result.graph.initializers)
-    return {name: original for name, original in pairs if original not in (None, name)}
+    before = {x: x.stored for x in source.graph.tensors() if x.stored is not None}
+    names = {array.ctypes.data: str(x.name) for x, array in before.items()}
+    added = (x for x in result.graph.initializers if x not in before)  # as views of those
+    pairs = ((str(x.name), names.get(x.numpy().ctypes.data)) for x in added)
+    return {name: original for name, original in pairs if original is not None}

@@ -74,13 +74,14 @@ def transposed_copies(module: Module) -> dict[Tensor, Tensor]:
     for x in module.graph.initializers:
         if x.is_float and x.rank == 2 and min(x.static_shape) > 1:
             corners = x.numpy()[0, 0].item(), x.numpy()[-1, -1].item()
-            alike[x.size, corners, *export.sources(x)].append(x)
+            alike[x.size, corners].append(x)
     originals: dict[Tensor, Tensor] = {}
     for group in alike.values():
         group.sort(key=lambda x: exporters.is_generated_name(str(x.name)))
         for w, x in itertools.combinations(group, 2):
             is_free = w not in originals and x not in originals
-            if is_free and _is_copy(x.numpy(), w.numpy()):
+            named = [names for names in map(export.sources, (w, x)) if names]
+            if is_free and named[:1] == named[-1:] and _is_copy(x.numpy(), w.numpy()):
                 originals[x] = w
     return originals
 
