@@ -6,14 +6,18 @@ from legato.ir import Builder, Tensor
 from legato.legalize.infinities import INFINITY
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
-from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA
+from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA, spoils_zeros
 
 substitute("Relu")(lambda g, x: g.maximum(x, 0))
 substitute("Relu")(lambda g, x: g.op("Clip", x, g.const(0, x.dtype)))
 substitute("Abs")(lambda g, x: None if x.dtype.kind == "u" else g.maximum(x, -x))
 substitute("Abs")(lambda g, x: _relu(x) + _relu(-x) if x.is_float else None)
 substitute("LeakyRelu")(lambda g, x, alpha=0.01: _relu(x) - alpha * _relu(-x))
-substitute("PRelu")(lambda g, x, slope: _relu(x) - slope * _relu(-x) if x.is_float else None)
+
+
+@substitute("PRelu")
+def parametric_by_relus(g: Builder, x: Tensor, slope: Tensor) -> Tensor | None:
+    return _relu(x) - slope * _relu(-x) if x.is_float and not spoils_zeros(slope) else None
 
 
 def _relu(x: Tensor) -> Tensor:

@@ -81,13 +81,18 @@ def to_carrier(
 
 @substitute("Div")
 def quotient_of_magnitudes(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    """For a target that rounds negative quotients down."""
+    """For a target that rounds negative quotients down.
+
+    The lowest integer has no magnitude. So the magnitudes are negated, and one divisor is taken off
+    the dividend before dividing.
+    """
     if a.dtype.kind != "i":
         return None
     x, y = a.astype(INT64), b.astype(INT64)
-    divisor = g.maximum(g.maximum(y, -y), 1)
-    quotient = g.maximum(x, 0) / divisor - g.maximum(-x, 0) / divisor
-    return (quotient * clamp(g, y, -1, 1)).astype(a.dtype)
+    dividend, divisor = g.minimum(x, -x), g.minimum(y, -y)
+    excess, sign = divisor - dividend, clamp(g, x, -1, 1) * clamp(g, y, -1, 1)
+    first, further = clamp(g, excess, -1, 0) + 1, g.maximum(excess, 0) / g.maximum(-divisor, 1)
+    return (sign * first + sign * further).astype(a.dtype)
 
 
 @substitute("Pow")

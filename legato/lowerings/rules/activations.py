@@ -3,9 +3,10 @@
 import math
 
 import ml_dtypes
+import numpy as np
 
 from legato.errors import ModelError
-from legato.ir import Builder, Operand, Tensor
+from legato.ir import Builder, Operand, Tensor, traits
 from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.arithmetic import blend
 from legato.lowerings.rules.transcendental import log1p_residue
@@ -37,6 +38,18 @@ def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None =
 
 def leaky_slope(x: Tensor, slope: Operand) -> Tensor:
     return blend(x > 0, 1, slope, x.dtype)
+
+
+def spoils_zeros(slope: Tensor) -> bool:
+    """Whether the file gives it an infinity or NaN, which no mask takes out again."""
+    stored = slope.behind(traits.VIEWS).stored
+    return stored is not None and not np.isfinite(stored).all()
+
+
+@lowering("PRelu")
+def parametric_relu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    factor = g.where(x < 0, slope, 1) if spoils_zeros(slope) else leaky_slope(x, slope)
+    return g.assume(x * factor, x.shape)
 
 
 @lowering("Shrink")
@@ -126,7 +139,6 @@ def hardmax(g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
 
 formulas(
     LeakyRelu=lambda g, x, *, alpha=0.01: x * leaky_slope(x, alpha),
-    PRelu=lambda g, x, slope: g.assume(x * leaky_slope(x, slope), x.shape),
     ThresholdedRelu=lambda g, x, *, alpha=1.0: g.where(x > alpha, x, 0),
 )
 formulas(

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import legato
 from tests import oracles
@@ -142,14 +143,61 @@ def test_top_k_by_ranks_keeps_equals_in_order(tmp_path, kind, largest, axis):
         f"({kind}[9,9,n] x, int64[1] k) => (y, i)"
         f" {{ y, i = TopK<axis={axis}, largest={largest}>(x, k) }}"
     )
-    with pytest.warns(legato.LegatoWarning, match="NaN"):
-        result = legato.load(parsed(text)).legalize(tmp_path / "t.toml").to_onnx()
+    result = legato.load(parsed(text)).legalize(tmp_path / "t.toml").to_onnx()
     assert "TopK" not in op_types(result)
     x = (2 * noise(9, 9, 3)).round().astype("f4" if kind == "float" else "i8")
     y, indices = oracles.on_onnxruntime(result, {"x": x, "k": np.array([4])})
     expected = np.argsort(-x if largest else x, axis, kind="stable").take(range(4), axis)
     np.testing.assert_array_equal(indices, expected, strict=True)
     np.testing.assert_array_equal(y, np.take_along_axis(x, expected, axis), strict=True)
+
+
+WITH_NANS = np.float32([
+    [1, np.nan, 3, 2], [np.nan, 1, 3, 3], [1, np.inf, np.nan, np.nan], [np.nan] * 4,
+    [-np.inf, np.nan, -np.inf, 0], [2, 5, 5, 1],
+])  # fmt: skip
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_by_ranks_takes_nan_for_the_largest(tmp_path, largest):
+    (tmp_path / "t.toml").write_text('deny = ["TopK"]')
+    model = parsed(f"(float[6,4] x) => (y, i) {{ y, i = TopK<largest={largest}>(x, k) }}", k=[4])
+    result = legato.load(model).legalize(tmp_path / "t.toml").to_onnx()
+    _, indices = oracles.on_onnxruntime(result, {"x": WITH_NANS})
+    keys = np.nan_to_num(WITH_NANS.astype(float), nan=2e9, posinf=1e9, neginf=-1e9)
+    np.testing.assert_array_equal(indices, np.argsort(-keys if largest else keys, kind="stable"))
+
+
+@pytest.mark.parametrize(("op", "truth"), [("ArgMax", np.argmax), ("ArgMin", np.argmin)])
+def test_the_first_nan_wins_an_arg_max_by_max(tmp_path, op, truth):
+    (tmp_path / "t.toml").write_text('deny = ["ArgMax", "ArgMin"]')
+    model = parsed(f"(float[6,n] x) => (y) {{ y = {op}<axis=1, keepdims=0>(x) }}")
+    result = legato.load(model).legalize(tmp_path / "t.toml").to_onnx()
+    (got,) = oracles.on_onnxruntime(result, {"x": WITH_NANS})
+    np.testing.assert_array_equal(got, truth(WITH_NANS, 1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_quotient_of_magnitudes_holds_at_the_lowest_integer(tmp_path, dtype):
+    (tmp_path / "t.toml").write_text('[faults]\nDiv = ["integer negative", "integer B.negative"]')
+    model = parsed(f"({dtype}[n] a, {dtype}[n] b) => (y) {{ y = Div(a, b) }}")
+    result = legato.load(model).legalize(tmp_path / "t.toml").to_onnx()
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    numbers = [low, low + 1, -7, -2, -1, 0, 1, 2, 7, high]
+    pairs = [(a, b) for a in numbers for b in numbers if b and (a, b) != (low, -1)]
+    expected = [abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) for a, b in pairs]
+    feeds = dict(zip("ab", np.array(pairs, dtype).T.copy()))
+    assert "Mul" in op_types(result)
+    assert ReferenceEvaluator(result).run(None, feeds)[0].tolist() == expected
+
+
+def test_a_slope_that_is_not_finite_leaves_positive_values_alone(tmp_path):
+    (tmp_path / "t.toml").write_text('deny = ["PRelu"]')
+    slope, x = np.float32([np.inf, np.nan, 0.5]), np.float32([[1, 2, 3], [-1, -2, -3]])
+    model = parsed("(float[2,3] x) => (y) { y = PRelu(x, slope) }", slope=slope)
+    result = legato.load(model).legalize(tmp_path / "t.toml").to_onnx()
+    (got,) = oracles.on_onnxruntime(result, {"x": x})
+    np.testing.assert_array_equal(got, [[1, 2, 3], [-np.inf, np.nan, -1.5]])
 
 
 def test_a_long_top_k_is_refused_with_the_limit(tmp_path):
