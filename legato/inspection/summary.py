@@ -7,6 +7,7 @@ from legato.inputs.sizes import show_sizes
 from legato.messages import printable
 
 _MOST_OPTIONAL = 8  # inputs with a default that are listed
+_LONGEST_NOTE = 72  # characters of a value of the metadata that are shown
 
 
 class Inspection(dict[str, Any]):
@@ -18,6 +19,10 @@ class Inspection(dict[str, Any]):
             table(("", "name", "type"), _signature_rows(self)),
             table(("op", "nodes"), self["ops"].items()),
         ]
+        if notes := _metadata_rows(self):
+            parts.insert(2, table(("metadata", "value"), notes))
+        if "layers" in self:
+            parts.append(_layers_text(self))
         if "target" in self:
             parts.append(_refusals_text(self))
         if "graph" in self:
@@ -50,6 +55,36 @@ def _signature_rows(data: dict[str, Any]) -> list[tuple[str, str, str]]:
     if len(optional) > _MOST_OPTIONAL:
         optional = [("optional", f"{len(optional)} with defaults", "")]
     return rows + optional + [("output", y["name"], y["type"]) for y in data["outputs"]]
+
+
+def _metadata_rows(data: dict[str, Any]) -> list[tuple[str, str]]:
+    """A value may be a whole tokenizer, so only its start is shown."""
+
+    def shortened(text: str) -> str:
+        line = " ".join(text[: 4 * _LONGEST_NOTE].split())
+        if len(text) <= _LONGEST_NOTE:
+            return line
+        return f"{line[: _LONGEST_NOTE - 16]}... ({_scaled(len(text.encode()))}B)"
+
+    described = [("description", data["description"])] if data["description"] else []
+    return [(key, shortened(value)) for key, value in (*described, *data["metadata"].items())]
+
+
+def _layers_text(data: dict[str, Any]) -> str:
+    layers = data["layers"]
+    columns = {
+        "layer": [layer["name"] for layer in layers],
+        "op": [layer["op"] for layer in layers],
+        "result": [", ".join(layer["results"]) for layer in layers],
+    }
+    for title in ("parameters", "FLOPs", "bytes"):
+        counts = (layer[title.lower()] for layer in layers)
+        cells = ["?" if count is None else f"{count:,}" for count in counts]
+        width = max(map(len, (title, *cells)))
+        columns[title.rjust(width)] = [cell.rjust(width) for cell in cells]
+    if "target" in data:
+        columns["legal"] = ["yes" if layer["is_legal"] else "no" for layer in layers]
+    return table(list(columns), zip(*columns.values()))
 
 
 def _refusals_text(data: dict[str, Any]) -> str:

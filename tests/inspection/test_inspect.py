@@ -1,9 +1,11 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
+import legato
 from tests.commandline import legato_command
 from tests.textual import noise, parsed
 
@@ -25,6 +27,39 @@ def test_the_signature_and_the_counts(model):
     assert data["ops"] == {"Conv": 1, "Relu": 1, "Reshape": 1, "Gemm": 1}
     assert data["parameters"] == 4 * 9 + 144 * 5
     assert data["flops"] == 2 * 3 * (4 * 6 * 6 * 9 + 144 * 5) and data["flops_are_whole"]
+
+
+def test_each_layer_has_its_costs_and_whether_it_is_legal(model):
+    flags = (model, "--layers", "--dim", "n=3", "--target", "minimal")
+    layers = legato_command("inspect", *flags, "--json").json["layers"]
+    assert [(x["op"], x["parameters"], x["flops"], x["bytes"], x["is_legal"]) for x in layers] == [
+        ("Conv", 4 * 9, 2 * 3 * 144 * 9, 3 * 144 * 4, False),
+        ("Relu", 0, 0, 3 * 144 * 4, False),
+        ("Reshape", 0, 0, 3 * 144 * 4, True),
+        ("Gemm", 144 * 5, 2 * 3 * 144 * 5, 3 * 5 * 4, False),
+    ]
+    lines = [" ".join(line.split()) for line in legato_command("inspect", *flags).out.splitlines()]
+    assert "n0 Conv float32(3, 4, 6, 6) 36 7,776 1,728 no" in lines
+
+
+def test_a_decoded_and_tied_weight_counts_for_the_first_layer_that_applies_it():
+    text = """(float[2, 4] x) => (y) { w = DequantizeLinear(codes, scale)  t = Transpose(w)
+        h = MatMul(x, w)  z = MatMul(h, t)  y = NonZero(z) }"""
+    model = parsed(text, codes=np.ones((4, 3), np.int8), scale=np.float32(0.5))
+    found = legato.inspect(model, layers=True)
+    assert [x["parameters"] for x in found["layers"]] == [0, 0, 12, 0, 0]
+    assert [x["bytes"] for x in found["layers"]] == [48, 48, 24, 32, None]
+    assert str(found).endswith("?")
+
+
+def test_the_metadata_is_shown_on_one_line_and_without_control_characters():
+    model, long = parsed("(float[2] x) => (y) { y = Relu(x) }"), "word\n" * 1000
+    onnx.helper.set_model_props(model, {"labels": "cat\x1b[2J", "vocabulary": long})
+    found = legato.inspect(model)
+    assert found["metadata"] == {"labels": "cat\x1b[2J", "vocabulary": long}
+    (line,) = (line for line in str(found).splitlines() if "word" in line)
+    assert line.endswith("... (5 kB)") and len(line) < 100
+    assert "cat\\x1b[2J" in str(found)
 
 
 def test_the_graph_reads_as_a_program(model):
