@@ -5,6 +5,7 @@ from typing import Any
 from legato.errors import UnsupportedError
 from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.legalize.substitutes.axes import by_runs, viewed
+from legato.legalize.substitutes.order import nan_by_order
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.rules.movement import counts
@@ -81,7 +82,8 @@ def global_max(g: Builder, x: Tensor) -> Tensor:
 
 
 def _nans(g: Builder, x: Tensor) -> Tensor:
-    return g.op("IsNaN", x).astype(dtypes.FLOAT32)
+    """By order, since some engines take NaN to equal itself."""
+    return nan_by_order(g, x).astype(dtypes.FLOAT32)
 
 
 @substitute("ArgMax")
