@@ -84,6 +84,7 @@ def _sheet(source: Source, reading: Reading) -> Sheet | None:
 
 def _expected_columns(reading: Reading) -> set[str]:
     names = ["text", "label", LABELS, "messages", "prompt", "completion"]
+    names += [str(x.name) for x in reading.inputs] if len(reading.inputs) > 1 else []
     names += [*reading.columns.values(), *reading.preprocessing.get("columns", ())]
     return set(map(key_of, names))
 
@@ -113,8 +114,10 @@ def _are_columns(given: Mapping[str, Any], reading: Reading) -> bool:
     if not named:
         expected = _expected_columns(reading) - {LABELS}
         return bool(texts or flat) or any(key_of(str(name)) in expected for name in given)
-    if len(reading.inputs) > 1 or reading.tokens.ids in reading.table_sizes:
+    if reading.tokens.ids in reading.table_sizes:
         return False
+    if len(reading.inputs) > 1:
+        return all(x.name in flat and len(x.known_shape or ()) > 1 for x in named)
     # One of several columns may be called "x", as the input is.
     is_one_of_many = named[0].name in flat and len(flat) > 1 and len(named[0].known_shape or ()) > 1
     return is_one_of_many or (len(given) == 2 and bool(texts & {"label", LABELS}))

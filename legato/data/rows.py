@@ -1,6 +1,6 @@
 """The rows of a table as samples: their labels, and for a model of numbers, their features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from legato.data.dataset import LABELS, Dataset
 from legato.data.reading import Reading
 from legato.data.tables import Column, Table
 from legato.errors import InputError
-from legato.ir import Arrays, dims
+from legato.ir import Arrays, Tensor, dims
 from legato.messages import some
 
 
@@ -51,42 +51,55 @@ def _holds_labels(column: Column) -> bool:
 
 
 class Features(Rows):
-    """The columns that are not labels are the model's one input."""
+    """The columns that are not labels are the model's one input. Each of several has its own."""
 
     def __init__(self, table: Table, reading: Reading) -> None:
-        x = self._x = reading.only_input("a table without a text column")
-        columns = _feature_columns(table, reading)
-        names = [column.name for column in columns]
-        width = dims.product(x.shape[1:])
-        has_lists = any(column.has_lists() for column in columns)
-        if not columns or (isinstance(width, int) and width != len(columns) and not has_lists):
-            if reading.has_labels:
-                table.role("label")  # its absence is the likelier cause
-            found = f"{table.header} names {len(columns)} beside the labels: {some(names, 12)}"
-            is_too_many = isinstance(width, int) and len(columns) > width
-            remedy = "; delete those that are no features" * is_too_many
-            raise InputError(f"'{x.name}' takes {width} columns, but {found}{remedy}")
+        if len(reading.inputs) > 1:
+            remedy = "; the model has several inputs, and each takes the column of its name"
+            columns = {x: [table.named(str(x.name), remedy)] for x in reading.inputs}
+        else:
+            x = reading.only_input("a table without a text column")
+            columns = {x: _feature_columns(table, reading)}
+            _require_width(x, columns[x], table, reading)
         super().__init__(table, reading)
-        may_lack = x in reading.non_finite_inputs
-        parts = [column.fitted(x, may_lack) for column in columns]
-        self._values = np.hstack([part.reshape(self.count, -1) for part in parts])
-        if self._values.shape[1] == width:
-            self._values = self._values.reshape(self.count, *map(int, x.shape[1:]))
+        self._values = {x: self._joined(x, its, reading) for x, its in columns.items()}
+        if len(columns) == 1:
+            names = [column.name for column in columns[x]]
+            self.preprocessing = {"columns": names}
+            self.notes.append(f"'{x.name}' is the columns {some(names, 8)}")
+
+    def _joined(self, x: Tensor, columns: list[Column], reading: Reading) -> np.ndarray:
+        parts = [column.fitted(x, x in reading.non_finite_inputs) for column in columns]
+        values = np.hstack([part.reshape(self.count, -1) for part in parts])
+        if values.shape[1] == dims.product(x.shape[1:]):
+            values = values.reshape(self.count, *map(int, x.shape[1:]))
         elif len(parts) == 1 and parts[0].ndim == x.rank:
-            self._values = parts[0]
-        self._require_fit(str(x.name), self._values, x)
-        self.preprocessing = {"columns": names}
-        self.notes.append(f"'{x.name}' is the columns {some(names, 8)}")
+            values = parts[0]
+        self._require_fit(str(x.name), values, x)
+        return values
 
     def _read(self, samples: np.ndarray, among: np.ndarray) -> tuple[Arrays, None]:
-        return {str(self._x.name): self._values[samples].astype(self._x.dtype)}, None
+        return {str(x.name): a[samples].astype(x.dtype) for x, a in self._values.items()}, None
 
     def _identity(self) -> str:
-        total = self._values.astype(np.float64, copy=False).sum()
-        return repr((self._values.shape, total, self.classes))
+        values = next(iter(self._values.values()))
+        return repr((values.shape, values.astype(np.float64, copy=False).sum(), self.classes))
 
-    def _contents(self) -> Iterator[np.ndarray]:
-        yield self._values
+    def _contents(self) -> Iterable[np.ndarray]:
+        return self._values.values()
+
+
+def _require_width(x: Tensor, columns: list[Column], table: Table, reading: Reading) -> None:
+    width, names = dims.product(x.shape[1:]), [column.name for column in columns]
+    is_open = not isinstance(width, int) or any(column.has_lists() for column in columns)
+    if columns and (is_open or width == len(columns)):
+        return
+    if reading.has_labels:
+        table.role("label")  # its absence is the likelier cause
+    found = f"{table.header} names {len(columns)} beside the labels: {some(names, 12)}"
+    is_too_many = isinstance(width, int) and len(columns) > width
+    remedy = "; delete those that are no features" * is_too_many
+    raise InputError(f"'{x.name}' takes {width} columns, but {found}{remedy}")
 
 
 def _feature_columns(table: Table, reading: Reading) -> list[Column]:

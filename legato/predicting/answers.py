@@ -1,5 +1,6 @@
 """Outputs as the columns `prediction` and `probability`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,13 @@ def answers(meaning: Meaning, outputs: Arrays, tokens: list[list[str]]) -> Colum
 
 
 def _own_choices(meaning: Meaning, outputs: Arrays) -> list[int] | None:
-    """A support vector machine decides by votes, and not by its largest score."""
+    """A support vector machine decides by votes, and k-means by the smallest of its scores."""
     labels = next((outputs[name] for name in _OWN_LABELS if name in outputs), None)
-    if labels is None or meaning.names is None or not meaning.is_classical:
+    if labels is None or labels.size != len(labels):
         return None
-    return [meaning.names.index(str(label)) for label in labels.ravel()]
+    numbers = {label: number for number, label in enumerate(meaning.own_labels)}
+    spelled = list(map(str, labels.ravel()))
+    return [numbers[label] for label in spelled] if numbers.keys() >= set(spelled) else None
 
 
 def _classes(meaning: Meaning, scores: np.ndarray, own: list[int] | None) -> Columns:
@@ -43,9 +46,13 @@ def _classes(meaning: Meaning, scores: np.ndarray, own: list[int] | None) -> Col
         picks = [np.flatnonzero(row > 0.5).tolist() for row in chances]
         predictions: list[Any] = [[_name(meaning, n) for n in pick] for pick in picks]
     else:
-        picks = own or (chances if meaning.is_yes_or_no else scores).argmax(1).tolist()
+        best = (chances if meaning.is_yes_or_no else scores).argmax(1)
+        picks = own or best.tolist()
+        if meaning.activation is None and (meaning.is_classical or picks != best.tolist()):
+            chances = _shares(scores, chances.shape)  # the scores are no logits
         predictions = [_name(meaning, pick) for pick in picks]
     shown = [row[pick].tolist() for row, pick in zip(chances.round(6), picks)]
+    shown = [None if isinstance(each, float) and math.isnan(each) else each for each in shown]
     for row in np.flatnonzero(np.isnan(scores).any(1)):
         warn(f"'{meaning.output.name}' holds NaN for some samples, which get no prediction")
         predictions[row] = shown[row] = None
@@ -53,13 +60,15 @@ def _classes(meaning: Meaning, scores: np.ndarray, own: list[int] | None) -> Col
 
 
 def _chances(meaning: Meaning, scores: np.ndarray) -> np.ndarray:
-    """The probability of each class, or NaN where the model gives none."""
-    if meaning.is_classical and meaning.activation is None and not meaning.is_yes_or_no:
-        are_shares = (scores >= 0).all(1) & np.isclose(scores.sum(1), 1, atol=1e-3)
-        return np.where(are_shares[:, None], scores, np.nan)
     are_apart = meaning.kind == CLASSES or meaning.is_yes_or_no
     chances = probabilities(scores, meaning.activation, are_apart)
     return np.hstack([1 - chances, chances]) if meaning.is_yes_or_no else chances
+
+
+def _shares(scores: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The rows that are probabilities as they stand, such as a forest's votes, and else NaN."""
+    are_shares = (scores >= 0).all(1) & np.isclose(scores.sum(1), 1, atol=1e-3)
+    return np.where(are_shares[:, None] & (scores.shape == shape), scores, np.full(shape, np.nan))
 
 
 def probabilities(scores: np.ndarray, activation: str | None, are_apart: bool) -> np.ndarray:

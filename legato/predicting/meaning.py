@@ -1,6 +1,7 @@
 """What a model's output stands for: one class, several classes, or numbers."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from legato.autodiff.logits import last_activation
@@ -26,6 +27,7 @@ class Meaning:
     names: list[str] | None  # of the classes
     activation: str | None  # the op that has made probabilities of the scores, if one has
     is_classical: bool  # as of scikit-learn, whose scores are no logits
+    own_labels: Sequence[str] = ()  # for each class, what an output called `label` would hold
 
     @property
     def is_yes_or_no(self) -> bool:
@@ -54,7 +56,8 @@ class Meaning:
 
 def find_meaning(output: SampledOutput, reading: Reading, asked: str | None) -> Meaning:
     y, count = output.tensor, _class_count(output)
-    classical = _classical_names(reading.graph)
+    has_head = "head" in reading.preprocessing  # which the model's old labels know nothing of
+    classical = None if has_head else _classical_names(reading.graph)
     names = reading.classes or classical
     if not y.is_float:  # the number of a class, perhaps
         return Meaning(output, NUMBERS, None if classical else names, None, False)
@@ -74,7 +77,9 @@ def find_meaning(output: SampledOutput, reading: Reading, asked: str | None) -> 
             f"'{output.name}' has the shape {dims.show(y.shape)}, not that of classes"
         )
     kind = CLASS if kind == CLASSES and not rank else kind
-    return Meaning(output, kind, names, activation, classical is not None)
+    numbers = range(count) if kind == CLASS and isinstance(count, int) and not has_head else ()
+    own = classical if classical and len(classical) == count else list(map(str, numbers))
+    return Meaning(output, kind, names, activation, classical is not None, own)
 
 
 def _class_count(output: SampledOutput) -> Dim:

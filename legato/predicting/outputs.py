@@ -1,6 +1,7 @@
 """Which of a model's outputs have a value for each sample, and taking those out of a batch."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from legato.messages import listed
 from legato.training.programs import Typed
 
 _CACHES = ("present", "past", "key_cache", "value_cache")
+# Their label need not be that of their largest score.
+_DECIDERS = ("ai.onnx.ml::LinearClassifier", "ai.onnx.ml::SVMClassifier")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class SampledOutput:
     name: str
     tensor: Tensor
     axis: int | None  # of the samples. A model that takes one at a time needs none
+    strings: Sequence[str] = ()  # those that its numbers stand for
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -41,6 +45,8 @@ class SampledOutput:
         """With the samples first, and in a type that NumPy can store."""
         if self.tensor.is_float and result.dtype.kind != "f":
             result = result.astype(np.float32)
+        if self.strings:
+            result = np.array(self.strings)[result]
         if self.axis is None:
             return result[None]
         if result.shape[self.axis] != count:
@@ -87,6 +93,13 @@ def _own_outputs(model: Typed) -> Named:
 
 
 def _sampled(name: str, y: Tensor, inputs: list[Tensor]) -> SampledOutput | None:
+    node = y.behind({"Identity", "Cast"}).node
+    if node and node.op in _DECIDERS and y.known_dtype == np.dtype(object):
+        # The runtime has no strings, so the classes are numbered for it.
+        attrs, strings = dict(node.attrs), node.attrs.get("classlabels_strings", ())
+        attrs |= {"classlabels_strings": None, "classlabels_ints": list(range(len(strings)))}
+        output = _sampled(name, y.g.ops(node.op, 2, *node.inputs, **attrs)[0], inputs)
+        return output and replace(output, strings=strings)
     if y.known_shape is None or y.known_dtype not in dtypes.ORDINARY:
         return None
     fixed = fixed_batch(inputs)

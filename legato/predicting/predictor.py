@@ -32,9 +32,10 @@ _FREE_SIZE = 256  # taken for the axes of an output that the data does not settl
 
 class Predictor:
     def __init__(self, module: Module, path: Path | None, options: PredictOptions) -> None:
-        model = Typed(module, InferenceMode(module))
+        model = Typed(module, forward := InferenceMode(module))
         self.outputs, self._left_out = sampled_outputs(model, options.of)
-        used = needed(model.graph.nodes, (y.tensor for y in self.outputs))[1]
+        graph = forward.finish([Output(y.name, y.tensor) for y in self.outputs], module.graph)
+        used = needed(graph.nodes, (y.tensor for y in self.outputs))[1]
         self._reading = Reading(
             model.graph,
             [x for x in required_inputs(model.graph).values() if x in used],
@@ -46,7 +47,6 @@ class Predictor:
             classes=metadata.stored_classes(module, path),
             is_streamed=True,
         )
-        graph = replace(model.graph, outputs=[Output(y.name, y.tensor) for y in self.outputs])
         self._run = PrunedProgram(
             replace(module, graph=graph), options.threads or default_threads()
         )

@@ -183,6 +183,37 @@ def test_a_classifier_of_scikit_learn(names):
     np.testing.assert_allclose(table["probability"], softmax(X @ W).max(1), atol=1e-4)
 
 
+def test_a_support_vector_machine_decides_by_its_votes():
+    numbers = [", ".join(f"{w:f}" for w in array.ravel()) for array in (W, normal(2, 3), normal(3))]
+    text = """<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 1]>
+    g (float[n, 4] x) => (string[n] label, float[n, 3] scores) {{
+        label, scores = ai.onnx.ml.SVMClassifier <classlabels_strings = ["p", "q", "r"],
+            vectors_per_class = [1, 1, 1], kernel_params = [0.0, 0.0, 3.0],
+            support_vectors = [{}], coefficients = [{}], rho = [{}]> (x)
+    }}"""
+    model = onnx.parser.parse_model(text.format(*numbers))
+    found = legato.predict(model, X)
+    expected = run_by_name(model, {"x": X})["label"].tolist()
+    assert found.table["prediction"] == found["label"].tolist() == expected
+    assert expected != ["pqr"[n] for n in found["scores"].argmax(1)]
+    assert set(found.table["probability"]) == {None}
+
+
+def test_the_models_own_label_goes_before_its_largest_score():
+    text = """g (float[n, 4] x) => (int64[n] label, float[n, 4] distances) {
+        distances = Abs (x)  label = ArgMin <axis = 1, keepdims = 0> (distances)
+    }"""
+    table = legato.predict(model_of(text), X).table
+    assert (table["prediction"], set(table["probability"])) == (abs(X).argmin(1).tolist(), {None})
+
+
+def test_each_of_several_inputs_takes_the_column_of_its_name(tmp_path):
+    model = model_of("g (float[n, 1] a, float[n, 1] b) => (float[n, 1] y) { y = Sub (a, b) }")
+    (tmp_path / "a.csv").write_text("Of May\nid,B,a\nfirst,1,5\nsecond,2,9\n")
+    for data in (tmp_path / "a.csv", {"b": [1, 2], "a": [5, 9]}):
+        assert legato.predict(model, data).table["prediction"] == [4, 7]
+
+
 def test_pictures_in_a_folder_in_a_list_or_alone(tmp_path):
     files = [tmp_path / "a.png", tmp_path / "deep" / "b.png"]
     for shade, file in zip((7, 200), files):
