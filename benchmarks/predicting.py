@@ -4,18 +4,20 @@ python benchmarks/predicting.py [texts] [rows] [pictures] [arrays]
 """
 
 import csv
+import gc
 import random
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
-from catalog import DIGITS, MINILM, THREADS, model_file
+from catalog import DIGITS, MINILM, model_file
 from reporting import MarkdownTable, Ratio, within
-from timing import in_new_process, peak_megabytes, timed
+from timing import in_new_process, peak_megabytes
 
 MOST_TIME, MOST_MEMORY = 12, 1.1  # of the smaller run's
 
@@ -26,10 +28,10 @@ def digits(count: int) -> np.ndarray:
 
 
 def write_texts(path: Path, count: int) -> None:
-    """Runs of 3 to 15 words of Python's manual."""
+    """Runs of 2 to 6 words of Python's manual."""
     words, draw = " ".join(topics.values()).split(), random.Random(0)
-    starts = (draw.randrange(len(words) - 15) for _ in range(count))
-    texts = ([" ".join(words[start : start + draw.randint(3, 15)])] for start in starts)
+    starts = (draw.randrange(len(words) - 6) for _ in range(count))
+    texts = ([" ".join(words[start : start + draw.randint(2, 6)])] for start in starts)
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["text"], *texts])
 
@@ -80,15 +82,18 @@ def text_classifier(folder: Path) -> Path:
 
 
 def cost(model: Path, single: Path, few: Path, data: Path, out: Path) -> tuple[float, float]:
-    """The seconds beyond those for a single sample, and the process's peak megabytes."""
+    """The CPU seconds beyond those for a single sample, and the process's peak megabytes."""
     import legato
 
     def seconds(source: Path) -> float:
-        return timed(lambda: legato.predict(model, source, output=out, threads=THREADS))[0]
+        gc.collect()  # the model of the call before
+        start = time.process_time()
+        legato.predict(model, source, output=out, threads=1)
+        return time.process_time() - start
 
     seconds(few)  # which compiles the kernels, and loads numba
-    start = min(seconds(single), seconds(single))
-    return seconds(data) - start, peak_megabytes()
+    loading = seconds(single)
+    return seconds(data) - loading, peak_megabytes()
 
 
 def measure(name: str, folder: Path, table: MarkdownTable) -> bool:
@@ -100,15 +105,15 @@ def measure(name: str, folder: Path, table: MarkdownTable) -> bool:
         case.write(file, count)
     out = folder / f"out{case.written}"
     small, large = (in_new_process(cost, model, single, few, data, out) for data in (few, many))
-    time, memory = Ratio(large[0] / small[0]), Ratio(large[1] / small[1])
+    slower, larger = Ratio(large[0] / small[0]), Ratio(large[1] / small[1])
     label = f"{case.count:,} {name}, {'minilm' if is_text else 'digits'}"
-    table.add(label, small[0], large[0], time, small[1], large[1], memory)
-    is_linear = within(f"the time for {name}", time, MOST_TIME)
-    return within(f"the memory for {name}", memory, MOST_MEMORY) and is_linear
+    table.add(label, small[0], large[0], slower, small[1], large[1], larger)
+    is_linear = within(f"the time for {name}", slower, MOST_TIME)
+    return within(f"the memory for {name}", larger, MOST_MEMORY) and is_linear
 
 
 if __name__ == "__main__":
-    titles = "Samples", "s", "Tenfold s", "Time ratio", "MB", "Tenfold MB", "Memory ratio"
+    titles = "Samples", "CPU s", "Tenfold", "Time ratio", "MB", "Tenfold", "Memory ratio"
     results, are_met = MarkdownTable(*titles), []
     for chosen in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as scratch:
