@@ -32,6 +32,7 @@ from legato.runtime.codegen.vector import maximum, minimum, where
 from legato.runtime.kernels import dots
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
+    IS_NARROW,
     SPREADS,
     CornerOfC,
     Left,
@@ -47,7 +48,9 @@ _DEPTH = 512  # of a pass over C
 _COPY_DEPTH = 256  # of a pass for which B is packed on the way
 _STRIDED_DEPTH = 128  # of a pass in which each step reads another cache line of A
 _NEAR_STRIDE = 16  # elements
-_FAR_STRIDE = 8192  # bytes; such lines evict each other or miss the TLB, so A is copied first
+# In bytes. Lines so far apart evict each other or miss the TLB, so A is copied first. A narrow
+# panel gives the cache less time for each.
+_FAR_STRIDE = 512 if IS_NARROW else 8192
 _COPY_ROWS = 384  # of A in scratch at a time
 _STRIP = 48  # A is copied in strips of this many rows: whole blocks and whole vectors
 
@@ -197,6 +200,22 @@ def pack(b: NDArray[Any], appendix: NDArray[Any] | None = None) -> NDArray[Any]:
     if appendix is not None:
         packed[..., size : size + more] = appendix
     return packed
+
+
+def packing_call(dtype: DTypeLike, b: Matrix, target: Any) -> Call:
+    """As `pack`, for one matrix of whole panels. Its tiles range over the rows and the columns."""
+    in_panel = Nest(((b.rows.size, panel_width(dtype)),))
+    arguments = [b.rows.size, b.data, b.rows, b.columns, target, in_panel]
+    return Call(kernel(pack_panels, np.dtype(dtype).name), arguments)
+
+
+def pack_panels(k: Kernel, dtype: str) -> None:
+    depth, b, rows, columns = k.integer(), k.pointer(dtype), k.table(), k.table()
+    target, in_panel, width = k.pointer(dtype), k.table(), panel_width(dtype)
+    first, count = k.band_start, k.band_stop - k.band_start
+    for j in k.range(k.column_start, k.column_stop, width):
+        source = b, rows + first, columns + j
+        copy_block(k, target + j * depth, in_panel + first, *source, count, k.constant(width), True)
 
 
 @functools.lru_cache(maxsize=1024)

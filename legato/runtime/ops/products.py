@@ -14,15 +14,17 @@ from legato.ir import DType, dims
 from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import dots, gemm, outliers
+from legato.runtime.kernels.microkernel import IS_NARROW
 from legato.runtime.ops import words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task, Tiles
+from legato.runtime.planning.tasks import ALONE, Access, Finisher, Sharing, Task, Tiles
 from legato.runtime.planning.views import Axis, Buffer, NoView, Place, View, joined, offsets
 from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
 from legato.runtime.sizes import (
     Size,
     ceil_div,
+    divides,
     floor_div,
     is_fixed,
     larger,
@@ -37,6 +39,10 @@ _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out al
 _PART_DEPTH = 512
 _SMALL_RESULT = 2**17
 _SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
+_RECURRENT_FACTOR, _RECURRENT_ROWS = 2**19, 3  # the largest B, and the fewest rows for a thread
+_PACKING_ROWS, _PACKING_SIZES = 384, range(2**16, 2**25)  # of A and of B, to pack that ahead
+_PACKING_COST = 8  # elementwise operations for each element
+_PACKED_TOGETHER = 32  # rows of B, each of which is a stream to prefetch
 _BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
 
 
@@ -161,6 +167,29 @@ def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...], run: int) -> n
     return gemm.pack(matrices)
 
 
+def _packed_first(work: Worklist, a: View, b: View) -> gemm.PackedMatrix | None:
+    """By a step of its own, where that pays for a B that the run computes or is given.
+
+    Each tile would otherwise fetch narrow panels line by line, with nothing to hide the wait.
+    """
+    (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], b.buffer.dtype
+    width = gemm.panel_width(dtype)
+    if not (IS_NARROW and batches == planes == 1 and dtype == FLOAT32 and divides(width, n)):
+        return None
+    if typical(m) < _PACKING_ROWS or typical(depth * n) not in _PACKING_SIZES:
+        return None
+    packed = Buffer(dtype, depth * n)
+    call = gemm.packing_call(dtype, matrix(b), Place(packed))
+    is_by_rows = b.axes[3][-1][1] == 1
+    task = Task(
+        kind="packing", origin=work.origin, reads=[Access(b.buffer.owner)], write=Access(packed),
+        bands=depth, work=_PACKING_COST * packed.size, calls=lambda _: [call], sharing=ALONE,
+        tiles=Tiles(_PACKED_TOGETHER, n, n) if is_by_rows else Tiles(depth, 4 * width, n),
+    )  # fmt: skip
+    work.add(task)
+    return gemm.PackedMatrix(Place(packed), offsets(()), 0, n)
+
+
 def work_of(m: Size, depth: Size, n: Size) -> Size:
     """For a few rows, it is mostly that of reading B."""
     return (m + _ROWS_PER_READ) * depth * n // _PRODUCTS_PER_OPERATION
@@ -192,8 +221,8 @@ def dense(view: View, axis: int) -> Access:
 
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
     (batches, planes, _, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
-    is_packed = _is_packable(b)
-    right = _packed(work, a, b) if is_packed else matrix(b)
+    right = _packed(work, a, b) if _is_packable(b) else _packed_first(work, a, b) or matrix(b)
+    is_packed = isinstance(right, gemm.PackedMatrix)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
     fields: dict[str, Any] = {
@@ -217,6 +246,8 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
 def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
     """For an A of that shape, and `n` columns."""
     batches, planes, m, depth = a
+    if is_packed and _is_recurrent(work, a, n):
+        return Tiles(_even_height(batches, m, n, n, work.threads, dtype, multiple=1), n, n)
     usual = (typical(size) for size in (batches, m, n, depth))
     height, width = gemm.blocking(*usual, is_packed, work.threads, dtype)
     is_attention = batches != 1 and not is_packed
@@ -230,13 +261,27 @@ def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DT
     return Tiles(height, width, n)
 
 
-def _even_height(batches: Size, m: Size, width: Size, n: int, threads: int, dtype: DType) -> Size:
+def _is_recurrent(work: Worklist, a: Sequence[Size], n: Size) -> bool:
+    """Whether each thread had better keep some rows of a Loop's state, and read all of B.
+
+    Tiles of columns would pass the state between the cores' caches twice in every round. Wider
+    vectors than AVX2's are too quick for the shared cache to feed them B.
+    """
+    batches, planes, m, depth = a
+    is_cached = work.is_in_loop and typical(batches * planes * depth * n) <= _RECURRENT_FACTOR
+    return IS_NARROW and is_cached and m >= _RECURRENT_ROWS * work.threads
+
+
+def _even_height(
+    batches: Size, m: Size, width: Size, n: int, threads: int, dtype: DType,
+    multiple: int = gemm.HEIGHT,
+) -> Size:  # fmt: skip
     """For rows that only the run knows: the fewest tiles that the threads can share evenly."""
     across = math.ceil(n / typical(width))
     tallest = gemm.tallest(typical(width), dtype)
     down = round_up(ceil_div(batches * m, tallest), threads // math.gcd(threads, across))
     height = ceil_div(batches * m, down)
-    return round_up(height, gemm.HEIGHT) if batches == 1 else _even_rows(m, height)
+    return round_up(height, multiple) if batches == 1 else _even_rows(m, height)
 
 
 def _even_rows(m: Size, most: Size) -> Size:

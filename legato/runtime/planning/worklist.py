@@ -41,6 +41,7 @@ class Worklist:
         self.copies: dict[object, View] = {}  # that products made of their operands, to use again
         self.errors = [RunFailure("")]  # by code
         self.origin = ""
+        self.is_in_loop = False
 
     def add(self, task: Task) -> None:
         self.tasks.append(task)
@@ -62,6 +63,14 @@ class Worklist:
         copies = dict(self.copies)
         yield
         self.copies = copies
+
+    @contextlib.contextmanager
+    def repeatedly(self) -> Iterator[None]:
+        """For the tasks of a Loop's body."""
+        outer, self.is_in_loop = self.is_in_loop, True
+        with self.conditionally():
+            yield
+        self.is_in_loop = outer
 
     def fill(self, buffer: Buffer) -> None:
         value = formulas.constant(buffer.fill, buffer.dtype, (buffer.size,))

@@ -45,7 +45,7 @@ def loop(outer: Translator, node: Node) -> Sequence[Formula]:
     opened = [stack.buffer for stack, _ in stacks.values()]
     _turn(work, jumps.next_round, [counter, count, going], label=start, target=end, opened=opened)
     first = len(work.tasks) - 1
-    with work.conditionally():
+    with work.repeatedly():
         results = _translate(inner, body)
         for stack, row in stacks.values():
             _append(work, stack, counter, inner[row])

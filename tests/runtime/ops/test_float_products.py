@@ -1,0 +1,32 @@
+"""Products whose tiles or packing depend on where their operands come from."""
+
+import numpy as np
+import pytest
+
+from legato.runtime.kernels.microkernel import IS_NARROW
+from tests import oracles
+from tests.runtime.plans import Watched
+from tests.textual import noise, parsed
+
+
+@pytest.mark.parametrize(("flips_a", "flips_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_large_right_operand_that_is_fed(flips_a, flips_b):
+    a, b = noise(401, 613), noise(613, 208, seed=1)
+    x, w = (np.ascontiguousarray(m.T) if flips else m for m, flips in ((a, flips_a), (b, flips_b)))
+    text = f"""(float{list(x.shape)} x, float{list(w.shape)} w) => (y) {{
+        y = Gemm<transA = {flips_a}, transB = {flips_b}>(x, w)
+    }}"""
+    model = Watched(parsed(text))
+    oracles.assert_close(model.run(x=x, w=w), [np.float32(a.astype(float) @ b)])
+    assert ("packing" in model.kinds) == IS_NARROW
+
+
+@pytest.mark.parametrize("batch", [1, 5, 6, 7, 19])
+def test_a_recurrence_whose_rows_are_shared_out(batch):
+    w, r, x = noise(1, 200, 8), noise(1, 200, 200, seed=1) / 20, noise(4, batch, 8, seed=2)
+    text = '(float[t, n, 8] x) => (y) { y = RNN<hidden_size = 200>(x, w, r) }'
+    states = [np.zeros((batch, 200))]
+    for step in x:
+        states.append(np.tanh(step @ w[0].T + states[-1] @ r[0].T))
+    found = Watched(parsed(text, w=w, r=r)).run(x=x)
+    oracles.assert_close(found, [np.float32(states[1:])[:, None]])
