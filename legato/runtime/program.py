@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -16,19 +18,28 @@ from legato.ir import Graph, Module, dtypes, primitives, schemas
 from legato.ir.feeds import checked_feeds, require_known
 from legato.lowerings.lowerer import Lowerer, without_carried_lists
 from legato.runtime.execute.threads import default_threads, use_numba_from_now
-from legato.runtime.routine import Resources, Routine
+from legato.runtime.routine import Commons, Resources, Routine
 from legato.runtime.source import Source
 from legato.runtime.storage import has_rule
 from legato.runtime.weights import map_from_disk
 
 Updates = tuple[tuple[int, int], ...]  # an output, and the input that receives it
+RoutineKey = tuple[tuple[str, ...], tuple[str, ...], Updates]  # the fed inputs, and the outputs
 
 _MOST_ROUTINES = 256  # one for each choice of inputs and outputs
 _programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
+class _Lane:
+    """Plans, and the memory to run them in, for one caller at a time."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources, self.lock = resources, threading.Lock()
+        self.routines: dict[RoutineKey, Routine] = {}
+
+
 class Program:
-    """Several threads may call it. They take turns, since a run uses all the cores it was given."""
+    """Several threads may call it. As many run at once as the cores allow, and the others wait."""
 
     def __init__(self, module: Module, threads: int | None = None) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
@@ -38,9 +49,12 @@ class Program:
         self.inputs = {str(x.name): x for x in self.graph.inputs}
         self.outputs = {str(output.name): output for output in self.graph.outputs}
         self._all_outputs = tuple(str(output.name) for output in self.graph.outputs)
-        self.resources = Resources(module, int(threads or default_threads()))
-        self._routines: dict[Any, Routine] = {}
-        self._lock = threading.Lock()
+        cores, commons = default_threads(), Commons()
+        threads = int(threads or cores)
+        count = max(cores // threads, 1)
+        self._lanes = [_Lane(Resources(module, threads, commons)) for _ in range(count)]
+        self._queues = itertools.cycle(self._lanes)
+        self.resources = self._lanes[0].resources  # all that a single caller uses
         _programs.add(self)
         _require_runnable(module)
 
@@ -60,13 +74,13 @@ class Program:
         fed = checked_feeds(self.inputs, feeds)
         arrays = list(fed.values())
         updates = _updates(arrays, [into.get(name) for name in names]) if into else ()
-        with self._lock:
-            try:
-                results = self._routine(tuple(fed), names, updates)(arrays)
-            except MemoryError:
-                raise UnsupportedError("there is not enough memory to run it") from None
-            finally:
-                self.resources.memory.end_run()
+        if updates:  # no other run may see arrays that are half updated
+            with contextlib.ExitStack() as others:
+                for lane in self._lanes[1:]:
+                    others.enter_context(lane.lock)
+                results = self._run_in(self._lanes[0], (tuple(fed), names, updates), arrays)
+        else:
+            results = self._run_in(self._free_lane(), (tuple(fed), names, updates), arrays)
         use_numba_from_now()
         if into:
             return _handed_into(results, [into.get(name) for name in names], arrays)
@@ -76,18 +90,33 @@ class Program:
         """For a model that nothing else holds: let go of each weight once it has been packed."""
         map_from_disk(self.graph)
 
-    def _routine(self, fed: tuple[str, ...], names: tuple[Any, ...], updates: Updates) -> Routine:
-        key = (fed, names, updates)
-        if key not in self._routines:
+    def _free_lane(self) -> _Lane:
+        for lane in self._lanes:
+            if not lane.lock.locked():
+                return lane
+        return next(self._queues)
+
+    def _run_in(self, lane: _Lane, key: RoutineKey, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        with lane.lock:
+            try:
+                return self._routine(lane, key)(arrays)
+            except MemoryError:
+                raise UnsupportedError("there is not enough memory to run it") from None
+            finally:
+                lane.resources.memory.end_run()
+
+    def _routine(self, lane: _Lane, key: RoutineKey) -> Routine:
+        if key not in lane.routines:
+            fed, names, updates = key
             inputs, outputs = [self.inputs[n] for n in fed], [self.outputs[n] for n in names]
             graph = Graph(inputs, outputs, self.graph.nodes, self.graph.initializers).pruned()
             unfed = (x for name, x in self.inputs.items() if name not in fed)
             defaults = {x: x.default for x in unfed if x.default is not None}
-            if len(self._routines) > _MOST_ROUTINES:
-                self._routines.clear()
+            if len(lane.routines) > _MOST_ROUTINES:
+                lane.routines.clear()
             source = Source(graph, defaults, (), dict(updates))
-            self._routines[key] = Routine.of(self.resources, source)
-        return self._routines[key]
+            lane.routines[key] = Routine.of(lane.resources, source)
+        return lane.routines[key]
 
 
 def _updates(feeds: list[np.ndarray], targets: list[np.ndarray | None]) -> Updates:
@@ -148,7 +177,9 @@ def _require_runnable(module: Module) -> None:
 
 def _release_locks() -> None:
     for program in _programs:  # the thread that held one does not exist in the child
-        program._lock = threading.Lock()
+        program.resources.commons.lock = threading.Lock()
+        for lane in program._lanes:
+            lane.lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -28,6 +28,12 @@ def summed(array: np.ndarray, kept_axis: int) -> np.ndarray:
     return np.asarray(np.sum(array, others, INT32))
 
 
+def random_stream(origin: str, seed: float | None) -> np.ndarray:
+    """A counter that runs advance. Each node has its own, though equal seeds start alike."""
+    entropy = None if seed is None else int(np.float64(seed).view(np.uint64))
+    return np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+
+
 def lengthened(array: np.ndarray, axis: int, extra: int, fill: int) -> np.ndarray:
     widths = [(0, extra if index == axis else 0) for index in range(array.ndim)]
     return np.pad(array, widths, constant_values=fill)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -32,13 +33,22 @@ MOST_STAGES = 64
 _BEYOND_SYMBOLS = (LegatoError, NoView, OverflowError)
 
 
-class Resources:
-    """What all routines of one program share."""
+class Commons:
+    """What all lanes of one program share: whatever is made from its weights."""
 
-    def __init__(self, module: Module, threads: int) -> None:
-        self.module, self.threads = module, threads
-        self.memory, self.workshop = Memory(), Workshop()
+    def __init__(self) -> None:
+        self.workshop = Workshop()
         self.names = ArrayNames(self.workshop)
+        self.lock = threading.Lock()  # for both, and so for planning
+
+
+class Resources:
+    """What the routines of one lane share. It serves one run at a time."""
+
+    def __init__(self, module: Module, threads: int, commons: Commons) -> None:
+        self.module, self.threads, self.commons = module, threads, commons
+        self.workshop, self.names = commons.workshop, commons.names
+        self.memory = Memory()
         self.timings: list[Timing] | None = None  # collects them while it is a list
         self.on_plan: Watcher | None = None
         # By name. Stages for different sizes mostly leave the same rest, and then share it.
@@ -82,7 +92,8 @@ class Routine:
     @classmethod
     def of(cls, resources: Resources, source: Source) -> Routine:
         is_stored = resources.on_plan is None and is_worth_storing(resources.module, source.graph)
-        name = resources.names.of(source) if is_stored else None
+        with resources.commons.lock:
+            name = resources.names.of(source) if is_stored else None
         return cls(resources, lambda: source, name=name)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Arrays:
@@ -105,7 +116,8 @@ class Routine:
         latest_key, choice = self._latest
         if key != latest_key:
             self._latest = None, choice
-            choice = self._bound(Signature.of(arrays, self.decisive), choice)
+            with self.resources.commons.lock:
+                choice = self._bound(Signature.of(arrays, self.decisive), choice)
             self._latest = key, choice
         return choice.stage, choice.stage.run(arrays, self.resources.memory, self.resources.timings)
 

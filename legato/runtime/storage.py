@@ -16,6 +16,7 @@ import onnx
 
 from legato.ir import Graph, Module
 from legato.lowerings import registry
+from legato.runtime import recipes
 from legato.runtime.codegen import cache
 from legato.runtime.execute.binding import SizeProgram
 from legato.runtime.fingerprint import ArrayNames
@@ -97,7 +98,9 @@ class _Writer(pickle.Pickler):
         if name := self._names.known(thing):
             return "weight", name
         is_quick_to_copy = thing.nbytes <= _SMALL_ARRAY and thing.flags.c_contiguous
-        if not is_quick_to_copy and (recipe := self._recipes.get(id(thing))):
+        recipe = self._recipes.get(id(thing))
+        # A copy of a random stream would repeat its draws wherever the plan is loaded.
+        if recipe and (not is_quick_to_copy or recipe.function is recipes.random_stream):
             return "made", recipe.function, *recipe.args
         if id(thing) not in self._copied:
             self._copied[id(thing)] = thing.nbytes

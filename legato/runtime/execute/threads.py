@@ -8,6 +8,7 @@ import sys
 import threading
 from types import ModuleType
 
+from legato.errors import warn
 from legato.host import cgroups
 from legato.host.memory import collector_paused
 
@@ -62,7 +63,11 @@ def _numba_region() -> ModuleType | None:
     try:
         with collector_paused():
             from legato.runtime.execute import parallel
-    except Exception:  # no threading layer, a numba that does not fit NumPy...
+    except Exception as error:  # no threading layer, a numba that does not fit NumPy...
+        warn(
+            f"numba failed to load ({type(error).__name__}: {error}), so each run starts threads "
+            "of its own, which is slower; reinstall numba, or run on one thread"
+        )
         return None
     return parallel
 

@@ -7,6 +7,7 @@ on from run to run, and its numbers do not depend on the threads.
 import numpy as np
 
 from legato.ir import Node, dtypes
+from legato.runtime import recipes
 from legato.runtime.codegen import Call, Kernel, kernel
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
@@ -22,7 +23,8 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # a shi
 @translation("RandomUniformLike")
 def uniform(translator: Translator, node: Node) -> Formula:
     work, y = translator.work, node.output
-    stream, key = work.shared(_stream, node.origin, node.attrs.get("seed")), View.new(_WORD, ())
+    stream = work.shared(recipes.random_stream, node.origin, node.attrs.get("seed"))
+    key = View.new(_WORD, ())
     call = Call(kernel(_advance), [stream, key.place, y.size])
     task = Task(
         kind="key", origin=work.origin, reads=[], write=Access(key.buffer), bands=1, work=0,
@@ -50,13 +52,6 @@ def uniform(translator: Translator, node: Node) -> Formula:
     return formulas.load(work.store(formulas.apply("Where", is_below, drawn, least)))
 
 
-def _stream(origin: str, seed: float | None) -> np.ndarray:
-    """Each node has its own, though equal seeds start alike."""
-    entropy = None if seed is None else int(np.float64(seed).view(np.uint64))
-    return np.random.SeedSequence(entropy).generate_state(1, _WORD)
-
-
 def _advance(k: Kernel) -> None:
     stream, key, count = k.pointer(_WORD), k.pointer(_WORD), k.integer()
-    key[0] = stream[0]
-    stream[0] += count.astype(_WORD)
+    key[0] = stream.atomic_add(count.astype(_WORD))  # other runs may be under way

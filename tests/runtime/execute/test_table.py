@@ -142,6 +142,17 @@ for _ in range(2):
     assert in_new_process(code) == "False True"
 
 
+def test_a_numba_that_fails_to_load_is_reported_once():
+    code = """
+import warnings
+sys.modules["numba"] = None
+with warnings.catch_warnings(record=True, action="always") as caught:
+    check_chain(2), check_chain(2)
+print(*(each.message for each in caught), sep="\\n")"""
+    (line,) = in_new_process(code).splitlines()
+    assert line.startswith("numba failed to load (ModuleNotFoundError")
+
+
 def test_one_thread_needs_no_numba():
     assert in_new_process("check_chain(1); print('numba' in sys.modules)") == "False"
 

@@ -24,7 +24,7 @@ def test_a_large_right_operand_that_is_fed(flips_a, flips_b):
 @pytest.mark.parametrize("batch", [1, 5, 6, 7, 19])
 def test_a_recurrence_whose_rows_are_shared_out(batch):
     w, r, x = noise(1, 200, 8), noise(1, 200, 200, seed=1) / 20, noise(4, batch, 8, seed=2)
-    text = '(float[t, n, 8] x) => (y) { y = RNN<hidden_size = 200>(x, w, r) }'
+    text = "(float[t, n, 8] x) => (y) { y = RNN<hidden_size = 200>(x, w, r) }"
     states = [np.zeros((batch, 200))]
     for step in x:
         states.append(np.tanh(step @ w[0].T + states[-1] @ r[0].T))
