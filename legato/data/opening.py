@@ -4,6 +4,7 @@ import itertools
 import mimetypes
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -153,7 +154,13 @@ def _table_pieces(sheet: Sheet, reading: Reading) -> Iterator[Dataset]:
     renamed = {r: n for r, n in reading.columns.items() if r not in _TARGETS or key_of(n) in keys}
     rows = sheet.rows()
     for _ in range(0, max(1, sheet.count), _PIECE):
-        yield _of_table(Table(sheet, renamed, itertools.islice(rows, _PIECE)), reading)
+        data = _of_table(Table(sheet, renamed, itertools.islice(rows, _PIECE)), reading)
+        if "columns" in data.preprocessing and "columns" not in reading.preprocessing:
+            # The first piece settles the features for all.
+            reading = replace(
+                reading, preprocessing={**reading.preprocessing, **data.preprocessing}
+            )
+        yield data
 
 
 def _array_pieces(path: Path, reading: Reading) -> Pieces | None:

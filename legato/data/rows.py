@@ -59,12 +59,13 @@ class Features(Rows):
             columns = {x: [table.named(str(x.name), remedy)] for x in reading.inputs}
         else:
             x = reading.only_input("a table without a text column")
-            columns = {x: _feature_columns(table, reading)}
+            columns = {x: _feature_columns(x, table, reading)}
             _require_width(x, columns[x], table, reading)
         super().__init__(table, reading)
         self._values = {x: self._joined(x, its, reading) for x, its in columns.items()}
         if len(columns) == 1:
-            names = [column.name for column in columns[x]]
+            ((x, its),) = columns.items()
+            names = [column.name for column in its]
             self.preprocessing = {"columns": names}
             self.notes.append(f"'{x.name}' is the columns {some(names, 8)}")
 
@@ -102,8 +103,13 @@ def _require_width(x: Tensor, columns: list[Column], table: Table, reading: Read
     raise InputError(f"'{x.name}' takes {width} columns, but {found}{remedy}")
 
 
-def _feature_columns(table: Table, reading: Reading) -> list[Column]:
+def _feature_columns(x: Tensor, table: Table, reading: Reading) -> list[Column]:
     if names := reading.preprocessing.get("columns"):
         return [table.named(name) for name in names]
     others = (column for column in table.columns.values() if column is not table.roles.get("label"))
-    return [column for column in others if not _holds_labels(column)]
+    columns = [column for column in others if not _holds_labels(column)]
+    width = dims.product(x.shape[1:])
+    if isinstance(width, int) and len(columns) > width:  # some may hold names or remarks
+        numeric = [column for column in columns if column.has_numbers()]
+        return numeric if len(numeric) == width else columns
+    return columns

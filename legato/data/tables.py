@@ -60,6 +60,11 @@ class Column:
     def has_lists(self) -> bool:
         return isinstance(_parsed(self.cells[0]), list)
 
+    def has_numbers(self) -> bool:
+        """Whether any cell is one."""
+        cells = (self._respelled(cell) for cell in self.cells if not is_empty(cell))
+        return any(isinstance(c, list | Number) or is_number(str(c)) for c in cells)
+
     def is_numeric(self) -> bool:
         """Whether it is meant as numbers, though some may be missing or badly spelled."""
         cells = (_parsed(cell) for cell in self.cells if not is_empty(cell))

@@ -214,6 +214,14 @@ def test_each_of_several_inputs_takes_the_column_of_its_name(tmp_path):
         assert legato.predict(model, data).table["prediction"] == [4, 7]
 
 
+def test_a_column_without_numbers_is_no_feature():
+    x = normal(1100, 4)
+    data = {"name": ["Ann"] * 1099 + ["7"]} | dict(zip("abcd", x.T))
+    found = legato.predict(linear(), data)
+    np.testing.assert_allclose(found["y"], x @ W, atol=1e-5)
+    assert found.table["name"] == data["name"]
+
+
 def test_pictures_in_a_folder_in_a_list_or_alone(tmp_path):
     files = [tmp_path / "a.png", tmp_path / "deep" / "b.png"]
     for shade, file in zip((7, 200), files):
