@@ -20,6 +20,7 @@ from legato.quantized.linear import along
 from legato.runtime import recipes
 from legato.runtime.encodings import BLOCKS, PACKERS, WEIGHT, EncodedWeight
 from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
+from legato.runtime.kernels.microkernel import IS_NARROW
 from legato.runtime.translating.integers import CONV, MATMUL
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 OPS = {WEIGHT, MATMUL, CONV}
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+_MANY_CHANNELS = 16
 _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
 
 
@@ -92,7 +94,11 @@ def _is_encoded(node: Node) -> bool:
     if node.op not in PACKERS:
         return False
     x = node.inputs[0]
-    if x.size <= inference.SMALL or not all(x is not None and x.is_constant for x in node.inputs):
+    if not all(x is not None and x.is_constant for x in node.inputs):
+        return False
+    # Few filters may still meet large images, which as floats outgrow a narrow CPU's caches.
+    may_be_filters = IS_NARROW and node.op == "DequantizeLinear" and x.rank > 2 and x.size > 0
+    if x.size <= inference.SMALL and not may_be_filters:
         return False
     if node.op == "Cast":
         is_widening = x.dtype in dtypes.HALVES and dtypes.from_onnx(node.attrs["to"]) == FLOAT32
@@ -167,6 +173,8 @@ def _between_quantizers(g: Specializer, x: Tensor, w: Tensor, *bias: Tensor, nod
         return None
     if codes.dtype not in _BYTES or w.dtype != FLOAT32 or w.size > _DEEPEST * w.shape[outputs]:
         return None
+    if w.size <= inference.SMALL and not (is_conv and _fills_vectors(w, node)):
+        return None
     codes = codes.mT if weight.is_transposed else codes
     total = (_conv if is_conv else _matmul)(g, parts[0], codes, parts[2], *zero, node=node)
     if total is None:
@@ -177,6 +185,12 @@ def _between_quantizers(g: Specializer, x: Tensor, w: Tensor, *bias: Tensor, nod
     y = sums.scaled()
     g.remember((_Sums, y), sums)
     return y
+
+
+def _fills_vectors(w: Tensor, conv: Node) -> bool:
+    """Whether it is depthwise, or has so many channels that bytes are quicker than floats."""
+    filters, channels = w.static_shape[:2]
+    return channels >= _MANY_CHANNELS or (channels, conv.attrs.get("group", 1)) == (1, filters)
 
 
 def _requantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:

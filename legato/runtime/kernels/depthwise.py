@@ -12,8 +12,9 @@ import numpy as np
 
 from legato.runtime.codegen import Data, Integer, Kernel, Offsets, Value, cpu, minimum
 from legato.runtime.kernels import dots, finish
+from legato.runtime.kernels.microkernel import IS_NARROW
 
-_PIXELS = 7  # as many pointers as stay in registers
+_PIXELS = 6 if IS_NARROW else 7  # as many pointers, and pairs of sums, as stay in registers
 
 
 class Arguments(NamedTuple):
@@ -54,10 +55,11 @@ def depthwise(k: Kernel, element: str) -> None:
             for v, total in enumerate(row):
                 (args.y + (args.places[pixel] + channel + v * lanes)).store(total.value, mask)
 
-    widest = cpu.registers() // 16
-    whole = args.channels // (widest * lanes) * (widest * lanes)
+    whole = args.channels // (2 * lanes) * (2 * lanes)
     for first in k.range(k.band_start * args.scale, stop, _PIXELS):
-        for channel in k.range(0, whole, widest * lanes):
-            block(first, channel, widest, None)
+        for channel in k.range(0, whole, 2 * lanes):
+            block(first, channel, 2, None)
         for channel in k.range(whole, args.channels, lanes):
-            block(first, channel, 1, k.first(args.channels - channel, lanes))
+            rest = args.channels - channel
+            for mask in k.masks(rest, lanes) if IS_NARROW else [k.first(rest, lanes)]:
+                block(first, channel, 1, mask)

@@ -239,6 +239,9 @@ class _Loop:
         # Lanes that might scatter to one element must take turns.
         collides = self.place is not None and (self.place in varies or spec.strides[0] == SAME)
         self.wide, self.lanes = (1, 1) if collides else self._widths()
+        # AVX2 masks nothing narrower than a word, so LLVM would go through such lanes one by one.
+        is_bytes = self.operands[0].pointer.dtype.itemsize == 1 and not spec.combine
+        self.masks_slowly = cpu.vector_bytes() == 32 and is_bytes and self.wide > self.lanes
 
     def write(self) -> None:
         k = self.k
@@ -275,7 +278,8 @@ class _Loop:
         if self.wide > 1:
             for column in k.range(edge, stop, self.lanes):
                 mask = k.iota(self.lanes, np.int32) < (stop - column).astype(np.int32)
-                do(row.but(column=column, lanes=self.lanes, mask=mask))
+                for each in k.masks(stop - column, self.lanes) if self.masks_slowly else [mask]:
+                    do(row.but(column=column, lanes=self.lanes, mask=each))
 
     def _widths(self) -> tuple[int, int]:
         """The lanes of a wide step and of a masked one. Several vectors at a time hide latency."""
