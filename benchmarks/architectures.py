@@ -1,5 +1,6 @@
 """Small networks of transformers and `torch.nn`, with one input and output, and no dropout."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -99,6 +100,21 @@ def with_temperature() -> Example:
     return Net(lambda net, x: net.layer(x) * net.logit_scale.exp() / 3, **parts), sequences()
 
 
+def with_first_token() -> Example:
+    def forward(net: Any, x: torch.Tensor) -> torch.Tensor:
+        return net.layer(torch.cat([net.token.expand(BATCH, -1, -1), x], 1)) * net.gain + net.shift
+
+    parts = {name: nn.Parameter(torch.tensor(2.0)) for name in ("gain", "shift")}
+    token = nn.Parameter(torch.zeros(1, 1, WIDTH))
+    return Net(forward, layer=nn.Linear(WIDTH, 4), token=token, **parts), sequences()
+
+
+def twin_towers() -> Example:
+    tower = nn.Sequential(nn.Linear(WIDTH, 4, bias=False), nn.LayerNorm(4))
+    parts = {"left": tower, "right": copy.deepcopy(tower)}
+    return Net(lambda net, x: net.left(x) * net.right(x.flip(1)), **parts), sequences()
+
+
 def normalized_pixels() -> Example:
     parts = {
         "mean": torch.tensor([0.485, 0.456, 0.406]).reshape(3, 1, 1),
@@ -160,6 +176,8 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "Causal decoder": causal_decoder,
     "Tied embedding": tied_autoencoder,
     "Temperature": with_temperature,
+    "First token": with_first_token,
+    "Twin towers": twin_towers,
     "Normalized pixels": normalized_pixels,
     "Group and instance norms": lambda: convolutions(
         nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.InstanceNorm2d(4, affine=True),

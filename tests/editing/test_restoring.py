@@ -35,15 +35,17 @@ class Net(nn.Module):
         return self.scores(self.shared(self.shared(h).tanh())) * self.gains[:, None]
 
 
-@pytest.fixture(scope="module", params=["default", "older"])
+@pytest.fixture(scope="module", params=["default", "unoptimized", "older"])
 def exported(request):
     """The file, its input, and the output after one step of PyTorch's."""
     torch.manual_seed(0)
     net, x = Net().eval(), torch.randint(7, (2, 3))
     names = {"input_names": ["x"], "output_names": ["y"]}
-    if request.param == "default":
+    if request.param != "older":
         pytest.importorskip("onnxscript")
-        model = torch.onnx.export(net, (x,), verbose=False, **names).model_proto
+        model = torch.onnx.export(
+            net, (x,), verbose=False, optimize=request.param == "default", **names
+        ).model_proto
     else:
         net.gains = torch.tensor([0.0, 1, 1, 1])  # a mask, since its files do not mark buffers
         torch.onnx.export(net, (x,), file := io.BytesIO(), dynamo=False, **names)

@@ -22,7 +22,7 @@ _PARAMETER = re.compile(
 # What they call the arrays that they keep beside those.
 _BUFFER = re.compile(
     r"(^|[./_])(running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cached?|buffer"
-    r"|std|eps|epsilon)(:\d+)?$|(^|\.)((pixel|img|image|input|output|x|y)_)?mean$"
+    r"|(?<!log_)std|eps|epsilon)(:\d+)?$|(^|\.)((pixel|img|image|input|output|x|y)_)?mean$"
 )
 _GENERATED = re.compile(
     r"^(_v_|val_|value_)?\d+$|^(onnx::|p2o\.|auto\.|ortshared_)|(?i:const)|cst\d*$|tmp_\d+$"
@@ -116,7 +116,9 @@ class Export:
         """PARAMETER, BUFFER or CONSTANT_TENSOR, if the default exporter says so."""
         if kind := self.kinds.get(str(x.name)) or _note(x.declared, _KIND):
             return kind
-        if (sources := folded_from(x)) is None or not self.kinds:
+        if not self.kinds:
             return None
+        if (sources := folded_from(x)) is None:
+            return None if x.node is None else "CONSTANT_TENSOR"
         found = {self.kinds.get(name) for name in sources}
         return next((kind for kind in ("PARAMETER", "BUFFER") if kind in found), "CONSTANT_TENSOR")

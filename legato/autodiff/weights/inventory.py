@@ -12,7 +12,8 @@ from legato.messages import some
 from legato.quantized.operands import weight_counts
 
 UNCHOSEN = "not chosen"
-_ABSENT, _LOST = "not stored by the exporter", "folded away by a rewrite"
+_ABSENT = "not in the file: tied, unused or folded away"
+_LOST = "folded away by a rewrite"
 
 
 class Inventory:

@@ -193,6 +193,8 @@ class Roles:
         others = [x for i, x in enumerate(node.inputs) if i != index and x in self._varying]
         if node.op == "Gather" and others and array.ndim > 1 and not trail.has_met_input:
             return Role.TABLE
+        if node.op == "Concat" and others and not trail.has_met_input:  # as a learned token is
+            return Role.OTHER
         if node.op not in _KEEPING and (role := self._role_in_formula(array, trail, node, others)):
             return role
         return Role.OTHER if node.subgraphs() or not self._learned.isdisjoint(others) else None

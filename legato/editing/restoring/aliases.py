@@ -74,8 +74,13 @@ def _are_tied(array: np.ndarray, a: Tensor, b: Tensor, readers: dict[Tensor, lis
             return False
     elif _is_called_again(first.path, second.path) or _is_called_again(second.path, first.path):
         return True
-    leaves = [re.sub(r"(^|\.)\d+$", "", "".join(use.path[-1:])) for use in (first, second)]
-    return not values.is_uniform(array) and leaves[0] != leaves[1]
+    return not values.is_uniform(array) and _layer_name(first) != _layer_name(second)
+
+
+def _layer_name(use: _Use) -> str:
+    """What its copies would be called too, within their modules. A number in a list is no name."""
+    name = ".".join(use.path).rpartition(".")[2]
+    return "" if name.isdecimal() else name
 
 
 def _use(x: Tensor, readers: dict[Tensor, list[Node]]) -> _Use:

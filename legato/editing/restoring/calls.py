@@ -16,6 +16,7 @@ from legato.ir import Module, Node, Tensor, traits, users
 from legato.ir.graph import fresh_name
 
 _LITERAL = ""  # in place of a parameter's name, for a constant of the exporter's own
+_ARITHMETIC = re.compile(r"aten\.(add|div|mul|sub)\.")
 _PARTS = ("weight", "bias", "running_mean", "running_var")  # in the order of a layer's inputs
 
 
@@ -88,6 +89,8 @@ class _Calls:
         own, passed = self.export.sources(x), self._passed(node)
         if node.op == "InstanceNormalization" and "group_norm" in exporters.callee(node):
             return _LITERAL if own else None
+        if _ARITHMETIC.search(exporters.callee(node)) and len(passed) == 1:
+            return passed[0] if passed[0] in self._absent else None
         if not own and x.size == 1:
             return None
         fitting = [name for name in passed if _part_named(name) == _part_read(node, index)]

@@ -50,13 +50,15 @@ def copies(module: Module) -> list[str]:
 def _repetitions(module: Module) -> dict[Tensor, np.ndarray]:
     """The arrays in which the default exporter has repeated a parameter, and one repetition."""
     export, found = Export(module), {}
+    batches = {(x.known_shape or ())[:1] for x in module.graph.inputs}
     for x in module.graph.initializers:
         if not x.is_float or x.name in export.kinds or export.kind(x) != "PARAMETER":
             continue
         if any(name.startswith(_REPEATING) for name in (str(x.name), *_results_in(x, export))):
             part = x.numpy()
             # Equal elements do not show which axes were repeated. The batch is the usual one.
-            for axis in range(min(x.rank, 1) if values.is_uniform(part) else x.rank):
+            of_batch = [axis for axis, n in enumerate(part.shape) if (n,) in batches][:1]
+            for axis in of_batch if values.is_uniform(part) else range(x.rank):
                 first = part.take([0], axis)
                 part = first if (part == first).all() else part
             if part.size < x.size:

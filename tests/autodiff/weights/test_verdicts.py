@@ -53,6 +53,10 @@ TRAINED = {
     "a scale of ones": ("y = Mul (h, a)", np.ones(8, np.float32)),
     "learned positions": ("y = Add (h, a)", normal(8, 8, seed=1)),
     "a bias of the scores": ("s = Add (h, a) y = Softmax (s)", normal(8, 8, seed=1)),
+    "a token before the input": (
+        "c = Concat <axis = 1> (a, x) y = MatMul (c, w)",
+        np.zeros((2, 1, 8), np.float32),
+    ),
     "an identity matrix": ("y = MatMul (h, a)", np.eye(8, dtype=np.float32)),
     "a gain after a softplus": ("p = Softplus (h) q = Mul (p, a) y = MatMul (q, w)", normal(8)),
 }
