@@ -61,6 +61,11 @@ class Pointer:
         name = self.code.let(f"load {llvm_type(self._stored, lanes)}, {self}, align 1")
         return Value(self.code, name, self._stored, lanes).astype(self.dtype)
 
+    def reload(self, lanes: int) -> Value:
+        """A load that is merged with no other, so that it needs no register between its uses."""
+        name = self.code.let(f"load volatile {llvm_type(self.dtype, lanes)}, {self}, align 1")
+        return Value(self.code, name, self.dtype, lanes)
+
     def store(self, value: Operand, mask: Value | None = None) -> None:
         if mask is None:
             self.code.do(f"store {self._to_stored(value)}, {self}, align 1")

@@ -155,6 +155,8 @@ def _add_step(
         right = [each.right((row + v * lanes).load(lanes)) for v in range(len(sums[0]))]
         for source, totals in zip(sources, sums):
             left = each.left(source[offset].splat(lanes))
+            if b.outliers is not None and len(sums) == HEIGHT:  # else a register is lacking
+                right[-1] = (row + (len(right) - 1) * lanes).reload(lanes)
             for vector, total in zip(right, totals):
                 total.value = each.add(left, vector, total.value)
 
