@@ -7,6 +7,7 @@ from typing import Any
 
 from legato.api.keywords import filled, takes_fields
 from legato.api.model import Model, load
+from legato.data import metadata
 from legato.data.genai import write_genai_files
 from legato.data.opening import Source
 from legato.data.row_files import require_table_file
@@ -16,7 +17,7 @@ from legato.frontends.ledger import inputs_guarded
 from legato.messages import some
 from legato.predicting.mistakes import writing_mistakes
 from legato.runtime.execute.threads import default_threads
-from legato.training.checkpoint import NAME, earlier_weights
+from legato.training.checkpoint import NAME, read_earlier
 from legato.training.history import History, blank_figure
 from legato.training.job import Job
 from legato.training.loop import Observer, TrainingLoop
@@ -66,9 +67,10 @@ def train(
         if plot is not None and not world.rank:
             blank_figure(Path(plot))
         source = load(model)
-        job = _job(source, data, teacher, keywords, world)
         resumed = Path(checkpoint) if resume and checkpoint and not world.rank else None
-        run = Run(job, validate, how, options, world, world.first(earlier_weights(resumed)))
+        earlier = world.first(read_earlier(resumed))
+        job = _job(source, data, teacher, keywords, world, earlier.preprocessing_version)
+        run = Run(job, validate, how, options, world, earlier.weights)
         run.announce(observer)
         if dry_run:
             return source, History(run.plan.objective, plan=run.plan)
@@ -119,13 +121,14 @@ def _job(
     teacher: files.Source | Model | None,
     keywords: dict[str, Any],
     world: World,
+    preprocessing_version: int = metadata.VERSION,
 ) -> Job:
     step, how = filled(TrainingStep, keywords), filled(Adaptation, keywords)
     reading = filled(DataOptions, keywords)
     path = None if model.source is None else Path(model.source)
     taught = None if teacher is None else load(teacher).module
     threads = keywords.get("threads") or world.share(default_threads())
-    return Job(model.module, path, data, step, how, reading, taught, threads)
+    return Job(model.module, path, data, step, how, reading, taught, threads, preprocessing_version)
 
 
 def train_to_file(

@@ -21,7 +21,7 @@ _CHAT_ROLES = {"messages", "prompt", "completion"}
 def holds_chats(table: Table, reading: Reading) -> bool:
     """A `text` goes first if the user names it, or if it comes with what it is to be mapped to."""
     roles, named = table.roles.keys(), reading.columns.keys()
-    if reading.in_pairs or reading.is_streamed or "text" in named:
+    if reading.in_pairs or reading.is_streamed or reading.is_version_1 or "text" in named:
         return False
     if named & _CHAT_ROLES:
         return True

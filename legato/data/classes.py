@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -28,8 +29,12 @@ def read_labels(column: Column, reading: Reading) -> tuple[np.ndarray, list[str]
     is_numeric = column.is_numeric()
     if is_numeric and (is_open or column.has_lists()):
         return as_numbers(column), None
-    names = list(map(_spelling, column.texts()))
-    classes = reading.classes or _found_classes(column, names)
+    if reading.is_version_1:  # to which each spelling was a class
+        names = [_without_point(name.strip()) for name in column.texts()]
+        classes = reading.classes or _in_order(set(names))
+    else:
+        names = list(map(_spelling, column.texts()))
+        classes = reading.classes or _found_classes(column, names)
     numbers = _numbering(classes)
     are_words = not any(map(is_number, classes))
     if is_numeric and are_words and not numbers.keys() >= set(names):
@@ -52,8 +57,12 @@ def as_numbers(column: Column) -> np.ndarray:
 
 
 def _spelling(name: str) -> str:
-    """One for all that look the same. A spreadsheet or pandas may also have made 1.0 of 1."""
-    name = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
+    """One for all that look the same."""
+    return _without_point(" ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split()))
+
+
+def _without_point(name: str) -> str:
+    """A spreadsheet or pandas may have made 1.0 of 1."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 
@@ -68,7 +77,8 @@ def _numbering(classes: list[str]) -> dict[str, int]:
     for number, name in enumerate(classes):
         loose.setdefault(_loosely(name), []).append(number)
     numbers = {name: found[0] for name, found in loose.items() if len(found) == 1}
-    return numbers | {_spelling(name): number for number, name in enumerate(classes)}
+    numbers |= {_spelling(name): number for number, name in enumerate(classes)}
+    return numbers | {name: number for number, name in enumerate(classes)}
 
 
 def _found_classes(column: Column, names: list[str]) -> list[str]:
@@ -80,8 +90,12 @@ def _found_classes(column: Column, names: list[str]) -> list[str]:
             raise column.fault(names.index(name), f"is '{name}', a missing value; {remedy}")
         place = column.places[names.index(name)]
         warn(f"{place}: '{name}' is taken for a class; delete its rows if it is a missing value")
-    classes = _one_spelling_each(column, names)
-    return sorted(classes, key=int) if all(map(_WHOLE.fullmatch, classes)) else sorted(classes)
+    return _in_order(_one_spelling_each(column, names))
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    classes = sorted(names)
+    return sorted(classes, key=int) if all(map(_WHOLE.fullmatch, classes)) else classes
 
 
 def _one_spelling_each(column: Column, names: list[str]) -> list[str]:

@@ -34,10 +34,10 @@ class _Record(NamedTuple):
     texts: list[str]  # the lines that it spans
 
 
-def read_delimited(path: Path, expected: Collection[str]) -> Sheet:
+def read_delimited(path: Path, expected: Collection[str], trusts_quotes: bool = False) -> Sheet:
     """`expected` has the keys of columns by which the header is known."""
     csv.field_size_limit(_LONGEST_CELL)
-    file = _Delimited(path, expected)
+    file = _Delimited(path, expected, trusts_quotes)
     try:
         return file.sheet()
     except _StrayQuoteError:
@@ -48,8 +48,8 @@ def read_delimited(path: Path, expected: Collection[str]) -> Sheet:
 
 
 class _Delimited:
-    def __init__(self, path: Path, expected: Collection[str]) -> None:
-        self.file = TextFile(path)
+    def __init__(self, path: Path, expected: Collection[str], trusts_quotes: bool) -> None:
+        self.file, self.trusts_quotes = TextFile(path), trusts_quotes
         head = list(itertools.islice(self.file.lines(), _HEAD))
         header = find_header(head, "\t" if path.suffix.lower() == ".tsv" else ",", expected)
         self.start, text = header.number, head[header.number - 1]
@@ -114,7 +114,7 @@ class _Delimited:
         least = len(names) - names.count("")
         for record in itertools.chain(head, records):
             line, cells, texts = record
-            if len(texts) > 1:
+            if len(texts) > 1 and not self.trusts_quotes:
                 self._require_one_row(record, len(names), seen)
             if len(cells) < least or any(cells[len(names) :]):
                 raise self._ragged(record, len(names))

@@ -36,7 +36,7 @@ class Images(Dataset):
             raise InputError("a folder of images has no pairs; use an .npz, or another --loss")
         named = [x for x in reading.inputs if x.name == PIXEL_VALUES]
         self._x = named[0] if named else reading.only_input("an image")
-        self._is_channels_last, self._channels, size = _layout(self._x)
+        self._is_channels_last, self._channels, size = layout(self._x)
         self._folder, self._files = _image_files(source, reading.has_labels)
         self.count = len(self._files)
         if reading.has_labels:
@@ -48,7 +48,7 @@ class Images(Dataset):
             self._preparation = self._choose_preparation(reading, size)
         except (TypeError, ValueError) as error:
             raise InputError(f"the model's stored preprocessing is damaged: {error}") from None
-        for extreme in self._survey(decodes_all=not reading.is_streamed):
+        for extreme in self._survey(reading):
             self._prepared([extreme])
         self.preprocessing["tones"] = asdict(self._tones)
 
@@ -56,7 +56,7 @@ class Images(Dataset):
         pixels, source = Pixels.imagenet(size, self._channels), "ImageNet's scaling"
         if "image" in reading.preprocessing:
             pixels = Pixels.from_stored(reading.preprocessing["image"])
-            source = "as stored in the model"
+            source = "as the model was trained"
         elif processor := ImageProcessor.of(reading.companions, pixels, self._x.is_float):
             self.notes.append(f"images: by transformers' {processor}")
             return processor
@@ -68,7 +68,7 @@ class Images(Dataset):
         self.preprocessing["image"] = asdict(pixels)
         return pixels
 
-    def _survey(self, decodes_all: bool) -> list[str]:
+    def _survey(self, reading: Reading) -> list[str]:
         """Check the files, and settle their tones. Returns the tallest and the widest."""
         aspects, transparent = np.zeros(self.count), 0
         ranges: dict[str, np.ndarray] = {}  # the least and greatest sample of each deep picture
@@ -80,14 +80,13 @@ class Images(Dataset):
                 if is_deep(image):
                     samples = np.asarray(image)
                     ranges[file] = np.array([samples.min(), samples.max()])
-                elif decodes_all:
+                elif not reading.is_streamed:
                     image.draft(None, (1, 1))  # all of a JPEG is read, at an eighth of its size
                     image.load()
-        self._tones = self._tones.fitted(ranges)
+        self._tones = self._tones.fitted(ranges, clips=reading.is_version_1)
         for dtype in sorted({ends.dtype.name for ends in ranges.values()}):
-            self.notes.append(
-                f"in {dtype} images, 0 is black and {self._tones.whites[dtype]} white"
-            )
+            white = self._tones.whites[dtype] or "all from 255 on"
+            self.notes.append(f"in {dtype} images, 0 is black and {white} white")
         if transparent and self._tones.heeds_alpha:
             ground = "white, or on black if all that is drawn is white"
             self.notes.append(f"images with transparency are laid on {ground}: {transparent:,}")
@@ -155,7 +154,7 @@ def _described(x: Tensor) -> str:
     return f"'{x.name}' has the shape {dims.show(x.shape)}"
 
 
-def _layout(x: Tensor) -> tuple[bool, int, Size | None]:
+def layout(x: Tensor) -> tuple[bool, int, Size | None]:
     """Whether the channels come last, how many there are, and the size if it is fixed."""
     if x.known_shape is None or x.rank != 4:
         shape = "not known" if x.known_shape is None else dims.show(x.shape)

@@ -46,14 +46,14 @@ def stored_preprocessing(module: Module) -> dict[str, Any]:
         return {}
     version = found.pop("version", None)
     if version == 1:
-        return _from_version_1(found)
+        return from_version_1(found)
     if version != VERSION:
         reads = f"this Legato reads 1 to {VERSION}; upgrade it"
         raise LegatoError(f"its preprocessing has version {version}, and {reads}")
     return found | {"files": carried_files(module)}
 
 
-def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+def from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     if "image" in record:
         return record | {"tones": _TONES_OF_VERSION_1}
     return record if "columns" in record else record | {"tokens": _TOKENS_OF_VERSION_1}

@@ -75,7 +75,9 @@ def _sheet(source: Source, reading: Reading) -> Sheet | None:
         return _sheet_in_memory(source, reading)
     match _suffix(source):
         case ".csv" | ".tsv":
-            return read_delimited(Path(source), _expected_columns(reading))
+            return read_delimited(
+                Path(source), _expected_columns(reading), trusts_quotes=reading.is_version_1
+            )
         case ".json" | ".jsonl" | ".ndjson":
             return records.read_json(Path(source))
         case ".parquet":

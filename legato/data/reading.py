@@ -51,6 +51,7 @@ class Reading:
     labels: LabelKind = LabelKind.NONE
     classes: list[str] | None = None  # in the model's order
     is_streamed: bool = False  # whether each sample is read once, and checked only then
+    is_version_1: bool = False  # whether files are read as by the release of that `preprocessing`
 
     @property
     def has_labels(self) -> bool:

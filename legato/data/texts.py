@@ -1,5 +1,6 @@
 """Texts and chats, from a table or a .txt file. They are tokenized once, and padded by batch."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -15,6 +16,7 @@ from legato.data.tables import Table
 from legato.data.text_files import read_text
 from legato.data.tokenizing import Encoded, Tokenizing
 from legato.errors import InputError, LegatoError
+from legato.frontends.formats import decode
 from legato.inputs.tokens import Tokens
 from legato.ir import Arrays
 
@@ -69,7 +71,7 @@ class Texts(Rows):
         if not isinstance(source, Table):
             if reading.in_pairs:
                 raise InputError("pairs need a table with the columns text and positive")
-            return [_windows(read_text(source), self._tokenizing, self._most)]
+            return [_windows(_plain_text(source, reading), self._tokenizing, self._most)]
         if are_chats:
             chats, note = encode_chats(source, reading, self._tokenizing)
             self.notes.append(note)
@@ -151,6 +153,13 @@ class Texts(Rows):
 
     def _contents(self) -> Iterator[np.ndarray]:
         return (text.taught for text in self._sides[0] if text.taught is not None)
+
+
+def _plain_text(path: Path, reading: Reading) -> str:
+    if reading.is_version_1:  # which kept a carriage return that stood alone
+        with contextlib.suppress(OSError, UnicodeDecodeError):
+            return decode(path.read_bytes()).replace("\r\n", "\n")
+    return read_text(path)
 
 
 def _windows(text: str, tokenizing: Tokenizing, length: int) -> list[Encoded]:

@@ -26,10 +26,10 @@ _REMEDY = "scale the images from 0 to 1, or give them as an .npz"
 class Tones:
     """A file does not say which of its deep samples is white, so that is settled for all alike."""
 
-    whites: Mapping[str, int] = field(default_factory=dict)  # by the samples' dtype
+    whites: Mapping[str, int | None] = field(default_factory=dict)  # by dtype; None clips at 255
     heeds_alpha: bool = True
 
-    def fitted(self, ranges: Mapping[str, np.ndarray]) -> "Tones":
+    def fitted(self, ranges: Mapping[str, np.ndarray], clips: bool) -> "Tones":
         """With a white for each dtype. `ranges` has each deep file's least and greatest sample."""
         whites = dict(self.whites)
         brightest_first = sorted(ranges, key=lambda file: -float(ranges[file][1]))
@@ -39,8 +39,9 @@ class Tones:
                 if not np.isfinite(ends).all():
                     raise InputError("it holds NaN or an infinity")
                 if ends.dtype.name not in whites:
-                    whites[ends.dtype.name] = _white(ends)
-                _require_within(ends, whites[ends.dtype.name])
+                    whites[ends.dtype.name] = None if clips else _white(ends)
+                if white := whites[ends.dtype.name]:
+                    _require_within(ends, white)
         return replace(self, whites=whites)
 
     def __call__(self, image: "Image.Image", mode: str) -> "Image.Image":
@@ -48,7 +49,8 @@ class Tones:
 
         if is_deep(image):
             samples = np.asarray(image)
-            image = Image.fromarray(_in_8_bits(samples, self.whites[samples.dtype.name]))
+            if white := self.whites[samples.dtype.name]:
+                image = Image.fromarray(_in_8_bits(samples, white))
         if image.has_transparency_data or image.mode == "P":
             image = image.convert("RGBA")
             if self.heeds_alpha:

@@ -7,11 +7,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from legato.autodiff.options import listed
+from legato.data import metadata
 from legato.editing import weights
 from legato.errors import LegatoError, warn
 from legato.frontends.atomic import atomic_write
@@ -31,6 +32,7 @@ _IMPLIED = {
     "freeze_statistics": False,
     "pool": "mean",
     "keep_best": False,
+    "preprocessing": 1,
 }
 # The names of a weight's tensors in the state: a prefix, the weight's own name, and a suffix.
 _OF_WEIGHT = re.compile(r"^(best:)?(.+?)((?:\.lora_[AB])?(?:_exp_avg|_exp_avg_sq|_momentum)?)$")
@@ -148,18 +150,25 @@ def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
         raise LegatoError(f"{path} is damaged; delete it to start again") from error
 
 
-def earlier_weights(folder: Path | None) -> Arrays:
-    """The weights in a checkpoint that this version may not choose. Releases did not mark them."""
+class Earlier(NamedTuple):
+    """What a run must know of its checkpoint before it can be set up."""
+
+    weights: Arrays  # that this version may not choose; releases did not mark them
+    preprocessing_version: int
+
+
+def read_earlier(folder: Path | None) -> Earlier:
     if folder is None or not (folder / NAME).exists():
-        return {}
+        return Earlier({}, metadata.VERSION)
     with _opened(folder / NAME) as (header, archive):
         weights = [name for name, _, _ in header["tensors"] if _OF_WEIGHT.sub(r"\2", name) == name]
         wanted = set(header.get("inherited", weights))
-        return {
+        arrays = {
             name: archive[f"tensor_{index}"].view(dtype).reshape(shape)
             for index, (name, dtype, shape) in enumerate(header["tensors"])
             if name in wanted
         }
+        return Earlier(arrays, (_IMPLIED | header["settings"])["preprocessing"])
 
 
 def settings_of(run: Run) -> Settings:
@@ -173,6 +182,7 @@ def settings_of(run: Run) -> Settings:
         "model": weights.fingerprint(job.source),
         "data": job.data.fingerprint(),
         "contents": job.data.contents(),
+        "preprocessing": job.preprocessing_version,
         "wrt": listed(step.wrt),
         "freeze": listed(step.freeze),
         "of": [name for term in terms for name in term.of or listed(step.of)],

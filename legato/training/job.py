@@ -15,6 +15,7 @@ from legato.data.arrays import Stream
 from legato.data.dataset import LABELS, Batch, Dataset, chunks
 from legato.data.opening import Data, Source, column_roles, open_data, title
 from legato.data.reading import LabelKind, Reading
+from legato.data.version_1 import as_in_version_1
 from legato.errors import InputError, LegatoError, about, warn
 from legato.inputs.feeding import required_inputs
 from legato.inputs.tokens import TokenInputs
@@ -43,9 +44,11 @@ class Job:
         data_options: DataOptions,
         teacher: Module | None,
         threads: int,
+        preprocessing_version: int,
     ) -> None:
         self.source, self.teacher_module = module, teacher
         self.options, self.threads = options, threads
+        self.preprocessing_version = preprocessing_version
         is_too_old = how.head and module.opset < schemas.OLDEST_WRITTEN  # for new nodes
         self.model = Typed(heads.at_opset(module, schemas.OLDEST_WRITTEN) if is_too_old else module)
         terms = read_terms(options)
@@ -65,11 +68,15 @@ class Job:
             labels=self._label_kind(early, how),
             classes=None if how.head else metadata.stored_classes(module, path),
         )
+        if preprocessing_version == 1:
+            reading = as_in_version_1(reading)
         with about(title(source, "data")):
             self.data = self._open(source, reading)
             first = self.data.first
             self.classes, self.notes = first.classes or reading.classes, list(first.notes)
             width = self._head_width(how.head) if how.head else 0
+        if reading.is_version_1 and first.preprocessing:
+            self.notes.append("the data is read as by the release that began this run")
         if how.head:
             module, note = heads.with_head(self.model, how, width, options.seed)
             self.model = Typed(module)
@@ -85,11 +92,12 @@ class Job:
         self.teacher = None if teacher is None else Teacher(teacher, taught, threads, start)
 
         self.has_new_classes = self.classes != reading.classes
-        preprocessing = {**reading.preprocessing, **first.preprocessing}
+        preprocessing = stored | first.preprocessing
         preprocessing |= {"head": how.head} if how.head else {}
         preprocessing = self._with_loss(preprocessing, how)
         preprocessing["files"] = metadata.files_to_carry(reading)
-        self._reading = replace(reading, classes=self.classes, preprocessing=preprocessing)
+        settled = {**reading.preprocessing, **preprocessing}
+        self._reading = replace(reading, classes=self.classes, preprocessing=settled)
         named = self.classes if how.head else first.classes
         self.model.module = metadata.with_metadata(
             self.model.module, named, preprocessing, is_new_head=how.head is not None

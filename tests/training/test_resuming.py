@@ -13,7 +13,7 @@ import pytest
 
 import legato
 from legato.training.loop import Observer
-from tests import oracles
+from tests import language, oracles
 from tests.classifier import classifier, samples, stored
 from tests.commandline import legato_command
 
@@ -159,6 +159,49 @@ def test_a_released_checkpoint_of_other_weights_goes_on_from_all_that_it_learned
     np.testing.assert_array_equal(after["mean"], before["mean"])
     assert after["out.temperature"] != before["out.temperature"]
     assert (after["first.bias"] != after["second.bias"]).all()
+
+
+# The data, the flags, and the losses of the release's own three epochs and of its `eval` after them.
+# It wrote the checkpoint after the first. Today the pictures would go through MobileViT's processor
+# and be laid on white or scaled. The texts would be cut and padded on the left, have their
+# positions counted from 2, and fall into two classes.
+PREPARED_OTHERWISE = {
+    "pictures": ("images", {}, [0.59661436, 0.61954081, 0.26487437, 0.16138878]),
+    "texts": ("texts.csv", {"head": "classify"}, [1.61170173, 1.08792448, 0.84671545, 0.80340773]),
+}
+
+
+@pytest.fixture(params=PREPARED_OTHERWISE)
+def older_run(request, tmp_path):
+    if request.param == "texts":
+        language.require_tokenizers()
+    folder = shutil.copytree(RELEASED / request.param, tmp_path / "run")
+    name, flags, losses = PREPARED_OTHERWISE[request.param]
+
+    def train(epochs, resume=True):
+        how = flags | {"lr": 0.05, "epochs": epochs, "checkpoint": folder, "resume": resume}
+        return legato.train(folder / "model.onnx", folder / name, **how)
+
+    return train, folder / name, losses
+
+
+def test_a_released_run_goes_on_with_its_own_preparation_and_stores_that(older_run):
+    train, data, losses = older_run
+    train(2)
+    tuned, history = train(3)  # from a checkpoint of this version
+    assert [*history.losses, legato.evaluate(tuned, data).loss] == pytest.approx(losses, rel=1e-4)
+    with pytest.warns(legato.LegatoWarning):
+        assert train(1, resume=False)[1].losses != pytest.approx(losses[:1], rel=1e-2)
+
+
+def test_a_released_run_is_refused_once_its_data_is_edited(older_run):
+    train, data, _ = older_run
+    if data.is_dir():
+        shutil.copy(data / "cold/0.png", data / "warm/0.png")
+    else:
+        data.write_text(data.read_text().replace("cat dog,", "cat owl,"))
+    with pytest.raises(legato.LegatoError, match="from a run with other data"):
+        train(2)
 
 
 def test_a_setting_that_a_released_checkpoint_lacks_is_still_compared(tmp_path):
