@@ -161,7 +161,7 @@ def test_a_released_checkpoint_of_other_weights_goes_on_from_all_that_it_learned
     assert (after["first.bias"] != after["second.bias"]).all()
 
 
-# The data, the flags, and the losses of the release's own three epochs and of its `eval` after them.
+# The data, the flags, and the losses of the release's three epochs and of its `eval` after them.
 # It wrote the checkpoint after the first. Today the pictures would go through MobileViT's processor
 # and be laid on white or scaled. The texts would be cut and padded on the left, have their
 # positions counted from 2, and fall into two classes.
