@@ -5,12 +5,19 @@ Neither matters to a loop that is about to be compiled. Two primitives have a fo
 place of a kernel.
 """
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 from legato.errors import ModelError
-from legato.ir import Builder, Tensor, dims, dtypes
+from legato.ir import Builder, Tensor, Window, dims, dtypes
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.guards import REQUIRE, require_now
+from legato.lowerings.rules.windows import pooling
+from legato.runtime.encodings import WEIGHT
+from legato.runtime.ops.pooling import WINDOW_SUMS
+
+_MOST_TAPS = 64  # that are added one by one
 
 
 def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
@@ -30,6 +37,16 @@ def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5
 @in_float32
 def hard_swish(g: Builder, x: Tensor) -> Tensor:
     return x * g.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+
+
+@in_float32
+def average_pool(g: Builder, x: Tensor, **attrs: Any) -> Tensor:
+    """Small windows are a fold over their taps, where the formula would gather each."""
+    window: Any = Window.for_pooling(x.shape[2:], **attrs)
+    is_view = window.kernel == window.strides and not window.is_padded
+    if is_view or math.prod(window.kernel) > _MOST_TAPS or x.is_constant or x.made_by(WEIGHT):
+        return pooling.average_pool(g, x, **attrs)
+    return g.op(WINDOW_SUMS, x, **attrs) / pooling.divisors(g, x, **attrs)
 
 
 def arg_max(
@@ -63,6 +80,7 @@ SHORTCUTS: dict[str, Callable[..., object]] = {
     REQUIRE: require_now,
     "ArgMax": arg_max,
     "NonZero": non_zero,
+    "AveragePool": average_pool,
     "Clip": clip,
     "LeakyRelu": leaky_relu,
     "HardSigmoid": hard_sigmoid,

@@ -34,6 +34,7 @@ from legato.lowerings.rules.control.lists import PACKED, ROWS
 from legato.lowerings.rules.windows.transposed_convolution import check_operands
 from legato.runtime import quantized, recipes
 from legato.runtime.encodings import WEIGHT, EncodedWeight
+from legato.runtime.ops.pooling import WINDOW_SUMS
 from legato.runtime.parameters import (
     LARGEST_PARAMETER,
     NUMBERS,
@@ -81,7 +82,7 @@ class Specializer(Lowerer):
     def refuses(self, node: Node) -> str | None:
         if registry.has_user_lowering(node.op):
             return "it has a user's rule"
-        if node.op in quantized.OPS and node.proto is None:
+        if node.op in (*quantized.OPS, WINDOW_SUMS) and node.proto is None:
             return None
         if node.op in NATIVE and _reads_only_weights(node):
             return "its formula is folded once for all plans"
@@ -256,10 +257,12 @@ class Specializer(Lowerer):
         if node.op in quantized.OPS and node.proto is None:
             return quantized.describe(self, node)
         is_window = node.op in ("MaxPool", "ConvTranspose") and node.refusal is None
-        if not is_window or node.inputs[0].is_static or not all(map(self.is_sized, node.reads())):
+        is_window = is_window and not node.inputs[0].is_static
+        is_own = node.op == WINDOW_SUMS and node.proto is None
+        if not is_own and not (is_window and all(map(self.is_sized, node.reads()))):
             return super().describe(node)
         x = node.inputs[0]
-        if node.op == "MaxPool":
+        if node.op != "ConvTranspose":
             sizes = Window.for_pooling(x.shape[2:], **node.attrs).output(x.shape[2:])
             shape = (*x.shape[:2], *sizes)
         else:

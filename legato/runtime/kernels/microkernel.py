@@ -26,7 +26,7 @@ HEIGHT = 6  # rows in a block of registers
 # hide the latency of a multiply-add, so such blocks are avoided, or take several panels.
 IS_NARROW = cpu.registers() == 16
 _HEIGHTS = (HEIGHT, 4, 3, 2, 1) if IS_NARROW else (HEIGHT, 4, 2, 1)  # the lower take the remainder
-SPREADS = {1: 4, 2: 2} if IS_NARROW else {}  # the panels that so many rows take at once
+SPREADS = {1: 4, 2: 2, 3: 1, 4: 1} if IS_NARROW else {}  # the panels that few rows take at once
 
 Sums = list[list[Variable]]  # by row and vector
 
@@ -124,9 +124,9 @@ def _multiply_block(
 def multiply_spread(
     k: Kernel, element: str, height: int, a: Left, panels: Sequence[tuple[Panel, CornerOfC]]
 ) -> None:
-    """A few rows by several whole panels of one depth, with the results of `multiply_panel`.
+    """A few rows by whole panels of one depth, with the results of `multiply_panel`.
 
-    Reading B is most of the work. The CPU fetches several streams quicker than one, and unaided.
+    Reading B is most of the work. The CPU does it best unaided, and from several streams.
     """
     dtype, depth = a.data.dtype, panels[0][0].depth
     blocks = [k.sums(height, panel_width(dtype) // cpu.lanes(dtype), dtype) for _ in panels]

@@ -1,4 +1,4 @@
-"""Max pooling, as a fold over a view of all windows."""
+"""Pooling, as a fold over a view of all windows."""
 
 import math
 from dataclasses import replace
@@ -10,38 +10,52 @@ from legato.runtime.ops.convolution import border_after, positions_and_taps
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import View, joined, offsets
-from legato.runtime.planning.worklist import Worklist
+from legato.runtime.planning.worklist import Worklist, is_by_planes
+
+WINDOW_SUMS = "legato::WindowSums"  # an AveragePool before its division
+
+
+class _Windows:
+    def __init__(self, work: Worklist, x: Formula, attrs: dict[str, Any]) -> None:
+        sizes = x.shape[2:]
+        self.work, self.x = work, x
+        self.window: Any = Window.for_pooling(sizes, **attrs).trimmed(sizes)
+        self.counts, self.after = self.window.output(sizes), border_after(self.window, sizes)
+        self.shape, self.taps = (*x.shape[:2], *self.counts), math.prod(self.window.kernel)
+
+    def tapped(self, padded: View) -> Formula:
+        starts, taps = positions_and_taps(padded, self.window, self.counts)
+        windows = replace(padded, axes=(*padded.axes[: -self.window.rank], *starts))
+        return formulas.tap(windows.expand(self.shape), offsets(joined(*taps)))
+
+    def values(self, border: float) -> Formula:
+        x, before = self.x, self.window.before
+        if all(n == 0 for n in (*before, *self.after)):
+            return self.tapped(self.work.plain(x, range(2, len(x.shape))))
+        fill = formulas.constant(border, x.dtype, ())
+        return self.tapped(self.work.pad(x, before, self.after, fill, in_one_step=is_by_planes(x)))
+
+
+def window_sums(work: Worklist, x: Formula, attrs: dict[str, Any]) -> Formula:
+    windows = _Windows(work, x, attrs)
+    return formulas.fold("Add", windows.taps, windows.values(0))
 
 
 def max_pool(
     work: Worklist, x: Formula, attrs: dict[str, Any], with_indices: bool
 ) -> list[Formula]:
     """The maxima and, if asked for, their indices."""
-    sizes = x.shape[2:]
-    window: Any = Window.for_pooling(sizes, **attrs).trimmed(sizes)
-    counts, after = window.output(sizes), border_after(window, sizes)
-    shape = (*x.shape[:2], *counts)
-
-    def tapped(view: View) -> Formula:
-        starts, taps = positions_and_taps(view, window, counts)
-        windows = replace(view, axes=(*view.axes[: -window.rank], *starts))
-        return formulas.tap(windows.expand(shape), offsets(joined(*taps)))
-
-    if any(n != 0 for n in (*window.before, *after)):
-        lowest = formulas.constant(dtypes.lowest(x.dtype), x.dtype, ())
-        values = tapped(work.pad(x, window.before, after, lowest))
-    else:
-        values = tapped(work.plain(x, range(2, len(x.shape))))
-    count = math.prod(window.kernel)
-    maxima = formulas.fold("Max", count, values)
+    windows, sizes = _Windows(work, x, attrs), x.shape[2:]
+    values, window, shape = windows.values(dtypes.lowest(x.dtype)), windows.window, windows.shape
+    maxima = formulas.fold("Max", windows.taps, values)
     if not with_indices:
         return [maxima]
     places = View.counting(sizes)
     if attrs.get("storage_order"):
         places = View.counting(sizes[::-1]).transpose(range(window.rank)[::-1])
     outside = formulas.constant(-1, dtypes.INT64, ())
-    labels = tapped(work.pad(formulas.load(places), window.before, after, outside))
+    labels = windows.tapped(work.pad(formulas.load(places), window.before, windows.after, outside))
     starts = Nest(((shape[0] * shape[1], math.prod(sizes)),))
     planes = View.listing(starts, (*shape[:2], *[1] * window.rank))
-    within = formulas.fold("Arg", count, values, labels)
+    within = formulas.fold("Arg", windows.taps, values, labels)
     return [maxima, formulas.apply("Add", within, formulas.load(planes.expand(shape)))]

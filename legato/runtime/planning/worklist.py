@@ -140,9 +140,12 @@ class Worklist:
 
     def pad(
         self, formula: Formula, before: Sequence[Size], after: Sequence[Size], value: Formula,
-        order: Sequence[int] | None = None,
+        order: Sequence[int] | None = None, in_one_step: bool = False,
     ) -> View:  # fmt: skip
-        """The formula's values with a border along its last axes. A negative width crops."""
+        """The formula's values with a border along its last axes. A negative width crops.
+
+        If it is made `in_one_step`, a reader can join that, and the copy stays in the cache.
+        """
         first = len(formula.shape) - len(before)
         sizes = formula.shape[first:]
         shape = (*formula.shape[:first], *(n + a + b for n, a, b in zip(sizes, before, after)))
@@ -163,8 +166,12 @@ class Worklist:
             borders += [inside.narrow(axis, *span) for span in spans if span[1] != 0]
             inside = inside.narrow(axis, start, n)
         self.write(formula, inside)
+        first_task = len(self.tasks) - 1
         for border in borders:
             self.write(value.expand(border.shape), border)
+        for index in range(first_task, len(self.tasks)) if in_one_step else ():
+            task = self.tasks[index]
+            self.tasks[index] = replace(task, sharing=task.sharing._replace(team=target.buffer))
         return target
 
     def move(self, formula: Formula, move: Callable[[View], View]) -> Formula:
@@ -254,6 +261,11 @@ def axis_order(formula: Formula) -> list[int]:
         if axis not in order:  # it has size 1
             order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
     return order
+
+
+def is_by_planes(image: Formula, leading: int = 2) -> bool:
+    """Whether its `leading` axes, the batch and the channels, are also outermost in memory."""
+    return 0 not in image.shape and axis_order(image)[:leading] == list(range(leading))
 
 
 def _longer_inside(loops: list[Level], source: int) -> list[Level]:

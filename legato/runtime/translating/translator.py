@@ -322,6 +322,10 @@ class Translator:
     def max_pool(self, node: Node) -> Sequence[Formula]:
         return pooling.max_pool(self.work, self[node.inputs[0]], node.attrs, len(node.outputs) > 1)
 
+    @translation(pooling.WINDOW_SUMS)
+    def window_sums(self, node: Node) -> Formula:
+        return pooling.window_sums(self.work, self[node.inputs[0]], node.attrs)
+
 
 def _has_narrow_products(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype == dtypes.BFLOAT16 and dots.has_bfloat16()
