@@ -12,11 +12,12 @@ from legato.runtime.ops.products import multiply
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import Axis, Level, View, coalesced, joined
-from legato.runtime.planning.worklist import Worklist
+from legato.runtime.planning.worklist import Worklist, is_by_planes
 from legato.runtime.sizes import Size, is_fixed, typical
 
 _MOST_TAPS = 128  # of a kernel that is taken for a weight
 _FEW_CHANNELS = 8
+_LONG_ROW = 32
 _FEW_FILTERS = 4  # in a group: with fewer, vectors run across the groups instead
 
 
@@ -80,10 +81,21 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     # A weight gradient has a whole image for its kernel. Only the speed depends on this guess.
     fewest = max(typical(math.prod(counts)), 0 if w.buffer.is_computed else _MOST_TAPS)
     is_gradient = w.buffer.array is None and typical(math.prod(w.shape[3:])) > fewest
-    padded = with_border(work, x, window.before, border_after(window, x.shape[3:]), is_gradient)
+    before, after = window.before, border_after(window, x.shape[3:])
+    if _keeps_its_planes(x, w, window) and any(n != 0 for n in (*before, *after)):
+        padded = work.pad(x, before, after, formulas.constant(0, x.dtype, ()), in_one_step=True)
+    else:
+        padded = with_border(work, x, before, after, is_gradient)
     y = correlate(work, padded, w, window, counts, None, is_gradient)
     # A few channels, such as class scores, would fill no vector.
     return formulas.load(work.copy(y)) if 1 < typical(y.shape[1]) < _FEW_CHANNELS else y
+
+
+def _keeps_its_planes(x: Formula, w: View, window: Window) -> bool:
+    """A depthwise convolution can run along the rows of a row-major input, and turn nothing."""
+    is_depthwise = w.is_weight and w.shape[0] != 1 and w.shape[1:3] == (1, 1)
+    has_long_rows = window.strides[-1] == 1 and typical(x.shape[-1]) >= _LONG_ROW
+    return is_depthwise and has_long_rows and is_by_planes(x, 3)
 
 
 def is_folded(groups: Size, filters: Size) -> bool:

@@ -30,3 +30,14 @@ def test_a_recurrence_whose_rows_are_shared_out(batch):
         states.append(np.tanh(step @ w[0].T + states[-1] @ r[0].T))
     found = Watched(parsed(text, w=w, r=r)).run(x=x)
     oracles.assert_close(found, [np.float32(states[1:])[:, None]])
+
+
+@pytest.mark.parametrize("width", [9, 45])
+def test_a_depthwise_convolution_runs_along_long_rows(width):
+    x, w = noise(3, 50, 21, width), noise(50, 1, 3, 3, seed=1)
+    text = f"(float{list(x.shape)} x) => (y) {{ y = Conv<group = 50, pads = [1, 2, 1, 0]>(x, w) }}"
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    model = Watched(parsed(text, w=w))
+    oracles.assert_close(model.run(x=x), [np.einsum("bcyxij,cij->bcyx", windows, w[:, 0])])
+    assert ("transposition" in model.kinds) == (width == 9)
