@@ -221,7 +221,11 @@ def dense(view: View, axis: int) -> Access:
 
 def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None) -> None:
     (batches, planes, _, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
-    right = _packed(work, a, b) if _is_packable(b) else _packed_first(work, a, b) or matrix(b)
+    right: gemm.Matrix | gemm.PackedMatrix = matrix(b)
+    if _is_packable(b):
+        right = _packed(work, a, b)
+    elif sharing is None:  # no step may come between the products of a team
+        right = _packed_first(work, a, b) or right
     is_packed = isinstance(right, gemm.PackedMatrix)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
