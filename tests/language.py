@@ -27,6 +27,21 @@ def save(folder, model, words=WORDS):
     return folder / "model.onnx"
 
 
+def spelling_tokenizer():
+    """As Llama's: it puts a space before a text, and spells other characters by their bytes."""
+    tokenizers = require_tokenizers()
+    names = ["EOS", "▁", "a", "b", "▁b", "<0x0A>", "<0xC3>", "<0xA9>"]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    bpe = tokenizers.models.BPE(vocabulary, [("▁", "b")], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(bpe)
+    before, after = tokenizers.normalizers, tokenizers.decoders
+    tokenizer.normalizer = before.Sequence([before.Prepend("▁"), before.Replace(" ", "▁")])
+    steps = [after.Replace("▁", " "), after.ByteFallback(), after.Fuse(), after.Strip(" ", 1, 0)]
+    tokenizer.decoder = after.Sequence(steps)
+    tokenizer.add_special_tokens(["EOS"])
+    return tokenizer
+
+
 def padded(texts):
     rows = [[WORDS.index(word) for word in text.split()] for text in texts]
     ids = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])

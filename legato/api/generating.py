@@ -119,21 +119,32 @@ def _write(
     """`limit` is the most tokens that the model can read."""
     ids, pieces, start = list(prompt.ids), list[str](), len(prompt.ids)
     most, random = options.max_new_tokens or MAX_NEW_TOKENS, np.random.default_rng(options.seed)
+
+    def show(piece: str) -> None:
+        pieces.append(piece)
+        if on_text is not None and piece:
+            on_text(piece)
+
     while len(ids) < start + most and (limit is None or len(ids) <= limit):
         logits = decoder.next_logits(ids)
         prompt.require_scores_of_tokens(len(logits))
         ids.append(_next_token(logits, options, random))
         if ids[-1] in prompt.end_tokens:
-            return Answer("".join(pieces), start, len(ids) - start, is_complete=True)
-        pieces.append(prompt.text_of(ids[-1]))
-        if on_text is not None and pieces[-1]:
-            on_text(pieces[-1])
-    caveat = None
-    if len(pieces) < most:
-        caveat = f"the answer is cut off, since the model reads only {limit} tokens"
-    elif options.max_new_tokens is None:
-        caveat = f"the answer is cut off after {most} tokens; --max-new-tokens allows more"
-    return Answer("".join(pieces), start, len(pieces), is_complete=False, caveat=caveat)
+            break
+        show(prompt.detokenizer.add(ids[-1]))
+    show(prompt.detokenizer.rest())
+    count, is_complete = len(ids) - start, ids[-1] in prompt.end_tokens
+    caveat = None if is_complete else _why_cut_off(count, limit, options)
+    return Answer("".join(pieces), start, count, is_complete, caveat)
+
+
+def _why_cut_off(count: int, limit: int | None, options: GenerateOptions) -> str | None:
+    """None if the user asked for just so many tokens."""
+    if count == options.max_new_tokens:
+        return None
+    if count == MAX_NEW_TOKENS and options.max_new_tokens is None:
+        return f"the answer is cut off after {count} tokens; --max-new-tokens allows more"
+    return f"the answer is cut off, since the model reads only {limit} tokens"
 
 
 def _next_token(logits: np.ndarray, options: GenerateOptions, random: np.random.Generator) -> int:

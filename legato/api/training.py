@@ -7,7 +7,6 @@ from typing import Any
 
 from legato.api.keywords import filled, takes_fields
 from legato.api.model import Model, load
-from legato.data import metadata
 from legato.data.genai import write_genai_files
 from legato.data.opening import Source
 from legato.data.row_files import require_table_file
@@ -19,7 +18,7 @@ from legato.predicting.mistakes import writing_mistakes
 from legato.runtime.execute.threads import default_threads
 from legato.training.checkpoint import NAME, read_earlier
 from legato.training.history import History, blank_figure
-from legato.training.job import Job
+from legato.training.job import Job, Outset
 from legato.training.loop import Observer, TrainingLoop
 from legato.training.options import Adaptation, DataOptions, RunOptions, TrainingStep
 from legato.training.run import Run
@@ -69,7 +68,7 @@ def train(
         source = load(model)
         resumed = Path(checkpoint) if resume and checkpoint and not world.rank else None
         earlier = world.first(read_earlier(resumed))
-        job = _job(source, data, teacher, keywords, world, earlier.preprocessing_version)
+        job = _job(source, data, teacher, keywords, world, earlier.outset)
         run = Run(job, validate, how, options, world, earlier.weights)
         run.announce(observer)
         if dry_run:
@@ -100,7 +99,7 @@ def evaluate(
         if mistakes is not None and not world.rank:
             require_table_file(Path(mistakes))
         options = filled(RunOptions, keywords)
-        job = _job(load(model), data, teacher, keywords, world)
+        job = _job(load(model), data, teacher, keywords, world, world.first(Outset()))
         if job.has_new_classes:
             order = some(job.classes or ())
             warn(f"the model does not name its classes, so they are taken as sorted: {order}")
@@ -121,14 +120,14 @@ def _job(
     teacher: files.Source | Model | None,
     keywords: dict[str, Any],
     world: World,
-    preprocessing_version: int = metadata.VERSION,
+    outset: Outset,
 ) -> Job:
     step, how = filled(TrainingStep, keywords), filled(Adaptation, keywords)
     reading = filled(DataOptions, keywords)
     path = None if model.source is None else Path(model.source)
     taught = None if teacher is None else load(teacher).module
     threads = keywords.get("threads") or world.share(default_threads())
-    return Job(model.module, path, data, step, how, reading, taught, threads, preprocessing_version)
+    return Job(model.module, path, data, step, how, reading, taught, threads, outset)
 
 
 def train_to_file(

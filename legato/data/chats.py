@@ -34,7 +34,7 @@ def encode_chats(
     table: Table, reading: Reading, tokenizing: Tokenizing
 ) -> tuple[list[Encoded], str]:
     """Each row's tokens, and in words how they were made."""
-    template = ChatTemplate.of(reading.companions, tokenizing.named_tokens)
+    template = ChatTemplate.of(reading, tokenizing.named_tokens)
     is_whole = "messages" in table.roles and not reading.columns.keys() & {"prompt", "completion"}
     columns = [
         table.role(role) for role in (["messages"] if is_whole else ["prompt", "completion"])
@@ -48,9 +48,9 @@ def encode_chats(
                 encoded.append(_encode_plain(row, tokenizing))
             else:
                 messages, answers = _conversation(row, template)
-                encoded.append(
-                    encode_chat(Chat(messages, its_tools), answers, template, tokenizing)
-                )
+                chat = Chat(messages, its_tools)
+                template.require_shown(chat)
+                encoded.append(encode_chat(chat, answers, template, tokenizing))
     how = "with no chat template" if template is None else f"by the template in {template.source}"
     return encoded, f"chats, {how}: only the answers and their end tokens are scored"
 
@@ -123,10 +123,26 @@ def _encode_plain(row: tuple[Any, ...], tokenizing: Tokenizing) -> Encoded:
         remedy = "put a chat_template.jinja beside its tokenizer, or give a prompt and a completion"
         raise InputError(f"the model has no chat template for messages; {remedy} as texts")
     prompt = tokenizing.encode(row[0]).ids
-    answer = tokenizing.encode(row[1], add_special_tokens=False).ids
+    answer = _continuation(row[0], row[1], tokenizing)
     if answer and answer[-1] in tokenizing.end_tokens:
         answer.pop()
     return _ended(prompt + answer, [False] * len(prompt) + [True] * len(answer), tokenizing)
+
+
+def _continuation(prompt: str, completion: str, tokenizing: Tokenizing) -> list[int]:
+    """Many tokenizers put a space before a text, so a completion is tokenized after another.
+
+    That is a newline where the prompt's last token would merge with the completion's first.
+    """
+
+    def ids(text: str) -> list[int]:
+        return tokenizing.encode(text, add_special_tokens=False).ids
+
+    for lead in (prompt, "\n"):
+        start, whole = ids(lead), ids(lead + completion)
+        if len(whole) > len(start) and whole[: len(start)] == start:
+            return whole[len(start) :]
+    return ids(completion)
 
 
 def _ended(ids: list[int], taught: list[bool], tokenizing: Tokenizing) -> Encoded:

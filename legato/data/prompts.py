@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from legato.data.chats import encode_chat
+from legato.data.detokenizing import Detokenizer
 from legato.data.reading import Reading
 from legato.data.templates import ASSISTANT, Chat, ChatTemplate
 from legato.data.tokenizing import Tokenizing
@@ -23,7 +24,7 @@ class Prompt:
     ) -> None:
         self.tokenizing = tokenizing = Tokenizing(reading)
         self.end_tokens = set(tokenizing.end_tokens)
-        template = None if is_raw else ChatTemplate.of(reading.companions, tokenizing.named_tokens)
+        template = None if is_raw else ChatTemplate.of(reading, tokenizing.named_tokens)
         if template is not None:
             self.ids = self._chat_tokens(question, system, template)
         elif isinstance(question, str) and system is None:
@@ -33,10 +34,8 @@ class Prompt:
             raise InputError(f"messages and --system need a chat template, and {cause}")
         tokenizing.require_known(np.array(self.ids), "the prompt")
 
-        from tokenizers.decoders import DecodeStream
-
         # A continuation may begin with a space, which shows only after the text before it.
-        self._stream = DecodeStream([] if template else self.ids, skip_special_tokens=True)
+        self.detokenizer = Detokenizer(tokenizing.tokenizer, [] if template else self.ids)
 
     def _chat_tokens(
         self, question: Question, system: str | None, template: ChatTemplate
@@ -46,6 +45,7 @@ class Prompt:
         messages += template.checked(asked)
         if messages[-1]["role"] == ASSISTANT:
             raise InputError("the last message is the assistant's, so there is nothing to answer")
+        template.require_shown(Chat(messages))
         answered = Chat([*messages, {"role": ASSISTANT, "content": "Yes."}])
         # The configs do not always name the token with which the template ends an answer.
         with contextlib.suppress(InputError):
@@ -60,7 +60,3 @@ class Prompt:
         if count < min(known, self.tokenizing.rows or known):
             found = f"it gives {count} values, and not a score for each of {known} tokens"
             raise InputError(f"{found}, so it is no language model; try `legato predict`")
-
-    def text_of(self, token: int) -> str:
-        """What the next token adds to the answer, which is nothing within a character."""
-        return self._stream.step(self.tokenizing.tokenizer, token) or ""

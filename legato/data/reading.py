@@ -4,6 +4,7 @@ import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class Reading:
     classes: list[str] | None = None  # in the model's order
     is_streamed: bool = False  # whether each sample is read once, and checked only then
     is_version_1: bool = False  # whether files are read as by the release of that `preprocessing`
+    now: datetime = field(default_factory=datetime.now)  # for a chat template that tells the date
 
     @property
     def has_labels(self) -> bool:

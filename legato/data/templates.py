@@ -1,17 +1,22 @@
 """A model's chat template, which transformers renders, and where the answers lie in its text."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from legato.data.companions import TEMPLATE, TOKENIZER_CONFIG, Companions
+from legato.data.companions import TEMPLATE, TOKENIZER_CONFIG
 from legato.data.hugging_face import transformers_module
-from legato.errors import InputError, LegatoError
+from legato.data.reading import Reading
+from legato.errors import InputError, LegatoError, warn
 from legato.messages import suggestion
 
 Message = dict[str, Any]
 ASSISTANT = "assistant"
 _ROLES = ("system", "user", ASSISTANT, "tool")
-_MARK = "\ue000\ue001"  # of Unicode's private use; it stands in for an answer
+_MARK = "8127405963150872"  # stands in for a message; no escaping or change of case alters digits
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
 class Chat(NamedTuple):
@@ -23,27 +28,33 @@ class ChatTemplate:
     """`named_tokens` are those that it may use, such as `eos_token`."""
 
     def __init__(
-        self, by_name: Mapping[str, str], source: str, named_tokens: Mapping[str, str]
+        self,
+        by_name: Mapping[str, str],
+        source: str,
+        named_tokens: Mapping[str, str],
+        now: datetime,
     ) -> None:
         if not isinstance(by_name.get("default"), str):
             raise LegatoError(f"{source}: none of its chat templates is called 'default'")
-        self._by_name, self.source, self._named_tokens = by_name, source, named_tokens
+        self._by_name = {name: _at_time(text, now) for name, text in by_name.items()}
+        self.source, self._named_tokens = source, named_tokens
+        self._shown: set[tuple[str, ...]] = set()  # the orders of roles that have been checked
         module = transformers_module("transformers.utils.chat_template_utils", "a chat", "text")
         self._render = module.render_jinja_template
 
     @classmethod
-    def of(cls, companions: Companions, named_tokens: Mapping[str, str]) -> "ChatTemplate | None":
+    def of(cls, reading: Reading, named_tokens: Mapping[str, str]) -> "ChatTemplate | None":
+        companions = reading.companions
         if file := companions.find(TEMPLATE):
-            return cls({"default": file.text}, file.source, named_tokens)
+            return cls({"default": file.text}, file.source, named_tokens, reading.now)
         file = companions.find(TOKENIZER_CONFIG)
         given = companions.settings(TOKENIZER_CONFIG).get("chat_template")
         if file is None or not given:
             return None
         if isinstance(given, list):
             given = {each.get("name"): each.get("template") for each in given}
-        return cls(
-            given if isinstance(given, dict) else {"default": given}, file.source, named_tokens
-        )
+        by_name = given if isinstance(given, dict) else {"default": given}
+        return cls(by_name, file.source, named_tokens, reading.now)
 
     def render(self, chat: Chat, awaits_answer: bool = False) -> str:
         template = (chat.tools and self._by_name.get("tool_use")) or self._by_name["default"]
@@ -58,6 +69,23 @@ class ChatTemplate:
         except Exception as error:  # a template may raise anything
             raise InputError(f"the chat template in {self.source} fails: {error}") from None
         return text
+
+    def require_shown(self, chat: Chat) -> None:
+        """Some templates pass over the roles that they do not know, or a content that is a text."""
+        if (roles := tuple(message["role"] for message in chat.messages)) in self._shown:
+            return
+        marked = [
+            message if message["role"] == ASSISTANT else message | {"content": f"{_MARK}{index:06}"}
+            for index, message in enumerate(chat.messages)
+        ]
+        text = self.render(Chat(marked, chat.tools))
+        for index, role in enumerate(roles):
+            if role != ASSISTANT and f"{_MARK}{index:06}" not in text:
+                found = f"the chat template in {self.source} leaves out a message of the '{role}'"
+                if role == "user":
+                    raise InputError(found)
+                warn(f"{found}; for the model to see it, put it into the user's")
+        self._shown.add(roles)
 
     def answer_span(self, chat: Chat, text: str, index: int) -> tuple[int, int]:
         """The characters of a chat's `text` that the model would write as one of its messages.
@@ -98,7 +126,12 @@ class ChatTemplate:
 
     def _mentions(self, role: str) -> bool:
         quoted = f"'{role}'", f'"{role}"'
-        return any(word in str(text) for text in self._by_name.values() for word in quoted)
+        return any(word in text for text in self._by_name.values() for word in quoted)
+
+
+def _at_time(template: str, now: datetime) -> str:
+    """With the date written out. transformers would tell it the time of each rendering."""
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), str(template))
 
 
 def _is_text(part: Any) -> bool:

@@ -6,13 +6,13 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from legato.autodiff.options import listed
-from legato.data import metadata
 from legato.editing import weights
 from legato.errors import LegatoError, warn
 from legato.frontends.atomic import atomic_write
@@ -20,6 +20,7 @@ from legato.frontends.ledger import require_unread
 from legato.ir import Arrays
 from legato.progress import Progress
 from legato.training.history import Epoch, History
+from legato.training.job import Outset
 from legato.training.run import Run
 from legato.training.trainee import Trainee
 
@@ -34,6 +35,8 @@ _IMPLIED = {
     "keep_best": False,
     "preprocessing": 1,
 }
+# What a checkpoint that lacks it cannot be compared in.
+_UNRECORDED = ("contents", "validate_contents", "began")
 # The names of a weight's tensors in the state: a prefix, the weight's own name, and a suffix.
 _OF_WEIGHT = re.compile(r"^(best:)?(.+?)((?:\.lora_[AB])?(?:_exp_avg|_exp_avg_sq|_momentum)?)$")
 Settings = dict[str, Any]
@@ -112,8 +115,8 @@ class Checkpoint:
         stored dtype of those that `state` has, and the rest of `state` stays as it starts.
         Weights that were trained as one array each go on from that array's state.
         """
-        unhashed = {key: self.settings.get(key) for key in ("contents", "validate_contents")}
-        settings, history = _IMPLIED | unhashed | header["settings"], header["history"]
+        unknown = {key: self.settings.get(key) for key in _UNRECORDED}
+        settings, history = _IMPLIED | unknown | header["settings"], header["history"]
         counts = history.get("counts", [])
         in_past_epochs = history["epochs"][-1]["steps"] if history["epochs"] else 0
         uncounted = len(history["losses"]) - in_past_epochs - len(counts)
@@ -154,12 +157,12 @@ class Earlier(NamedTuple):
     """What a run must know of its checkpoint before it can be set up."""
 
     weights: Arrays  # that this version may not choose; releases did not mark them
-    preprocessing_version: int
+    outset: Outset
 
 
 def read_earlier(folder: Path | None) -> Earlier:
     if folder is None or not (folder / NAME).exists():
-        return Earlier({}, metadata.VERSION)
+        return Earlier({}, Outset())
     with _opened(folder / NAME) as (header, archive):
         weights = [name for name, _, _ in header["tensors"] if _OF_WEIGHT.sub(r"\2", name) == name]
         wanted = set(header.get("inherited", weights))
@@ -168,7 +171,9 @@ def read_earlier(folder: Path | None) -> Earlier:
             for index, (name, dtype, shape) in enumerate(header["tensors"])
             if name in wanted
         }
-        return Earlier(arrays, (_IMPLIED | header["settings"])["preprocessing"])
+        settings = _IMPLIED | header["settings"]
+        began = datetime.fromisoformat(settings["began"]) if "began" in settings else datetime.now()
+        return Earlier(arrays, Outset(settings["preprocessing"], began))
 
 
 def settings_of(run: Run) -> Settings:
@@ -182,7 +187,8 @@ def settings_of(run: Run) -> Settings:
         "model": weights.fingerprint(job.source),
         "data": job.data.fingerprint(),
         "contents": job.data.contents(),
-        "preprocessing": job.preprocessing_version,
+        "preprocessing": job.outset.preprocessing_version,
+        "began": job.outset.time.isoformat(),
         "wrt": listed(step.wrt),
         "freeze": listed(step.freeze),
         "of": [name for term in terms for name in term.of or listed(step.of)],

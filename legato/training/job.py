@@ -1,6 +1,7 @@
 """A model, its data and its loss, made to fit each other. Training and `eval` both begin here."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,14 @@ _MOST_UNSEEN_CLASSES = 100_000  # that a head may have beyond the number of samp
 _LABELS_BY_HEAD = {"classify": LabelKind.CLASSES, "regress": LabelKind.NUMBERS}
 
 
+@dataclass(frozen=True)
+class Outset:
+    """What a run's samples depend on beside its command. A resumed run has its checkpoint's."""
+
+    preprocessing_version: int = metadata.VERSION
+    time: datetime = field(default_factory=datetime.now)
+
+
 class Job:
     """`model` has its new head, and the metadata that it will be written with."""
 
@@ -44,11 +53,10 @@ class Job:
         data_options: DataOptions,
         teacher: Module | None,
         threads: int,
-        preprocessing_version: int,
+        outset: Outset,
     ) -> None:
         self.source, self.teacher_module = module, teacher
-        self.options, self.threads = options, threads
-        self.preprocessing_version = preprocessing_version
+        self.options, self.threads, self.outset = options, threads, outset
         is_too_old = how.head and module.opset < schemas.OLDEST_WRITTEN  # for new nodes
         self.model = Typed(heads.at_opset(module, schemas.OLDEST_WRITTEN) if is_too_old else module)
         terms = read_terms(options)
@@ -67,8 +75,9 @@ class Job:
             in_pairs=self._is_in_pairs(terms),
             labels=self._label_kind(early, how),
             classes=None if how.head else metadata.stored_classes(module, path),
+            now=outset.time,
         )
-        if preprocessing_version == 1:
+        if outset.preprocessing_version == 1:
             reading = as_in_version_1(reading)
         with about(title(source, "data")):
             self.data = self._open(source, reading)

@@ -1,5 +1,7 @@
 """Chats: which of their tokens are scored."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,46 @@ def test_chats_of_unequal_length_weigh_by_their_answers(tmp_path):
 def test_a_chat_that_teaches_nothing_is_refused(messages, flags, message, tmp_path):
     with pytest.raises(legato.LegatoError, match=message):
         legato.evaluate(language.save_chat_model(tmp_path), [{"messages": messages}], **flags)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "marked"),
+    [
+        ("a", " b", "▁ a ▁b* EOS*"),
+        ("a\n", "b", "▁ a <0x0A> b* EOS*"),
+        ("a ", "b", "▁ a ▁ b* EOS*"),
+    ],
+)
+def test_no_space_comes_between_a_prompt_and_its_completion(prompt, completion, marked, tmp_path):
+    model, tokenizer = language.save_chat_model(tmp_path, None), language.spelling_tokenizer()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    words = (
+        language.CHAT_WORDS[tokenizer.token_to_id(name.rstrip("*"))] + "*" * name.endswith("*")
+        for name in marked.split()
+    )
+    loss = legato.evaluate(model, [{"prompt": prompt, "completion": completion}]).loss
+    assert loss == pytest.approx(np.mean(surprisals(" ".join(words))), 1e-4)
+
+
+def test_a_message_that_the_template_leaves_out_is_not_lost_in_silence(tmp_path):
+    def without(role):
+        template = language.TEMPLATE.replace("in messages", f"in messages if m.role != '{role}'")
+        return language.save_chat_model(tmp_path / role, template)
+
+    with pytest.warns(legato.LegatoWarning, match="leaves out a message of the 'system'"):
+        legato.generate(without("system"), "red", system="blue", max_new_tokens=1)
+    with pytest.raises(legato.LegatoError, match="leaves out a message of the 'user'"):
+        legato.evaluate(without("user"), [{"messages": MESSAGES}])
+
+
+def test_a_run_is_resumed_with_the_time_that_its_template_was_told(tmp_path):
+    """This template's text changes with each microsecond, as Llama 3's does with each day."""
+    clock = "{% for digit in strftime_now('%f') %}{{ WORDS[digit | int] }} {% endfor %}"
+    template = clock.replace("WORDS", json.dumps(language.CHAT_WORDS)) + language.TEMPLATE
+    job = language.save_chat_model(tmp_path, template), [{"prompt": "red", "completion": "owl"}]
+    legato.train(*job, lr=1e-9, checkpoint=tmp_path, epochs=1)
+    _, history = legato.train(*job, lr=1e-9, checkpoint=tmp_path, resume=True, epochs=2)
+    assert history.losses[1] == pytest.approx(history.losses[0], 1e-4)
 
 
 def test_a_named_tokenizer_does_not_get_the_template_of_the_one_that_it_replaces(tmp_path):
