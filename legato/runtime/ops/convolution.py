@@ -94,7 +94,8 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
 def _keeps_its_planes(x: Formula, w: View, window: Window) -> bool:
     """A depthwise convolution can run along the rows of a row-major input, and turn nothing."""
     is_depthwise = w.is_weight and w.shape[0] != 1 and w.shape[1:3] == (1, 1)
-    has_long_rows = window.strides[-1] == 1 and typical(x.shape[-1]) >= _LONG_ROW
+    width = x.shape[-1]  # if it were free, some sizes would need other kernels
+    has_long_rows = window.strides[-1] == 1 and is_fixed(width) and width >= _LONG_ROW
     return is_depthwise and has_long_rows and is_by_planes(x, 3)
 
 

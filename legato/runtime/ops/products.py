@@ -174,12 +174,13 @@ def _packed_first(work: Worklist, a: View, b: View) -> gemm.PackedMatrix | None:
     """
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], b.buffer.dtype
     width = gemm.panel_width(dtype)
-    if not (IS_NARROW and batches == planes == 1 and dtype == FLOAT32 and divides(width, n)):
-        return None
-    if typical(m) < _PACKING_ROWS or typical(depth * n) not in _PACKING_SIZES:
+    if not (IS_NARROW and dtype == FLOAT32 and divides(width, n)):
         return None
     packed = Buffer(dtype, depth * n)
-    call = gemm.packing_call(dtype, matrix(b), Place(packed))
+    call = gemm.packing_call(dtype, matrix(b), Place(packed))  # compiled, whatever the sizes
+    is_large = typical(m) >= _PACKING_ROWS and typical(depth * n) in _PACKING_SIZES
+    if not (batches == planes == 1 and is_large):
+        return None
     is_by_rows = b.axes[3][-1][1] == 1
     task = Task(
         kind="packing", origin=work.origin, reads=[Access(b.buffer.owner)], write=Access(packed),
