@@ -91,7 +91,13 @@ class ArrayData(Dataset):
             feeds[str(x.name)] = np.ascontiguousarray(rows, x.dtype)
         if (tokens := self._reading.tokens.read(feeds)) is not None:
             feeds |= self._reading.tokens.filled(tokens, self._filled)
+            if self._reading.is_version_1 and self._has_longer_mask(feeds, tokens):
+                tokens = tokens._replace(mask=np.ones_like(tokens.mask))  # it scored the padding
         return feeds, tokens
+
+    def _has_longer_mask(self, feeds: Arrays, tokens: Tokens) -> bool:
+        mask = self._reading.tokens.mask
+        return mask is not None and feeds.get(str(mask.name), tokens.ids).shape != tokens.ids.shape
 
     def _identity(self) -> str:
         labels = (self.labels[name] for name in self._expected if name in self.labels)

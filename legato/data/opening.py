@@ -143,7 +143,7 @@ def _of_table(table: Table, reading: Reading) -> Dataset:
 def _report_unread(table: Table, data: Dataset, reading: Reading) -> None:
     for role, name in reading.columns.items():
         is_set_aside = role == "label" and isinstance(data, Features)
-        if not table.roles[role].is_read and not is_set_aside:
+        if not table.roles[role].is_read and not (is_set_aside or reading.is_version_1):
             found = f"--columns names '{name}' as the {role}, which this model and loss do not read"
             answers = ", or name a prompt and a completion to learn answers" * (role == "label")
             raise InputError(f"{found}; leave it out{answers}")

@@ -11,24 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from legato.data.companions import IMAGE_PROCESSOR
+from legato.data.companions import CONFIG, IMAGE_PROCESSOR, beside
 from legato.data.images import layout
-from legato.data.metadata import from_version_1
+from legato.data.metadata import from_version_1, stored_classes
 from legato.data.pixels import Pixels, Size
 from legato.data.reading import Reading
 from legato.errors import LegatoError
+from legato.ir import Module
 
 _MAX_LENGTH, _CROP = 256, 0.875
 _WARPED_FROM = 384  # with `crop_pct`, pictures of this size or more were not cropped
 
 
-def as_in_version_1(reading: Reading) -> Reading:
+def as_in_version_1(reading: Reading, module: Module, has_new_head: bool) -> Reading:
     """What the model itself has stored still goes first."""
     record = from_version_1({"max_length": reading.tokens.fixed_length or _MAX_LENGTH})
-    # A model or settings that these errors stop were never trained on pictures.
+    # Where this fails, the run cannot have been on pictures.
     with contextlib.suppress(LegatoError, LookupError, TypeError, ValueError):
         record |= from_version_1({"image": asdict(_pixels(reading))})
-    return replace(reading, preprocessing={**record, **reading.preprocessing}, is_version_1=True)
+    record |= reading.preprocessing
+    # Any config.json in the parent folder named the classes, even if it may be another model's.
+    classes = None if has_new_head else stored_classes(module, beside(reading.path, CONFIG))
+    return replace(reading, preprocessing=record, classes=classes, is_version_1=True)
 
 
 def _pixels(reading: Reading) -> Pixels:

@@ -78,7 +78,7 @@ class Job:
             now=outset.time,
         )
         if outset.preprocessing_version == 1:
-            reading = as_in_version_1(reading)
+            reading = as_in_version_1(reading, module, has_new_head=how.head is not None)
         with about(title(source, "data")):
             self.data = self._open(source, reading)
             first = self.data.first
