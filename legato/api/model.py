@@ -23,11 +23,14 @@ from legato.frontends import files, writer
 from legato.ir import Module
 from legato.messages import Names, listed, some
 from legato.progress import SILENT, Progress
+from legato.quantizer.options import QuantizeOptions
 
 if TYPE_CHECKING:
     from legato.autodiff.step import StepGraph
     from legato.convert.driver import Kept
+    from legato.data.opening import Source
     from legato.legalize.report import Legalization
+    from legato.quantizer.summary import Quantization
 
 Location = str | os.PathLike[str]
 
@@ -39,6 +42,7 @@ class Model:
         self.module = module
         self.source = source  # the file that it came from, for messages
         self.kept: Kept = {}  # by reason, the nodes that `convert` left in float32
+        self.quantization: Quantization | None = None  # what `quantize` saved and lost
 
     @property
     def inputs(self) -> list[Argument]:
@@ -171,6 +175,29 @@ class Model:
                 return Parts({name: source._rewritten(m) for name, m in parts.items()}), report
             module, report = work.whole(progress)
             return self._rewritten(module), report
+
+    @takes_fields(QuantizeOptions)
+    def quantize(
+        self,
+        data: Source | None = None,
+        *,
+        validate: Source | None = None,
+        progress: Progress = SILENT,
+        **flags: Any,
+    ) -> Model:
+        """Store and compute in fewer bits. The keywords are the flags of `legato quantize`.
+
+        The result's `quantization` has its error, and each layer's share of that.
+        """
+        from legato.quantizer.driver import Quantizer
+
+        options = QuantizeOptions(**flags)
+        path = None if self.source is None else Path(self.source)
+        with about(self.source):
+            module, summary = Quantizer(self.module, path, data, validate, options, progress).run()
+            result = self._rewritten(module)
+        result.quantization = summary
+        return result
 
     @takes_fields(StepOptions)
     def grad(

@@ -1,4 +1,4 @@
-"""The flags that `train`, `eval` and `predict` share for their data."""
+"""The flags that `train`, `eval`, `predict` and `quantize` share for their data."""
 
 import click
 
@@ -6,7 +6,7 @@ from legato.cli import options
 from legato.cli.step_flags import stacked
 from legato.training.options import BATCH_SIZE
 
-reading_flags = stacked(
+text_flags = stacked(
     click.option(
         "--columns", multiple=True, metavar="ROLE=NAME,...",
         help="A table's columns for text, text_pair, positive, label, messages, prompt and "
@@ -20,6 +20,10 @@ reading_flags = stacked(
         "--max-length", type=int, metavar="N",
         help="In tokens.  [default: the tokenizer's, or 256, or 2,048 for chats]",
     ),
+)  # fmt: skip
+
+reading_flags = stacked(
+    text_flags,
     click.option(
         "--batch-size", type=int, metavar="N",
         help=f"Over all ranks.  [default: up to {BATCH_SIZE}, or the model's fixed size]",

@@ -76,5 +76,5 @@ class Fuser(Lowerer):
         """A node with other inputs. It keeps its name, its notes and its other attributes."""
         y = self.op(like.op, *inputs, **(like.attrs | changes))
         if y.node is not None and y.node.name is None:
-            y.node.name, y.node.proto = like.name, like.notes()
+            y.node.name, y.node.origin, y.node.proto = like.name, like.origin, like.notes()
         return y

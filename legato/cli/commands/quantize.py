@@ -1,0 +1,58 @@
+"""`legato quantize`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from legato.cli import options
+from legato.cli.data_flags import text_flags
+from legato.cli.output import Result
+from legato.quantizer.options import ACTIVATIONS, WEIGHTS, QuantizeOptions
+
+
+@options.command(example="legato quantize model.onnx -o small.onnx --data samples.npz")
+@options.model
+@options.out()
+@click.option(
+    "--data", type=options.FILE,
+    help="Samples to calibrate on: what `predict` takes. Without them, only weights are quantized.",
+)  # fmt: skip
+@click.option(
+    "--validate", type=options.FILE,
+    help="Samples to measure the error on.  [default: an eighth of --data, set aside]",
+)  # fmt: skip
+@click.option(
+    "--weights", type=click.Choice(WEIGHTS), default=QuantizeOptions.weights, show_default=True,
+    help="How weights are stored.",
+)  # fmt: skip
+@click.option(
+    "--activations", type=click.Choice(ACTIVATIONS),
+    help="What products read.  [default: int8, with --data and int8 weights]",
+)  # fmt: skip
+@options.target(str(QuantizeOptions.target))
+@options.dims
+@options.name_list("--keep", "GLOB,...", "Ops or nodes that stay in float.")
+@click.option(
+    "--max-error", type=float, metavar="X",
+    help="Leave the worst layers in float, until the outputs' relative error is at most X.",
+)  # fmt: skip
+@click.option(
+    "--report", type=options.FILE, metavar="FILE.html",
+    help="Write each layer's share of the error, as a plot and a table.",
+)  # fmt: skip
+@text_flags
+def quantize(model: Path, out: Path, **flags: Any) -> Result:
+    """Store and compute in fewer bits, and measure what is lost."""
+    import legato
+    from legato.cli.progress import Display
+    from legato.frontends.files import require_savable
+
+    source = legato.load(model)
+    require_savable(out, model)
+    with Display() as shown:
+        result = source.quantize(**flags, progress=shown)
+    result.save(out)
+    summary = result.quantization
+    assert summary is not None
+    return Result(summary.as_json() | {"output": out}, f"{summary}\nwrote {out}")

@@ -1,0 +1,165 @@
+"""Quantizing a model, measuring the result, and leaving layers in float until it is good enough."""
+
+import bisect
+from dataclasses import replace
+from pathlib import Path
+
+from legato.convert.precision.converter import named
+from legato.data.opening import Source
+from legato.errors import LegatoError, UnsupportedError, about
+from legato.ir import Graph, Module, Node
+from legato.legalize.driver import legalized
+from legato.legalize.targets.target_file import find_target
+from legato.messages import listed, shell_word, some
+from legato.progress import Progress
+from legato.quantized.formats import FORMATS
+from legato.quantizer import pipeline
+from legato.quantizer.blame import Switchboard
+from legato.quantizer.measuring import Yardstick
+from legato.quantizer.options import COLLAPSE, QuantizeOptions
+from legato.quantizer.page import write_page
+from legato.quantizer.rewrite import Rewrite
+from legato.quantizer.samples import read_samples, reading_for
+from legato.quantizer.speed import run_time
+from legato.quantizer.summary import Quantization
+
+_NO_DATA = "only the weights are quantized, since there is no --data"
+_NOT_MEASURED = "the error was not measured; give --data or --validate"
+
+
+class Quantizer:
+    """Making it checks the model and the options, and reads the samples."""
+
+    def __init__(
+        self,
+        source: Module,
+        path: Path | None,
+        data: Source | None,
+        validate: Source | None,
+        options: QuantizeOptions,
+        progress: Progress,
+    ) -> None:
+        if data is None and options.activations not in (None, "float"):
+            raise LegatoError(f"--activations {options.activations} needs --data")
+        for flag, value in (("--max-error", options.max_error), ("--report", options.report)):
+            if data is None and validate is None and value is not None:
+                raise LegatoError(f"{flag} needs --data or --validate")
+        self.source, self.options, self.progress = source, options, progress
+        self.target = find_target(options.target)
+        self.module = pipeline.prepared(source, options)
+        self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
+        reading = reading_for(self.module, path, options)
+        self.calibration, self.held_out = read_samples(reading, data, validate, progress)
+
+    def run(self) -> tuple[Module, Quantization]:
+        if self.held_out is None:
+            _, result, summary = self._attempt()
+            summary.notes.append(_NOT_MEASURED)
+            return result, summary
+        yardstick = Yardstick(self.module, self.held_out, self.progress)
+        left_out: list[str] = []
+        while True:
+            job, result, summary = self._attempt()
+            summary.measured_on, summary.kept = self.held_out.count, left_out
+            # Legalizing keeps the names of outputs, but may drop that of an inner tensor.
+            has_names = result.graph.by_name().keys() >= set(yardstick.names)
+            summary.errors = yardstick.errors(
+                yardstick.program(result if has_names else job.result())
+            )
+            switchboard = Switchboard(job, yardstick)
+            summary.layers = switchboard.layer_errors()
+            error = max(summary.errors.values())
+            if error <= (self.options.max_error or COLLAPSE):
+                self._time(result, summary)
+                self._report(summary)
+                return result, summary
+            if self.options.max_error is None:
+                self._report(summary)
+                raise UnsupportedError(self._collapse(summary))
+            for number in self._next_to_leave(switchboard, summary, self.options.max_error):
+                self.kept.update(job.replacements[number].old)
+                left_out.append(summary.layers[number].name)
+            self.progress.note(f"the error is {error:.3g}; again, with {len(left_out)} in float")
+
+    def _attempt(self) -> tuple[Rewrite, Module, Quantization]:
+        samples = self.calibration
+        job = Rewrite(self.module, self.options, self.target, samples, self.kept, self.progress)
+        for method in pipeline.METHODS[self.options.weights]:
+            method(job)
+        if not job.replacements:
+            raise UnsupportedError(self._nothing_left())
+        result = legalized(job.result(), self.target)
+        if not any(node.op in FORMATS for node in result.graph.walk()) and any(
+            node.op in FORMATS for each in job.replacements for node in each.draft.nodes
+        ):
+            raise UnsupportedError(f"target '{self.target.name}' has no quantized ops")
+        sizes = _stored_bytes(self.source), _stored_bytes(result)
+        summary = Quantization(*sizes, len(job.replacements), samples.count if samples else 0)
+        summary.notes = job.notes + [_NO_DATA] * (
+            samples is None and self.options.weights == "int8"
+        )
+        return job, replace(result, weight_files=self.source.weight_files), summary
+
+    def _next_to_leave(
+        self, switchboard: Switchboard, summary: Quantization, limit: float
+    ) -> list[int]:
+        """The worst layers: half as many as the switches say it takes, and at least one.
+
+        A layer that was fitted behind a bad one looks worse than it will in the next attempt.
+        """
+        layers = summary.layers
+        worst = sorted(range(len(layers)), key=lambda number: -layers[number].error)
+        counts = range(1, len(worst))
+        enough = bisect.bisect_left(
+            counts, True, key=lambda n: switchboard.error(worst[n:]) <= limit
+        )
+        return worst[: enough // 2 + 1]
+
+    def _nothing_left(self) -> str:
+        if self.options.max_error is not None and self.kept:
+            return f"no layer can be quantized within --max-error {self.options.max_error}"
+        if self.kept:
+            return "--keep leaves nothing to quantize"
+        return "it has no weights to quantize: no product, recurrent layer or table stores any"
+
+    def _collapse(self, summary: Quantization) -> str:
+        worst = [layer.name for layer in summary.worst_layers()]
+        cures = ["give --max-error 0.1, which finds the layers to leave in float"]
+        if worst:
+            cures.append(f"leave the worst by --keep {shell_word(','.join(worst))}")
+        if self.calibration is not None:
+            cures.append("calibrate on more samples, which are like those that are measured")
+        return "\n  or ".join([
+            f"the result has collapsed: its relative error is {summary.error:.3g}, mostly from "
+            f"{some(worst) or 'no single layer'}. To cure it,\n  {cures[0]}", *cures[1:],
+        ])  # fmt: skip
+
+    def _report(self, summary: Quantization) -> None:
+        if self.options.report is not None:
+            write_page(summary, Path(self.options.report))
+
+    def _time(self, result: Module, summary: Quantization) -> None:
+        if self.target.name != "onnxruntime" or self.held_out is None:
+            return
+        feeds = next(iter(self.held_out))
+        try:
+            before = run_time(legalized(self.module, self.target), feeds)
+        except UnsupportedError as error:
+            summary.notes.append(
+                f"it was not timed, since onnxruntime fails on the source: {error}"
+            )
+            return
+        with about("onnxruntime fails on the quantized model"):
+            summary.time_ratio = run_time(result, feeds) / before
+
+
+def _kept(source: Graph, prepared: Graph, patterns: list[str]) -> set[Node]:
+    """`--keep` may name a node as the user has it, or as it is after inlining and fusing."""
+    found = named(Graph([], [], source.nodes + prepared.nodes), patterns)
+    origins = {node.origin for node in source.walk() if node in found}
+    return {node for node in prepared.walk() if node in found or node.origin in origins}
+
+
+def _stored_bytes(module: Module) -> int:
+    arrays = (x.stored for graph in module.graph.graphs() for x in graph.tensors())
+    return sum(array.nbytes for array in arrays if array is not None)

@@ -1,0 +1,60 @@
+"""A layer's codes and bias, fitted so that its rounded input gives the float model's result.
+
+The weights are first refitted by ridge regression, which makes up for the errors of earlier layers,
+then rounded with error feedback. The bias takes the mean of the error that is left.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from legato.quantizer.feedback import Feedback
+from legato.quantizer.integer.grids import Grid
+from legato.quantizer.integer.layers import Layer
+from legato.quantizer.integer.saturation import SafeRounding, neighbours, safe_steps
+from legato.quantizer.moments import Moments
+from legato.quantizer.rewrite import Rewrite
+
+_LARGEST_BIAS = 2**29  # in steps, which leaves the int32 sums their room
+
+
+class Fitted(NamedTuple):
+    codes: np.ndarray  # in the layout of the weight
+    steps: np.ndarray  # for each output
+    bias: np.ndarray
+
+
+def fitted(job: Rewrite, layer: Layer, operand: Grid, result_factors: np.ndarray) -> Fitted:
+    weights = layer.matrices(operand.factors)
+    moments = Moments(centered=layer.bias is not None)
+    for x, y in _examples(job, layer, operand):
+        moments.add(x, y - x @ weights.mT)
+    x_mean, residual_mean = moments.means()
+    y_mean = residual_mean + x_mean @ weights.mT
+    weights = weights + moments.fit()
+
+    depth, channels = weights.shape[-1], layer.filters.shape[-1]
+    pairs = [[]] * depth if layer.is_depthwise else neighbours(depth, channels)
+    bias = (y_mean - x_mean @ weights.mT)[:, 0]
+    finest = np.float32(np.abs(bias) / operand.step / _LARGEST_BIAS)
+    steps = np.maximum(safe_steps(weights, pairs), finest)
+    rounding = SafeRounding(steps, pairs)
+    rounded = Feedback(moments.gram()).rounded(weights, rounding)
+    bias = np.float32(y_mean - x_mean @ rounded.mT).ravel()
+    codes = layer.as_weight(rounding.codes)
+    return Fitted(codes, steps.ravel() / result_factors, bias / result_factors)
+
+
+def _examples(job: Rewrite, layer: Layer, operand: Grid) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows of its input as it will be, and of its result as it should be, by group."""
+    x, y = layer.product.inputs[0], layer.nodes[-1].output
+    if layer.is_conv:
+        random = np.random.default_rng(0)
+        for rough, exact in zip(job.rough.values(x), job.exact.values(y)):
+            if exact.size:
+                rough, exact = np.moveaxis(rough, 1, -1), np.moveaxis(exact, 1, -1)
+                yield layer.windows(operand.rounded(rough), exact, random)
+    else:
+        for rough, exact in zip(job.vectors(job.rough, x), job.vectors(job.exact, y)):
+            yield operand.rounded(rough)[None], exact[None]

@@ -1,0 +1,35 @@
+"""The options of `quantize`, with their defaults. Each field is a keyword and a flag."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from legato.errors import LegatoError
+from legato.messages import Names, require_choice
+from legato.training.options import DataOptions
+
+WEIGHTS = ("int8",)
+ACTIVATIONS = ("int8", "float")
+COLLAPSE = 0.5  # a relative error above which the result is refused
+
+
+@dataclass(frozen=True)
+class QuantizeOptions(DataOptions):
+    weights: str = "int8"
+    activations: str | None = None
+    target: str | os.PathLike[str] = "onnxruntime"
+    dims: Mapping[str, int] | None = None
+    keep: Names = None
+    max_error: float | None = None
+    report: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("--weights", self.weights, WEIGHTS)
+        require_choice("--activations", self.activations, ACTIVATIONS)
+        if self.max_error is not None and not 0 < self.max_error <= COLLAPSE:
+            raise LegatoError(
+                f"--max-error must be above 0 and at most {COLLAPSE}, not {self.max_error}"
+            )
+        if self.report is not None and not os.fspath(self.report).lower().endswith(".html"):
+            raise LegatoError(f"--report must end in .html, and '{self.report}' does not")
