@@ -23,12 +23,12 @@ def find_factors(units: list[Unit], ranges: dict[Site, Range]) -> dict[Site, np.
     fixed = {site for unit in units if unit.layer and unit.layer.is_tied for site in unit.sites}
     fixed |= {unit.sites[-1] for unit in units if unit.nodes[-1].op == "Clip"}
     depthwise = {unit.operands[0] for unit in units if unit.layer and unit.layer.is_depthwise}
-    factors = {}
+    factors: dict[Site, np.ndarray] = {}
     for region in _regions(units):
         spans = np.array([ranges[site].high - ranges[site].low for site in region])
         widest = np.maximum(spans.max(1, keepdims=True), np.finfo(np.float32).tiny)
         shares = np.maximum((spans / widest).max(0), _NARROWEST)
-        is_known = min(ranges[site].count for site in region) >= _FEWEST_VALUES
+        is_known = min(ranges[site].values for site in region) >= _FEWEST_VALUES
         if not is_known or len(shares) < _FEWEST_CHANNELS or not fixed.isdisjoint(region):
             shares = np.ones_like(shares)
         strength = _DEPTHWISE_STRENGTH if depthwise.issuperset(region) else _STRENGTH

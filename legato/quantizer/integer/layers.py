@@ -116,7 +116,7 @@ class Layer:
         kernel, axes = self.filters.shape[1:-1], tuple(range(1, x.ndim - 1))
         window = Window.for_conv(x.shape[1:-1], kernel, **self.product.attrs)
         padded = np.pad(x, np.array([(0, 0), *zip(window.before, window.after), (0, 0)]))
-        spans = sliding_window_view(padded, tuple(map(int, window.extents)), axes)  # type: ignore[call-overload]
+        spans = sliding_window_view(padded, tuple(map(int, window.extents)), axes)
         strides = (slice(None, None, step) for step in (1, *window.strides, 1, *window.dilations))
         taps = np.moveaxis(spans[tuple(strides)], x.ndim - 1, -1)
         total = math.prod(y.shape[:-1])
@@ -154,7 +154,7 @@ def _with_added_bias(layer: Layer, readers: Readers) -> Layer:
     if add := readers.only(y, "Add"):
         other = add.inputs[1] if add.inputs[0] is y else add.inputs[0]
         bias = _bias(other, len(layer.filters))
-        if bias is not None and np.ndim(other.stored) == 1:
+        if bias is not None and np.asarray(other.stored).ndim == 1:
             layer.nodes, layer.bias = [layer.product, add], bias
     return layer
 

@@ -28,11 +28,11 @@ class Range(NamedTuple):
 
     low: np.ndarray
     high: np.ndarray
-    count: int  # of the values that each channel has had
+    values: int  # how many each channel has had
 
     @property
     def is_usable(self) -> bool:
-        return self.count > 0 and bool(np.isfinite(self.high - self.low).all())
+        return self.values > 0 and bool(np.isfinite(self.high - self.low).all())
 
 
 def channel_rows(job: Rewrite, sweep: Sweep, site: Site) -> Iterator[np.ndarray]:
