@@ -1,6 +1,6 @@
 """Run the scripts whose tables docs/performance.md shows. Needs the `bench` extra.
 
-    python benchmarks/all.py [NAME ...] [--write] [--saved] [--results FOLDER]
+    python benchmarks/all.py [NAME ...] [--write] [--saved] [--column] [--results FOLDER]
 
 The page is the list: each table stands between `<!-- benchmarks/SCRIPT.py ARGUMENTS -->` and
 `<!-- end -->`. A NAME picks a script (`speed`) or one of its tables (`speed-infer`). The exit
@@ -16,6 +16,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import cpus
 import headline
 from reporting import tables_in
 from timing import timed
@@ -89,11 +90,18 @@ def measure(command: str, file: Path) -> bool:
     return bool(tables)
 
 
-def write(results: Path) -> None:
+def write(results: Path, only_column: bool) -> None:
     """Put the saved tables into the page and the README, and draw the picture."""
     tables = {file.stem: file.read_text(encoding="utf-8") for file in results.glob("*.md")}
-    if missing := [name for name in ("machine", *commands()) if name not in tables]:
+    needed = [name for name, *_ in cpus.SOURCES] if only_column else commands()
+    if missing := [name for name in ("machine", *needed) if name not in tables]:
         sys.exit(f"nothing is written, since {results} lacks {', '.join(missing)}")
+    text = PAGE.read_text(encoding="utf-8")
+    before = tables_in(next(block[0] for block in BLOCK.finditer(text) if block[1] == "cpus"))
+    tables["cpus"] = cpus.table(before, tables)
+    if only_column:
+        PAGE.write_text(text.replace(before, tables["cpus"]), encoding="utf-8")
+        return
     tables["headline"] = headline.table(tables)
 
     def filled(block: re.Match[str]) -> str:
@@ -123,11 +131,12 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(commands()))
     parser.add_argument("--write", action="store_true", help="put the saved tables into the docs")
     parser.add_argument("--saved", action="store_true", help="only do that, and run nothing")
+    parser.add_argument("--column", action="store_true", help="write only this CPU's column")
     parser.add_argument(
         "--results", type=Path, default=ROOT / "build" / "benchmarks", help="where tables are saved"
     )
     options = parser.parse_args()
     if not options.saved:
         measure_all(options.names, options.results)
-    if options.write or options.saved:
-        write(options.results)
+    if options.write or options.saved or options.column:
+        write(options.results, options.column)

@@ -58,8 +58,12 @@ def tables_in(output: str) -> str:
     return re.sub(r"\n(?=.*\n\|---)", "\n\n", rows)  # a blank line before each later header
 
 
-def column(table: str, title: str) -> dict[str, float]:
-    """The figures under a title, by the labels of their rows."""
+def cells(table: str, title: str) -> dict[str, str]:
+    """Those under a title, by the labels of their rows."""
     lines = table.splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {row[0]: float(row[header.index(title)]) for row in rows}
+    return {row[0]: row[header.index(title)] for row in rows}
+
+
+def column(table: str, title: str) -> dict[str, float]:
+    return {label: float(cell) for label, cell in cells(table, title).items()}

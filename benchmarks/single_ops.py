@@ -2,7 +2,7 @@
 
     python benchmarks/single_ops.py [PART_OF_A_NAME ...]
 
-Each is a one-node model run through `Session`, so the time includes the change to and from the
+Each is a one-node model run through `Session`, so the time includes any change to and from the
 row-major layout that a whole model pays only at its ends. A convolution counts the operations of
 the direct algorithm, so Winograd's can pass 100%. A product of narrow types has their own peak.
 """
@@ -26,7 +26,7 @@ from legato.ir.dtypes import BFLOAT16
 from legato.runtime.codegen import Call, Kernel, cpu, kernel
 from legato.runtime.execute.layout import Grid, Step
 from legato.runtime.execute.table import StepTable
-from legato.runtime.kernels import dots
+from legato.runtime.kernels import dots, outliers
 
 Shape = tuple[int, ...]
 RNG = np.random.default_rng(0)
@@ -50,8 +50,10 @@ def multiply_adds(k: Kernel, element: str) -> None:
     data, lanes = k.pointer(dots.word(element)), cpu.lanes("float32")
     factor = data.load(lanes)
     sums = [k.variable((data + i * lanes).load(lanes)) for i in range(CHAINS)]
+    has_outliers = outliers.are_set_apart(np.dtype(element), run=lanes)
+    passes = [dots.Pass(outliers.add_words)] if has_outliers else dots.passes(element)
     for _ in k.range(k.band_start, k.band_stop):
-        for each, total in itertools.product(dots.passes(element), sums):
+        for each, total in itertools.product(passes, sums):
             total.value = each.add(each.left(total.value), each.right(factor), total.value)
     data.store(sum((total.value for total in sums), factor))
 

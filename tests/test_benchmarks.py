@@ -17,10 +17,11 @@ ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
 COMMANDS = re.findall(r"<!-- benchmarks/(.*) -->", PAGE)
 STAND_IN = """import sys
-print("| Model | Steady | First result | Whole job | Memory | Time ratio |\\n|---|---|")
+print("| Model | Steady | First result | Whole job | Memory | Time ratio | Of the peak |")
+print("|---|---|")
 print("what a library prints")
-print("| ran", *sys.argv, "| 1 | 1 | 1 | 1 | 1 |")
-print("| Geometric mean | 0.11 | 0.22 | 0.33 | 0.44 | 0.55 |")
+print("| ran", *sys.argv, "| 1 | 1 | 1 | 1 | 1 | 1 |")
+print("| Geometric mean | 0.11 | 0.22 | 0.33 | 0.44 | 0.55 | 1 |")
 """
 
 
@@ -73,6 +74,19 @@ def test_one_run_fills_every_table_and_draws_the_picture(checkout):
     readme = (checkout / "README.md").read_text()
     assert re.search(r"(?s)^Before.*whole job[^\n]*0\.33.*After", readme)
     assert (checkout / "docs" / "performance.png").exists()
+
+
+def test_a_cpu_fills_its_own_column_and_keeps_the_others(checkout, benchmark_module):
+    cells = benchmark_module("reporting").cells
+    run_all(checkout, "serving", "speed-train", "single_ops")
+    machine = "| Machine | |\n|---|---|\n| CPU | Some |\n| Instructions | avx2, avx_vnni |\n"
+    (checkout / "build" / "benchmarks" / "machine.md").write_text(machine)
+    assert run_all(checkout, "--saved", "--column").returncode == 0
+    block = re.compile(r"(?s)<!-- cpus -->\n\n(.*?)\n<!-- end -->")
+    before, after = (block.search(page)[1] for page in (PAGE, page_of(checkout)))
+    assert cells(after, "AVX2 and VNNI")["Requests: ran benchmarks/serving.py"] == "1"
+    assert cells(before, "AVX2").items() <= cells(after, "AVX2").items()
+    assert block.sub("", page_of(checkout)) == block.sub("", PAGE)
 
 
 @pytest.mark.parametrize("source", [STAND_IN + "sys.exit(3)", "print('no table')"])
