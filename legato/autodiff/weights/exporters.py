@@ -17,24 +17,30 @@ _ENTRY = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'"
 # What PyTorch, Keras and Paddle call the parameters of their layers.
 _PARAMETER = re.compile(
     r"(^|[./_])(weight|bias|gamma|beta|gain|kernel)(_\w+|\d*)(:\d+)?$"
-    r"|(^|\.)[wWb]$|^[wWb]\d+$|\.[wb]_0$|ReadVariableOp"
+    r"|(^|\.)[wWb]$|^[wWb]\d+$|\.[wb]_0$"
 )
 # What they call the arrays that they keep beside those.
 _BUFFER = re.compile(
     r"(^|[./_])(running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cached?|buffer"
-    r"|(?<!log_)std|eps|epsilon)(:\d+)?$|(^|\.)((pixel|img|image|input|output|x|y)_)?mean$"
+    r"|(?<!log_)std|eps|epsilon|mask)(:\d+)?$|(^|\.)((pixel|img|image|input|output|x|y)_)?mean$"
 )
 _GENERATED = re.compile(
     r"^(_v_|val_|value_)?\d+$|^(onnx::|p2o\.|auto\.|ortshared_)|(?i:const)|cst\d*$|tmp_\d+$"
     r"|_output(_\d+)*$|[./](ones|zeros|[fF]ill|full)(_like)?(_\d+)?(:\d+)?$"
 )
-# What PyTorch's older exporter and Legato call a Constant node's result, wherever it is stored now.
-_LITERAL = re.compile(r"(^|/)Constant(_\d+)?_output(_\d+)*$")
-_PATH = re.compile(r"(\w+\.)+[A-Za-z]\w*|.*(temperature|logit_scale|logit_bias)")
+# What PyTorch's older exporter and Legato call a Constant node's result, wherever it is stored now,
+# and what TensorFlow calls a constant operand.
+_LITERAL = re.compile(r"(^|/)Constant(_\d+)?_output(_\d+)*$|/[xy]:\d+$")
+_PATH = re.compile(r"(\w+\.)+[A-Za-z]\w*|.*(temperature|logit_scale|logit_bias)|weight|bias|gain")
 
 
 def is_parameter_name(name: str) -> bool:
     return bool(_PARAMETER.search(name)) and not is_buffer_name(name)
+
+
+def is_variable_name(name: str) -> bool:
+    """Whether it was a variable of TensorFlow, as weights are, and moving statistics too."""
+    return "ReadVariableOp" in name
 
 
 def is_buffer_name(name: str) -> bool:
@@ -71,10 +77,13 @@ def noting_sources(names: list[str]) -> onnx.ValueInfoProto:
     return onnx.ValueInfoProto(metadata_props=[note])
 
 
+def modules_around(node: Node) -> list[str]:
+    """The paths that the default exporter has noted on a node, outermost first."""
+    return re.findall(r"'([^']*)'", _note(node.proto, _SCOPES) or "")[:-1]
+
+
 def module_of(node: Node) -> str | None:
-    """The path of the module that the default exporter has noted on a node."""
-    scopes = re.findall(r"'([^']*)'", _note(node.proto, _SCOPES) or "")
-    return scopes[-2] if len(scopes) > 1 else None
+    return next(reversed(modules_around(node)), None)
 
 
 def callee(node: Node) -> str:

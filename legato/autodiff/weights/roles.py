@@ -1,15 +1,16 @@
 """What a graph does with a stored array. It needs no types, so it also reads a file as it is."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from legato.autodiff.weights import values
-from legato.ir import Graph, Node, Tensor, dtypes, needed, traits
-from legato.quantized.formats import FORMATS, ROUNDING
+from legato.autodiff.weights.flow import KEEPING, LOSS_OPS, Flow, is_distance, is_layer_op, is_norm
+from legato.ir import Graph, Node, Tensor, dtypes, traits
+from legato.quantized.formats import ROUNDING
 from legato.quantized.operands import encoding_inputs, stored_encodings
 
 
@@ -36,13 +37,9 @@ class Role(Enum):
 
 _LONGEST_WAY = 200  # tensors, after which a graph without layers is not followed any further
 _REST = range(1, 16)
-_INPUTS: dict[Role, dict[str, Iterable[int]]] = {
+_INPUTS: dict[Role, Mapping[str, Iterable[int]]] = {
     Role.STATISTIC: {"BatchNormalization": (3, 4)},
-    Role.LOSS: {
-        "NegativeLogLikelihoodLoss": (1, 2),
-        "SoftmaxCrossEntropyLoss": (1, 2),
-        "org.pytorch.aten::binary_cross_entropy_with_logits": (1, 2, 3),
-    },
+    Role.LOSS: LOSS_OPS,
     Role.ANGLES: {
         "RotaryEmbedding": (1, 2),
         "com.microsoft::RotaryEmbedding": (2, 3),
@@ -71,20 +68,6 @@ _BY_INPUT = {
     for op, indices in ops.items()
     for index in indices
 }
-_LAYERS = (
-    traits.PRODUCTS
-    | traits.RECURRENT
-    | {"DeformConv", "Einsum", "PRelu"}
-    | {op for op, entry in FORMATS.items() if entry.computes != "Identity"}
-)
-_KEEPING = traits.MOVES | traits.CASTS | ROUNDING | {"Dropout"}  # the elements stay what they were
-_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Neg", "Sub", "Sum", "Where"})
-_ROOTS = frozenset({"Pow", "Reciprocal", "Sqrt"})
-_PENALTIES = frozenset({"Log", "LogSoftmax", "Softplus", *_INPUTS[Role.LOSS]})
-
-
-def _is_norm(node: Node) -> bool:
-    return node.op_type.endswith(("Normalization", "GroupNorm"))
 
 
 class _Trail(NamedTuple):
@@ -105,52 +88,7 @@ class Roles:
                 self._reads[x].append((node, index))
         self._encodings = stored_encodings(graph)
         self._outputs = {y.tensor for each in graph.graphs() for y in each.outputs}
-        inputs = {x for each in graph.graphs() for x in each.inputs if x.stored is None}
-        self._varying = inputs  # what depends on the elements of an input
-        self._learned = {x for x in inputs if x not in graph.inputs}  # what has passed a layer
-        self._layered: set[Tensor] = set()  # a layer's result, at most moved, scaled and shifted
-        self._penalties: set[Tensor] = set()  # the terms of a loss
-        for node in nodes:
-            self._describe(node)
-        self._scores = _leading_to(nodes, traits.SOFTMAXES | {"Exp"}, _KEEPING | _ARITHMETIC)
-        self._angles = _leading_to(nodes, {"Cos"}, _KEEPING | {"Mul"})
-        layers = (node for node in nodes if node.op in _LAYERS or _is_norm(node))
-        self._features = needed(nodes, (node.inputs[0] for node in layers if node.inputs))[1]
-
-    def _describe(self, node: Node) -> None:
-        operands = node.reads()
-        if node.op in traits.SIZES_ONLY or self._varying.isdisjoint(operands):
-            return
-        results, is_layer = node.results(), self._is_layer(node)
-        passes = node.op in _KEEPING or node.op in _ARITHMETIC
-        self._varying.update(results)
-        if is_layer or not self._learned.isdisjoint(operands):
-            self._learned.update(results)
-        if is_layer or (passes and not self._layered.isdisjoint(operands)):
-            self._layered.update(results)
-        if _is_penalty(node) or (self._passes_penalty(node, passes) and not is_layer):
-            self._penalties.update(results)
-
-    def _is_layer(self, node: Node) -> bool:
-        """Whether a node that varies applies a weight, or ends a norm, which may be spelled out."""
-        if _is_norm(node) or node.subgraphs():
-            return True
-        if node.op in ("Div", "Mul"):
-            varying = (x.behind(_KEEPING) for x in node.inputs if x in self._varying)
-            return sum(x.node is not None and x.node.op in _ROOTS for x in varying) == 1 and all(
-                x in self._varying for x in node.inputs
-            )
-        if node.op == "Gather":
-            table = node.inputs[0].behind(_KEEPING).stored
-            return table is not None and table.ndim > 1
-        has_weights = node.op in _LAYERS or node.domain
-        return bool(has_weights) and not self._varying.issuperset(node.reads())
-
-    def _passes_penalty(self, node: Node, passes: bool) -> bool:
-        if node.op in ("ReduceMean", "ReduceSum"):  # of squares, it would be a variance
-            maker = node.inputs[0].node
-            passes = maker is not None and not _is_distance(maker)
-        return passes and not self._penalties.isdisjoint(node.inputs)
+        self._flow = Flow(graph, nodes)
 
     def of(self, x: Tensor) -> set[Role]:
         """It follows the array through all that is computed from it, up to the activations."""
@@ -180,7 +118,7 @@ class Roles:
                 y,
                 trail.is_gathered or is_lookup,
                 trail.is_negated != (node.op == "Neg"),
-                trail.has_met_input or (y in self._varying and not is_lookup),
+                trail.has_met_input or (y in self._flow.varying and not is_lookup),
             )
 
     def _role(self, array: np.ndarray, trail: _Trail, node: Node, index: int) -> Role | None:
@@ -188,29 +126,39 @@ class Roles:
         if role := _role_of_input(node, index):
             is_learned_bias = role is Role.MASK_INPUT and trail.is_gathered
             return Role.OTHER if is_learned_bias else role
-        if node.op in _LAYERS or _is_norm(node) or (node.domain and node.op not in ROUNDING):
+        if self._is_only_measured(node):
+            return Role.SETTING
+        if is_layer_op(node) or (node.domain and node.op not in ROUNDING):
             return self._role_in_layer(array, trail, node, index)
-        others = [x for i, x in enumerate(node.inputs) if i != index and x in self._varying]
+        others = [x for i, x in enumerate(node.inputs) if i != index and x in self._flow.varying]
         if node.op == "Gather" and others and array.ndim > 1 and not trail.has_met_input:
             return Role.TABLE
         if node.op == "Concat" and others and not trail.has_met_input:  # as a learned token is
             return Role.OTHER
-        if node.op not in _KEEPING and (role := self._role_in_formula(array, trail, node, others)):
+        if node.op not in KEEPING and (role := self._role_in_formula(array, trail, node, others)):
             return role
-        return Role.OTHER if node.subgraphs() or not self._learned.isdisjoint(others) else None
+        return Role.OTHER if node.subgraphs() or not self._flow.learned.isdisjoint(others) else None
+
+    def _is_only_measured(self, node: Node) -> bool:
+        """PyTorch's older exporter adds two tensors to find the shape that they broadcast to."""
+        readers = {reader.op for y in node.results() for reader, _ in self._reads.get(y, ())}
+        is_output = not self._outputs.isdisjoint(node.outputs)
+        return bool(readers) and readers <= traits.SIZES_ONLY and not is_output
 
     def _role_in_layer(
         self, array: np.ndarray, trail: _Trail, node: Node, index: int
     ) -> Role | None:
-        if _is_norm(node) and index:
+        if is_norm(node) and index:
             return Role.INNER_NORM if self._is_for_groups(node, array) else Role.NORM
         if trail.has_met_input:
             return Role.PREPARATION
-        if _is_norm(node):
+        if is_norm(node):
             return None
-        if node.output in self._angles and self._learned.isdisjoint(node.inputs):
+        if node.output in self._flow.angles and self._flow.learned.isdisjoint(node.inputs):
             return Role.ANGLES
-        is_data = index == 0 and node.op in traits.PRODUCTS and node.output not in self._varying
+        is_data = (
+            index == 0 and node.op in traits.PRODUCTS and node.output not in self._flow.varying
+        )
         return Role.STATE if is_data else Role.OPERAND
 
     def _is_for_groups(self, norm: Node, array: np.ndarray) -> bool:
@@ -223,8 +171,10 @@ class Roles:
     ) -> Role | None:
         """`others` are the node's operands that vary."""
         op, is_vector = node.op, values.is_vector(array)
-        follows_layer = is_vector and op in ("Add", "Mul") and not self._layered.isdisjoint(others)
-        if op == "Mul" and node.output not in self._features and self._penalties & set(others):
+        follows_layer = (
+            is_vector and op in ("Add", "Mul") and not self._flow.layered.isdisjoint(others)
+        )
+        if node.output not in self._flow.features and self._is_in_loss(array, node, others):
             return Role.LOSS
         if values.is_mask(array) and not (follows_layer and op == "Add" and array.min() == 0):
             return Role.MASK
@@ -232,8 +182,22 @@ class Roles:
             return role
         if follows_layer:
             return Role.AFFINE
-        is_on_scores = node.output in self._scores and not self._learned.isdisjoint(others)
+        is_on_scores = node.output in self._flow.scores and not self._flow.learned.isdisjoint(
+            others
+        )
         return Role.SCORES if is_on_scores and not trail.is_gathered else None
+
+    def _is_in_loss(self, array: np.ndarray, node: Node, others: list[Tensor]) -> bool:
+        """Whether a node scales the terms of a loss by the array, or takes it for their target."""
+        if node.op == "Mul" and not self._flow.penalties.isdisjoint(others):
+            return True
+        if self._flow.learned.isdisjoint(others):
+            return False
+        if node.op == "Mul":  # a term has met the labels, which a layer's result has not
+            return node.output in self._flow.summed and not self._flow.labelled.isdisjoint(others)
+        readers = (reader for reader, _ in self._reads.get(node.output, ()))
+        is_target = any(is_distance(each) and each.output in self._flow.summed for each in readers)
+        return is_target and not values.is_vector(array)
 
 
 def _role_of_input(node: Node, index: int) -> Role | None:
@@ -255,23 +219,3 @@ def _role_in_standardizing(trail: _Trail, node: Node, is_vector: bool) -> Role |
     is_subtracted = (node.op == "Sub" and is_second) or (node.op == "Add" and trail.is_negated)
     divides = node.op == "Reciprocal" or (node.op == "Div" and is_second)
     return Role.STANDARDIZATION if divides or (is_subtracted and is_vector) else None
-
-
-def _is_distance(node: Node) -> bool:
-    """Whether it is the square or the magnitude of a difference."""
-    is_even = node.op in ("Abs", "Pow") or (node.op == "Mul" and len(set(node.inputs)) == 1)
-    maker = node.inputs[0].behind(traits.CASTS).node if is_even else None
-    return maker is not None and maker.op == "Sub"
-
-
-def _is_penalty(node: Node) -> bool:
-    return node.op in _PENALTIES or _is_distance(node)
-
-
-def _leading_to(nodes: list[Node], ends: Container[str], through: frozenset[str]) -> set[Tensor]:
-    """The tensors that reach one of the `ends` through nothing but some ops."""
-    found: set[Tensor] = set()
-    for node in reversed(nodes):
-        if node.op in ends or (node.op in through and not found.isdisjoint(node.outputs)):
-            found.update(node.inputs)
-    return found

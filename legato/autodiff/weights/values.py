@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 
 _BARRED = -1e4  # a score from here down gets no attention
+_LOW = -50  # and from here down, if all others are 0
+_LEAST_BINS, _LEAST_ELEMENTS = 8, 25  # smaller arrays may look computed by chance
 _LINES, _LENGTH = 32, 48  # of the sample that is taken along each axis
 _LEAST_PLACES = 12  # at which a rule must be tried, so that it cannot hold by chance
 _MOST = 0.7  # the share of places, and of lines, that must follow it
@@ -26,11 +28,35 @@ def bars_some(array: np.ndarray) -> bool:
 
 def is_mask(array: np.ndarray) -> bool:
     """Whether it holds zeros and ones, or zeros and scores that bar attention."""
-    if array.flat[0] not in (0, 1) and not array.flat[0] <= _BARRED:
+    if array.flat[0] not in (0, 1) and not array.flat[0] <= _LOW:
         return False
-    if bars_some(array):
-        return bool(((array <= _BARRED) | (array == 0)).all())
+    if (is_low := array <= _LOW).any():
+        is_enough = bars_some(array) or (array.size > 3 and not is_low.all())
+        return is_enough and bool((is_low | (array == 0)).all())
     return array.size > 3 and not is_uniform(array) and bool(((array == 0) | (array == 1)).all())
+
+
+def is_count(array: np.ndarray) -> bool:
+    """Whether it is the vector 0, 1, 2 and so on."""
+    is_long = is_vector(array) and array.size >= _LEAST_BINS
+    return is_long and np.array_equal(array.ravel(), np.arange(array.size))
+
+
+def is_pooling(array: np.ndarray) -> bool:
+    """Whether it only sums some elements up, as a graph's adjacency or a mel filter bank does.
+
+    An identity is none: weights begin so.
+    """
+    if array.size < _LEAST_ELEMENTS or (array.flat[:_LENGTH] < 0).any() or (array < 0).any():
+        return False
+    return max(array.shape[:2]) < int(np.count_nonzero(array)) <= _MOST * array.size
+
+
+def is_one_filter(array: np.ndarray) -> bool:
+    """Whether it is the same kernel for each channel, as for blurring or for finding edges."""
+    if array.ndim < 3 or len(array) < 2 or array.shape[1] != 1 or is_uniform(array):
+        return False
+    return bool(np.count_nonzero(array[0]) > 1 and (array == array[0]).all())
 
 
 def is_sine_table(array: np.ndarray) -> bool:

@@ -101,27 +101,37 @@ class _Evidence:
         """Whether its author has named it, as no number of a formula is."""
         name = str(x.name)
         is_attribute = self._is_the_modules(x) and not exporters.is_generated_name(name)
-        return is_attribute or exporters.is_module_path(name) or "ReadVariableOp" in name
+        return is_attribute or exporters.is_module_path(name) or exporters.is_variable_name(name)
 
     def _in_role(self, role: Role, x: Tensor, array: np.ndarray) -> str | None:
         name = str(x.name)
         if role in _BARRING:
             return _BARRING[role]
         if role is Role.OPERAND:
-            return None
+            return COMPUTED if self._is_fixed_operand(name, array) else None
         if role is Role.TABLE:
             return MASK if values.is_mask(array) else None
         if values.bars_some(array):
             return MASK
+        if role is Role.SCORES and not values.is_vector(array) and values.is_regular(array):
+            return COMPUTED  # GPT-2 and its kin call theirs `bias`
         if exporters.is_parameter_name(name):
             return None
         if array.size == 1 and self._is_named(x):  # a temperature divides, and a gate multiplies
             return STATISTIC if role is Role.VARIANCE else None
         if role in _DOUBTFUL:
             return _DOUBTFUL[role]
+        if exporters.is_variable_name(name):
+            return None
         if role is Role.PREPARATION and values.is_vector(array):
             return "scaling of an input"
         return self._by_elements(role, x, array)
+
+    def _is_fixed_operand(self, name: str, array: np.ndarray) -> bool:
+        if values.is_count(array):  # of bins, whose product with probabilities is an expectation
+            return True
+        is_named = exporters.is_parameter_name(name) or exporters.is_variable_name(name)
+        return not is_named and (values.is_pooling(array) or values.is_one_filter(array))
 
     def _by_elements(self, role: Role, x: Tensor, array: np.ndarray) -> str | None:
         """Where weights and constants play the same role."""

@@ -89,3 +89,52 @@ def test_the_commands_say_what_is_frozen_and_wrt_overrides_it(tmp_path):
     assert (report["wrt"], report["frozen"]) == (["pe"], {"w": "not chosen"})
     train = "train", model, "--data", tmp_path / "data.npz", "--dry-run", "--json"
     assert legato_command(*train).json["frozen"]["pe"]["reason"] == "sine table"
+
+
+BLUR = np.tile(np.float32([1, 2, 1]) / 4, (8, 1, 1))
+NEIGHBOURS = np.float32(normal(8, 8, seed=2) > 0)
+COMPUTED = {
+    "a mask of -100": ("s = Add (h, a) y = Softmax (s)", NEIGHBOURS * -100),
+    "an adjacency": ("y = MatMul (a, h)", NEIGHBOURS / 4),
+    "a blur": ("y = Conv <group = 8> (h, a)", BLUR),
+    "the bins of an expectation": ("p = Softmax (h) y = MatMul (p, a)", np.arange(8, dtype="f")),
+    "a target": (
+        """both = Add (h, a)  sizes = Shape (both)  t = Expand (a, sizes)  d = Sub (h, t)
+        e = Sub (h, t)  q = Mul (d, e)  y = ReduceMean <keepdims = 0> (q)""",
+        normal(2, 8, 8, seed=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", COMPUTED)
+def test_a_constant_in_the_place_of_a_weight_is_frozen_and_listed(case):
+    body, array = COMPUTED[case]
+    trained, frozen = choice(body, a=array)
+    assert not trained and list(frozen) == ["a"]
+
+
+def test_distances_that_are_called_bias_are_frozen():
+    assert choice("s = Add (h, bias) y = Softmax (s)", bias=DISTANCES)[0] == set()
+
+
+def test_a_scalar_that_is_called_bias_is_trained():
+    assert choice("y = Add (h, bias)", bias=0.5) == ({"bias"}, {})
+
+
+def test_what_scales_a_hinge_loss_is_frozen_and_what_scales_its_scores_is_not():
+    text = """g (float[n, 4] x, float[n, 3] signs) => (float loss) {
+        h = MatMul (x, w)  s = Mul (h, a)  m = Mul (s, signs)  d = Sub (one, m)  r = Relu (d)
+        t = Mul (r, c)  loss = ReduceMean <keepdims = 0> (t) }"""
+    model = model_of(text, w=normal(4, 3), a=normal(3), c=normal(3, seed=1), one=1.0)
+    step = legato.load(model).grad_with_step(StepOptions(), "onnx", None)[1]
+    assert (set(step.variables), step.frozen) == ({"w", "a"}, {"c": "part of the loss"})
+
+
+def test_the_statistics_and_the_literals_of_keras_are_frozen():
+    mean, variance, gamma, beta = (f"bn/Cast_{i}/ReadVariableOp:0" for i in range(4))
+    body = f"""n = Neg ("{mean}")  c = Add (h, n)  v = Add ("{variance}", tiny)  r = Sqrt (v)
+        g = Div ("{gamma}", r)  s = Mul (c, g)  b = Add (s, "{beta}")  y = Mul (b, "mul/y:0")"""
+    names = mean, variance, gamma, beta, "mul/y:0"
+    arrays = {name: abs(normal(8, seed=seed)) for seed, name in enumerate(names)}
+    trained, frozen = choice(body, tiny=1e-3, **arrays)
+    assert (trained, set(frozen)) == ({gamma, beta}, {mean, variance, "mul/y:0"})
