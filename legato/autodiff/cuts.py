@@ -5,10 +5,11 @@ from itertools import accumulate
 
 from legato.autodiff.selection import Named
 from legato.autodiff.weights.record import WeightsRecord
-from legato.errors import LegatoError, warn
+from legato.errors import LegatoError, UnsupportedError, warn
 from legato.ir import Node, Tensor, dtypes, needed, traits
 from legato.messages import some
 
+SECOND_ORDER = "second_order"  # in the origin of a gradient's nodes that are exact only so far
 _FLAT = traits.ROUNDINGS | {"Sign", "Hardmax", "org.pytorch.aten::trunc"}
 
 
@@ -25,6 +26,7 @@ def report_cuts(
             (passed if carried else stops).append(node)
     _require_none(stops, record.rounded, "the quantized op '{}' into plain rounding")
     _require_none(stops + passed, record.overridden, "'{}', for which a rule gave the gradient")
+    _require_low_order(path)
     # A comparison or a rounding has a slope of zero by convention, so only integers cut a path.
     if cuts := [node for node in stops if any(map(_is_number, used.intersection(node.outputs)))]:
         warn(f"no gradient passes the integer or quantized {some(list(map(_title, cuts)))}")
@@ -48,6 +50,14 @@ def _require_none(nodes: Iterable[Node], origins: Iterable[str], what: str) -> N
         for origin in origins.intersection(accumulate(node.origin.split("/"), "{}/{}".format)):
             remedy = "differentiate or train the model from before, and legalize the result"
             raise LegatoError(f"a rewrite has lowered {what.format(origin)}; {remedy}")
+
+
+def _require_low_order(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        product, is_second, _ = node.origin.partition(f"/grad/{SECOND_ORDER}/grad")
+        if is_second:
+            found = f"the product '{product}' has no third derivative that is exact at zeros"
+            raise UnsupportedError(f"{found}; write it with Mul or CumProd")
 
 
 def _carried(node: Node, used: set[Tensor], varying: set[Tensor]) -> list[Tensor]:

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from legato.autodiff.guards import Gradients, Infinities, with_zeros_kept
+from legato.autodiff import poles
+from legato.autodiff.guards import Gradients, with_zeros_kept
 from legato.autodiff.registry import gradient_rule, has_user_gradient, whole_rule
 from legato.autodiff.rules.quantization import straight_through
 from legato.errors import UnsupportedError
@@ -27,7 +28,7 @@ class Differentiator(Lowerer):
         super().__init__(module)
         self.varying: set[Tensor] = set()  # what depends on a watched tensor
         self._records = False
-        self._infinities = Infinities()
+        self._unbounded: set[Tensor] = set()  # cotangents that have passed a pole
 
     @contextlib.contextmanager
     def recording(self, on: bool = True) -> Iterator[None]:
@@ -88,9 +89,9 @@ class Differentiator(Lowerer):
         """`dy` where `passes`, and 0 elsewhere. `like` is the cotangent that `dy` was made from.
 
         A product with the mask is ten times as fast as Where on onnxruntime, but turns infinity
-        into NaN. So Where is kept for what has just met a pole, as in `log(relu(x))`.
+        into NaN. So Where is kept for what has met a pole, as in `log(relu(x))`.
         """
-        may_be_infinite = (dy if like is None else like) in self._infinities
+        may_be_infinite = (dy if like is None else like) in self._unbounded
         return self.where(passes, dy, 0) if may_be_infinite else dy * passes.astype(dy.dtype)
 
     def backward(
@@ -100,15 +101,16 @@ class Differentiator(Lowerer):
         cotangents: dict[Tensor, Tensor] = {}
         equal_sizes: set[frozenset[Dim]] = set()
 
-        def accumulate(gradients: Gradients, reach: int) -> None:
+        def accumulate(gradients: Gradients, may_be_infinite: bool) -> None:
             for x, dx in gradients:
                 dx = self._respelled(dx, x.shape, equal_sizes)
                 earlier, dx = cotangents.get(x), self.unbroadcast(dx, x.shape).astype(x.dtype)
                 cotangents[x] = dx if earlier is None else earlier + dx
-                self._infinities.note(cotangents[x], max(reach, self._infinities.reach([earlier])))
+                if may_be_infinite or earlier in self._unbounded:
+                    self._unbounded.add(cotangents[x])
 
         with self.recording(False):
-            accumulate(self._wanted(seeds), 0)
+            accumulate(self._wanted(seeds), False)
             for node in reversed(list(nodes)):
                 if any(y in cotangents for y in node.outputs):
                     equal_sizes |= _contracted_sizes(node)
@@ -120,13 +122,16 @@ class Differentiator(Lowerer):
     def _wanted(self, pairs: Iterable[tuple[Tensor | None, Tensor | None]]) -> Gradients:
         return [(x, dx) for x, dx in pairs if x is not None and dx is not None if x in self.varying]
 
-    def _pull_back(self, node: Node, dys: Sequence[Tensor | None]) -> tuple[Gradients, int]:
-        """The gradients of a node's inputs, and how far an infinity in them is to be expected."""
+    def _pull_back(self, node: Node, dys: Sequence[Tensor | None]) -> tuple[Gradients, bool]:
+        """The gradients of a node's inputs, and whether they may be infinite."""
         if whole := whole_rule(node):
             rule, found = whole
-            return self._wanted(rule(self, found, node.output, *dys)), 0
+            return self._wanted(rule(self, found, node.output, *dys)), False
         gradients = with_zeros_kept(node, dys[0], self._wanted(self._by_rule(node, dys)))
-        return gradients, self._infinities.reach_behind(node, dys)
+        is_carried = poles.carries_pole(node) and not self._unbounded.isdisjoint(dys)
+        # No Relu on the way back has made a zero of a divisor that does not vary, such as a count.
+        is_by_count = node.op == "Div" and node.inputs[1] not in self.varying
+        return gradients, is_carried or (poles.has_pole(node) and not is_by_count)
 
     def _by_rule(
         self, node: Node, dys: Sequence[Tensor | None]

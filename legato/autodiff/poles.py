@@ -37,8 +37,6 @@ _POOLING = frozenset(
 _KEEPING = (traits.MOVES - {"Concat", "Pad", "Trilu"}) | _POOLING
 _KEEPING |= {"Abs", "Cast", "Reciprocal", "Sqrt", "legato::StopGradient"}
 _WITH_POLES_AT_ONE = frozenset(("Acos", "Acosh", "Asin", "Atanh", "Log1p"))
-# Their results can be zero, or one, because their inputs were clipped.
-_CARRYING = (traits.ELEMENTWISE - {"Relu", "Sigmoid"}) | traits.PRODUCTS | _POOLING | {"Sum"}
 
 
 def sign(x: Tensor) -> Sign:
@@ -176,5 +174,8 @@ def follows_pole(node: Node | None, steps: int = _NEAR) -> bool:
 
 
 def carries_pole(node: Node) -> bool:
-    """Whether a pole after it may be met because of a Relu or a Clip before it."""
-    return node.op in _CARRYING
+    """Whether a pole after it may be met because of a Relu or a Clip before it.
+
+    A Relu's own guard has dealt with the zeros that it makes, and a softmax makes none of zeros.
+    """
+    return node.op != "Relu" and node.op not in traits.SOFTMAXES

@@ -220,3 +220,30 @@ def test_the_hessian_of_a_scattered_product_at_zeros(factors):
     np.testing.assert_allclose(got["u_grad"], 7 * np.array([b * c, a * c, a * b]), atol=1e-4)
     expected = 7 * np.array([[0, c, b], [c, 0, a], [b, a, 0]])
     np.testing.assert_allclose(got["u_grad_wrt_u"], expected, atol=1e-4)
+
+
+def third_derivative(model, second_mode):
+    slope = legato.load(model).grad(wrt="u", loss="sum")
+    second = slope.grad(wrt="u", of="u_grad", mode=second_mode, suffix="_2")
+    name = second.to_onnx().graph.output[-1].name
+    return legato.load(second.to_onnx()).grad(wrt="u", of=name, suffix="_3")
+
+
+@pytest.mark.parametrize("second_mode", ["reverse", "forward"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '(float[3] u) => (y) { y = ScatterElements<reduction = "mul">(x, places, u) }',
+        "(float[n] u) => (y) { y = ReduceProd(u) }",
+    ],
+)
+def test_a_third_derivative_that_would_be_wrong_at_zeros_is_refused(text, second_mode):
+    with pytest.raises(legato.errors.UnsupportedError, match="no third derivative"):
+        third_derivative(parsed(text, x=np.float32([7]), places=[0, 0, 0]), second_mode)
+
+
+def test_the_third_derivative_of_a_short_product_is_exact_at_zeros():
+    third = third_derivative(parsed("(float[3] u) => (y) { y = ReduceProd(u) }"), "reverse")
+    zeros, (first, second, _) = np.zeros(3, np.float32), np.eye(3, dtype=np.float32)
+    got = by_name(third, u=zeros, u_grad_2=first, u_2_3=second)
+    assert got["u_3"].tolist() == [0, 0, 1]

@@ -139,3 +139,15 @@ def test_a_norm_with_an_epsilon_and_the_relus_around_it_need_no_where():
     step = step_of("""r = Relu(x) q = Mul(r, r) v = ReduceMean(q, last) e = Add(v, tiny)
         d = Sqrt(e) unit = Div(r, d) y = Relu(unit)""")
     assert not ops_of(step).keys() & {"Where", "Equal"}
+
+
+def test_a_relu_is_guarded_however_far_it_is_from_a_pole():
+    chain = " ".join(f"t{i + 1} = Tanh(t{i})" for i in range(12))
+    step = step_of(f"t0 = Relu(x) {chain} s = Sigmoid(t12) d = Sub(s, half) y = Log(d)")
+    assert on_onnxruntime(step, [[-1, -2]]).tolist() == [[0, 0]]
+
+
+def test_a_relu_before_a_division_by_a_count_needs_no_where():
+    step = step_of("""r = Relu(x) k = Less(x, one) c = Cast<to = 1>(k) n = ReduceSum(c)
+        y = Div(r, n)""")
+    assert "Where" not in ops_of(step)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from legato.autodiff.registry import gradient
+from legato.autodiff.rules.reductions import product_of_zeros
 from legato.ir import Builder, Node, Tensor, dims, dtypes
 from legato.lowerings.rules.indexing import group_sizes
 from legato.lowerings.rules.movement import from_the_front
@@ -67,9 +68,7 @@ def scatter_elements(g: Builder, node: Node, dy: Tensor) -> tuple[Tensor, None, 
             own = g.where(is_zero, values, 0)
             return at_indices(_added_up(g, x, indices, own, axis)) - own
 
-        # One other zero stays a factor, and not a constant, for the second derivative.
-        count = of_other_zeros(divisor)
-        zeros = g.where(count < 1, 1, g.where(count < 2, of_other_zeros(updates), 0))
+        zeros = product_of_zeros(g, of_other_zeros(divisor), of_other_zeros(updates))
         at_zero = at_indices(scatter(x * dy, indices, divisor, reduction="mul")) * zeros
         dx = scatter(dy, indices, updates, reduction="mul")
         return dx, None, g.where(is_zero, at_zero, at_indices(x * dx) / divisor)

@@ -1,10 +1,15 @@
 """Gradients of reductions."""
 
+import numpy as np
+
+from legato.autodiff.cuts import SECOND_ORDER
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor, dims
 from legato.lowerings.rules.arithmetic import widened
 from legato.lowerings.rules.reductions import reduced_axes
+
+_FEW = 8  # factors, for each of which all others are multiplied anew
 
 
 def _axes(node: Node) -> list[int]:
@@ -41,16 +46,32 @@ def reduce_extreme(g: Differentiator, node: Node, dy: Tensor) -> Tensor:
 @gradient("ReduceProd")
 def reduce_prod(g: Builder, node: Node, dy: Tensor) -> Tensor:
     """The product of the other elements: of those that are not 0, times that of those that are."""
-    x, axes = widened(node.inputs[0]), _axes(node)
+    x, axes, dy = widened(node.inputs[0]), _axes(node), widened(_kept(g, node, dy))
+    count = dims.product(x.shape[axis] for axis in axes)
+    if isinstance(count, int) and 0 < count <= _FEW:
+        return dy * _product_of_others(g, x, axes, count)
 
     def others(terms: Tensor) -> Tensor:
         return g.sum(terms, axes, keepdims=True) - terms
 
     is_zero = g.equal(x, 0)
-    factors, count = g.where(is_zero, 1, x), others(is_zero.astype(x.dtype))
-    lone_zero = others(g.where(is_zero, x, 0))  # 0, but with the slope that second order needs
-    zeros = g.where(count < 1, 1, g.where(count < 2, lone_zero, 0))
-    return widened(_kept(g, node, dy)) * zeros * (g.prod(factors, axes, keepdims=True) / factors)
+    factors = g.where(is_zero, 1, x)
+    zeros = product_of_zeros(g, others(is_zero.astype(x.dtype)), others(g.where(is_zero, x, 0)))
+    return dy * zeros * (g.prod(factors, axes, keepdims=True) / factors)
+
+
+def _product_of_others(g: Builder, x: Tensor, axes: list[int], count: int) -> Tensor:
+    """Exact to any order, in `count` times the memory."""
+    sizes = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    is_own = g.const(np.eye(count, dtype=bool).reshape(count, *map(int, sizes)))
+    products = g.prod(g.where(is_own, 1, x), [axis + 1 for axis in axes], keepdims=True)
+    return g.sum(g.where(is_own, products, 0), [0])
+
+
+def product_of_zeros(g: Builder, count: Tensor, total: Tensor) -> Tensor:
+    """Of `count` zeros whose sum is `total`. A lone one keeps the slope that second order needs."""
+    with g.on_behalf_of(f"{g.origin}/{SECOND_ORDER}"):
+        return g.where(count < 1, 1, g.where(count < 2, total, 0))
 
 
 @gradient("CumSum")
