@@ -1,14 +1,13 @@
 """Other names that a weight answers to, since exporters call many `onnx::MatMul_7` or `val_7`."""
 
-import re
 from collections.abc import Iterator, Mapping
 
+from legato.autodiff.weights.exporters import module_of
 from legato.ir import Graph, Node, Tensor, traits, users
 from legato.quantized.formats import ROUNDING
 
 # A weight is still itself after these. An Identity gives it a name of its own.
 _PASSING = (traits.VIEWS | traits.CASTS | ROUNDING) - {"Identity"}
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, then its name
 
 
 def find_aliases(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, set[str]]:
@@ -33,9 +32,8 @@ def find_aliases(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, set[s
 def _paths(node: Node) -> Iterator[str]:
     if node.name:
         yield node.name.strip("/").replace("/", ".")
-    for entry in node.proto.metadata_props if node.proto else ():
-        if entry.key == _SCOPES and len(scopes := re.findall(r"'([^']*)'", entry.value)) > 1:
-            yield f"{scopes[-2]}.{node.op_type}"
+    if (path := module_of(node)) is not None:
+        yield f"{path}.{node.op_type}"
 
 
 def _layers_by_bias(nodes: list[Node]) -> list[str]:

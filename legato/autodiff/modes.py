@@ -25,7 +25,10 @@ def step_for(module: Module, options: StepOptions) -> StepGraph:
     modes = {"reverse": StepGraph, "forward": ForwardMode, "jacobian": Jacobian}
     step = (PerSample if options.per_sample else modes[options.mode])(module, options)
     is_switched = step.forward.drawing or step.forward.normalizing
-    if options.training and not is_switched and not folded_norms(module):
+    folded = folded_norms(module) if options.training else None
+    if folded and not options.freeze_statistics:
+        warn(f"{folded}; to keep them, export with optimize=False, or do_constant_folding=False")
+    if options.training and not is_switched and not folded:
         cause = "exporters fold batch normalization and remove dropout, unless told otherwise"
         warn(f"--training finds nothing to switch: {cause}")
     return step

@@ -14,15 +14,15 @@ from legato.autodiff.precision import in_bfloat16
 from legato.autodiff.recomputing import with_recomputation
 from legato.autodiff.selection import Named, choose_results, choose_variables
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
-from legato.autodiff.submodules import computed_from_inputs, module_results
-from legato.autodiff.switches import TrainingMode, folded_norms
+from legato.autodiff.submodules import module_results
+from legato.autodiff.switches import TrainingMode
 from legato.autodiff.terms import Term, read_terms, require_heeded
 from legato.autodiff.total import Operands, Terms
 from legato.autodiff.weights.inventory import Inventory
 from legato.autodiff.weights.record import read_record
-from legato.errors import LegatoError, warn
+from legato.errors import LegatoError
 from legato.host.memory import collector_paused
-from legato.ir import Graph, Module, Output, Tensor, needed
+from legato.ir import Graph, Module, Output, Tensor, computed_from_inputs, needed
 
 Mapping = dict[Tensor, Tensor]
 
@@ -87,10 +87,6 @@ class StepGraph:
         module, options = self.module, self.options
         if not options.training:
             return Forward(module, self.names, part)
-        if not options.freeze_statistics and (count := folded_norms(module)):
-            found = f"the exporter has folded {count} batch normalization{'s' * (count > 1)} away"
-            remedy = "to keep them, export with optimize=False, or do_constant_folding=False"
-            warn(f"{found}, so training uses no statistics of the batch there; {remedy}")
         return TrainingMode(module, self.names, options.seed, not options.freeze_statistics, part)
 
     def _results(self, terms: list[Term], graph: Graph) -> tuple[list[Term], Named]:

@@ -1,20 +1,9 @@
 """The result of a module, by its path in the network that PyTorch exported."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-from legato.ir import Graph, Node, Tensor, traits, users
-
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, then its name
-
-
-def computed_from_inputs(graph: Graph) -> set[Tensor]:
-    """The tensors that depend on the values of the inputs that must be fed."""
-    found = {x for x in graph.inputs if x.default is None}
-    for node in graph.nodes:
-        if node.op not in traits.SIZES_ONLY and not found.isdisjoint(node.reads()):
-            found.update(node.results())
-    return found
+from legato.autodiff.weights.exporters import modules_around
+from legato.ir import Graph, Node, Tensor, computed_from_inputs, users
 
 
 def module_results(graph: Graph, twins: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -35,9 +24,7 @@ def module_results(graph: Graph, twins: Mapping[Tensor, Tensor]) -> dict[str, Te
 
 
 def _modules(node: Node) -> Iterator[str]:
-    for entry in node.proto.metadata_props if node.proto else ():
-        if entry.key == _SCOPES:
-            yield from filter(None, re.findall(r"'([^']*)'", entry.value)[:-1])
+    yield from filter(None, modules_around(node))
     # The older exporter writes `/layer/layer.0/conv/Conv` for `layer.0.conv`.
     path, outer = "", ""
     for scope in (node.name or "").split("/")[:-1]:

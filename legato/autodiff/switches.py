@@ -9,10 +9,12 @@ from legato.autodiff import noise
 from legato.autodiff.forward import Forward
 from legato.autodiff.parts import WHOLE, Part
 from legato.autodiff.signature import Names, step_counter, stored_value, variable
-from legato.errors import warn
+from legato.autodiff.weights.exporters import Export
+from legato.autodiff.weights.record import read_record
+from legato.errors import LegatoError, warn
 from legato.ir import Dim, Expr, Module, Node, Tensor, dims, dtypes, needed, traits
 from legato.ir.control import Subgraph
-from legato.ir.match import SCALAR, op, through
+from legato.ir.match import SCALAR, op, through, var
 from legato.lowerings.rules.dropout import UNIFORM
 
 Results = Sequence[Tensor | None]
@@ -29,14 +31,21 @@ _ABOVE = op(("Less", "LessOrEqual"), _LEVEL, _DRAW) | op(
     ("Greater", "GreaterOrEqual"), _DRAW, _LEVEL
 )
 # A spelled dropout's mask: ones with the probability `level`, and with that of its complement.
-_KEPT_AT_LEVEL = op("Cast", _BELOW | op("Not", _ABOVE)) | op("Floor", _DRAW + _LEVEL)
-_LOST_AT_LEVEL = op("Cast", _ABOVE | op("Not", _BELOW))
+_KEPT_AT_LEVEL = op(traits.CASTS, _BELOW | op("Not", _ABOVE)) | op("Floor", _DRAW + _LEVEL)
+_LOST_AT_LEVEL = op(traits.CASTS, _ABOVE | op("Not", _BELOW))
+# Alpha dropout as PyTorch spells it. Its mean is not `x`, since it keeps the variance too.
+_MASK, _NUMBER = var("mask"), through(traits.CASTS, SCALAR)
+_ALPHA_DROPPED = var("x") * (_MASK * _NUMBER) + ((_MASK + _NUMBER) * _NUMBER + _NUMBER)
 
 
 class _Switching(Forward):
     def __init__(self, module: Module, names: Names | None = None, part: Part = WHOLE) -> None:
         super().__init__(module, names, part)
         self._is_switched = False
+        if lowered := read_record(module).batch_normalized:
+            found = f"a rewrite has lowered the batch normalization '{lowered[0]}' in training mode"
+            remedy = "use the model from before, and `convert --inference` ahead of that rewrite"
+            raise LegatoError(f"{found}, so it can no longer be switched; {remedy}")
 
     def refuses(self, node: Node) -> str | None:
         switches = node.op == _NORM and not self._is_switched
@@ -60,6 +69,10 @@ class _Switching(Forward):
 class InferenceMode(_Switching):
     """Nothing is dropped, and no statistic is the batch's, however the file was exported."""
 
+    def __init__(self, module: Module, names: Names | None = None, part: Part = WHOLE) -> None:
+        super().__init__(module, names, part)
+        self._masks: set[Tensor] = set()  # the means that stand for dropout's masks
+
     def refuses(self, node: Node) -> str | None:
         return "it may be a dropout's mask" if node.op == "Bernoulli" else super().refuses(node)
 
@@ -73,16 +86,24 @@ class InferenceMode(_Switching):
     def add(self, node: Node, verbatim: bool = False) -> Results:
         """A mask that is spelled out gives way to its mean, which the dropout's scale undoes."""
         results = super().add(node, verbatim)
-        y = results[0] if node.op in ("Cast", "Floor") else None
+        y = results[0] if node.op in traits.CASTS | {"Add", "Floor"} else None
         if y is None or not y.is_float:
             return results
-        kept = _KEPT_AT_LEVEL.match(y)
-        if (found := kept or _LOST_AT_LEVEL.match(y)) is None:
-            return results
-        bounds, level = found.node("draw").attrs, found["level"].item()
-        if (bounds.get("low", 0), bounds.get("high", 1)) != (0, 1) or not 0 <= level <= 1:
-            return results
-        return [self.full(y.shape, level if kept else 1 - level, y.dtype)]
+        if (mean := _mean_of_mask(y)) is not None:
+            self._masks.add(mask := self.full(y.shape, mean, y.dtype))
+            return [mask]
+        found = _ALPHA_DROPPED.match(y) if self._masks else None
+        return [found["x"]] if found and found["mask"] in self._masks else results
+
+
+def _mean_of_mask(y: Tensor) -> float | None:
+    kept = _KEPT_AT_LEVEL.match(y)
+    if (found := kept or _LOST_AT_LEVEL.match(y)) is None:
+        return None
+    bounds, level = found.node("draw").attrs, found["level"].item()
+    if (bounds.get("low", 0), bounds.get("high", 1)) != (0, 1) or not 0 <= level <= 1:
+        return None
+    return level if kept else 1 - level
 
 
 class TrainingMode(_Switching):
@@ -210,16 +231,17 @@ def is_switched_on(node: Node) -> bool:
     return node.op == _NORM and bool(node.attrs.get("training_mode"))
 
 
-def folded_norms(module: Module) -> int:
-    """How many batch normalizations PyTorch's exporters show to have folded into other layers."""
-    nodes, header = list(module.graph.walk()), module.graph.header
-    if module.functions:
-        return 0
-    notes = " ".join(entry.value for entry in header.metadata_props) if header else ""
-    exported = len(set(re.findall(r"BUFFER target='([^']*running_mean)'", notes)))
+def folded_norms(module: Module) -> str | None:
+    """What to tell a user, if PyTorch's exporters show to have folded batch normalizations."""
+    nodes = list(module.graph.walk())
+    exported = sum(name.endswith("running_mean") for name in Export(module).kinds)
     biases = (node.input(2) for node in nodes if node.op == "Conv")
     computed = sum(x is not None and bool(_FOLDED.fullmatch(x.name or "")) for x in biases)
-    return max(computed, exported - sum(node.op == _NORM for node in nodes))
+    count = max(computed, exported - sum(node.op == _NORM for node in nodes))
+    if module.functions or not count:
+        return None
+    found = f"the exporter has folded {count} batch normalization{'s' * (count > 1)} away"
+    return f"{found}, so training uses no statistics of the batch there"
 
 
 def _batch_axis(x: Tensor, samples: Dim) -> int:

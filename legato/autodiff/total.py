@@ -13,10 +13,9 @@ from legato.autodiff.own_losses import LabelType, called
 from legato.autodiff.parts import Part
 from legato.autodiff.selection import Named, choose_results
 from legato.autodiff.signature import Names
-from legato.autodiff.submodules import computed_from_inputs
 from legato.autodiff.terms import Term
 from legato.errors import LegatoError
-from legato.ir import Builder, Graph, Tensor, dims, dtypes
+from legato.ir import Builder, Graph, Tensor, computed_from_inputs, dims, dtypes
 from legato.lowerings.registry import about_rule
 
 

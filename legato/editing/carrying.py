@@ -13,7 +13,7 @@ import numpy as np
 from legato.autodiff.forward import Forward
 from legato.autodiff.weights import verdicts
 from legato.autodiff.weights.record import WeightsRecord, read_record, with_record
-from legato.editing.gradient_marks import overridden, rounded
+from legato.editing.gradient_marks import batch_normalized, overridden, rounded
 from legato.editing.restoring.separating import originals, separated
 from legato.editing.restoring.ties import copies, transposed_copies
 from legato.errors import LegatoError
@@ -73,6 +73,10 @@ class Carrier:
             lost=[*self.earlier.lost, *lost],
             rounded=[*self.earlier.rounded, *rounded(self.source, result)],
             overridden=[*self.earlier.overridden, *overridden(self.source, result)],
+            batch_normalized=[
+                *self.earlier.batch_normalized,
+                *batch_normalized(self.source, result),
+            ],
         )
         return with_record(result, record)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from legato.ir import dtypes, schemas
+from legato.ir import dtypes, schemas, traits
 from legato.ir.tensor import Tensor
 
 
@@ -213,6 +213,15 @@ def needed(nodes: Sequence[Node], results: Iterable[Tensor]) -> tuple[list[Node]
             live.append(node)
             used.update(node.reads())
     return live[::-1], used
+
+
+def computed_from_inputs(graph: Graph) -> set[Tensor]:
+    """The tensors, at any depth, that depend on the values of the inputs that must be fed."""
+    found = {x for each in graph.graphs() for x in each.inputs if x.default is None}
+    for node in graph.walk():
+        if node.op not in traits.SIZES_ONLY and not found.isdisjoint(node.reads()):
+            found.update(node.results())
+    return found
 
 
 def users(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

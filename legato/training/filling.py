@@ -11,13 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from legato.autodiff.parts import REAL
-from legato.autodiff.submodules import computed_from_inputs
 from legato.convert.free.freeing import with_free_axes
 from legato.data.arrays import Stream
 from legato.data.dataset import Batch
 from legato.data.opening import Data
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
-from legato.ir import Module, Output, needed
+from legato.ir import Module, Output, computed_from_inputs, needed
 from legato.training.job import Job
 from legato.training.programs import Typed
 

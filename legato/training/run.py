@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from legato.autodiff.parts import Part
 from legato.autodiff.step import StepGraph
-from legato.autodiff.switches import is_switched_on
+from legato.autodiff.switches import folded_norms, is_switched_on
 from legato.data.opening import Source
 from legato.errors import LegatoError, warn
 from legato.ir import Arrays
@@ -146,6 +146,8 @@ class Run:
             + (f", ranks: {ranks}, threads each" if ranks > 1 else ", threads")
             + f": {job.threads}",
         ]
+        if job.options.training and not job.options.freeze_statistics:
+            notes += filter(None, [folded_norms(job.model.module)])
         if job.data.first.fixed_batch is not None:
             notes.append(job.fixed_batch())
         if job.objective.needs_whole_batches and accumulate < ranks:

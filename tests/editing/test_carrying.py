@@ -133,3 +133,16 @@ def test_a_record_of_version_1_is_read():
 def test_a_record_that_cannot_be_read_is_refused(record, message):
     with pytest.raises(legato.LegatoError, match=message):
         with_record(json.dumps(record)).grad()
+
+
+def test_a_norm_that_was_lowered_in_training_mode_is_not_scored():
+    text = """g (float[n, 3] x) => (float[n, 3] y) {
+        y, m, v = BatchNormalization <training_mode = 1, epsilon = 0.0> (x, a, b, c, d) }"""
+    a, b, x = normal(3, seed=1), normal(3, seed=2), normal(8, 3)
+    model = legato.load(model_of(text, a=a, b=b, **STATISTICS))
+    data = {"x": x, "labels": (x - STATISTICS["c"]) / np.sqrt(STATISTICS["d"]) * a + b}
+    lowered = reread(reread(model.legalize("primitives")).convert(simplify=True))
+    with pytest.raises(legato.errors.LegatoError, match="lowered the batch normalization"):
+        legato.evaluate(lowered, data)
+    switched = model.convert(inference=True).legalize("primitives")
+    assert legato.evaluate(reread(switched), data).loss < 1e-10

@@ -115,6 +115,11 @@ def test_one_value_a_channel_is_normalized_by_the_running_statistics(batch):
             (x, ones, zeros, zeros, ones)""",
         """u = RandomUniformLike (x)  k = Less (u, half)  m = Cast <to = 1> (k)
             s = Div (m, half)  d = Mul (x, s)""",
+        """u = RandomUniformLike (x)  p = CastLike (half, u)  k = Less (u, p)  m = CastLike (k, x)
+            s = Div (m, half)  d = Mul (x, s)""",
+        """u = RandomUniformLike (x)  k = Less (u, half)  m = CastLike (k, x)  g = Mul (m, half)
+            s = Mul (x, g)  minus = Constant <value_float = -1.0> ()  lost = Add (m, minus)
+            l = Mul (lost, half)  b = Add (l, half)  d = Add (s, b)""",
     ],
 )
 def test_scoring_switches_off_what_the_file_has_on(text):
@@ -134,3 +139,10 @@ def test_training_mode_says_when_the_norms_are_gone(bias, words):
     model = legato.load(model_of(text, w=normal(2, 2, 1), **{bias: normal(2)}))
     with pytest.warns(legato.errors.LegatoWarning, match=words):
         model.grad(training=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_training_notes_folded_norms_without_a_warning():
+    text = 'g (float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Conv (x, w, "onnx::Conv_8") }'
+    model, x = model_of(text, w=normal(2, 2, 1), **{"onnx::Conv_8": normal(2)}), normal(4, 2, 3)
+    assert len(legato.train(model, {"x": x, "labels": x}, threads=1)[1].losses) == 1

@@ -14,7 +14,7 @@ KEY, VERSION = "legato.weights", 1
 
 @dataclass(frozen=True)
 class WeightsRecord:
-    """All is by the names of tensors and nodes. `docs/gradients.md` gives the format."""
+    """All is by the names of tensors and nodes. `docs/weights.md` gives the format."""
 
     trained: list[str] = field(default_factory=list)
     frozen: dict[str, str] = field(default_factory=dict)  # with the reason
@@ -23,6 +23,7 @@ class WeightsRecord:
     lost: list[str] = field(default_factory=list)  # weights that were folded into constants
     rounded: list[str] = field(default_factory=list)  # quantized ops, in plain arithmetic
     overridden: list[str] = field(default_factory=list)  # nodes with a user's gradient, likewise
+    batch_normalized: list[str] = field(default_factory=list)  # norms in training mode, likewise
 
 
 def read_record(module: Module) -> WeightsRecord:
