@@ -22,11 +22,13 @@ _TRANSPOSING = {
     "ConvTranspose": parse_form("W.constant equal-channels"),
 }
 # The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were.
-_SIMPLIFIED = {
-    "Conv": parse_form("W.symbolic-channels"),
-    "Div": parse_form("by-sizes"),
-    "MatMul": parse_form("B.constant B.rank=1"),
-}
+_SIMPLIFIED = [
+    ("Conv", parse_form("W.symbolic-channels")),
+    ("Div", parse_form("by-sizes")),
+    ("MatMul", parse_form("B.constant B.rank=1")),
+    ("QuantizeLinear", parse_form("after-channel-scale")),
+    *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
+]
 _ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")
 _LAYOUTS = parse_form("symbolic rank=3 rank=4 rank=5")
 
@@ -68,12 +70,18 @@ def _weights(x: Tensor) -> set[Tensor]:
 def known_causes(module: Module, node: Node) -> Iterator[Suspect]:
     """What may make a node fail though it works alone."""
     yield from _sharers(module, node)
-    if node.op in _SIMPLIFIED and _SIMPLIFIED[node.op] <= form_of(node):
-        yield Suspect(node.op, _SIMPLIFIED[node.op])
+    for op, form in _SIMPLIFIED:
+        if op == node.op and form <= form_of(node):
+            yield Suspect(op, form)
     for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
         if source is not None and (form := form_of(source)) >= _SINGLE_FILTER:
             # The sum may be fused into it, in a layout that one channel leaves in doubt.
             yield Suspect(source.op, _SINGLE_FILTER | (form & _LAYOUTS))
+
+
+def ops_alike(suspect: Suspect) -> list[str]:
+    """The ops that stand in for each other, and that one simplification takes for the same."""
+    return [op for op, form in _SIMPLIFIED if form == suspect.conditions] or [suspect.op]
 
 
 def fused_settings(found: Blame) -> Iterator[Suspect]:

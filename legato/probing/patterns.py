@@ -114,6 +114,12 @@ SINGLES = [
                       ("BitwiseXor", None))),
     *(Row("Mod", floats(*a, low=2, high=9), floats(*b, low=0.5), fmod=1, tag=f"{a}-by-{b}")
       for a, b in itertools.permutations(((3, 4), (2, 3, 4), (2, 1, 4), (3, 1)), 2)),
+    *(Row("Pad", floats(*[2] * rank), [*[0] * (rank - 1), amount] * 2, mode="wrap",
+          tag=f"wraps-twice-{rank}-{amount}") for rank in (1, 3, 4) for amount in (3, 5)),
+    *(Row("GridSample", floats(1, 2, 4, 5), floats(1, 6, 6, 2, low=-1.6, high=1.6), mode=mode,
+          padding_mode=way, align_corners=aligns, tag=f"outside-{mode}-{way}-{aligns}")
+      for mode in ("linear", "nearest", "cubic") for way in ("zeros", "border", "reflection")
+      for aligns in (0, 1)),
     Row("Concat", floats("n", 3), axis=0, tag="of-one"),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
     *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,
@@ -218,6 +224,16 @@ CHAINS = [
              m = Mul(x0, p) y0 = Mul(m, x3)""", X, *map(np.float32, constants))
       for number, constants in enumerate(((2**0.5, 1, 0.5), (1, 1, 0.5), (2**0.5, 2, 0.5),
                                           (2**0.5, 1, 0.25)))),
+    *(_chain(f"repeated-into-{tag}-{repeat}-{side}", f"e = {repeat}(x0, x2) y0 = {product}({side})",
+             floats(*batch, *single), floats(*batch, 3, 3), [*[1] * len(batch), *amounts])
+      for tag, product, batch in (
+          ("matrices", "MatMul", ()), ("batches", "MatMul", ("n",)), ("gemm", "Gemm", ()),
+          ("einsum", 'Einsum <equation = "bij,bjk->bik">', (2,)))
+      for repeat in ("Expand", "Tile")
+      for side, single, amounts in (("e, x1", (4, 1), (1, 3)), ("x1, e", (1, 4), (3, 1)))),
+    _chain("scaled-and-quantized", """m = Mul(x0, x1) q = QuantizeLinear(m, x2, x3)
+           y0 = Cast <to = 1> (q)""", floats("n", "m", low=-30, high=30),
+           np.array([1, 3, -2], np.float32), np.float32(1), np.int8(0)),
     _chain("almost-a-swish", "a = Sigmoid(x0) y0 = Mul(a, x1)", X, X),
     *(_chain(f"pad-and-{pool}-{value}",
              f"p = Pad(x0, x1, x2) y0 = {pool} <kernel_shape = [2, 2]> (p)",

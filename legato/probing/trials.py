@@ -25,6 +25,7 @@ from legato.probing.blame import (
     blame,
     fused_settings,
     known_causes,
+    ops_alike,
     with_float_outputs,
     with_outputs,
 )
@@ -181,13 +182,14 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
     if found is None or not known.wants(found.node.op) or _may_be_rounding(found):
         return False
     fused = fused_settings(found) if sample.row in patterns.CHAINS else ()
-    for op, conditions in (*known_causes(module, found.node), *fused):
-        faults = known.patterns.setdefault(op, [])
-        faults.append(Explanation(conditions, 1, f"{where}: {found.failure.text}"))
+    for suspect in (*known_causes(module, found.node), *fused):
+        before = known.patterns
+        fault = Explanation(suspect.conditions, 1, f"{where}: {found.failure.text}")
+        known.patterns = before | {op: [*before.get(op, ()), fault] for op in ops_alike(suspect)}
         if not try_graph(known, sample, is_backward):
             return True
-        faults.pop()
-    op, before = found.node.op, known.learned.get(found.node.op)
+        known.patterns = before
+    op, learned = found.node.op, known.learned.get(found.node.op)
     if not _are_finite(feeds.values()) and op in known.caveats and found.failure.is_silent:
         return False
     _record_passes(known, found.cleared, values, sample.name)
@@ -195,7 +197,7 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
         Observation(form_of(found.node, values), found.failure, where, is_alone=False)
     )
     known.learn(op)
-    return known.learned[op] != before
+    return known.learned[op] != learned
 
 
 def _may_be_rounding(found: Blame) -> bool:

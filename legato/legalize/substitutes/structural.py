@@ -6,6 +6,7 @@ import numpy as np
 
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.substitutes.registry import substitute
+from legato.legalize.targets.peculiarities import is_repeated
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.padding import added_and_cut
 from legato.lowerings.rules.reductions import reduced_axes
@@ -142,6 +143,14 @@ def sum_by_matmul(
         total = g.moveaxis(x, axis, -1) @ g.full((x.shape[axis], 1), 1, x.dtype)
         x = g.moveaxis(total, -1, axis)
     return x if keepdims else g.squeeze(x, reduced)
+
+
+@substitute("MatMul")
+def matmul_of_copies(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """An engine may skip the repeating of an operand, even along the axis that is summed."""
+    if not (is_repeated(a) or is_repeated(b)):
+        return None
+    return g.op("MatMul", *(g.op("Max", x, x) if is_repeated(x) else x for x in (a, b)))
 
 
 @substitute("MatMul")

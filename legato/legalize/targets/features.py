@@ -21,6 +21,8 @@ _ANYWHERE = {
     OfNode.INPUTS_ABOVE, OfNode.OUTPUTS_ABOVE, OfNode.PECULIARITY,
 }  # fmt: skip
 _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set")
+_OF_NEIGHBOURS = parse_form("after-channel-scale repeated-operand")  # no node alone has these
+_NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS
 
 
 def is_setting(condition: Condition) -> bool:
@@ -30,7 +32,7 @@ def is_setting(condition: Condition) -> bool:
         return bool(operand)
     if kind == OfAttribute.EQUAL:
         return isinstance(value, str)
-    return condition in _WINDOW or (kind in _ANYWHERE and condition not in _IMPLIED)
+    return condition in _WINDOW or (kind in _ANYWHERE and condition not in _NO_CHOICES)
 
 
 def features(op: str, form: Form) -> Form:

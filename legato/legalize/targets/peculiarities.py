@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from legato.ir import Node, dims, traits
+from legato.ir import Node, Tensor, dims, traits
 from legato.lowerings.opsets.differences import has_short_mask
 
 Conditions = dict[str, Callable[[Node], bool]]
@@ -18,6 +18,25 @@ _ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its cond
 
 def pads_itself(node: Node) -> bool:
     return node.attrs.get("auto_pad", "").startswith("SAME")
+
+
+def is_repeated(x: Tensor) -> bool:
+    """Whether it is an Expand or a Tile, or a view or an elementwise function of one."""
+    while x.node is not None and not x.is_stored:
+        if x.node.op in ("Expand", "Tile"):
+            return True
+        is_function = x.node.op in traits.ELEMENTWISE and len(x.node.inputs) == 1
+        if not (is_function or x.node.op in traits.VIEWS):
+            break
+        x = x.node.inputs[0]
+    return False
+
+
+def _follows_channel_scale(node: Node) -> bool:
+    """Whether its operand is a product with several stored numbers, which may be quantized."""
+    product = node.inputs[0].made_by("Mul")
+    factors = (x.behind({"Cast", "DequantizeLinear"}) for x in (product.inputs if product else ()))
+    return any(x.is_stored and x.size != 1 for x in factors)
 
 
 def _pads_beyond_kernel(node: Node) -> bool:
@@ -145,6 +164,15 @@ def _pads_leading_axes(node: Node) -> bool:
     return any(n != 0 for n in (*amounts[:half][:2], *amounts[half:][:2]))
 
 
+def _may_wrap_twice(pad: Node) -> bool:
+    pads, shape = pad.input(1), _shape(pad, 0)
+    if pad.attrs.get("mode") != "wrap":
+        return False
+    if pads is None or pads.value is None or pads.size != 2 * len(shape):
+        return True
+    return not all(map(dims.at_least, shape * 2, pads.ints()))
+
+
 def _divides_by_sizes(node: Node) -> bool:
     """Whether the divisor is a float that follows from shapes and constants, as a mean's does."""
     waiting, seen, has_size = [node.inputs[1]], set(), False
@@ -220,6 +248,7 @@ _POOL: Conditions = _WINDOW | {
     "implied-strides": lambda node: "strides" not in node.attrs,
     "pads-reach-kernel": _pads_beyond_kernel,
 }
+_PRODUCT: Conditions = {"repeated-operand": lambda node: any(map(is_repeated, node.inputs[:2]))}
 _SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
@@ -230,7 +259,6 @@ _LINEAR: Conditions = {
     "short-block": _has_short_block,
 }
 PECULIARITIES: dict[str, Conditions] = {
-    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _LINEAR),
     **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), _VARIADIC),
     "Attention": {
         "short-mask": has_short_mask,
@@ -243,15 +271,18 @@ PECULIARITIES: dict[str, Conditions] = {
     "Conv": _CONV | _FILTERS,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV,
+    "DequantizeLinear": _LINEAR,
     "Div": {"by-sizes": _divides_by_sizes},
     "Clip": {"crossed-bounds": _may_have_crossed_bounds},
-    "Einsum": {
+    "Einsum": _PRODUCT
+    | {
         "capitals": lambda node: any(map(str.isupper, node.attrs["equation"])),
         "ellipsis": lambda node: "..." in node.attrs["equation"],
         "uneven-ellipses": _has_uneven_ellipses,
         "no-contraction": lambda node: not _is_contraction(node),
     },
     "GatherElements": _ELEMENTS,
+    "Gemm": _PRODUCT,
     "GroupNormalization": _NORM,
     "InstanceNormalization": _NORM,
     "LayerNormalization": _NORM,
@@ -259,12 +290,13 @@ PECULIARITIES: dict[str, Conditions] = {
     "Loop": {"uncounted-scan": _stacks_without_count},
     "LpPool": _POOL,
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
-    "MatMul": {"broadcast-batch": _broadcasts_batch},
+    "MatMul": _PRODUCT | {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
-    "Pad": {"leading-axes": _pads_leading_axes},
+    "Pad": {"leading-axes": _pads_leading_axes, "wraps-twice": _may_wrap_twice},
     "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
+    "QuantizeLinear": _LINEAR | {"after-channel-scale": _follows_channel_scale},
     "Reshape": {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,
