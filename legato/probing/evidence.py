@@ -25,6 +25,7 @@ from legato.legalize.targets.features import features, is_setting
 
 _ENOUGH_FOR_OP, _ENOUGH_FOR_FEATURE = 4, 2  # different rows that work
 _GRAPHS_FOR_A_NODE = 8  # passes within graphs that weigh as much as one of a node alone
+_SLIGHT = 30  # times the tolerance
 _LONGEST = 3  # conditions in an explanation
 _EACH_MORE, _EACH_MORE_IF_SILENT = 0.6, 0.4  # how much less likely each further one makes it
 _PECULIAR = 0.05  # what a pass counts against a peculiarity, which holds wherever sizes allow it
@@ -53,6 +54,12 @@ class Failure(NamedTuple):
     is_silent: bool  # whether it gave a wrong result, and no error
     text: str
     difference: Difference | None = None  # of a wrong result
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the error may have begun well before the node where it shows."""
+        found = self.difference
+        return found is not None and found.error < _SLIGHT * found.allowed
 
 
 class Observation(NamedTuple):
@@ -173,8 +180,9 @@ def _suspects(op: str, failed: Observation, failing: Sequence[Observation]) -> I
         is_attribute = condition.kind in _CHOICES and is_setting(condition)
         if is_attribute and failed.is_corner:  # hard values may have met it by chance
             is_attribute = sum(condition in each.form for each in failing) > 1
+        is_accident = is_silent and is_pointwise and condition.kind != OfOperand.BROADCAST
         is_of_values = _is_of_values(condition, failed.form)
-        if is_attribute or is_of_values or not (failed.is_corner or (is_silent and is_pointwise)):
+        if is_attribute or is_of_values or not (failed.is_corner or is_accident):
             yield condition
 
 

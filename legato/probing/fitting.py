@@ -33,7 +33,6 @@ Legalize = Callable[[Target], tuple[Module, Legalization]]
 
 _MOST_ROUNDS = 100
 _MOST_REPEATS = 2  # of one failure at one node, after which its op goes in every form
-_SLIGHT = 30  # times the tolerance
 _LESSENED = 0.5  # the share of a slight error that a rewrite may leave
 
 
@@ -138,7 +137,7 @@ def _narrowed(
     suspects: Iterable[Suspect] = (*known_causes(module, found.node), *_suspects(found))
     if sum(each.endswith(finding) for each in findings) >= _MOST_REPEATS:
         suspects = [Suspect(found.node.op, frozenset())]
-    if _is_slight(found.failure):
+    if found.failure.is_slight:
         suspects = _curing(found, (*suspects, *_computing_forms(found)), target, judge)
     for op, conditions in suspects:
         if conditions not in target.faults.get(op, ()):
@@ -185,7 +184,7 @@ def _with_older_op(target: Target, found: Blame, judge: Judge) -> Target | None:
 
 def _refusal(cause: str, failure: Failure, sizes: str = "") -> UnsupportedError:
     """With the remedies: a tolerance, if the outputs are only a little off, and `--dim` flags."""
-    if failure.difference is not None and _is_slight(failure):
+    if failure.difference is not None and failure.is_slight:
         flags = passing_flags([failure.difference])
         cause += f"\nOn these inputs the outputs would pass with {flags}"
     if sizes:
@@ -219,11 +218,6 @@ def _suspects(found: Blame) -> Iterator[Suspect]:
     feeding = [x.node for x in node.reads() if x.node is not None]
     suspects = (node, *inner, *feeding)
     yield from (Suspect(each.op, form_of(each)) for each in suspects if each.op != "Constant")
-
-
-def _is_slight(failure: Failure) -> bool:
-    found = failure.difference
-    return found is not None and found.error < _SLIGHT * found.allowed
 
 
 def _computing_forms(found: Blame) -> Iterator[Suspect]:

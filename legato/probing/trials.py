@@ -52,7 +52,7 @@ def _failure(
     tolerance = PROBED_CONVOLUTION if convolves else PROBED
     for name, y in expected.items():
         if hasattr(y, "dtype") and not (found := difference(name, got[name], y, tolerance)).agrees:
-            return Failure(True, f"wrong: {found}")
+            return Failure(True, f"wrong: {found}", found)
     return None
 
 
@@ -201,11 +201,12 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
 
 
 def _may_be_rounding(found: Blame) -> bool:
-    """Whether the node jumps at some values, which the last digits of its operand may decide."""
+    """Whether the node magnifies the last digits of its operand, or jumps by them."""
     node = found.node
+    magnifies = node.op in ("Div", "Mul") and found.failure.is_slight
     is_cut = node.op == "Cast" and not node.output.is_float
     jumps = is_cut or node.op in traits.INEQUALITIES | traits.ROUNDINGS
-    return found.failure.is_silent and jumps and any(map(_is_rounded, node.reads()))
+    return found.failure.is_silent and (magnifies or jumps) and any(map(_is_rounded, node.reads()))
 
 
 def _is_rounded(x: Tensor) -> bool:

@@ -28,7 +28,7 @@ _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS
 def is_setting(condition: Condition) -> bool:
     """Whether it is a choice that the node makes, and no accident of its sizes."""
     kind, operand, value = condition
-    if kind == OfOperand.FED:  # as is any first operand of int64
+    if kind == OfOperand.FED:  # as is any first operand of int32 or int64
         return bool(operand)
     if kind == OfAttribute.EQUAL:
         return isinstance(value, str)

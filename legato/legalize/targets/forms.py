@@ -153,7 +153,7 @@ def _of_source(x: Tensor) -> Iterator[OfOperand]:
     yield OfOperand.COMPUTED
     if is_derived(x):
         yield OfOperand.DERIVED
-    elif x.known_dtype == dtypes.INT64 and x.content is None:
+    elif x.known_dtype in (dtypes.INT32, dtypes.INT64) and x.content is None:
         yield OfOperand.FED
     elif x.content is not None and not all(map(_is_polynomial, x.content.flat)):
         yield OfOperand.INTRICATE
