@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import onnx
 
-from legato.errors import LegatoError, ModelError, UnsupportedError, warn
+from legato.errors import LegatoError, ModelError, UnsupportedError
 from legato.frontends import reader, writer
 from legato.ir import DType, Graph, Module, Output, Tensor, dtypes
 from legato.ir.graph import fresh_name
+from legato.legalize.boundary import with_defaults_stored
 from legato.legalize.legality import Request
 from legato.legalize.legalizer import Legalizer
 from legato.legalize.retyping import saturated
 from legato.lowerings.typed import typed_tensors
-from legato.messages import some, suggestion
+from legato.messages import suggestion
 
 
 def _require(names: Iterable[str], known: Collection[str], kind: str) -> None:
@@ -78,20 +79,8 @@ def _as_input(name: str, x: Tensor, typed: Tensor) -> Tensor:
 
 def unlisted(module: Module, kinds: Container[object], spared: Collection[str] = ()) -> Module:
     """With weights in place of those inputs that have a stored value of one of these types."""
-    graph = module.graph
-    twins = {
-        x: Tensor.holding(x.default, x.name)
-        for x in graph.inputs
-        if x.default is not None and x.default.dtype in kinds and x.name not in spared
-    }
-    if not twins:
-        return module
-    names = some([f"'{x.name}'" for x in twins])
-    warn(f"what was both stored and listed as an input is now only stored: {names}")
-    inputs = [x for x in graph.inputs if x not in twins]
-    initializers = [*graph.initializers, *twins.values()]
-    graph = replace(graph.substituted(twins), inputs=inputs, initializers=initializers)
-    return replace(module, graph=graph)
+    listed = (x for x in module.graph.inputs if x.default is not None and x.default.dtype in kinds)
+    return with_defaults_stored(module, {x.name for x in listed if x.name not in spared})
 
 
 def _with_dtype(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.ValueInfoProto | None:

@@ -1,7 +1,7 @@
 """What a target asks of a whole file: its inputs and outputs, and declared shapes."""
 
 import copy
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from legato.legalize.narrowing import Widths
 from legato.legalize.retyping import saturated
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
-from legato.messages import shell_word
+from legato.messages import shell_word, some
 
 CAST_LIKE_OPSET = 15
 _RESHAPING = traits.RESHAPES | {"Flatten"}
@@ -37,6 +37,30 @@ def misfit_ends(graph: Graph, target: Target) -> list[str]:
     ends += [("output", y.name, y.tensor) for y in graph.outputs]
     misfits = ((role, name, target.misfit(x)) for role, name, x in ends)
     return [f"{role} '{name}' has {what}" for role, name, what in misfits if what]
+
+
+def with_defaults_stored(module: Module, names: Container[str | None]) -> Module:
+    """With initializers in place of these inputs, which have defaults."""
+    graph = module.graph
+    twins = {
+        x: Tensor.holding(x.default, x.name)
+        for x in graph.inputs
+        if x.default is not None and x.name in names
+    }
+    if not twins:
+        return module
+    listed = some([f"'{x.name}'" for x in twins])
+    warn(f"what was both stored and listed as an input is now only stored: {listed}")
+    inputs = [x for x in graph.inputs if x not in twins]
+    initializers = [*graph.initializers, *twins.values()]
+    graph = replace(graph.substituted(twins), inputs=inputs, initializers=initializers)
+    return replace(module, graph=graph)
+
+
+def listed_settings(nodes: Iterable[Node]) -> set[str | None]:
+    """Their shapes, axes and the like that have a value, but that old exporters list as inputs."""
+    operands = (x for node in nodes for x in node.inputs[1:] if x is not None)
+    return {x.name for x in operands if x.default is not None and x.dtype == dtypes.INT64}
 
 
 def _nearest_dtype(dtype: DType, choices: frozenset[DType]) -> DType:

@@ -49,6 +49,8 @@ def carry_out(
 ) -> tuple[Module, Legalization]:
     """The legal module and its report. Raises `UnsupportedError` if anything stays illegal."""
     g, graph, illegal = _rewritten(_prepared(module, request), request, builder)
+    if settings := boundary.listed_settings(illegal) & {x.name for x in module.graph.inputs}:
+        return carry_out(boundary.with_defaults_stored(module, settings), request, builder)
     misfits = boundary.misfit_ends(graph, request.target) if request.only is None else []
     if illegal or misfits:
         raise failure(g, illegal, misfits)

@@ -2,7 +2,9 @@
 
 import os
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import legato
@@ -50,3 +52,14 @@ def test_a_suggested_size_is_one_word_of_a_shell(legalize_for, name):
     with pytest.raises(legato.LegatoError) as refusal:
         legalize_for("static_shapes = true", model)
     assert str(refusal.value).endswith(f"--dim '{name}=N'")
+
+
+def test_a_shape_that_is_listed_as_an_input_is_stored_if_the_target_needs_that(legalize_for):
+    model = parsed("""(float[2, 3] x, int64[2] shape, float w) => (float[3, 2] y)
+        <int64[2] shape = {3, 2}, float w = {2}> { a = Mul(x, w) y = Reshape(a, shape) }""")
+    with pytest.warns(legato.LegatoWarning, match="now only stored: 'shape'$"):
+        legal = legalize_for("operands.Reshape.constant = [1]", model)
+    assert [x.name for x in legal.graph.input] == ["x", "w"]
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    [y] = onnxruntime.InferenceSession(legal.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_array_equal(y, 2 * x.reshape(3, 2))
