@@ -171,7 +171,7 @@ def _holders(
 def _suspects(op: str, failed: Observation, failing: Sequence[Observation]) -> Iterator[Condition]:
     """Where the values decide a wrong result, the shapes that it showed at are an accident."""
     is_silent = failed.failure and failed.failure.is_silent
-    is_pointwise = op in traits.ELEMENTWISE and not is_essential(op)
+    is_pointwise = op in traits.ELEMENTWISE and not is_essential(op) and failed.is_alone
     for condition in failed.form:
         if condition.kind == OfNode.SINCE and "/opset" not in failed.sample:
             continue  # any other sample has its version by chance

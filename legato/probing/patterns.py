@@ -8,6 +8,7 @@ from legato.engines.process import PASSABLE
 from legato.ir import dtypes
 from legato.probing.sweeps import ROUNDINGS, TRANSFORMATIONS
 from legato.table.row import Row, Within, bools, floats, given, ints
+from legato.table.suppression import BOXES, SCORES
 
 X, SQUARE = floats("n", "m", 6), floats(6, 6)
 _RANDOM = np.random.default_rng(0)
@@ -121,6 +122,16 @@ SINGLES = [
       for mode in ("linear", "nearest", "cubic") for way in ("zeros", "border", "reflection")
       for aligns in (0, 1)),
     Row("Concat", floats("n", 3), axis=0, tag="of-one"),
+    *(Row("NonMaxSuppression", BOXES, SCORES, [4], np.float32([n**-0.5]), np.float32([0]), opset=11,
+          center_point_box=n % 2, tag=f"root-{n}") for n in (2, 3, 5, 6, 7, 8)),
+    *(Row("Det", given(np.eye(n)[::-1] + 0.25), tag=f"swapped-{n}") for n in (2, 3)),
+    *(Row("Unique", ints(4, *rest, high=2, dtype="float32"), outputs=4, axis=axis, opset=11,
+          tag=f"slices-{len(rest)}-{axis}") for rest in ((2,), (3, 1)) for axis in (0, 1)),
+    # They do nothing.
+    *(Row("Clip", given([-3, 0, 5], dtype), tag=f"unbounded-{dtype}")
+      for dtype in ("float32", "int8", "int32", "int64")),
+    *(Row(f"Reduce{kind}", floats("n", 3), np.zeros(0, np.int64), noop_with_empty_axes=1,
+          tag="no-axis") for kind in ("Max", "Mean", "Min", "Prod", "Sum")),
     Row("Equal", *[floats("n", 9, low=-300, high=300)] * 2, tag="large"),
     *(Row("Conv", floats("n", 2 * group, 4, 4), floats("m", 2, 2, 2), group=group, pads=[pad] * 4,
           sizes=[{"n": 2, "m": 4}], tag=f"some-filters-{group}-{pad}")

@@ -138,7 +138,7 @@ def scatter_by_scatter_nd(
 def scatter_by_reducing(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = ""
 ) -> Tensor | None:
-    """Each position reduces the updates that name it. Without a reduction, at most one does."""
+    """Each position reduces the updates that name it. Without a reduction, the last one counts."""
     if reduction == "mean" or x.dtype == dtypes.BOOL:
         return None
     reduce, combine, neutral = {
@@ -148,6 +148,9 @@ def scatter_by_reducing(
     }.get(reduction, (g.sum, Tensor.__add__, 0))
     along = dims.axis_index(axis, x.rank)
     hits = _hits(g, indices, x.shape[along])
+    if replaces := reduction in ("", "none"):
+        turns = hits.astype(dtypes.FLOAT32) * (g.iota(hits.shape, along, dtypes.FLOAT32) + 1)
+        hits = hits & (turns + 0.5 > g.max(turns, along, keepdims=True))
 
     def collected(values: Tensor) -> Tensor:
         y = g.moveaxis(reduce(g.where(hits, values, neutral), along), -1, along)
@@ -155,7 +158,7 @@ def scatter_by_reducing(
         return g.assume(g.pad(y, [0] * x.rank, untouched, neutral), x.shape)
 
     y = collected(g.unsqueeze(updates, -1))
-    if reduction in ("", "none"):
+    if replaces:
         return g.where(collected(g.const(1.0)) > 0, y, x)
     return combine(x, y)
 

@@ -1,6 +1,6 @@
 """Equality by order, for an engine whose Equal takes NaN for a number."""
 
-from legato.ir import Builder, Tensor
+from legato.ir import Builder, Tensor, dtypes
 from legato.legalize.substitutes.registry import substitute
 
 
@@ -20,3 +20,8 @@ def equal_by_strict_order(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
         return None
     differ = g.op("Less", a, b) | g.op("Greater", a, b)
     return ~(differ | nan_by_order(g, a) | nan_by_order(g, b))
+
+
+def nans(g: Builder, x: Tensor) -> Tensor:
+    """By order, since some engines take NaN to equal itself."""
+    return nan_by_order(g, x).astype(dtypes.FLOAT32)

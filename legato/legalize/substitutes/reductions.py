@@ -1,17 +1,13 @@
-"""Reductions as pools and as elementwise ops, and ArgMax and TopK as reductions."""
+"""Reductions as pools and as elementwise ops, and ArgMax as reductions."""
 
 from typing import Any
 
-from legato.errors import UnsupportedError
 from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.legalize.substitutes.axes import by_runs, viewed
-from legato.legalize.substitutes.order import nan_by_order
+from legato.legalize.substitutes.order import nans
 from legato.legalize.substitutes.registry import substitute
 from legato.lowerings.lowerer import Lowerer
-from legato.lowerings.rules.movement import counts
 from legato.lowerings.rules.reductions import reduced_axes
-
-_MOST_RANKED = 4096  # elements, each of which is compared with every other
 
 
 def _has_fixed_axes(x: Tensor, axes: Tensor | None, **attrs: int) -> bool:
@@ -81,11 +77,6 @@ def global_max(g: Builder, x: Tensor) -> Tensor:
     return g.max(x, range(2, x.rank), keepdims=True)
 
 
-def _nans(g: Builder, x: Tensor) -> Tensor:
-    """By order, since some engines take NaN to equal itself."""
-    return nan_by_order(g, x).astype(dtypes.FLOAT32)
-
-
 @substitute("ArgMax")
 def arg_max_by_max(
     g: Builder, x: Tensor, *, axis: int = 0, keepdims: int = 1, **attrs: Any
@@ -96,31 +87,7 @@ def arg_max_by_max(
         return None
     is_top = g.equal(x, g.max(x, axis, keepdims=True)).astype(dtypes.FLOAT32)
     if x.is_float:  # NaN wins, whatever the target's ReduceMax makes of it
-        is_top = is_top * (1 - g.max(_nans(g, x), axis, keepdims=True)) + _nans(g, x)
+        is_top = is_top * (1 - g.max(nans(g, x), axis, keepdims=True)) + nans(g, x)
     last = g.tensor(size - 1, dtypes.FLOAT32)
     from_end = g.max(is_top * (last - g.iota(x.shape, axis, dtypes.FLOAT32)), axis, keepdims)
     return (last - from_end).astype(dtypes.INT64)
-
-
-@substitute("TopK")
-def top_by_ranks(
-    g: Builder, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, **_: int
-) -> list[Tensor]:
-    """An element's rank is the number of those that beat it. Of equals, the earlier one wins.
-
-    NaN is the largest of all. It ties with every number, and so is moved to the front or the back.
-    """
-    size = x.shape[axis]
-    if not isinstance(size, int) or size > _MOST_RANKED:
-        raise UnsupportedError(f"only a fixed axis of up to {_MOST_RANKED} is ranked without it")
-    rows = g.moveaxis(x, axis, -1)
-    own, other = g.unsqueeze(rows, -1), g.unsqueeze(rows, -2)
-    places = g.arange(size, dtypes.FLOAT32)
-    order = places + _nans(g, rows) * (-size if largest else size) if x.is_float else places
-    is_better, is_worse = (own < other, other < own) if largest else (other < own, own < other)
-    wins_tie = ~is_worse & (g.unsqueeze(order, -2) < g.unsqueeze(order, -1))
-    ranks = g.sum((is_better | wins_tie).astype(dtypes.FLOAT32), -1)
-    wanted = g.unsqueeze(g.arange(counts(g, k)[0], dtypes.FLOAT32), -1)
-    is_chosen = g.equal(g.unsqueeze(ranks, -2), wanted).astype(dtypes.FLOAT32)
-    indices = g.moveaxis(g.sum(is_chosen * places, -1), -1, axis).astype(dtypes.INT64)
-    return [g.op("GatherElements", x, indices, axis=axis), indices]

@@ -196,9 +196,10 @@ def _is_from_front(x: Tensor) -> bool:
     if larger := x.made_by("Max"):
         return any(y.value is not None and (y.value >= 0).all() for y in larger.inputs)
     where = x.made_by("Where")
-    less = where.inputs[0].made_by("Less") if where else None
-    if where and less and less.inputs[0] is where.inputs[2]:
-        return less.inputs[1].value is not None and not less.inputs[1].value.any()
+    test = where.inputs[0].node if where else None
+    if where and test and test.op in ("Greater", "Less"):
+        low, high = test.inputs if test.op == "Less" else test.inputs[::-1]
+        return low is where.inputs[2] and high.value is not None and not high.value.any()
     return x.node is not None and x.node.op in ("ArgMax", "ArgMin", "NonZero")
 
 

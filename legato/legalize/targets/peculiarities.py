@@ -173,6 +173,14 @@ def _may_wrap_twice(pad: Node) -> bool:
     return not all(map(dims.at_least, shape * 2, pads.ints()))
 
 
+def _has_round_threshold(node: Node) -> bool:
+    """Whether the overlap of boxes with whole coordinates may well equal it."""
+    threshold = node.input(3)
+    if threshold is None or threshold.value is None:
+        return True
+    return bool(threshold.value == np.float32(round(threshold.value.item(), 4)))
+
+
 def _divides_by_sizes(node: Node) -> bool:
     """Whether the divisor is a float that follows from shapes and constants, as a mean's does."""
     waiting, seen, has_size = [node.inputs[1]], set(), False
@@ -292,6 +300,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
     "MatMul": _PRODUCT | {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
+    "NonMaxSuppression": {"round-threshold": _has_round_threshold},
     "Pad": {"leading-axes": _pads_leading_axes, "wraps-twice": _may_wrap_twice},
     "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},

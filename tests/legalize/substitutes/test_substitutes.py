@@ -1,6 +1,7 @@
 """A target without one of the primitives, or without one dtype of it."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -200,8 +201,43 @@ def test_a_slope_that_is_not_finite_leaves_positive_values_alone(tmp_path):
     np.testing.assert_array_equal(got, [[1, 2, 3], [-np.inf, np.nan, -1.5]])
 
 
+@pytest.mark.parametrize("size", ["5000", "64", "n"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_a_long_axis_keeps_equals_in_order(tmp_path, size, largest):
+    (tmp_path / "t.toml").write_text('deny = ["TopK"]')
+    text = f"(float[{size}, 3] x) => (y, i) {{ y, i = TopK<axis=0, largest={largest}>(x, k) }}"
+    with warnings.catch_warnings(action="ignore", category=legato.LegatoWarning):  # of its cost
+        result = legato.load(parsed(text, k=[7])).legalize(tmp_path / "t.toml").to_onnx()
+    for length in [7, 96, 3000] if size == "n" else [int(size)]:
+        x = (2 * noise(length, 3)).round() * np.float32([1, 9, 0])
+        x[2:, 2] = np.nan
+        keys = np.nan_to_num(x, nan=1e9)
+        expected = np.argsort(-keys if largest else keys, 0, kind="stable")[:7]
+        np.testing.assert_array_equal(oracles.on_onnxruntime(result, {"x": x})[1], expected)
+
+
+def test_a_scatter_by_comparisons_writes_a_repeated_index_once(tmp_path):
+    (tmp_path / "t.toml").write_text('deny = ["ScatterElements", "ScatterND"]')
+    text = "(float[4] x, int64[3] i, float[3] u) => (y) { y = ScatterElements(x, i, u) }"
+    result = legato.load(parsed(text)).legalize(tmp_path / "t.toml").to_onnx()
+    feeds = {"x": np.ones(4, "f4"), "i": np.array([2, 0, 2]), "u": np.float32([5, 6, 5])}
+    np.testing.assert_array_equal(oracles.on_onnxruntime(result, feeds)[0], [6, 1, 5, 1])
+
+
+def test_suppression_moves_a_threshold_that_an_overlap_may_equal(tmp_path):
+    (tmp_path / "t.toml").write_text('faults.NonMaxSuppression = ["round-threshold"]')
+    text = "(float[1,2,4] b, float[1,1,2] s) => (y) { y = NonMaxSuppression(b, s, most, t) }"
+    source = legato.load(parsed(text, most=[2], t=np.float32([0.5])))
+    result = source.legalize(tmp_path / "t.toml").to_onnx()
+    assert "Loop" not in op_types(result)
+    for height, kept in ((1, 2), (0.99, 1)):
+        boxes = np.float32([[[0, 0, 1, 2], [0, height, 1, 2]]])
+        [y] = oracles.on_onnxruntime(result, {"b": boxes, "s": np.float32([[[0.9, 0.8]]])})
+        assert len(y) == kept
+
+
 def test_a_long_top_k_is_refused_with_the_limit(tmp_path):
     (tmp_path / "t.toml").write_text('deny = ["TopK"]')
-    source = legato.load(parsed("(float[5000] x) => (y, i) { y, i = TopK(x, k) }", k=[3]))
+    source = legato.load(parsed("(float[5000] x) => (y, i) { y, i = TopK(x, k) }", k=[2000]))
     with pytest.raises(legato.LegatoError, match="up to 4096"):
         source.legalize(tmp_path / "t.toml")
