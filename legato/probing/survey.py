@@ -117,14 +117,17 @@ def _find_dtypes(known: Findings) -> None:
     if not any(works(known, Sample(row, False, False)) for row in rows):
         known.start = replace(known.start, static_shapes=True)
         known.notes["static_shapes"] = "No sample with a symbolic size ran."
-    known.start = replace(known.start, deny_dtypes=frozenset({*denied, dtypes.BFLOAT16}))
-    known.notes["deny_dtypes"] = "Most of Add, Mul and the like fail in these. bfloat16 is untried."
-    narrow = [
+    narrow = {
         dtype
         for dtype, row in patterns.BEYOND_32_BITS.items()
-        if dtype not in denied and not works(known, Sample(row, True, False))
-    ]
-    known.start = replace(known.start, narrow_dtypes=frozenset(narrow))
+        if not works(known, Sample(row, True, False))
+    }
+    # Such a float64 gains nothing, and takes the engine's least tested paths. Shapes need int64.
+    denied |= narrow - {dtypes.INT64} | {dtypes.BFLOAT16}
+    known.start = replace(
+        known.start, deny_dtypes=frozenset(denied), narrow_dtypes=frozenset(narrow - denied)
+    )
+    known.notes["deny_dtypes"] = "Add, Mul and the like fail or lose digits. bfloat16 is untried."
     known.notes["narrow_dtypes"] = "It takes these, but computes with 32 bits."
 
 
