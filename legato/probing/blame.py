@@ -21,12 +21,14 @@ _TRANSPOSING = {
     "Gemm": parse_form("transB:set B.constant B.square"),
     "ConvTranspose": parse_form("W.constant equal-channels"),
 }
-# The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were.
+# The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were,
+# or merge with the node before them.
 _SIMPLIFIED = [
     ("Conv", parse_form("W.symbolic-channels")),
     ("Div", parse_form("by-sizes")),
     ("MatMul", parse_form("B.constant B.rank=1")),
     ("QuantizeLinear", parse_form("after-channel-scale")),
+    *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
 ]
 _ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")
