@@ -110,6 +110,11 @@ def _named_axes(g: Builder, node: Node) -> None:
         _set(node, noop_with_empty_axes=None)
 
 
+@_respells("ConstantOfShape")
+def _written_zero(g: Builder, node: Node) -> None:
+    node.attrs.setdefault("value", np.zeros(1, np.float32))
+
+
 @_respells("Squeeze")
 def _squeezed_axes(g: Builder, node: Node) -> None:
     x, axes = node.inputs[0], node.input(1)

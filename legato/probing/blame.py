@@ -27,7 +27,9 @@ _SIMPLIFIED = [
     ("Conv", parse_form("W.symbolic-channels")),
     ("Div", parse_form("by-sizes")),
     ("MatMul", parse_form("B.constant B.rank=1")),
+    ("Pow", parse_form("from=Sub no-square")),  # as if it were a norm's
     ("QuantizeLinear", parse_form("after-channel-scale")),
+    ("Sub", parse_form("from=ReduceMean")),  # likewise
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
 ]
@@ -72,9 +74,9 @@ def _weights(x: Tensor) -> set[Tensor]:
 def known_causes(module: Module, node: Node) -> Iterator[Suspect]:
     """What may make a node fail though it works alone."""
     yield from _sharers(module, node)
-    for op, form in _SIMPLIFIED:
-        if op == node.op and form <= form_of(node):
-            yield Suspect(op, form)
+    for earlier in reversed(with_outputs(module, list(node.results())).graph.nodes):
+        forms = (form for op, form in _SIMPLIFIED if op == earlier.op)
+        yield from (Suspect(earlier.op, form) for form in forms if form <= form_of(earlier))
     for source in (x.node for x in node.reads() if node.op in ("Add", "Sub")):
         if source is not None and (form := form_of(source)) >= _SINGLE_FILTER:
             # The sum may be fused into it, in a layout that one channel leaves in doubt.

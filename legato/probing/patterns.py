@@ -56,6 +56,8 @@ CORNERS = [
           given(np.array([1, 3, 7, 8, 16, 32, 64, 65, -1]).astype(dtype), dtype), direction=way,
           tag=f"far-{way}-{dtype}")
       for way in ("LEFT", "RIGHT") for dtype in sorted(map(str, PASSABLE & dtypes.INTEGERS))),
+    *(Row(op, floats(3, 2), ints(3, high=2), given([weight, weight]), tag=f"weights-of-{weight}")
+      for op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss") for weight in (0.1, -1)),
     Row("Clip", floats("n", 9), np.float32(1), np.float32(-1), tag="crossed-bounds"),
 ]  # fmt: skip
 # By dtype, a result that 32 bits get wrong.
@@ -101,6 +103,9 @@ SINGLES = [
       for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Less", "Greater")
       for side, widths in (("left", (1, 5)), ("right", (5, 1)))
       for dtype in ("float16", "float64")),
+    *(Row(op, floats(*a), floats(*b), tag=f"outer-{len(a)}")
+      for op in ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+      for a, b in (((5, 1), (1, 6)), ((2, 1, 5), (2, 5, 1)), ((6,), (5, 1)))),
     *(Row("Cast", ints("n", 4, high=9, dtype=source), to=dtypes.to_onnx(to), tag=f"{source}-{to}")
       for source, to in itertools.permutations(sorted(PASSABLE, key=str), 2)),
     *(Row("Pow", floats("n", 4, low=0.5), ints(4, dtype=dtype), tag=f"by-{dtype}")
@@ -245,6 +250,15 @@ CHAINS = [
     _chain("scaled-and-quantized", """m = Mul(x0, x1) q = QuantizeLinear(m, x2, x3)
            y0 = Cast <to = 1> (q)""", floats("n", "m", low=-30, high=30),
            np.array([1, 3, -2], np.float32), np.float32(1), np.int8(0)),
+    # Engines run what stands between two pairs in integers, or by a table.
+    *(_chain(f"quantized-{first}-{second}-{zero.dtype}", f"""p = QuantizeLinear(x0, x1, x2)
+             a = DequantizeLinear(p, x1, x2) b = DequantizeLinear(x3, x1, x2) c = {first}(a, b)
+             q = QuantizeLinear(c, x1, x2) d = DequantizeLinear(q, x1, x2) e = {second}(d)
+             r = QuantizeLinear(e, x4, x2) y0 = Cast <to = 1> (r)""", floats(1, 3),
+             np.float32(0.031), zero, zero + np.int8([[0, 3, 9]]).astype(zero.dtype),
+             np.float32(0.013))
+      for first in ("Add", "Mul") for second in ("Relu", "Sigmoid", "Tanh")
+      for zero in (np.int8(0), np.uint8(119))),
     _chain("almost-a-swish", "a = Sigmoid(x0) y0 = Mul(a, x1)", X, X),
     *(_chain(f"pad-and-{pool}-{value}",
              f"p = Pad(x0, x1, x2) y0 = {pool} <kernel_shape = [2, 2]> (p)",

@@ -22,6 +22,7 @@ substitute("Add")(lambda g, a, b: a - -b)
 substitute("Div")(in_float32(lambda g, a, b: a * g.op("Reciprocal", b) if a.is_float else None))
 substitute("Div")(in_float32(lambda g, a, b: a * b**-1 if a.is_float else None))
 substitute("Mul")(lambda g, a, b: a * g.op("Max", b, b) if a is b else None)  # and no square
+substitute("Pow")(lambda g, x, y: g.op("Max", x, x) ** y if x.made_by("Sub") else None)  # unfused
 substitute("Sqrt")(lambda g, x: x**0.5)
 substitute("Cos")(in_float32(lambda g, x: 1 - 2 * g.sin(x / 2) * g.sin(x / 2)))
 substitute("Less")(lambda g, a, b: g.op("Greater", b, a))

@@ -22,7 +22,7 @@ _ANYWHERE = {
 }  # fmt: skip
 _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set")
 _OF_NEIGHBOURS = parse_form("after-channel-scale repeated-operand")  # no node alone has these
-_NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS
+_NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 
 
 def is_setting(condition: Condition) -> bool:

@@ -302,6 +302,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "MaxPool": _POOL,
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
     "Pad": {"leading-axes": _pads_leading_axes, "wraps-twice": _may_wrap_twice},
+    "Pow": {"no-square": lambda node: set(_known_values(node, 1).flat) != {2}},
     "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
