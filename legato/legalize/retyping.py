@@ -19,6 +19,9 @@ from legato.lowerings.lowerer import Lowerer
 
 Changes = Mapping[DType, DType]
 
+_MAKING_LISTS = ("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence")
+_UNMOVABLE = {"BitCast", "CastLike", "Scan", *_MAKING_LISTS}
+
 
 def saturated(array: np.ndarray, dtype: DType) -> np.ndarray:
     """Cast to another dtype, with finite values clamped to its range."""
@@ -89,7 +92,7 @@ class Retyper:
 
     def retyped(self, node: Node, changes: Changes, like: Node) -> Results:
         """The node's results, computed in other dtypes. It takes the name and notes of `like`."""
-        if node.op in ("BitCast", "CastLike", "Scan") or not signature(node.op)[1]:
+        if node.op in _UNMOVABLE or not signature(node.op)[1]:
             raise UnsupportedError(f"{node.op} cannot be moved to another dtype")
         if not all(self.may_move(node, *change) for change in changes.items()):
             raise UnsupportedError(self.obstacles[node.origin])

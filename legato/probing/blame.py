@@ -13,7 +13,8 @@ from legato.ir import Module, Node, Output, Tensor, dtypes
 from legato.legalize.boundary import with_cast_outputs, with_casts
 from legato.legalize.targets.conditions import Condition, Form, OfAttribute, parse_form
 from legato.legalize.targets.features import is_setting
-from legato.legalize.targets.forms import form_of, is_derived
+from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.peculiarities import is_derived
 from legato.probing.evidence import Failure, is_essential
 
 # The forms that read a weight transposed, where that leaves its shape as it is.

@@ -63,3 +63,13 @@ def test_a_shape_that_is_listed_as_an_input_is_stored_if_the_target_needs_that(l
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
     [y] = onnxruntime.InferenceSession(legal.SerializeToString()).run(None, {"x": x})
     np.testing.assert_array_equal(y, 2 * x.reshape(3, 2))
+
+
+def test_a_list_of_a_denied_dtype_is_narrowed_piece_by_piece(legalize_for):
+    model = parsed("""(double[3, 2] x, int64 i) => (double[1, 2] y)
+        { s = SplitToSequence(x) y = SequenceAt(s, i) }""")
+    with pytest.warns(legato.LegatoWarning, match="precision drops"):
+        legal = legalize_for('deny_dtypes = ["float64"]\ndeny = ["SequenceAt"]', model)
+    x = np.arange(6.0).reshape(3, 2)
+    session = onnxruntime.InferenceSession(legal.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, {"x": x, "i": np.array(2)})[0], x[2:])

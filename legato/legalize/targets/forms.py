@@ -20,7 +20,7 @@ from legato.legalize.targets.conditions import (
     OfOperand,
     literal,
 )
-from legato.legalize.targets.peculiarities import PECULIARITIES
+from legato.legalize.targets.peculiarities import PECULIARITIES, is_derived
 
 Values = Mapping[Tensor, np.ndarray]
 
@@ -33,7 +33,6 @@ _WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QLinearConv", "QLinearMatMul",
 _EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
-_DEEPEST_DERIVATION = 12
 
 
 def form_of(node: Node, values: Values | None = None) -> Form:
@@ -73,16 +72,6 @@ def _operand_names(op: str, opset: int, count: int) -> list[str]:
     names = [f.name for f in schema.inputs if f.option.name != "Variadic"] if schema else []
     names += (f"in{index}" for index in range(len(names), min(count, 3) if schema else count))
     return ["", *names[1:]] if names else []
-
-
-def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
-    """Whether its value follows from the weights alone."""
-    node = x.node
-    if x.value is not None or node is None or not depth:
-        return x.value is not None
-    if node.op in traits.RANDOM or node.subgraphs():
-        return False
-    return all(is_derived(source, depth - 1) for source in node.reads())
 
 
 def _of_node(node: Node) -> Iterator[Condition]:

@@ -9,6 +9,8 @@ from legato.lowerings.opsets.differences import has_short_mask
 
 Conditions = dict[str, Callable[[Node], bool]]
 
+_DEEPEST_DERIVATION = 12
+
 _LONGEST_SIZE_FORMULA = 64  # tensors
 _MOST_PICKS = 3839  # of TensorRT's TopK
 _LONGEST_AXIS = 16384  # of Core ML's convolutions
@@ -18,6 +20,16 @@ _ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its cond
 
 def pads_itself(node: Node) -> bool:
     return node.attrs.get("auto_pad", "").startswith("SAME")
+
+
+def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
+    """Whether its value follows from the weights alone."""
+    node = x.node
+    if x.value is not None or node is None or not depth:
+        return x.value is not None
+    if node.op in traits.RANDOM or node.subgraphs():
+        return False
+    return all(is_derived(source, depth - 1) for source in node.reads())
 
 
 def is_repeated(x: Tensor) -> bool:
@@ -35,8 +47,7 @@ def is_repeated(x: Tensor) -> bool:
 def _follows_channel_scale(node: Node) -> bool:
     """Whether its operand is a product with several stored numbers, which may be quantized."""
     product = node.inputs[0].made_by("Mul")
-    factors = (x.behind({"Cast", "DequantizeLinear"}) for x in (product.inputs if product else ()))
-    return any(x.is_stored and x.size != 1 for x in factors)
+    return any(is_derived(x) and x.size != 1 for x in (product.inputs if product else ()))
 
 
 def _pads_beyond_kernel(node: Node) -> bool:
