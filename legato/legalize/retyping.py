@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import DType, Graph, Node, Tensor, dtypes, lineage
+from legato.ir import DType, Graph, Node, Tensor, dtypes, lineage, traits
 from legato.ir.signatures import DTYPE_ATTRIBUTES, named_dtype, signature
 from legato.legalize.narrowing import Widths
 from legato.legalize.widening import Results, recast
@@ -19,8 +19,7 @@ from legato.lowerings.lowerer import Lowerer
 
 Changes = Mapping[DType, DType]
 
-_MAKING_LISTS = ("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence")
-_UNMOVABLE = {"BitCast", "CastLike", "Scan", *_MAKING_LISTS}
+_UNMOVABLE = {"BitCast", "CastLike", "Scan", *traits.LIST_MAKERS}
 
 
 def saturated(array: np.ndarray, dtype: DType) -> np.ndarray:

@@ -63,6 +63,13 @@ def test_a_failure_at_hard_values_is_not_put_down_to_its_shape():
     assert found in ({""}, {"dtype=float32"})
 
 
+def test_an_elementwise_op_that_broadcasts_wrongly_keeps_its_other_forms():
+    observations = seen(
+        [RANKS, DTYPES, ["broadcast", "static"]], lambda *words: "broadcast" in words
+    )
+    assert faults("Mod", observations) == {"broadcast"}
+
+
 def test_a_feature_is_trusted_only_after_several_samples():
     often = seen([RANKS, ["mode=linear"], ["axis=0", "axis=1"]], lambda *words: False)
     once = Observation(parse_form("rank=4 mode=cubic"), None, "once")
