@@ -9,8 +9,9 @@ from tests import oracles
 from tests.textual import noise, op_types, parsed
 
 PACKAGES = {"opencv": "cv2", "mnn": "MNN"}
-NORM = """m = ReduceMean<axes = [-1]>(x)  d = Sub({})  s = Pow(d, power)  v = ReduceMean<axes = [-1]>(s)
-    e = Add(v, tenth)  r = Sqrt(e)  z = Div(d, r)  w = Mul(row, z)  y = Add(w, row)"""
+NORM = """m = ReduceMean<axes = [-1]>(x)  d = Sub({})  s = Pow(d, power)
+    v = ReduceMean<axes = [-1]>(s)  e = Add(v, tenth)  r = Sqrt(e)  z = Div(d, r)
+    w = Mul(row, z)  y = Add(w, row)"""
 WEIGHTS = {
     "row": np.float32([1, 3, -2, 5]), "tenth": np.float32(0.1), "step": np.float32(0.037),
     "zero": np.int8(0), "levels": np.int8([[4, -7, 0, 9]]), "matrix": noise(4, 4, seed=1),
