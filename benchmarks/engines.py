@@ -1,9 +1,10 @@
 """How many files an engine gets right, before and after `legalize --target`.
 
-    python benchmarks/engines.py openvino [--target T] [--engine-python PATH]
+    python benchmarks/engines.py openvino [--target T] [--engine-python PATH] [--exported]
 
-The files are draws from the probe's sweeps that no probe has seen, with symbolic sizes. "Before" is
-`--target onnx`. A file that Legato refuses is legalized again at fixed sizes.
+The files are draws from the probe's sweeps that no probe has seen, with symbolic sizes, or with
+`--exported` PyTorch's exports of its own test samples. "Before" is `--target onnx`. A file that
+Legato refuses is legalized again at fixed sizes.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import collections
 import itertools
 import warnings
 from dataclasses import replace
+
+from exported_ops import exported_samples
 
 import legato
 from legato.comparing.difference import Tolerance, difference, magnitude
@@ -53,11 +56,12 @@ if __name__ == "__main__":
     parser.add_argument("engine")
     parser.add_argument("--target")
     parser.add_argument("--engine-python")
+    parser.add_argument("--exported", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     before, after = collections.Counter(), collections.Counter()
     with Engine(options.engine, options.engine_python, 10) as engine:
-        for sample in samples():
+        for sample in exported_samples() if options.exported else samples():
             before[verdict(engine, sample, "onnx")] += 1
             after[said := verdict(engine, sample, options.target or options.engine)] += 1
             if said != "right":

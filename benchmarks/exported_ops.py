@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from catalog import FOLDER
+from catalog import MODELS
 
 import legato
 from legato.comparing.difference import PROBED, difference
@@ -30,7 +30,11 @@ class Exported:
 
     @property
     def module(self) -> Module:
-        axes = ((f"{name}:{n}", size) for name, x in self.feeds.items() for n, size in enumerate(x.shape))
+        axes = (
+            (f"{name}:{n}", size)
+            for name, x in self.feeds.items()
+            for n, size in enumerate(x.shape)
+        )
         model = legato.load(self.model)
         return (model.convert(dims=dict(axes)) if self.is_static else model).module
 
@@ -53,7 +57,9 @@ def _export(info, chance: random.Random) -> Exported:
         Function(), (x.clone(),), file, input_names=["x"], output_names=list(expected),
         dynamic_axes=free, opset_version=chance.choice([11, 13, 17, 20]), dynamo=False,
     )  # fmt: skip
-    return Exported(info.full_name, onnx.load_from_string(file.getvalue()), {"x": x.numpy()}, expected)
+    return Exported(
+        info.full_name, onnx.load_from_string(file.getvalue()), {"x": x.numpy()}, expected
+    )
 
 
 def _is_usable(sample: Exported) -> bool:
@@ -78,7 +84,7 @@ def _exports() -> Iterator[Exported]:
 
 
 def exported_samples() -> list[Exported]:
-    path = FOLDER / f"exported-ops-{SEED}.pickle"
+    path = MODELS / f"exported-ops-{SEED}.pickle"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(list(_exports())))

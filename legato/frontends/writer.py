@@ -116,6 +116,13 @@ def _inferred_type(tensor: Tensor, declared: onnx.ValueInfoProto) -> onnx.TypePr
     return kind
 
 
+def _contradicts(declared: onnx.TensorShapeProto, tensor: Tensor) -> bool:
+    """Exporters guess the rank after an If, and edits leave old sizes. Engines refuse both."""
+    pairs = zip(declared.dim, tensor.shape)
+    fixed = ((dim.dim_value, n) for dim, n in pairs if dim.dim_value > 0 and isinstance(n, int))
+    return len(declared.dim) != tensor.rank or any(said != size for said, size in fixed)
+
+
 def _dimension(dim: Dim) -> int | str | None:
     if not isinstance(dim, Expr):
         return int(dim)
@@ -257,7 +264,7 @@ class _Writer:
                 info.type.CopyFrom(inferred.type)
             shape = info.type.tensor_type.shape
             has_ranks = info.type.tensor_type.HasField("shape") and tensor.known_shape is not None
-            if has_ranks and len(shape.dim) != tensor.rank:  # exporters guess the rank after an If
+            if has_ranks and _contradicts(shape, tensor):
                 shape.CopyFrom(inferred.type.tensor_type.shape)
             elif info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"):
                 code = info.type.tensor_type.elem_type or inferred.type.tensor_type.elem_type

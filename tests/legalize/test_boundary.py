@@ -73,3 +73,8 @@ def test_a_list_of_a_denied_dtype_is_narrowed_piece_by_piece(legalize_for):
     x = np.arange(6.0).reshape(3, 2)
     session = onnxruntime.InferenceSession(legal.SerializeToString())
     np.testing.assert_array_equal(session.run(None, {"x": x, "i": np.array(2)})[0], x[2:])
+
+
+def test_a_stale_size_of_an_output_is_corrected(legalize_for):
+    model = parsed("(float[n, 3] x) => (float[n, 2] y) { y = Relu(x) }")
+    onnx.checker.check_model(legalize_for("common_spelling = true", model), full_check=True)
