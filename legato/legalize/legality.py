@@ -83,12 +83,13 @@ class TargetBuilder(Lowerer):
         return self.target.doubts(spell(self, node, self.opset))
 
     def is_only_doubted(self, node: Node) -> bool:
-        """Whether a refused node is legal but for the lack of evidence."""
+        """Whether a refused node may stay after all, since only evidence is lacking."""
         is_standard = not node.defect and not node.domain
         return (
             is_standard
             and self.refuses(node) is not None
             and not self._target_refuses(node, self.opset)
+            and not self.target.may_misread(node)
         )
 
     def is_legal(self, node: Node) -> bool:

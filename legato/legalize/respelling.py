@@ -12,6 +12,7 @@ import numpy as np
 from legato.errors import LegatoError
 from legato.ir import Builder, Node, Tensor, Window, dims, schemas, shapes, traits
 from legato.ir.simplify import permutation
+from legato.lowerings.rules.control.recurrent import USUAL_ACTIVATIONS
 from legato.lowerings.rules.movement import split_lengths
 from legato.lowerings.rules.padding import on_every_axis
 
@@ -186,12 +187,15 @@ def _without_allowzero(g: Builder, node: Node) -> None:
 
 
 @_respells(*traits.RECURRENT)
-def _every_output(g: Builder, node: Node) -> None:
+def _plain_layer(g: Builder, node: Node) -> None:
     """Engines hand out the results by their position among those that are named."""
     count = 3 if node.op == "LSTM" else 2
     if not node.is_typed and any(y is not None for y in node.outputs[1:]):
         outputs = [*node.outputs, *[None] * count][:count]
         node.outputs = tuple(Tensor() if y is None else y for y in outputs)
+    usual = [name.lower() for name in USUAL_ACTIVATIONS[node.op]]
+    if [name.lower() for name in node.attrs.get("activations", ())] in (usual, usual * 2):
+        _set(node, activations=None)
     _set(node, hidden_size=int(node.inputs[2].shape[-1]))
 
 

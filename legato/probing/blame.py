@@ -30,7 +30,8 @@ _SIMPLIFIED = [
     ("MatMul", parse_form("B.constant B.rank=1")),
     ("Pow", parse_form("from=Sub no-square")),  # as if it were a norm's
     ("QuantizeLinear", parse_form("after-channel-scale")),
-    ("Sub", parse_form("from=ReduceMean")),  # likewise
+    ("QuantizeLinear", parse_form("from=Sigmoid")),
+    ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
 ]

@@ -90,3 +90,10 @@ def test_the_model_keeps_its_opset_and_the_source_its_spelling(opset, target):
     assert_alike(written, source, x=X)
     assert (opset_of(written), described(written)["axes"]) == (opset, [0, 1, 2, 3])
     assert described(model.to_onnx()) == {}
+
+
+def test_the_default_activations_are_left_out(target):
+    node = 'y = GRU<hidden_size = 1, activations = ["Sigmoid", "Tanh"]>(x, w, w)'
+    source = parsed(f"(float[t, 1, 1] x) => (y) {{ {node} }}", w=noise(1, 3, 1))
+    [layer] = legato.load(source).legalize(target).to_onnx().graph.node
+    assert "activations" not in {attribute.name for attribute in layer.attribute}

@@ -97,6 +97,11 @@ class Target:
             return f"there is no evidence for the target's {node.op} with {min(map(str, unseen))}"
         return None
 
+    def may_misread(self, node: Node) -> bool:
+        """Whether it names activations without evidence. Engines put their own in their place."""
+        unseen = features(node.op, forms.form_of(node)) - self.trusted.get(node.op, frozenset())
+        return any(feature.subject == "activations" for feature in unseen)
+
     def _beyond_limits(self, node: Node, opset: int) -> str | None:
         for name, legal in self.limits.get(node.op, {}).items():
             for value in forms.elements(node, name, opset):

@@ -52,3 +52,9 @@ def test_it_comes_out_right(name):
 def test_a_true_norm_is_left_for_onnxruntime_to_fuse():
     source = model_of(NORM.format("x, m"), power=np.float32(2))
     assert op_types(legato.load(source).legalize("onnxruntime").to_onnx()) == op_types(source)
+
+
+def test_a_recurrent_layer_with_untried_activations_is_rewritten():
+    text = '(float[t, 1, 4] x) => (y) { y = RNN<hidden_size = 4, activations = ["%s"]>(x, w, w) }'
+    models = (legato.load(parsed(text % name, w=noise(1, 4, 4))) for name in ("Tanh", "Relu"))
+    assert ["RNN" in op_types(model.legalize("mnn").to_onnx()) for model in models] == [True, False]

@@ -14,6 +14,11 @@ Activation = Callable[[Tensor], Tensor]
 # From one step's projected input and the state to the new state, which begins with the output.
 Cell = Callable[..., list[Tensor]]
 
+USUAL_ACTIVATIONS = {
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+}
 # The defaults of the parameters that each activation takes from the node's two lists.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
     **{op: {} for op in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
@@ -157,7 +162,7 @@ def rnn(g: Builder, *inputs: Tensor | None, **attrs: Any) -> list[Tensor]:
         return d.input_bias + d.state_bias, lambda row, h: [d.activate(0, row + h @ d.r)]
 
     *operands, initial_h = _with_blanks(inputs, 6)
-    return _layer(g, make_cell, ["Tanh"], operands, [initial_h], **attrs)
+    return _layer(g, make_cell, USUAL_ACTIVATIONS["RNN"], operands, [initial_h], **attrs)
 
 
 @lowering("GRU")
@@ -181,7 +186,7 @@ def gru(
         return d.input_bias + g.concat([b_gates, g.zeros_like(b_new)], 0), cell
 
     *operands, initial_h = _with_blanks(inputs, 6)
-    return _layer(g, make_cell, ["Sigmoid", "Tanh"], operands, [initial_h], **attrs)
+    return _layer(g, make_cell, USUAL_ACTIVATIONS["GRU"], operands, [initial_h], **attrs)
 
 
 @lowering("LSTM")
@@ -218,5 +223,4 @@ def lstm_layer(
 
         return d.input_bias + d.state_bias, cell
 
-    defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(g, make_cell, defaults, operands, initial, products, **attrs)
+    return _layer(g, make_cell, USUAL_ACTIVATIONS["LSTM"], operands, initial, products, **attrs)
