@@ -1,5 +1,6 @@
 """Which layers cause the error, from one model in which a switch quantizes each of them."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from legato.quantizer.measuring import Yardstick
 from legato.quantizer.rewrite import Draft, Replacement, Rewrite, with_nodes
 
 _RUNS = 256  # of a batch, over all layers. Each layer gets at least one
+# For texts: the most tokens times weights over all runs, and the runs that are made even so.
+_WORK, _FEWEST_RUNS = 10**12, 16
 
 
 class LayerError(NamedTuple):
@@ -19,6 +22,11 @@ class LayerError(NamedTuple):
     op: str
     error: float  # of the outputs, when no other layer is quantized
     share: float  # of the sum of the squares of all those errors
+    among: int = 1  # the neighbours that were measured together, whose error it has a part of
+
+    @property
+    def label(self) -> str:
+        return self.name if self.among == 1 else f"{self.name} (mean of {self.among} layers)"
 
 
 class Switchboard:
@@ -35,15 +43,42 @@ class Switchboard:
     def layer_errors(self) -> list[LayerError]:
         """One for each replacement."""
         layers = [each.draft.like for each in self._job.replacements]
-        batches = max(1, _RUNS // len(layers))
-        numbers = self._job.progress.track(range(len(layers)), "measuring layers")
-        errors = [self.error([number], batches) for number in numbers]
+        numbers, runs = list(range(len(layers))), self._affordable_runs()
+        if runs >= len(layers):
+            batches = max(1, int(min(runs, _RUNS)) // len(layers))
+            found = self._shared([[number] for number in numbers], batches, "measuring layers")
+        else:
+            size = math.ceil(2 * len(layers) / runs)
+            groups = [numbers[start : start + size] for start in numbers[::size]]
+            found = self._shared(groups, 1, "measuring groups of layers")
+            groups.sort(key=lambda group: -found[group[0]][0])
+            worst = groups[: max(1, int(runs) // 2 // size)]
+            found |= self._shared([[n] for group in worst for n in group], 1, "measuring layers")
+        errors, counts = zip(*(found[number] for number in numbers))
         squares = np.square(np.minimum(errors, 1e6))
         shares = squares / (squares.sum() or 1)
         return [
-            LayerError(node.origin, node.op_type, error, float(share))
-            for node, error, share in zip(layers, errors, shares)
+            LayerError(node.origin, node.op_type, error, float(share), count)
+            for node, error, share, count in zip(layers, errors, shares, counts)
         ]
+
+    def _shared(
+        self, groups: list[list[int]], batches: int, title: str
+    ) -> dict[int, tuple[float, int]]:
+        """For each layer, an even part of its group's error, and the size of that group."""
+        found = {}
+        for group in self._job.progress.track(groups, title):
+            part = self.error(group, batches) / math.sqrt(len(group))
+            found |= dict.fromkeys(group, (part, len(group)))
+        return found
+
+    def _affordable_runs(self) -> float:
+        """A large language model has too many layers to be run for each."""
+        mask = self._yardstick.samples.masks[0]
+        if mask is None:
+            return math.inf
+        weights = sum(x.numpy().size for x in self._job.module.graph.initializers)
+        return max(_FEWEST_RUNS, _WORK // max(1, mask.size * weights))
 
 
 def _switched(job: Rewrite, name: str) -> Module:

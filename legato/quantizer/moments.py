@@ -10,10 +10,11 @@ class Moments:
     """Of inputs (..., rows, depth) and targets (..., rows, outputs). Leading axes are groups.
 
     If `centered`, they are taken around the means, which a bias can make up for.
+    `median_damping` is a share of the median variance, by which the damping is raised.
     """
 
-    def __init__(self, centered: bool = False) -> None:
-        self._centered = centered
+    def __init__(self, centered: bool = False, median_damping: float = 0) -> None:
+        self._centered, self._median_damping = centered, median_damping
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
         self.count = 0
         # Sums are of the distance from the first rows' mean, which float32 holds more precisely.
@@ -51,7 +52,8 @@ class Moments:
         diagonal = np.einsum("...ii->...i", gram)
         damping = _DAMPING + _DAMPING_FOR_FEW * gram.shape[-1] / self.count
         level = diagonal.mean(-1, keepdims=True)
-        diagonal += np.where(level > 0, damping * level, 1)
+        more = self._median_damping * np.median(diagonal, -1, keepdims=True)
+        diagonal += np.where(level > 0, damping * level + more, 1)
         return gram
 
     def fit(self) -> np.ndarray:

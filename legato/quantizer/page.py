@@ -41,7 +41,7 @@ def write_page(summary: Quantization, path: Path) -> None:
 
 
 def _row(number: int, layer: LayerError) -> str:
-    cells = (str(number), layer.name, layer.op, f"{layer.error:.3g}", f"{layer.share:.1%}")
+    cells = (str(number), layer.label, layer.op, f"{layer.error:.3g}", f"{layer.share:.1%}")
     return "<tr>{}</tr>".format("".join(f"<td>{escape(cell)}</td>" for cell in cells))
 
 
@@ -51,6 +51,6 @@ def _plot(layers: Sequence[LayerError]) -> str:
     for place, layer in enumerate(layers):
         left, height = _MARGIN + place * width, _HEIGHT * layer.share / top
         box = f'x="{left:.1f}" y="{_HEIGHT - height:.1f}" width="{0.8 * width:.1f}"'
-        tip = escape(f"{place + 1}. {layer.name}: {layer.share:.1%}")
+        tip = escape(f"{place + 1}. {layer.label}: {layer.share:.1%}")
         parts.append(f'<rect {box} height="{height:.1f}"><title>{tip}</title></rect>')
     return f'<svg viewBox="0 0 {_MARGIN + _WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'

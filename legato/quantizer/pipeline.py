@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from legato.convert.driver import Conversion, convert
+from legato.editing.restoring.ties import retied
 from legato.errors import UnsupportedError
 from legato.ir import Module, dtypes
 from legato.lowerings.ranks import with_ranks_if_needed
 from legato.quantized.formats import FORMATS
+from legato.quantizer.blockwise.method import four_bit_weights
 from legato.quantizer.integer.products import integer_products
 from legato.quantizer.integer.stored import stored_bytes
 from legato.quantizer.options import QuantizeOptions
@@ -15,8 +17,9 @@ from legato.quantizer.rewrite import Rewrite
 
 METHODS: dict[str, list[Callable[[Rewrite], None]]] = {
     "int8": [integer_products, stored_bytes],
+    "int4": [four_bit_weights, stored_bytes],
 }
-OPSETS = {"int8": 13}  # the oldest that can say the result
+OPSETS = {"int8": 13, "int4": 21}  # the oldest that can say the result
 
 
 def prepared(module: Module, options: QuantizeOptions) -> Module:
@@ -35,7 +38,7 @@ def prepared(module: Module, options: QuantizeOptions) -> Module:
     )
     if sum(sizes.values()) > 2 * sizes[dtypes.FLOAT32]:
         module = convert(module, Conversion(dtype=dtypes.FLOAT32))[0]
-    module = with_ranks_if_needed(module, lambda each: convert(each, how)[0])
+    module = with_ranks_if_needed(module, lambda each: convert(retied(each), how)[0])
     return replace(module, graph=module.graph.pruned())
 
 

@@ -71,6 +71,10 @@ class Rewrite:
         """Whether it is neither to stay in float, nor replaced already."""
         return node not in self._closed
 
+    def leave(self, nodes: Collection[Node]) -> None:
+        """They stay in float, whatever later methods could do."""
+        self._closed.update(nodes)
+
     def sweep(self) -> Sweep:
         """A new one, over the float model."""
         assert self.samples is not None

@@ -20,6 +20,7 @@ from legato.training.options import DataOptions
 
 FEWEST = 8  # samples
 _BATCH_ELEMENTS, _BATCH_TOKENS, _BATCH_SAMPLES = 1 << 16, 512, 64  # the most of each in a batch
+_MEASURED_TOKENS = 128  # in a batch that is measured on, since each layer's blame takes a run
 _CALIBRATED, _MEASURED = 128, 32  # the most batches
 _SET_ASIDE = 8  # one sample in so many
 
@@ -97,24 +98,24 @@ def _chosen(
         first = next(pieces)
         for note in first.notes:
             progress.note(note)
-        size = _batch_size(first, reading)
-        aside = min(measured * size, max(2, total // _SET_ASIDE) if calibrated else total)
+        size, small = (_batch_size(first, reading, n) for n in (_BATCH_TOKENS, _MEASURED_TOKENS))
+        aside = min(measured * small, max(2, total // _SET_ASIDE) if calibrated else total)
         count = min(total, aside + calibrated * size)
         drawn = np.random.default_rng(0).choice(total, count, replace=False)
         parts = {Samples(): np.sort(drawn[aside:]), Samples(): np.sort(drawn[:aside])}
         start = 0
         for piece in itertools.chain([first], pieces):
             progress.count("reading samples", start, total)
-            for samples, numbers in parts.items():
+            for (samples, numbers), batch in zip(parts.items(), (size, small)):
                 within = numbers[(start <= numbers) & (numbers < start + piece.count)]
-                samples.add(piece, within - start, size)
+                samples.add(piece, within - start, batch)
             start += piece.count
         progress.count("reading samples", total, total)
     calibration, held_out = parts
     return calibration, held_out
 
 
-def _batch_size(data: Dataset, reading: Reading) -> int:
+def _batch_size(data: Dataset, reading: Reading, most_tokens: int) -> int:
     if data.fixed_batch:
         return data.fixed_batch
     feeds, _, tokens = data.batch(np.zeros(1, np.int64))
@@ -124,5 +125,5 @@ def _batch_size(data: Dataset, reading: Reading) -> int:
         size = 1
     else:
         length = tokens.mask.size if data.lengths is None else data.lengths.mean()
-        size = int(_BATCH_TOKENS // max(1, length))
+        size = int(most_tokens // max(1, length))
     return min(max(size, 1), _BATCH_SAMPLES)

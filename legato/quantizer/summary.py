@@ -58,7 +58,7 @@ class Quantization:
         return lines + self.notes
 
     def __str__(self) -> str:
-        rows = [(x.name, x.op, f"{x.error:.3g}", f"{x.share:.0%}") for x in self.worst_layers()]
+        rows = [(x.label, x.op, f"{x.error:.3g}", f"{x.share:.0%}") for x in self.worst_layers()]
         layers = [table(("layer", "op", "error alone", "share"), rows)] if rows else []
         return "\n".join(self.headlines() + layers)
 

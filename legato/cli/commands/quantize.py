@@ -8,7 +8,7 @@ import click
 from legato.cli import options
 from legato.cli.data_flags import text_flags
 from legato.cli.output import Result
-from legato.quantizer.options import ACTIVATIONS, WEIGHTS, QuantizeOptions
+from legato.quantizer.options import ACTIVATIONS, BLOCK_SIZE, WEIGHTS, QuantizeOptions
 
 
 @options.command(example="legato quantize model.onnx -o small.onnx --data samples.npz")
@@ -25,6 +25,10 @@ from legato.quantizer.options import ACTIVATIONS, WEIGHTS, QuantizeOptions
 @click.option(
     "--weights", type=click.Choice(WEIGHTS), default=QuantizeOptions.weights, show_default=True,
     help="How weights are stored.",
+)  # fmt: skip
+@click.option(
+    "--block-size", type=int, metavar="N",
+    help=f"How many int4 weights share a scale.  [default: {BLOCK_SIZE}]",
 )  # fmt: skip
 @click.option(
     "--activations", type=click.Choice(ACTIVATIONS),

@@ -1,0 +1,147 @@
+"""The ways to write a matrix of codes as nodes, and which of them a target takes."""
+
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from legato.errors import UnsupportedError
+from legato.ir import Graph, Module, Node, Output, Tensor, dtypes
+from legato.legalize.driver import legalized
+from legato.legalize.targets.target import Target
+from legato.quantized.bits import packed_array
+from legato.quantized.formats import FORMATS
+from legato.quantizer.blockwise.grids import BlockCodes, Levels
+from legato.quantizer.rewrite import Draft
+
+_MICROSOFT = "com.microsoft"
+
+
+class Packed:
+    """For onnxruntime's MatMulNBits and GatherBlockQuantized, which share their arrays."""
+
+    def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
+        self._width, self._depth = matrix.codes.shape
+        self._layout = {"bits": levels.bits, "block_size": levels.block_size}
+        whole = np.pad(matrix.codes, [(0, 0), (0, -self._depth % levels.block_size)])
+        blocks = whole.reshape(self._width, -1, levels.block_size)
+        self._codes = Draft.stored(packed_array(blocks, levels.bits), name)
+        self._parameters = [Draft.stored(matrix.scales, name and f"{name}_scales")]
+        if not levels.is_symmetric:
+            zeros = packed_array(matrix.zeros, levels.bits)
+            self._parameters.append(Draft.stored(zeros, name and f"{name}_zero_points"))
+
+    def multiply(self, draft: Draft, node: Node, x: Tensor) -> None:
+        layout = self._layout | {"K": self._depth, "N": self._width}
+        y = draft.op(f"{_MICROSOFT}::MatMulNBits", x, self._codes, *self._parameters, **layout)
+        draft.nodes[-1].name = node.name
+        y = _times(draft, y, node.attrs.get("alpha", 1))
+        if (bias := node.input(2)) is not None:
+            draft.op("Add", y, _times(draft, bias, node.attrs.get("beta", 1)))
+        draft.nodes[-1].outputs = node.outputs
+
+    def look_up(self, draft: Draft, node: Node) -> None:
+        table = draft.op("Reshape", self._codes, np.array([self._width, -1]))
+        operands = table, node.inputs[1], *self._parameters
+        rows = draft.op(f"{_MICROSOFT}::GatherBlockQuantized", *operands, **self._layout)
+        draft.nodes[-1].name = node.name
+        if self._depth % self._layout["block_size"]:
+            draft.op("Slice", rows, *np.array([[0], [self._depth], [-1]]))
+        draft.nodes[-1].outputs = node.outputs
+
+
+def _times(draft: Draft, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else draft.op("Mul", x, np.float32(factor))
+
+
+class Blocked:
+    """For DequantizeLinear, as (depth, width). Symmetric codes are signed, with no zero point."""
+
+    def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
+        self._block_size = levels.block_size
+        arrays = {"": matrix.codes.astype(ml_dtypes.uint4), "_scales": matrix.scales}
+        if levels.is_symmetric:
+            arrays[""] = (matrix.codes.astype(np.int8) - 8).astype(ml_dtypes.int4)
+        else:
+            arrays["_zero_points"] = matrix.zeros.astype(ml_dtypes.uint4)
+        self._operands = [Draft.stored(x.T, name and name + end) for end, x in arrays.items()]
+
+    def multiply(self, draft: Draft, node: Node, x: Tensor) -> None:
+        w = draft.op("DequantizeLinear", *self._operands, axis=0, block_size=self._block_size)
+        _product(draft, node, x, w)
+
+    def look_up(self, draft: Draft, node: Node) -> None:
+        raise AssertionError("a table has 8 bits")
+
+
+class ByRow:
+    """A table of signed bytes for DequantizeLinear, each row of which is one block."""
+
+    def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
+        codes = Draft.stored((matrix.codes ^ 0x80).view(np.int8), name)
+        self._operands = codes, Draft.stored(matrix.scales[:, 0], name and f"{name}_scales")
+
+    def multiply(self, draft: Draft, node: Node, x: Tensor) -> None:
+        table = draft.op("DequantizeLinear", *self._operands, axis=0)
+        _product(draft, node, x, draft.op("Transpose", table, perm=(1, 0)))
+
+    def look_up(self, draft: Draft, node: Node) -> None:
+        draft.again(node, [draft.op("DequantizeLinear", *self._operands, axis=0), node.inputs[1]])
+
+
+def _product(draft: Draft, node: Node, x: Tensor, w: Tensor) -> None:
+    attrs = {name: value for name, value in node.attrs.items() if name != "transB"}
+    draft.again(node.with_attributes(attrs), [x, w, *node.inputs[2:]])
+
+
+class Spelling(NamedTuple):
+    stored: type[Packed | Blocked | ByRow]
+    levels: Levels
+
+
+def spelling_for(
+    module: Module, target: Target, shape: tuple[int, ...], block_size: int, is_table: bool
+) -> Spelling | None:
+    """The first that the target takes for a matrix (rows, depth), if there is one.
+
+    A tied table has 8 bits: no rounding suits both of its uses, and every token meets it twice.
+    """
+    if is_table:
+        choices = [(Packed, Levels(8, block_size, True)), (ByRow, Levels(8, shape[1], True))]
+    else:
+        kinds = [(Packed, False), (Blocked, False), (Blocked, True)]
+        choices = [(stored, Levels(4, block_size, symmetric)) for stored, symmetric in kinds]
+    spellings = (Spelling(*choice) for choice in choices)
+    return next((s for s in spellings if _is_taken(s, module, target, shape, is_table)), None)
+
+
+def _is_taken(
+    spelling: Spelling, module: Module, target: Target, shape: tuple[int, ...], is_table: bool
+) -> bool:
+    """Whether a layer of a few such rows keeps its quantized ops when it is legalized."""
+    rows = np.random.default_rng(0).standard_normal((16 + shape[0] % 2, shape[1]), np.float32)
+    stored = spelling.stored(spelling.levels.rounded(rows), spelling.levels, "w")
+    x, ids = Tensor(dtypes.FLOAT32, (2, shape[1]), "x"), Tensor(dtypes.INT64, (2,), "ids")
+    product = Node("MatMul", (x, x), {}, (Tensor(name="y"),))
+    lookup = Node("Gather", (x, ids), {}, (Tensor(name="rows"),))
+    draft = Draft(product)
+    stored.multiply(draft, product, x)
+    if is_table:
+        stored.look_up(draft, lookup)
+    outputs = [Output(n.output.name, n.output) for n in [product] + [lookup] * is_table]
+    arrays = dict.fromkeys(w for node in draft.nodes for w in node.inputs if w.value is not None)
+    trial = replace(module, graph=Graph([x, ids], outputs, draft.nodes, list(arrays)))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            legal = legalized(trial, target).graph.nodes
+    except UnsupportedError:
+        return False
+    return _formats(legal) == _formats(draft.nodes)
+
+
+def _formats(nodes: list[Node]) -> set[tuple[str, dtypes.DType]]:
+    """Each quantized op, with the dtypes of the arrays that it reads."""
+    read = ((node.op, x.stored) for node in nodes if node.op in FORMATS for x in node.inputs)
+    return {(op, array.dtype) for op, array in read if array is not None}
