@@ -2,7 +2,9 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from legato.engines.process import PASSABLE
 from legato.ir import dtypes
@@ -25,6 +27,19 @@ _NORMS = (  # with how many weights and groups they take
     ("GroupNormalization", 2, 2), ("InstanceNormalization", 2, None),
     ("LayerNormalization", 2, None), ("RMSNormalization", 1, None),
 )  # fmt: skip
+
+
+def _grid(dtype: DTypeLike, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and zero points."""
+    scales = np.random.default_rng(0).uniform(0.01, 0.05, shape).astype(np.float32)
+    return scales, _codes(dtype, *shape)
+
+
+def _codes(dtype: DTypeLike, *shape: int) -> np.ndarray:
+    limits = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng(1).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
 # Rows whose values are the point, so that a failure is put down to no shape.
 CORNERS = [
     # Their input is so faint that the epsilon matters.
@@ -67,6 +82,11 @@ BEYOND_32_BITS = {
 }
 
 SINGLES = [
+    # A matrix with a scale for each row, or for each block of a column. The last may be short.
+    *(Row("DequantizeLinear", ints(depth, 6, high=127, dtype=dtype),
+          *_grid(dtype, *((2, 6) if block else (depth,))), axis=0, block_size=block, opset=21,
+          tag=f"matrix-{dtype}-{depth}-{block}")
+      for dtype in ("int8", "uint8") for depth, block in ((32, None), (32, 16), (24, 16))),
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
     *(Row("MatMul", floats(*batch, 4, 5), floats(5), tag=f"by-a-vector-{len(batch)}")
       for batch in ((), ("n",), ("n", 3), ("n", 1, 3))),
@@ -194,8 +214,8 @@ CONTROL_FLOW = [
 ]  # fmt: skip
 
 
-def _chain(tag: str, nodes: str, *inputs: object) -> Within:
-    return Within("Identity", nodes, *inputs, tag=tag, opset=18)
+def _chain(tag: str, nodes: str, *inputs: object, opset: int = 18) -> Within:
+    return Within("Identity", nodes, *inputs, tag=tag, opset=opset)
 
 
 CHAINS = [
@@ -259,6 +279,13 @@ CHAINS = [
              np.float32(0.013))
       for first in ("Add", "Mul") for second in ("Relu", "Sigmoid", "Tanh")
       for zero in (np.int8(0), np.uint8(119))),
+    # Engines decode 4-bit weights within the product.
+    *(_chain(f"blocks-of-{dtype.__name__}-{depth}-{width}", f"""w = DequantizeLinear
+             <axis = 0, block_size = 16> (x1, x2{", x3" * (count - 1)}) y0 = MatMul(x0, w)""",
+             floats("n", "m", depth), _codes(dtype, depth, width),
+             *_grid(dtype, -(-depth // 16), width)[:count], opset=21)
+      for dtype, count in ((ml_dtypes.uint4, 2), (ml_dtypes.int4, 1))
+      for depth, width in ((64, 32), (40, 18), (33, 17))),
     _chain("almost-a-swish", "a = Sigmoid(x0) y0 = Mul(a, x1)", X, X),
     *(_chain(f"pad-and-{pool}-{value}",
              f"p = Pad(x0, x1, x2) y0 = {pool} <kernel_shape = [2, 2]> (p)",
