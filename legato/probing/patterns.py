@@ -147,7 +147,7 @@ SINGLES = [
       for mode in ("linear", "nearest", "cubic") for way in ("zeros", "border", "reflection")
       for aligns in (0, 1)),
     Row("Concat", floats("n", 3), axis=0, tag="of-one"),
-    *(Row("NonMaxSuppression", BOXES, SCORES, [4], np.float32([n**-0.5]), np.float32([0]), opset=11,
+    *(Row("NonMaxSuppression", BOXES, SCORES, [4], *np.array([[n**-0.5], [0]], "f4"), opset=11,
           center_point_box=n % 2, tag=f"root-{n}") for n in (2, 3, 5, 6, 7, 8)),
     *(Row("Det", given(np.eye(n)[::-1] + 0.25), tag=f"swapped-{n}") for n in (2, 3)),
     *(Row("Unique", ints(4, *rest, high=2, dtype="float32"), outputs=4, axis=axis, opset=11,
@@ -275,7 +275,7 @@ CHAINS = [
              a = DequantizeLinear(p, x1, x2) b = DequantizeLinear(x3, x1, x2) c = {first}(a, b)
              q = QuantizeLinear(c, x1, x2) d = DequantizeLinear(q, x1, x2) e = {second}(d)
              r = QuantizeLinear(e, x4, x2) y0 = Cast <to = 1> (r)""", floats(1, 3),
-             np.float32(0.031), zero, zero + np.int8([[0, 3, 9]]).astype(zero.dtype),
+             np.float32(0.031), zero, zero + np.array([[0, 3, 9]], zero.dtype),
              np.float32(0.013))
       for first in ("Add", "Mul") for second in ("Relu", "Sigmoid", "Tanh")
       for zero in (np.int8(0), np.uint8(119))),

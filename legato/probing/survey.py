@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from legato.engines.process import Engine
 from legato.errors import LegatoWarning
 from legato.frontends.reader import qualified
@@ -109,7 +111,7 @@ def _choose_opset(known: Findings, progress: Progress) -> None:
 def _find_dtypes(known: Findings) -> None:
     """Deny the floats that the engine cannot compute in, and symbolic sizes if none runs."""
     rows = [row for row in ROWS if row.id in ("Add", "Mul", "Transpose", "Concat", "MatMul")]
-    denied = set()
+    denied = set[np.dtype]()
     for dtype in (dtypes.FLOAT16, dtypes.FLOAT64):
         twins = filter(None, (in_dtype(row, dtype) for row in rows))
         if sum(works(known, Sample(twin, True, False)) for twin in twins) < len(rows) / 2:

@@ -58,18 +58,23 @@ def test_a_cast_to_bool_gives_0_or_1_without_bools(legalize_for):
     [
         ("int64", "Transpose(x)", "float64"),  # which holds only 53 bits
         ("float", "Transpose(x)", "float64"),
-        ("uint64", "TopK(x, k)", "int64"),  # whose upper half would be negative
-        ("uint64", "Div(x, x)", "int64"),
+        ("uint64", "Div(x, x)", "int64"),  # whose upper half would be negative
         ("int32", "BitCast<to = 1>(x)", "int64"),
         ("float16", "BitCast<to = 5>(x)", "float32"),
     ],
 )
 def test_only_halves_and_integers_are_widened_and_only_exactly(legalize_for, kind, node, legal):
     op = node.split("(")[0].split("<")[0]
-    outputs = "y, i" if op == "TopK" else "y"
-    model = parsed(f"({kind}[n,n] x) => (y) {{ {outputs} = {node} }}", 26, k=[1])
+    model = parsed(f"({kind}[n,n] x) => (y) {{ y = {node} }}", 26)
     with pytest.raises(legato.LegatoError, match=f"no {op}"):
         legalize_for(f'operands.{op}.dtypes = ["{legal}"]', model)
+
+
+def test_the_upper_half_of_uint64_is_ranked_first(legalize_for):
+    model = parsed("(uint64[3] x) => (y) { y, i = TopK(x, k) }", 26, k=[1])
+    written = legalize_for('operands.TopK.dtypes = ["int64"]', model)
+    feeds = {"x": np.uint64([5, 2**63 + 1, 2**63])}
+    assert oracles.on_reference(written, feeds)[0].tolist() == [2**63 + 1]
 
 
 def test_a_wider_minimum_of_nothing_is_the_narrow_types_highest(legalize_for):

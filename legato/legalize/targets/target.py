@@ -100,7 +100,7 @@ class Target:
     def may_misread(self, node: Node) -> bool:
         """Whether it names activations without evidence. Engines put their own in their place."""
         unseen = features(node.op, forms.form_of(node)) - self.trusted.get(node.op, frozenset())
-        return any(feature.subject == "activations" for feature in unseen)
+        return "activations" in node.attrs and any(c.subject == "activations" for c in unseen)
 
     def _beyond_limits(self, node: Node, opset: int) -> str | None:
         for name, legal in self.limits.get(node.op, {}).items():

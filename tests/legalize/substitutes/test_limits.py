@@ -63,9 +63,9 @@ def test_what_is_beyond_a_limit_is_refused(legalize_for, target, graph):
         legalize_for(target, parsed(graph, beyond=[-12], **constants))
 
 
-def test_a_top_k_of_a_symbolic_axis_is_refused_with_the_limit(legalize_for):
-    model = parsed("(float[n] x) => (y, i) { y, i = TopK(x, k) }", k=[2])
-    with pytest.raises(legato.LegatoError, match="only a fixed axis of up to 4096"):
+def test_a_large_top_k_of_a_symbolic_axis_is_refused_with_the_limit(legalize_for):
+    model = parsed("(float[n] x) => (y, i) { y, i = TopK(x, k) }", k=[2000])
+    with pytest.raises(legato.LegatoError, match="or the axis fixed at up to 4096"):
         legalize_for('deny = ["TopK"]', model)
 
 

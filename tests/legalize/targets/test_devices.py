@@ -220,8 +220,8 @@ def test_a_refusal_names_the_opset_that_would_do():
 def test_split_leaves_to_the_host_only_what_the_device_cannot_take(tmp_path, target):
     nodes = """a = Mish(x)  v, i = TopK(a, k)  u, j = TopK(x, k)  f = Cast<to = 1>(i)  s = Add(v, f)
         y = Mul(s, u)"""
-    ends = "(float[n, 5000] x) => (float[n, 2] y, float[n, 5000] a)"  # too long to rank
-    model = parsed(f"{ends} {{ {nodes} }}", k=[2])
+    ends = "(float[n, 5000] x) => (float[n, 2000] y, float[n, 5000] a)"
+    model = parsed(f"{ends} {{ {nodes} }}", k=[2000])  # too many to rank
     onnx.save(model, tmp_path / "in.onnx")
     (folder := tmp_path / "parts").mkdir()
     (folder / "07-host.onnx").write_text("of an earlier split")

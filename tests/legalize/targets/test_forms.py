@@ -33,12 +33,13 @@ WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} |
     "odd_sizes": [2, 4, 3, 16], "deep_sizes": [2, 8, 3, 8], "u0": np.uint8(0), "u1": np.uint8(1),
     "i0": np.int8(0), "double": np.float32([1, 1, 2]), "halve": np.float32([1, 1, 0.5]),
     "deeper": np.float32([1, 2, 1]), "lots": [3840], "minus": np.float32(-1), "kept": [0, 4],
-    "hop": 2,
+    "hop": 2, "one_each": [1, 1, 1, 1], "third": np.float32(1 / 3),
 }  # fmt: skip
 SIZE = "s = Shape<end = 1>(x)"
 POOL = "MaxPool<kernel_shape = [2]"
 QLINEAR = "QLinearMatMul(bytes, scalar, u0, bytes, scalar, u0, scalar"
 WRAP = "up = Add(i, first)  low = Less(i, {})  j = Where(low, up, i); Gather(x, j)"
+NMS = "NonMaxSuppression(one, one, first, {})"
 SCAN = "Scan<num_scan_inputs = 1, body = step "
 LOOP = "Loop<body = step (int64 t, bool c) => (d, r) {{ d = Not(c) r = Neg(x) }}>({}, going)"
 # A condition, a node of which it holds and one of which it does not; others before a semicolon.
@@ -145,6 +146,12 @@ CASES = [
     ("uncounted-scan", LOOP.format(""), LOOP.format("nought")),
     ("uneven-slopes", "PRelu(fixed, vector)", "PRelu(image, slopes)"),
     ("zero-in-shape", "Reshape(fixed, kept)", "Reshape(fixed, last)"),
+    ("after-channel-scale", "a = Mul(x, vector); QuantizeLinear(a, scalar)",
+     "a = Mul(x, scalar); QuantizeLinear(a, scalar)"),
+    ("repeated-operand", "a = Tile(vector, first); MatMul(x, a)", "MatMul(x, square)"),
+    ("no-square", "Pow(x, first)", "Pow(x, hop)"),
+    ("wraps-twice", 'Pad<mode = "wrap">(x, one_each)', 'Pad<mode = "wrap">(fixed, one_each)'),
+    ("round-threshold", NMS.format("scalar"), NMS.format("third")),
     ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
 ]  # fmt: skip
 

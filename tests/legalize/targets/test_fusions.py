@@ -46,7 +46,7 @@ def test_it_comes_out_right(name):
     feeds = {"x": np.float32([[0.3, -0.6, 0.7, 0.1]])}
     with Engine(target) as engine:
         got = engine.run(legato.load(source).legalize(target).module, feeds)
-    np.testing.assert_allclose(got["y"], oracles.on_reference(source, feeds)[0], atol=1e-4)
+    np.testing.assert_allclose(got["y"], oracles.on_onnxruntime(source, feeds)[0], atol=1e-4)
 
 
 def test_a_true_norm_is_left_for_onnxruntime_to_fuse():
