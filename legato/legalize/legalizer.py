@@ -9,6 +9,7 @@ from legato.ir.signatures import named_dtype
 from legato.legalize import storing
 from legato.legalize.choosing import Chooser
 from legato.legalize.legality import Request, TargetBuilder
+from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.widening import Results, widened
 from legato.lowerings import registry
@@ -121,7 +122,7 @@ class Legalizer(TargetBuilder):
 
     def _replacement(self, node: Node) -> Results:
         """The first that serves: a user's rule, another dtype, or the cheapest rewrite."""
-        if node.is_legacy or node.defect or node.domain:
+        if node.is_legacy or node.defect or (node.domain and not substitutes_for(node.op)):
             return super().lower(node)
         if registry.has_user_lowering(node.op):
             with contextlib.suppress(UnsupportedError):
