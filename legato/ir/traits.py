@@ -34,6 +34,10 @@ ELEMENTWISE = _ops("""
     Abs Add And Atan BitShift BitwiseAnd BitwiseXor Cast Ceil Cos Div Elu Equal Erf Exp Floor Gelu
     Greater GreaterOrEqual HardSigmoid HardSwish LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg
     Not Or Pow Reciprocal Relu Round Sigmoid Sin Softplus Sqrt Sub Tanh Where""")
+# With the rarer ops, which most passes meet only as their formulas.
+ALL_ELEMENTWISE = ELEMENTWISE | _ops("""
+    Acos Acosh Asin Asinh Atanh BitCast BitwiseNot BitwiseOr Celu Clip Cosh IsInf IsNaN Mean Mish
+    PRelu Selu Shrink Sign Sinh Softsign Sum Swish Tan ThresholdedRelu Xor""")
 COMMUTATIVE = _ops("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Min Mul Or Xor")
 INEQUALITIES = _ops("Greater GreaterOrEqual Less LessOrEqual")
 # On integers, a divisor of zero is an error.
@@ -48,6 +52,8 @@ WRAPPING = _ops("""
     ReduceSum ReduceSumSquare Sub""")
 # The reductions that repeat one elementwise op, and that op.
 FOLDS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+REDUCTIONS = frozenset(FOLDS) | _ops("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSumSquare""")
 EXTREMA = _ops("ReduceMax ReduceMin")
 
 # Layers
