@@ -20,11 +20,6 @@ from legato.runtime.ops.pooling import WINDOW_SUMS
 _MOST_TAPS = 64  # that are added one by one
 
 
-def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = x if low is None else g.maximum(x, low.reshape())
-    return x if high is None else g.minimum(x, high.reshape())
-
-
 def leaky_relu(g: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return g.where(x < 0, x * alpha, x)
 
@@ -81,7 +76,6 @@ SHORTCUTS: dict[str, Callable[..., object]] = {
     "ArgMax": arg_max,
     "NonZero": non_zero,
     "AveragePool": average_pool,
-    "Clip": clip,
     "LeakyRelu": leaky_relu,
     "HardSigmoid": hard_sigmoid,
     "HardSwish": hard_swish,

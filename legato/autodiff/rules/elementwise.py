@@ -7,6 +7,7 @@ from legato.autodiff.driver import Differentiator
 from legato.autodiff.poles import has_corner
 from legato.autodiff.registry import gradient
 from legato.ir import Builder, Node, Tensor
+from legato.lowerings.rules.activations import TIE_TO_FIRST, TIE_TO_SECOND
 from legato.lowerings.rules.arithmetic import widened
 
 Pair = tuple[Tensor, Tensor]
@@ -89,6 +90,11 @@ def power(g: Builder, node: Node, dy: Tensor) -> Pair:
 
 @gradient("Max", "Min")
 def extreme(g: Differentiator, node: Node, dy: Tensor) -> list[Tensor]:
+    marks = (node.name or node.origin).split("/")
+    if len(node.inputs) == 2 and (TIE_TO_FIRST in marks or TIE_TO_SECOND in marks):
+        a, b = node.inputs if node.op == "Max" else node.inputs[::-1]
+        is_first = ~(a < b) if TIE_TO_FIRST in marks else b < a
+        return [g.gated(dy, is_first), g.gated(dy, ~is_first)]
     wins = [g.equal(x, node.output) for x in node.inputs]
     first, *others = (won.astype(dy.dtype) for won in wins)
     winners = sum(others, first)

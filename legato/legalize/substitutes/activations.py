@@ -8,7 +8,6 @@ from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA, spoils_zeros
 
-substitute("Relu")(lambda g, x: g.maximum(x, 0))
 substitute("Relu")(lambda g, x: g.op("Clip", x, g.const(0, x.dtype)))
 substitute("Abs")(lambda g, x: None if x.dtype.kind == "u" else g.maximum(x, -x))
 substitute("Abs")(lambda g, x: _relu(x) + _relu(-x) if x.is_float else None)
@@ -22,14 +21,6 @@ def parametric_by_relus(g: Builder, x: Tensor, slope: Tensor) -> Tensor | None:
 
 def _relu(x: Tensor) -> Tensor:
     return x.g.op("Relu", x)
-
-
-@substitute("Clip")
-def clip_by_extremes(
-    g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor:
-    x = x if low is None else g.maximum(x, low.reshape())
-    return x if high is None else g.minimum(x, high.reshape())
 
 
 @substitute("Max", "Min")

@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from legato.errors import ModelError
@@ -15,24 +14,30 @@ SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 # Gelu's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+# Max and Min share the slope at a tie. One of these in a node's name gives it all to one operand,
+# which costs nothing in a file that is only run.
+TIE_TO_FIRST, TIE_TO_SECOND = "tie_to_first", "tie_to_second"
+
+
+def _bounded(g: Builder, op: str, x: Tensor, bound: Operand, tie: str) -> Tensor:
+    start = len(g.nodes)
+    y = g.binary(op, x, bound)
+    for node in g.nodes[start:] if x.is_float else ():
+        if node.op == op:
+            node.name = f"{g.origin}/{tie}/{op}".removeprefix("/")
+    return y
 
 
 @lowering("Relu")
 def relu(g: Builder, x: Tensor) -> Tensor:
-    y = g.maximum(x, 0)
-    return y * (x > 0).astype(x.dtype) if x.is_float else y  # Max alone has a slope of 1/2 at 0
+    return _bounded(g, "Max", x, 0, TIE_TO_SECOND)
 
 
 @lowering("Clip")
 def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    for op, bound, outward in (("Max", low, -1), ("Min", high, 1)):
-        if bound is None:
-            continue
-        bound = bound.reshape()
-        if x.is_float:  # the bound steps aside from a tie, so that x gets the whole gradient
-            far = outward * float(ml_dtypes.finfo(x.dtype).max)
-            bound = bound + g.equal(x, bound).astype(x.dtype) * far
-        x = g.op(op, x, bound)
+    for op, bound in (("Max", low), ("Min", high)):
+        if bound is not None:
+            x = _bounded(g, op, x, bound.reshape(), TIE_TO_FIRST)
     return x
 
 

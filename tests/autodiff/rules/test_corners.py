@@ -54,6 +54,21 @@ def test_the_slope_is_pytorchs(body, x, expected, lowered_first):
     np.testing.assert_allclose(slope(model, x), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("body", "ops", "expected"),
+    [
+        ("y = Relu(x)", ["Max"], [0, 0, 1, 1]),
+        ("y = Clip(x, zero, six)", ["Max", "Min"], [0, 1, 1, 0]),
+    ],
+)
+def test_a_bound_is_one_primitive_that_keeps_its_slope_in_a_file(body, ops, expected):
+    written = legato.load(parsed(body)).legalize().to_onnx()
+    assert [n.op_type for n in written.graph.node if n.op_type != "Constant"] == [*ops, "ReduceSum"]
+    simplified = legato.load(written).convert(simplify=True, opset=13).to_onnx()
+    assert slope(written, [-1, 0, 6, 7]).tolist() == expected
+    assert slope(simplified, [-1, 0, 6, 7]).tolist() == expected
+
+
 @pytest.mark.parametrize("floor", ["Relu(x)", "Clip(x, zero)", "Max(x, zero)"])
 @pytest.mark.parametrize("root", ["Sqrt(r)", "Pow(r, half)"])
 def test_a_closed_gate_stops_an_infinite_cotangent(floor, root):
