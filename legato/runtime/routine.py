@@ -20,9 +20,10 @@ from legato.runtime.fingerprint import ArrayNames
 from legato.runtime.memory import Memory
 from legato.runtime.planning.plan import Timing
 from legato.runtime.planning.views import NoView
+from legato.runtime.repeating import Repeater, can_repeat
 from legato.runtime.sizes import Guards
-from legato.runtime.source import Signature, Source
-from legato.runtime.stage import Arrays, Stage
+from legato.runtime.source import Kind, Signature, Source
+from legato.runtime.stage import Arrays, Progress, Stage
 from legato.runtime.storage import Shelf, is_worth_storing
 from legato.runtime.weights import Share, Workshop
 
@@ -68,7 +69,7 @@ class Resources:
 class _Choice(NamedTuple):
     serves: SizeProgram
     stage: Stage
-    kinds: object
+    kinds: tuple[Kind, ...]
     hold: Share
 
 
@@ -88,6 +89,8 @@ class Routine:
         self._choices: list[_Choice] = []
         # It outlives the cache, which one run of a model with many stages would overflow.
         self._latest: tuple[object, Any] = (None, None)
+        self._repeaters: weakref.WeakKeyDictionary[Stage, Repeater | None]
+        self._repeaters = weakref.WeakKeyDictionary()
 
     @classmethod
     def of(cls, resources: Resources, source: Source) -> Routine:
@@ -110,7 +113,25 @@ class Routine:
             results = [values[i] for i in stage.results]
         return results
 
+    def repeat(self, arrays: Arrays, state_count: int, most: float) -> Progress | None:
+        if self.resources.timings is not None:
+            return None
+        serves, stage, kinds, _ = self._choice(arrays)
+        numbers = Signature.of(arrays, self.decisive).numbers
+        if stage not in self._repeaters:
+            self._repeaters[stage] = None
+            if can_repeat(stage, kinds, state_count):
+                self._repeaters[stage] = Repeater(stage, serves, kinds, numbers, state_count)
+        if (repeater := self._repeaters[stage]) is None:
+            return None
+        return repeater.run(arrays, numbers, most, self.resources.memory)
+
     def _begin(self, arrays: Sequence[np.ndarray]) -> tuple[Stage, Arrays]:
+        stage = self._choice(arrays).stage
+        return stage, stage.run(arrays, self.resources.memory, self.resources.timings)
+
+    def _choice(self, arrays: Sequence[np.ndarray]) -> _Choice:
+        """Bound to the arrays' sizes."""
         values = [arrays[index].tobytes() for index in self.decisive]
         key = [(array.shape, array.dtype) for array in arrays], values
         latest_key, choice = self._latest
@@ -119,7 +140,7 @@ class Routine:
             with self.resources.commons.lock:
                 choice = self._bound(Signature.of(arrays, self.decisive), choice)
             self._latest = key, choice
-        return choice.stage, choice.stage.run(arrays, self.resources.memory, self.resources.timings)
+        return choice
 
     def _bound(self, signature: Signature, latest: _Choice | None) -> _Choice:
         kinds, numbers = signature.kinds, signature.numbers

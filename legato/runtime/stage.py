@@ -1,8 +1,8 @@
 """A stage: as much of a graph as can be planned at once, and what has to follow it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,21 @@ from legato.runtime.memory import Memory, address
 from legato.runtime.planning.plan import Plan, Timing
 
 Arrays = list[np.ndarray]
-Callee = Callable[[Sequence[np.ndarray]], Arrays]
+
+
+class Progress(NamedTuple):
+    """What some rounds of a Loop have made."""
+
+    rounds: int
+    state: Arrays  # the condition, and the carried values
+    stacks: Arrays
+
+
+class Callee(Protocol):
+    def __call__(self, arrays: Sequence[np.ndarray]) -> Arrays: ...
+
+    def repeat(self, arrays: Arrays, state_count: int, most: float) -> Progress | None:
+        """As a Loop's body, do up to `most` rounds natively. None if it cannot do the first."""
 
 
 class Continuation(NamedTuple):
@@ -35,27 +49,33 @@ class SteppedLoop(NamedTuple):
     def run(self, arrays: Arrays) -> Arrays:
         going = np.array(True) if self.going is None else arrays[self.going]
         count = np.inf if self.limit is None else self._scalar(arrays[self.limit])
-        carried, outer = ([arrays[i] for i in each] for each in (self.carried, self.body.inputs))
+        state = [going, *(arrays[i] for i in self.carried)]
+        outer, body = [arrays[i] for i in self.body.inputs], self.body.routine
         columns: list[Arrays] = [[] for _ in self.row_types]
-        done = 0
-        while self._scalar(going) and done < count:
-            going, *results = self.body.routine([np.array(done, np.int64), going, *carried, *outer])
-            carried = results[: len(carried)]
-            for column, row in zip(columns, results[len(carried) :]):
-                column.append(row)
-            done += 1
+        done = next_try = 0
+        while self._scalar(state[0]) and done < count:
+            inputs, progress = [np.array(done, np.int64), *state, *outer], None
+            if done >= next_try and not (progress := body.repeat(inputs, len(state), count - done)):
+                next_try = 2 * done + 1
+            if progress is None:
+                results = body(inputs)
+                rows = [row[None] for row in results[len(state) :]]
+                progress = Progress(1, results[: len(state)], rows)
+            done, state = done + progress.rounds, progress.state
+            for column, stack in zip(columns, progress.stacks):
+                column.append(stack)
         empties = [np.zeros((0, *arrays[shape]), dtype) for dtype, shape in self.row_types]
-        return [*carried, *map(self._stack, columns, empties)]
+        return [*state[1:], *map(self._stack, columns, empties)]
 
     def _scalar(self, array: np.ndarray) -> float:
         if array.size != 1:
             raise ModelError(f"its count or condition has the shape {array.shape}").at(self.origin)
         return array.item()
 
-    def _stack(self, rows: Arrays, empty: np.ndarray) -> np.ndarray:
-        if any(row.shape != rows[0].shape for row in rows):
+    def _stack(self, parts: Arrays, empty: np.ndarray) -> np.ndarray:
+        if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
             raise ModelError("a stacked output changes shape between iterations").at(self.origin)
-        return np.stack(rows) if rows else empty
+        return np.concatenate(parts) if parts else empty
 
 
 @dataclass(eq=False)
@@ -75,14 +95,14 @@ class Stage:
         if (sizes := self.plan.bind(numbers)) is None:
             return False
         self._arena, shapes = sizes
-        self._outputs = list(zip(shapes, self.dtypes))
+        self.outputs = list(zip(shapes, self.dtypes))
         return True
 
     def run(
         self, inputs: Sequence[np.ndarray], memory: Memory, timings: list[Timing] | None
     ) -> Arrays:
         """All but the rest."""
-        arrays = [*inputs, *[memory.output(shape, dtype) for shape, dtype in self._outputs]]
+        arrays = [*inputs, *[memory.output(shape, dtype) for shape, dtype in self.outputs]]
         bases = [0, memory.arena(self._arena), *map(address, arrays)]
         self.plan.run(bases, timings)
         arrays += map(_read_only, self.constants)

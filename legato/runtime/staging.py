@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, needed
+from legato.ir import Graph, Module, Node, Output, Tensor, dims, dtypes, needed, traits
 from legato.lowerings.registry import import_all
 from legato.runtime.encodings import WEIGHT
+from legato.runtime.parameters import parameters
 from legato.runtime.planning.arena import FIRST_SLOT
 from legato.runtime.planning.plan import Draft, Plan
 from legato.runtime.planning.updates import write_in_place
@@ -40,6 +41,7 @@ class Staging:
         late = {y for node in parts.later for y in node.results()}
         self.late = [y for y in dict.fromkeys(parts.results) if y in late]
         bodies = [node.attrs["body"] for node in parts.loops]
+        self._decisive = {*parts.decisive, *(x.inputs[0] for x in bodies if _cuts_by_counter(x))}
         if parts.later:
             bodies.append(Graph([], [Output(None, y) for y in self.late], parts.later))
         # The loops' bodies and then the rest, each with the tensors that it must be given.
@@ -73,7 +75,7 @@ class Staging:
         sizes += (n for x in graph.inputs for n in x.known_shape or ())
         used = set().union(*(n.atoms for n in sizes if isinstance(n, dims.Expr)))
         symbols = [dims.polynomial({(atom,): 1}) for atom in self.guards.atoms if atom in used]
-        decisive = [i for i, x in enumerate(graph.inputs) if x in self.parts.decisive]
+        decisive = [i for i, x in enumerate(graph.inputs) if x in self._decisive]
         for symbol in symbols:
             decisive.append(len(graph.inputs))
             given.append(self.g.listed([symbol], (), dtypes.INT64))
@@ -158,6 +160,13 @@ class Staging:
         if watch:
             watch(translator.nodes, draft)
         return plan
+
+
+def _cuts_by_counter(body: Graph) -> bool:
+    """Then the counter is better taken for a size, so that one stage can be all of the body."""
+    settings = [x for node in body.nodes for x in parameters(node)]
+    by_value = [node for node in body.nodes if node.op not in traits.SIZES_ONLY]
+    return body.inputs[0] in needed(by_value, settings)[1]
 
 
 def _rows(loop: Node) -> list[Tensor]:

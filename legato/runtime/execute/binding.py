@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from legato.ir import dims
-from legato.runtime.codegen import Kernel, Pointer, kernel, maximum, minimum, where
+from legato.runtime.codegen import Kernel, Pointer, Value, kernel, maximum, minimum, where
 from legato.runtime.execute.threads import callable_at
 from legato.runtime.sizes import Guards, Size
 from legato.runtime.sizes.arithmetic import fold
@@ -24,12 +24,15 @@ class _Header(IntEnum):
     STOP = 2
 
 
+FIRST_NUMBER = len(_Header)  # the register of the run's first number
+
+
 class Assembler:
     """Gives each size a register. The first hold the run's numbers."""
 
     def __init__(self, guards: Guards) -> None:
         self._words = [0] * (len(_Header) + len(guards.atoms))
-        self._known: dict[Size, int] = {x: i for i, x in enumerate(guards.atoms, len(_Header))}
+        self._known: dict[Size, int] = {x: i for i, x in enumerate(guards.atoms, FIRST_NUMBER)}
         self._instructions: dict[tuple[str, int, int], int] = {}
 
     def register(self, size: Size) -> int:
@@ -76,13 +79,22 @@ class SizeProgram:
 
     def __call__(self, numbers: Sequence[int] | np.ndarray) -> bool:
         """Fill the registers. False if a condition fails, or a number is out of range."""
-        self.words[len(_Header) : len(_Header) + len(numbers)] = numbers
+        self.words[FIRST_NUMBER : FIRST_NUMBER + len(numbers)] = numbers
         self._run(self.address, self.address)
         return bool(self.words[_Header.PASSED])
 
 
 def _evaluate(k: Kernel) -> None:
-    words: Pointer = k.args
+    _fill(k, k.args)
+
+
+def passes(k: Kernel, words: Pointer) -> Value:
+    """For other kernels: run the program with these words, which hold the numbers."""
+    k.function(_fill)(k, words)
+    return words[_Header.PASSED] != 0
+
+
+def _fill(k: Kernel, words: Pointer) -> None:
     words[_Header.PASSED] = 0
     for at in k.range(words[_Header.START], words[_Header.STOP], _INSTRUCTION_WORDS):
         kind, result, left, right = (words[at + field] for field in range(_INSTRUCTION_WORDS))

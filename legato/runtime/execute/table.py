@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from legato.host.memory import require_memory
 from legato.runtime.alignment import aligned_empty
-from legato.runtime.codegen import Compiled, Kernel, Pointer, kernel
+from legato.runtime.codegen import Compiled, Integer, Kernel, Offsets, Pointer, Value, kernel
 from legato.runtime.codegen.abi import Status, Tile
 from legato.runtime.execute import worker
 from legato.runtime.execute.layout import WORD, Image, NestField, Step, image
@@ -30,6 +30,19 @@ _FUEL, _TILE_BYTES = int(RunWord.FUEL), WORD * len(Tile)
 class Outcome(NamedTuple):
     error: int  # the code that a kernel failed with, or 0
     seconds: NDArray[np.float64] | None  # for each step, if the run was timed
+
+
+class Handle(NamedTuple):
+    """What a kernel needs of a table in order to bind it, and to `run_alone`."""
+
+    registers: Offsets
+    bases: Offsets
+    patch: Integer
+    patching: Offsets
+    worker: Integer
+    run: Offsets
+    fresh: Offsets  # what the run starts as
+    tile: Integer
 
 
 class _Patching(IntEnum):
@@ -64,12 +77,16 @@ class StepTable:
         if own is not source:
             self.bind(())
 
-    def bind(self, numbers: Sequence[int] | np.ndarray) -> list[int] | None:
-        """Adapt it to a run's sizes. Returns the reported ones, or None if any overflows."""
+    def bind(self, numbers: Sequence[int] | np.ndarray, spare: int = 0) -> list[int] | None:
+        """Adapt it to a run's sizes. Returns the reported ones, or None if any overflows.
+
+        It keeps room for so many `spare` offsets.
+        """
         program = self.image.program
         if not program(numbers):
             return None
         length, self._most_parts, *reported = program.words[self.image.reported].tolist()
+        length += spare
         if length > len(self._offsets):
             require_memory(length * WORD)
             self._offsets, self._prepared = aligned_empty((length,), np.int64), None
@@ -78,6 +95,21 @@ class StepTable:
         self._patch(address, address)
         self._patching[_Patching.FIRST_NEST] = self.image.fixed_nests
         return reported
+
+    def handle(self, numbers: np.ndarray, slots: int, spare: int) -> Handle:
+        """Hand it over to a kernel, which must keep the offsets within `offsets_limit`."""
+        self.bind(numbers, spare)
+        self._prepare(slots, threads=1)
+        bases = np.frombuffer(self._state, np.int64, offset=self._first_base)
+        return Handle(
+            self.image.program.words, bases, kernel(_patch).address, self._patching, self._worker,
+            self._run, self._run.copy(), self._tiles,
+        )  # fmt: skip
+
+    @property
+    def offsets_limit(self) -> tuple[int, int]:
+        """The register that counts them, and how many there is room for."""
+        return int(self.image.reported[0]), len(self._offsets)
 
     def _prepare(self, slots: int, threads: int) -> None:
         """One allocation, in this order: the run, the workers' tiles, and the bases."""
@@ -120,6 +152,15 @@ class StepTable:
             launch(self._worker, self._start, self._tiles, _TILE_BYTES, threads)
         seconds = None if times is None else times / 1e9
         return Outcome(run.item(_ERROR), seconds)
+
+
+def run_alone(k: Kernel, table: Handle) -> Value:
+    """On this thread, at the sizes in its registers. Whether it succeeded. It may have no loop."""
+    k.call(table.patch, table.patching, table.patching)
+    for line in range(0, RunWord.OFFERS + LINE, LINE):
+        (table.run + line).store((table.fresh + line).load(LINE))
+    k.call(table.worker, table.run, table.tile)
+    return table.run[_ERROR] == 0
 
 
 def _patch(k: Kernel) -> None:

@@ -1,6 +1,7 @@
 """A plan: a table of steps for a range of sizes, ready to run."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from legato.ir import Tensor
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call
 from legato.runtime.codegen.control import leaves
+from legato.runtime.execute.binding import SizeProgram
 from legato.runtime.execute.layout import Step, image
 from legato.runtime.execute.table import StepTable
 from legato.runtime.planning.arena import Layout
@@ -29,6 +31,14 @@ class Timing(NamedTuple):
     origins: Sequence[str]  # that of the most work first
     flops: int
     seconds: float
+
+
+class Registers(NamedTuple):
+    """Where the program of a plan's table puts these."""
+
+    arena: int
+    work: int
+    shapes: Sequence[list[int]]  # of the outputs
 
 
 class Draft:
@@ -73,6 +83,9 @@ class Plan:
             x._replace(sizes=tuple(map(self._place, x.sizes))) for x in draft.work.errors
         ]
         self._flops = [self._place(sum(x.flops for x in step.tasks)) for step in draft.steps]
+        tasks = [task for step in draft.steps for task in step.tasks]
+        self._work = self._place(sum(n * x for x, n in Counter(x.work for x in tasks).items()))
+        self.has_loop = any(isinstance(task, Turn) and task.cost for task in tasks)
         self._origins = list(map(_origins, draft.steps))
         self._image = image(draft.table_steps(), guards, list(self._places))
         self._places.clear()
@@ -82,6 +95,15 @@ class Plan:
     def _table(self) -> StepTable:
         held = [aligned(x) if isinstance(x, np.ndarray) else x for x in self._image.held]
         return StepTable(self._image._replace(held=held))
+
+    def copy_of_table(self) -> tuple[StepTable, Registers]:
+        """One that can be bound to other sizes than the plan is."""
+        own = self._table.image
+        program = SizeProgram(own.program.words.copy())
+        _, _, *reported = own.reported.tolist()
+        shapes = [[reported[i] for i in shape] for shape in self._shapes]
+        table = StepTable(own._replace(words=own.words.copy(), program=program))
+        return table, Registers(reported[self._arena], reported[self._work], shapes)
 
     def _place(self, size: Size) -> int:
         return self._places.setdefault(size, len(self._places))
