@@ -39,9 +39,11 @@ class Case:
         return "the oracle" if is_unclear else self.oracle.name
 
     def at_own_precision(self) -> Case:
-        """With the default tolerance of the coarsest float type in either model."""
-        precision = coarsest([self.ours.precision, self.theirs.precision, self.tolerance.precision])
-        return replace(self, tolerance=replace(self.tolerance, precision=precision))
+        """With the default tolerance of the coarsest float type in either model, or the engine."""
+        types = [self.ours.precision, self.theirs.precision, self.tolerance.precision]
+        if isinstance(self.engine, Engine):
+            types.append(self.engine.precision)
+        return replace(self, tolerance=replace(self.tolerance, precision=coarsest(types)))
 
     def cut(self, outputs: Collection[str], given: Arrays | None = None) -> Case:
         ours = self.ours.cut(outputs, given)

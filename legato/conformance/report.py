@@ -9,6 +9,7 @@ from typing import Any
 
 from legato.comparing.case import Case
 from legato.comparing.difference import Difference, least_tolerances, passing_flags
+from legato.engines.placement import CpuNode, placement
 from legato.errors import LegatoError
 from legato.messages import some
 
@@ -62,6 +63,7 @@ class Trial:
     fault: FaultyNode | None = None
     random_nodes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    on_cpu: list[CpuNode] | None = None  # what an NPU's toolchain left there, if it tells
 
     @classmethod
     def of(cls, title: str, outputs: list[Difference]) -> Trial:
@@ -90,6 +92,8 @@ class Trial:
             )
         if not self.agrees and (flags := passing_flags(self.differences())):
             lines.append(f"it would pass with {flags}")
+        if self.on_cpu is not None:
+            lines.append(placement(self.on_cpu))
         error = f", largest relative error {worst:.1e}" if 0 < worst < math.inf else ""
         head = f"{'ok' if self.agrees else 'DIFFERS'}: {self.title}{error}"
         return [head, *(f"  {line}" for line in (*lines, *self.notes))]
@@ -101,6 +105,7 @@ class Trial:
             "nodes": [asdict(row) for row in self.nodes if row.status != "right"],
             "nodes_compared": len({row.node for row in self.nodes}),
             "fault": self.fault and self.fault.as_dict(),
+            "on_cpu": self.on_cpu and list(map(asdict, self.on_cpu)),
             "passing": least_tolerances(self.differences()),
         }
 

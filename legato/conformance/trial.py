@@ -12,7 +12,7 @@ from legato.conformance.coverage import Coverage
 from legato.conformance.locate import Search, inner_values
 from legato.conformance.pairing import with_twins_named_alike
 from legato.conformance.report import FaultyNode, Trial
-from legato.engines.process import EngineError
+from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Arrays
 from legato.messages import some
@@ -34,6 +34,8 @@ def run_trial(case: Case, title: str, coverage: Coverage, every_node: bool = Fal
             raise
         _explain_failure(trial, error, case, values, drawn)
         return trial
+    if isinstance(case.engine, Engine) and whole.ours.outputs:
+        trial.on_cpu = case.engine.on_cpu
     expected = values or whole.expected()
     coverage.see(case.theirs, expected)
     trial.outputs = whole.differences(got, expected)

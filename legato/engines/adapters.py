@@ -6,21 +6,33 @@ No engine may report usage.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 ORACLE = "oracle"  # names a worker, and is no engine that a user can ask for
+NPUS = ("qnn", "rknn")  # they compute in float16, are slow to start, and crash on some models
 _PR_SET_PDEATHSIG = 1
+
+
+class Placed(list):  # type: ignore[type-arg]
+    """A run's outputs, with the op and the name of each node that the toolchain left to the CPU."""
+
+    def __init__(self, outputs: Any, on_cpu: list[tuple[str, str]]) -> None:
+        super().__init__(outputs)
+        self.on_cpu = on_cpu
 
 
 def die_with_parent() -> None:
@@ -194,6 +206,103 @@ def onnxruntime_web() -> tuple[str, Callable[..., Any]]:
     return greeting["version"], run
 
 
+def qnn() -> tuple[str, Callable[..., Any]]:
+    """Qualcomm's HTP compiler and emulator, as a provider of onnxruntime, which runs the rest."""
+    import onnxruntime_qnn as plugin
+
+    ort, chip = _import_onnxruntime(), os.environ.get("LEGATO_QNN_CHIP", "57")
+    ort.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.EP_NAME]
+    settings = {
+        "backend_path": plugin.get_qnn_htp_path(),
+        "soc_model": chip,  # without one, the emulator computes in float32
+        "offload_graph_io_quantization": "0",
+    }
+    idle = []  # while one session lives, the backend stays loaded, which saves 0.1 s a model
+
+    def load(model: bytes | str) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_provider_for_devices(devices, settings)
+        return ort.InferenceSession(model, options, enable_fallback=False)
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        if not idle:
+            idle.append(load(path))
+        session = load(path)
+        parts = session.get_provider_graph_assignment_info()
+        nodes = (n for part in parts if part.ep_name != plugin.EP_NAME for n in part.get_nodes())
+        return Placed(session.run(None, feeds), [(node.op_type, node.name) for node in nodes])
+
+    return f"{plugin.__version__} for chip {chip}", run
+
+
+@contextlib.contextmanager
+def _logging_in(folder: str) -> Iterator[None]:
+    """What is printed, by native code too, goes to the file `log` in this working directory."""
+    home, streams = os.getcwd(), {number: os.dup(number) for number in (1, 2)}
+    os.chdir(folder)
+    with open("log", "wb") as log:
+        for number in streams:
+            os.dup2(log.fileno(), number)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.chdir(home)
+        for number, stream in streams.items():
+            os.dup2(stream, number)
+            os.close(stream)
+
+
+def read_rknn_log(log: str) -> tuple[list[str], list[tuple[str, str]]]:
+    """The compiler's errors, and the layers that it leaves to the CPU."""
+    log = re.sub(r"\x1b\[[\d;]*m", "", log)
+    logged = re.findall(r"^E RKNN: \[[^]]*\] *(.*)", log, re.MULTILINE)
+    errors = [line for line in logged if "Unkown op target" not in line]  # said of a CPU layer
+    # The simulator runs such an op, but a board needs a kernel from the user.
+    custom = re.findall(r"No lowering found for: .*, node type = (\w+)", log)
+    errors += (f"{op} has no lowering, and would need a custom operator" for op in custom)
+    layers = re.findall(r"\] \d+ +(\w+) +\w+ +[CG]PU .* \w+:(\S*) *$", log, re.MULTILINE)
+    return errors, [each for each in layers if each[0] not in ("InputOperator", "OutputOperator")]
+
+
+def rknn() -> tuple[str, Callable[..., Any]]:
+    """Rockchip's compiler and simulator. Its steps return 0 even after the compiler has failed."""
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+    from rknn.api import RKNN
+
+    chip = os.environ.get("LEGATO_RKNN_CHIP", "rk3588")
+
+    def simulate(path: str, arrays: list[np.ndarray]) -> Any:
+        kit = RKNN(verbose=True)
+        try:
+            kit.config(target_platform=chip)
+            if kit.load_onnx(path) or kit.build(do_quantization=False) or kit.init_runtime():
+                raise RuntimeError("the toolkit could not build it")
+            return kit.inference(arrays, data_format=["nchw"] * len(arrays))
+        finally:
+            kit.release()
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        if any(x.dtype == np.float64 for x in feeds.values()):
+            raise TypeError("it takes no input of float64")
+        arrays = [np.atleast_1d(x) for x in feeds.values()]  # nor a scalar
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
+            with _logging_in(folder):
+                results = simulate(path, arrays)
+            with open(os.path.join(folder, "log"), encoding="utf-8", errors="replace") as log:
+                errors, on_cpu = read_rknn_log(log.read())
+        if errors:
+            raise RuntimeError(f"its compiler logged: {errors[0]}")
+        return Placed(results, on_cpu)
+
+    return f"{importlib.metadata.version('rknn-toolkit2')} for {chip}", run
+
+
 ADAPTERS = {
     "onnxruntime": onnxruntime,
     "openvino": openvino,
@@ -201,4 +310,6 @@ ADAPTERS = {
     "tract": tract,
     "mnn": mnn,
     "onnxruntime-web": onnxruntime_web,
+    "qnn": qnn,
+    "rknn": rknn,
 }

@@ -18,7 +18,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from legato.engines.adapters import ADAPTERS
+from legato.engines.adapters import ADAPTERS, NPUS
+from legato.engines.placement import CpuNode
 from legato.engines.worker import PICKLE_PROTOCOL
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
@@ -26,10 +27,17 @@ from legato.ir import Arrays, Module, Tensor, dtypes
 from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
 
+# A run's outputs, and the ops and names of the nodes that it left to the CPU, if the engine tells.
+Answer = tuple[list[np.ndarray], list[tuple[str, str]] | None]
+
 TIME_LIMIT = 120.0  # seconds, to load and run one model
 PASSABLE = dtypes.ORDINARY - {dtypes.BFLOAT16}  # what NumPy has by itself
 _LEAST_TO_START = 60.0
-_PACKAGES = {"opencv": "opencv-python-headless", "mnn": "MNN"}  # the others have their own names
+_PACKAGES = {  # the others have their own names
+    "opencv": "opencv-python-headless",
+    "mnn": "MNN",
+    "qnn": "onnxruntime-qnn",
+}
 
 
 class EngineError(UnsupportedError):
@@ -77,14 +85,17 @@ class Worker:
             self.stop()
             if is_late.is_set():
                 raise EngineError(f"it gave no answer in {seconds:g} s") from None
-            status = process.returncode
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise EngineError(f"it crashed ({cause})") from None
+            raise _crash(process.returncode) from None
         except BaseException:  # its late reply must not be taken for that to the next request
             self.stop()
             raise
         finally:
             watchdog.cancel()
+
+
+def _crash(status: int) -> EngineError:
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return EngineError(f"it crashed ({cause})")
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
@@ -121,6 +132,9 @@ class Engine:
             )
         self.python = sys.executable if python is None else os.fspath(python)
         self.time_limit = time_limit or TIME_LIMIT
+        self.precision = dtypes.FLOAT16 if self.name in NPUS else dtypes.FLOAT64  # at best
+        self.falls_back = self.name == "qnn"  # whether another engine runs what it leaves
+        self.on_cpu: list[CpuNode] | None = None  # in the last run, if the engine tells
         self._worker: Worker | None = None
 
     @property
@@ -154,6 +168,9 @@ class Engine:
         text = f"engine '{self.name}' did not start: {greeting['error']}"
         if not (greeting["is_missing"] and self.is_built_in):
             return text
+        if self.name == "rknn":  # whose pins would break Legato's own environment
+            remedy = "Install rknn-toolkit2 in an environment of its own, as docs/npus.md shows"
+            return f"{text}\n  {remedy}, and name its interpreter by --engine-python"
         tool, other = "pip", "name an interpreter that has it by --engine-python"
         if self.name == "onnxruntime-web":
             tool, other = "npm", "put the folder node_modules that has it on NODE_PATH"
@@ -161,6 +178,7 @@ class Engine:
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         """The outputs by name, in the dtypes that the model gives them."""
+        self.on_cpu = None
         module, types = _with_typed_outputs(module, feeds)
         given = {str(x.name): feeds[x.name] for x in module.graph.inputs if x.name in feeds}
         for name, x in given.items():
@@ -169,22 +187,29 @@ class Engine:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             is_large = files.weight_bytes(module.graph) > files.INLINE_LIMIT
             files.save_module(module, Path(folder, "model.onnx"), is_large)
-            results = self._call(folder, given, list(types))
+            results, on_cpu = self._call(folder, given, list(types))
         if len(results) != len(types):
             raise EngineError(f"it gave {len(results)} outputs for {len(types)}")
+        if on_cpu is not None:
+            self.on_cpu = [CpuNode(op, name).within(module) for op, name in on_cpu]
         return {name: _as_declared(y, types[name]) for name, y in zip(types, results)}
 
-    def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> list[np.ndarray]:
+    def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> Answer:
         names = {"model": "model.onnx", "feeds": "feeds.npz", "results": "results.npz"}
         paths = {key: os.path.join(folder, name) for key, name in names.items()}
         np.savez(paths["feeds"], *feeds.values())
         worker = self._worker if self._worker and self._worker.is_running else self._start()
-        reply = worker.ask(paths | {"inputs": list(feeds), "outputs": outputs}, self.time_limit)
+        request = paths | {"inputs": list(feeds), "outputs": outputs}
+        reply = worker.ask(request, self.time_limit)
+        if "crash" in reply:  # of a fork, which an earlier model may have damaged
+            reply = worker.ask(request, self.time_limit)
+        if "crash" in reply:
+            raise _crash(reply["crash"])
         if error := reply.get("error"):
             raise EngineError(f"it refused: {_shortened(error.replace(folder, ''))}")
         try:
             with np.load(paths["results"]) as file:
-                return [file[name] for name in file]
+                return [file[name] for name in file], reply["result"]
         except ValueError:
             raise EngineError("it gave an output that is no array of numbers") from None
 

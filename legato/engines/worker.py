@@ -18,15 +18,28 @@ PICKLE_PROTOCOL = 5  # which writes an array without copying it
 
 
 def _users(file: str) -> tuple[str, Callable[..., Any]]:
+    from adapters import Placed
+
+    del sys.modules["adapters"]  # a user's engine may have a module of that name
     sys.path[0] = os.path.dirname(file)
     names = runpy.run_path(file, run_name="engine")
     if not callable(names.get("run")):
         raise TypeError("it has no function run(path, feeds)")
-    return str(names.get("__version__", "")), lambda path, feeds, _: names["run"](path, feeds)
+
+    def run(path: str, feeds: dict[str, Any], outputs: list[str]) -> Any:
+        results = names["run"](path, feeds)
+        if not (callable(names.get("nodes_on_cpu")) and isinstance(results, (list, tuple))):
+            return results
+        return Placed(results, [("", str(name)) for name in names["nodes_on_cpu"]()])
+
+    return str(names.get("__version__", "")), run
 
 
-def _through_files(run: Callable[..., Any], **request: Any) -> None:
-    """Another interpreter's NumPy may not read our pickled arrays, but each reads an `.npz`."""
+def _through_files(run: Callable[..., Any], **request: Any) -> list[tuple[str, str]] | None:
+    """Another interpreter's NumPy may not read our pickled arrays, but each reads an `.npz`.
+
+    Returns the nodes that were left to the CPU, if the engine tells.
+    """
     import numpy as np
 
     with np.load(request["feeds"]) as file:
@@ -35,6 +48,7 @@ def _through_files(run: Callable[..., Any], **request: Any) -> None:
     if not isinstance(results, (list, tuple)):
         raise TypeError(f"run() must return a list of arrays, not {type(results).__name__}")
     np.savez(request["results"], *map(np.asarray, results))
+    return getattr(results, "on_cpu", None)
 
 
 def _described(error: BaseException) -> dict[str, Any]:
@@ -62,7 +76,6 @@ def main(engine: str) -> None:
         import adapters
 
         adapters.die_with_parent()
-        del sys.modules["adapters"]  # a user's engine may have a module of that name
         if engine == adapters.ORACLE:
             version, serve = adapters.oracle()
         else:
@@ -71,8 +84,21 @@ def main(engine: str) -> None:
     except BaseException as error:
         return answer(**_described(error))
     answer(version=version)
-    while requests.peek():
-        answer(**_reply(serve, pickle.load(requests)))
+
+    def answer_all() -> None:
+        while requests.peek():
+            answer(**_reply(serve, pickle.load(requests)))
+
+    if engine not in adapters.NPUS or not hasattr(os, "fork"):
+        return answer_all()
+    # A fork does the work, so that a crash costs only another fork, and not a new start.
+    while fork := os.fork():
+        if not (status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])):
+            return
+        answer(crash=status)
+    adapters.die_with_parent()
+    answer_all()
+    os._exit(0)
 
 
 if __name__ == "__main__":
