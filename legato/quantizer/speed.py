@@ -7,15 +7,16 @@ from legato.engines.adapters import StockSession
 from legato.frontends import files
 from legato.ir import Arrays, Module
 
-_RUNS, _SECONDS = 5, 0.2  # the least of each
+_SECONDS = 0.2  # the least that is spent on the runs
 
 
 def run_time(module: Module, feeds: Arrays) -> float:
-    """The shortest run on one thread, in seconds."""
+    """The mean run on one thread, in seconds of CPU time, which other processes hardly disturb."""
     with foreign_errors(), serialized(module, files.INLINE_LIMIT) as model:
-        session, times = StockSession(model, 1, optimized=True), list[float]()
-        while len(times) < _RUNS or sum(times) < _SECONDS:
-            start = time.perf_counter()
+        session = StockSession(model, 1, optimized=True)
+        session.run(feeds)
+        start, runs = time.thread_time(), 0
+        while (spent := time.thread_time() - start) < _SECONDS:
             session.run(feeds)
-            times.append(time.perf_counter() - start)
-    return min(times)
+            runs += 1
+    return spent / runs
