@@ -85,14 +85,17 @@ def in_parts(module: Module, request: Request) -> tuple[list[tuple[bool, Module]
     return modules, report_of(g, graph)
 
 
+def require_fixed_shapes(module: Module, target: Target) -> None:
+    if flags := boundary.dim_flags(module.graph):
+        raise UnsupportedError(f"target '{target.name}' needs fixed shapes; give {flags}")
+
+
 def _prepared(module: Module, request: Request) -> Module:
     """With the inputs and outputs that the target asks for, unless `only` is given."""
     if request.only is not None:
         return module
     if request.target.static_shapes:
-        if flags := boundary.dim_flags(module.graph):
-            name = request.target.name
-            raise UnsupportedError(f"target '{name}' needs fixed shapes; give {flags}")
+        require_fixed_shapes(module, request.target)
         module = replace(module, graph=module.graph.with_weights_apart())
     return boundary.with_io_dtypes(module, request.target)
 

@@ -66,7 +66,7 @@ class Switchboard:
         self, groups: list[list[int]], batches: int, title: str
     ) -> dict[int, tuple[float, int]]:
         """For each layer, an even part of its group's error, and the size of that group."""
-        found = {}
+        found: dict[int, tuple[float, int]] = {}
         for group in self._job.progress.track(groups, title):
             part = self.error(group, batches) / math.sqrt(len(group))
             found |= dict.fromkeys(group, (part, len(group)))

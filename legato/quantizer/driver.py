@@ -22,7 +22,9 @@ from legato.quantizer.rewrite import Rewrite
 from legato.quantizer.samples import read_samples, reading_for
 from legato.quantizer.speed import run_time
 from legato.quantizer.summary import Quantization
+from legato.quantizer.whole.masks import with_moderate_fills
 
+_NARROW_ENOUGH = 0.1  # above this error, a target's wider activations are taken by default
 _NO_DATA = "only the weights are quantized, since there is no --data"
 _NOT_MEASURED = "the error was not measured; give --data or --validate"
 
@@ -46,18 +48,23 @@ class Quantizer:
                 raise LegatoError(f"{flag} needs --data or --validate")
         self.source, self.options, self.progress = source, options, progress
         self.target = find_target(options.target)
-        self.module = pipeline.prepared(source, options)
+        self.widths = pipeline.widths(options, self.target, data is not None)
+        self.module = self.reference = pipeline.prepared(source, options, self.target, self.widths)
         self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
         reading = reading_for(self.module, path, options)
         self.calibration, self.held_out = read_samples(reading, data, validate, progress)
+        if self.calibration is not None and self.widths and self.target.scheme.covers_all:
+            self.module = with_moderate_fills(self.module, self.calibration)
+            self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
 
     def run(self) -> tuple[Module, Quantization]:
         if self.held_out is None:
             _, result, summary = self._attempt()
             summary.notes.append(_NOT_MEASURED)
             return result, summary
-        yardstick = Yardstick(self.module, self.held_out, self.progress)
+        yardstick = Yardstick(self.reference, self.held_out, self.progress)
         left_out: list[str] = []
+        widened: list[str] = []
         while True:
             job, result, summary = self._attempt()
             summary.measured_on, summary.kept = self.held_out.count, left_out
@@ -66,9 +73,17 @@ class Quantizer:
             summary.errors = yardstick.errors(
                 yardstick.program(result if has_names else job.result())
             )
+            error = max(summary.errors.values())
+            if len(self.widths) > 1 and error > (self.options.max_error or _NARROW_ENOUGH):
+                narrow = self.widths.pop(0)
+                widened = [
+                    f"activations get {self.widths[0]} bits: {narrow} give an error of {error:.3g}"
+                ]
+                self.progress.note(widened[0])
+                continue
+            summary.notes += widened
             switchboard = Switchboard(job, yardstick)
             summary.layers = switchboard.layer_errors()
-            error = max(summary.errors.values())
             if error <= (self.options.max_error or COLLAPSE):
                 self._time(result, summary)
                 self._report(summary)
@@ -82,8 +97,10 @@ class Quantizer:
             self.progress.note(f"the error is {error:.3g}; again, with {len(left_out)} in float")
 
     def _attempt(self) -> tuple[Rewrite, Module, Quantization]:
-        samples = self.calibration
-        job = Rewrite(self.module, self.options, self.target, samples, self.kept, self.progress)
+        samples, bits = self.calibration, self.widths[0] if self.widths else None
+        job = Rewrite(
+            self.module, self.options, self.target, samples, self.kept, self.progress, bits
+        )
         for method in pipeline.METHODS[self.options.weights]:
             method(job)
         if not job.replacements:

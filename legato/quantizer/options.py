@@ -10,7 +10,7 @@ from legato.training.options import DataOptions
 
 WEIGHTS = ("int8", "int4")
 BLOCK_SIZE, BLOCK_SIZES = 32, (16, 32, 64, 128, 256)  # those that MatMulNBits takes
-ACTIVATIONS = ("int8", "float")
+ACTIVATIONS = ("int8", "int16", "float")
 COLLAPSE = 0.5  # a relative error above which the result is refused
 
 

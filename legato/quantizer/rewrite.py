@@ -59,9 +59,11 @@ class Rewrite:
         samples: Samples | None,
         kept: Collection[Node],
         progress: Progress,
+        bits: int | None = None,
     ) -> None:
         self.module, self.options, self.target = module, options, target
         self.samples, self.progress = samples, progress
+        self.bits = bits  # of activations. None if they stay float
         self.notes: list[str] = []  # for the user
         self.replacements: list[Replacement] = []
         self.shared: dict[Hashable, Any] = {}  # the codes of weights that several layers read

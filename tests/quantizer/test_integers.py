@@ -118,3 +118,11 @@ def test_error_feedback_beats_rounding_to_nearest():
     assert (rounded == np.rint(rounded)).all()
     ours, nearest = (np.linalg.norm(x @ (w - weights).T) for w in (rounded, np.rint(weights)))
     assert ours < nearest / 2
+
+
+def test_features_in_any_units_are_rounded_alike():
+    units = np.float32([1e-3, 1, 40, 1e4])
+    text = "g (float[n, 4] x) => (float[n, 8] y) { y = Gemm (x, w, b) }"
+    source = model_of(text, w=normal(4, 8) / units[:, None], b=normal(8))
+    result = legato.load(source).quantize({"x": normal(200, 4) * units}).to_onnx()
+    assert error_of(result, source, {"x": normal(64, 4, seed=1) * units}) < 0.03

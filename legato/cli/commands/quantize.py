@@ -32,7 +32,7 @@ from legato.quantizer.options import ACTIVATIONS, BLOCK_SIZE, WEIGHTS, QuantizeO
 )  # fmt: skip
 @click.option(
     "--activations", type=click.Choice(ACTIVATIONS),
-    help="What products read.  [default: int8, with --data and int8 weights]",
+    help="What products read.  [default: with --data, int8, or what the target needs]",
 )  # fmt: skip
 @options.target(str(QuantizeOptions.target))
 @options.dims

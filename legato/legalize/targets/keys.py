@@ -37,13 +37,14 @@ class Operands(TypedDict, total=False):
 
 
 class FileKey(NamedTuple):
-    """In a table, which is by op, `read` also takes the op, and all three act on one entry."""
+    """In a table that is `by_op`, `read` also takes the op, and all three act on one entry."""
 
     toml_type: type[Any]
     read: Callable[..., Any] = lambda given: given
     join: Callable[[Any, Any], Any] = lambda inherited, own: own
     write: Callable[[Any], Any] = lambda value: value
     least: int | None = None
+    by_op: bool = True
 
     def parsed(self, name: str, given: Any) -> Any:
         holds_others = isinstance(given, list) and not all(isinstance(v, str) for v in given)
@@ -51,7 +52,7 @@ class FileKey(NamedTuple):
             raise LegatoError(f"'{name}' must be {_TYPE_NAMES[self.toml_type]}")
         if self.least is not None and given < self.least:
             raise LegatoError(f"'{name}' must be at least {self.least}")
-        if self.toml_type is not dict:
+        if self.toml_type is not dict or not self.by_op:
             with about(name):
                 return self.read(given)
         entries, known = list[tuple[str, Any]](), known_ops()
@@ -61,7 +62,7 @@ class FileKey(NamedTuple):
         return entries
 
     def joined(self, inherited: Any, own: Any) -> Any:
-        if self.toml_type is not dict:
+        if self.toml_type is not dict or not self.by_op:
             return self.join(inherited, own)
         table = dict(inherited)
         for op, entry in own:

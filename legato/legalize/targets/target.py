@@ -10,6 +10,7 @@ from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, keys, onnxruntime_kernels
 from legato.legalize.targets.conditions import Form, spelled
 from legato.legalize.targets.features import features
+from legato.legalize.targets.integer_scheme import IntegerScheme, read_settings
 from legato.legalize.targets.keys import FileKey, Operands, Span, key
 
 _MOST_CONDITIONS = 5  # of a fault, in the reason for a refusal
@@ -46,6 +47,7 @@ class Target:
         None, list, keys.read_allowed, lambda inherited, own: own.union(inherited or ())
     )
     deny: frozenset[str] = key(frozenset(), list, keys.read_denied, or_)
+    quantization: Mapping[str, Any] = key({}, dict, read_settings, or_, by_op=False)
     limits: Mapping[str, Mapping[str, tuple[Any, ...]]] = key({}, dict, keys.read_limits, or_)
     operands: Mapping[str, Operands] = key({}, dict, keys.read_operands, or_)
     faults: Mapping[str, tuple[Form, ...]] = key(  # the forms that fail
@@ -54,6 +56,10 @@ class Target:
     trusted: Mapping[str, Form] = key(  # the features that work, if any were recorded
         {}, dict, keys.read_features, or_, write=lambda form: frozenset(map(str, form))
     )
+
+    @property
+    def scheme(self) -> IntegerScheme:
+        return IntegerScheme(**self.quantization)
 
     def with_fault(self, op: str, *faults: Form) -> "Target":
         return replace(self, faults={**self.faults, op: (*self.faults.get(op, ()), *faults)})

@@ -21,7 +21,7 @@ _LARGEST_BIAS = 2**29  # in steps, which leaves the int32 sums their room
 
 class Fitted(NamedTuple):
     codes: np.ndarray  # in the layout of the weight
-    steps: np.ndarray  # for each output
+    steps: np.ndarray  # for each output, or one for all
     bias: np.ndarray
 
 
@@ -35,15 +35,20 @@ def fitted(job: Rewrite, layer: Layer, operand: Grid, result_factors: np.ndarray
     weights = weights + moments.fit()
 
     depth, channels = weights.shape[-1], layer.filters.shape[-1]
-    pairs = [[]] * depth if layer.is_depthwise else neighbours(depth, channels)
+    scheme = job.target.scheme
+    saturates = scheme.saturates and not layer.is_depthwise
+    pairs = neighbours(depth, channels) if saturates else [[]] * depth
     bias = (y_mean - x_mean @ weights.mT)[:, 0]
     finest = np.float32(np.abs(bias) / operand.step / _LARGEST_BIAS)
     steps = np.maximum(safe_steps(weights, pairs), finest)
+    is_by_channel = layer.product.op in scheme.by_channel
+    steps = steps if is_by_channel else np.full_like(steps, steps.max())
     rounding = SafeRounding(steps, pairs)
     rounded = Feedback(moments.gram()).rounded(weights, rounding)
     bias = np.float32(y_mean - x_mean @ rounded.mT).ravel()
     codes = layer.as_weight(rounding.codes)
-    return Fitted(codes, steps.ravel() / result_factors, bias / result_factors)
+    steps = steps.ravel() / result_factors if is_by_channel else np.asarray(steps.max())
+    return Fitted(codes, steps, bias / result_factors)
 
 
 def _examples(job: Rewrite, layer: Layer, operand: Grid) -> Iterator[tuple[np.ndarray, np.ndarray]]:

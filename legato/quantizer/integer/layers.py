@@ -99,6 +99,7 @@ class Layer:
         """(groups, outputs, depth), times a factor for each channel of the input."""
         outputs, *taps, channels = self.filters.shape
         grouped = self.filters.reshape(self.groups, -1, math.prod(taps), channels)
+        factors = np.broadcast_to(factors, self.groups * channels)
         scaled = grouped * factors.reshape(self.groups, 1, 1, channels)
         return scaled.reshape(self.groups, outputs // self.groups, -1)
 
@@ -127,8 +128,8 @@ class Layer:
         return np.moveaxis(rows, 2, 0).reshape(self.groups, len(chosen), -1), results.swapaxes(0, 1)
 
 
-def find_layers(graph: Graph, readers: Readers) -> Iterator[Layer]:
-    """Those of the main graph."""
+def find_layers(graph: Graph, readers: Readers, takes_adds: bool = True) -> Iterator[Layer]:
+    """Those of the main graph. If it `takes_adds`, a MatMul's layer has the Add of its bias."""
     for node in graph.nodes:
         is_product = node.op in ("Conv", "Gemm", "MatMul") and not node.inputs[0].is_stored
         if not is_product or (weight := Weight.of(node.inputs[1])) is None:
@@ -136,7 +137,7 @@ def find_layers(graph: Graph, readers: Readers) -> Iterator[Layer]:
         is_tied = any(len(readers.of(x)) > 1 for x in (weight.stored, node.inputs[1]))
         layer = Layer([node], weight, None, is_tied)
         if node.op == "MatMul" and weight.array.ndim == 2:
-            yield _with_added_bias(layer, readers)
+            yield _with_added_bias(layer, readers) if takes_adds else layer
         elif node.op != "MatMul" and _is_plain(node):
             outputs, given = len(layer.filters), node.input(2)
             layer.bias = np.zeros(outputs, np.float32) if given is None else _bias(given, outputs)

@@ -1,7 +1,7 @@
 """Which tensors are rounded: the operands of products, and what keeps convolutions in integers.
 
-Engines run a Conv in integers only if its result is rounded too. Sums and maxima of such results
-then stay in integers. Norms, softmax, attention and other activations compute in float.
+Engines run a Conv, or a product before a Relu, in integers only if its result is rounded too.
+Sums and maxima of a Conv's results then stay in integers. All else computes in float.
 """
 
 from typing import NamedTuple
@@ -12,23 +12,27 @@ from legato.quantizer.rewrite import Rewrite
 
 
 class Site(NamedTuple):
-    """A tensor that is rounded, and the axis of its channels."""
+    """A tensor that is rounded, and the axis of its channels if they may have factors."""
 
     tensor: Tensor
-    axis: int
+    axis: int | None
 
 
 class Unit(NamedTuple):
-    """Nodes that run as one integer op: a layer, or else a sum or a pool."""
+    """Nodes that run as one integer op: a layer, or else any one node, such as a sum."""
 
     nodes: list[Node]  # the last may be a Relu or a Clip, which the rounding of the result does
     layer: Layer | None
     operands: list[Site]
-    result: Site | None
+    results: list[Site]
 
     @property
     def sites(self) -> list[Site]:
-        return [*self.operands, self.result] if self.result else self.operands
+        return [*self.operands, *self.results]
+
+    @property
+    def is_clamped(self) -> bool:
+        return len(self.nodes) > (len(self.layer.nodes) if self.layer else 1)
 
 
 def find_units(job: Rewrite, readers: Readers) -> list[Unit]:
@@ -39,11 +43,13 @@ def find_units(job: Rewrite, readers: Readers) -> list[Unit]:
     for node in filter(job.is_open, graph.nodes):
         layer = layers.get(node)
         if layer and not layer.is_conv:
-            units.append(Unit(layer.nodes, layer, [Site(node.inputs[0], -1)], None))
+            clamp = list(filter(job.is_open, clamp_after(node, readers)))
+            results = [Site(each.output, -1) for each in clamp]
+            units.append(Unit(layer.nodes + clamp, layer, [Site(node.inputs[0], -1)], results))
         elif layer or _stays_in_integers(node, rounded):
-            nodes = [node, *filter(job.is_open, _clamp_after(node, readers))]
+            nodes = [node, *filter(job.is_open, clamp_after(node, readers))]
             operands = [Site(x, 1) for x in (node.inputs[:1] if layer else node.inputs)]
-            units.append(Unit(nodes, layer, operands, Site(nodes[-1].output, 1)))
+            units.append(Unit(nodes, layer, operands, [Site(nodes[-1].output, 1)]))
             rounded.add(nodes[-1].output)
     places = {node: place for place, node in enumerate(graph.nodes)}
     return sorted(units, key=lambda unit: places[unit.nodes[-1]])
@@ -57,7 +63,7 @@ def _stays_in_integers(node: Node, rounded: set[Tensor]) -> bool:
     return len(layouts) == 1 and len(shapes) == len(node.inputs) and all(shapes)
 
 
-def _clamp_after(node: Node, readers: Readers) -> list[Node]:
+def clamp_after(node: Node, readers: Readers) -> list[Node]:
     clamp = readers.only(node.output, "Relu", "Clip")
     if clamp is None or node.op == "MaxPool":
         return []

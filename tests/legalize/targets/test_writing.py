@@ -27,6 +27,7 @@ max_dim = 4096
 cast_outputs = ["reshaped"]
 allow = ["Conv", "acme::Magic"]
 deny = ["Erf"]
+quantization = { nodes = "all", activations = ["int8"], fixed_ranges = { Tanh = [-1, 1] } }
 limits.Conv = { group = [1], strides = { max = 2 }, auto_pad = ["NOTSET"] }
 operands.Conv = { rank = [4], constant = [1], dtypes = ["half"] }
 faults."acme::Magic" = ["in1.computed level>2", "mode=fast"]

@@ -1,0 +1,1 @@
+"""A pair for every tensor, for chips that compute only in integers."""
