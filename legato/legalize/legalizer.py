@@ -8,6 +8,7 @@ from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, I
 from legato.ir.signatures import named_dtype
 from legato.legalize import storing
 from legato.legalize.choosing import Chooser
+from legato.legalize.interleaving import interleaved
 from legato.legalize.legality import Request, TargetBuilder
 from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.targets import onnxruntime_kernels
@@ -56,6 +57,8 @@ class Legalizer(TargetBuilder):
             for through_floats in (False, True):
                 if results := widened(self, node, self._is_legal_with_kernel, through_floats):
                     return results
+        if is_new and self.target.onnxruntime_only and (y := interleaved(self, node)) is not None:
+            return [y]
         may_change = is_new or (self.target.onnxruntime_only and not self.is_spared(node))
         if may_change and onnxruntime_kernels.crashes_optimizer(node):
             rank = max(x.rank for x in node.inputs)

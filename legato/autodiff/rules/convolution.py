@@ -38,8 +38,12 @@ def weight_gradient(g: Builder, x: Tensor, dy: Tensor, window: Window, group: in
         rows, columns = (taps.flattened(t, t.rank - 1) for t in pixels)
         dw = rows @ columns.mT
         return dw.reshape(*dw.shape, *window.kernel)
-    x = x.reshape(batch, group, channels // group, *sizes)
-    x = x.transpose(2, 1, 0, *range(3, x.rank)).reshape(channels // group, group * batch, *sizes)
+    if group == 1:
+        x = g.moveaxis(x, 0, 1)
+    else:
+        x = x.reshape(batch, group, channels // group, *sizes)
+        x = x.transpose(2, 1, 0, *range(3, x.rank))
+        x = x.reshape(channels // group, group * batch, *sizes)
     after = list(window.after)
     for axis, over in enumerate(window.overhang(sizes)):
         if isinstance(over, int):  # drop what no window reached, and no surplus tap is computed
