@@ -171,9 +171,12 @@ def table_code(
     block_size, axis = layout.get("block_size", 128), layout.get("quantize_axis", 1)
     if data.dtype != np.uint8:
         return linear.code(g, data, scales, zeros, axis=axis, block_size=block_size)
-    if data.rank != 2 or axis not in (1, -1):
+    is_in_blocks = data.rank == 3 and zeros is None and scales.shape[-1] == 1  # as in MatMulNBits
+    if not (data.rank == 2 or is_in_blocks) or axis not in (data.rank - 1, -1):
         return None
-    return _packed_code(data, scales, zeros, int(data.shape[0]), block_size, layout.get("bits", 4))
+    bits = layout.get("bits", 4)
+    block_size = int(data.shape[2]) * 8 // bits if is_in_blocks else block_size
+    return _packed_code(data, scales, zeros, int(data.shape[0]), block_size, bits)
 
 
 def decode_experts(

@@ -8,7 +8,7 @@ import legato
 from legato.errors import LegatoError
 from tests.classifier import model_of, normal, run_by_name, stored
 
-WORDS, WIDTH, WIDE = 96, 64, 80  # the last is no multiple of a block
+WORDS, WIDTH, WIDE = 100, 64, 80  # the last is no multiple of a block
 IDS = np.random.default_rng(0).integers(0, WORDS, (80, 12))
 SAMPLES, UNSEEN = {"input_ids": IDS[:64]}, {"input_ids": IDS[64:]}
 TIES = {
@@ -121,6 +121,16 @@ def test_other_targets_get_blocks_in_dequantize_linear(target, dtype):
     assert not any(node.domain for node in result.to_onnx().graph.node)
     assert arrays["up_0"].dtype == dtype and arrays["up_0_scales"].shape == (WIDTH // 16, WIDE)
     assert error(result, decoder()) < 0.05
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
+def test_openvino_runs_it(target):
+    openvino = pytest.importorskip("openvino")
+    core, source = openvino.Core(), decoder(width=40)
+    written = quantized(source, target=target).to_onnx()
+    exactly = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    compiled = core.compile_model(core.read_model(written.SerializeToString()), "CPU", exactly)
+    assert distance(compiled(UNSEEN)[0], legato.Session(written).run(None, UNSEEN)[0]) < 1e-3
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "onnx"])

@@ -17,18 +17,26 @@ from legato.quantizer.blockwise.grids import BlockCodes, Levels
 from legato.quantizer.rewrite import Draft
 
 _MICROSOFT = "com.microsoft"
+_TABLE_BLOCKS = (128, 64, 32)
 
 
 class Packed:
-    """For onnxruntime's MatMulNBits and GatherBlockQuantized, which share their arrays."""
+    """For onnxruntime's MatMulNBits and GatherBlockQuantized, which share their codes.
+
+    OpenVINO wants the operands of both stored, and onnxruntime in exactly these shapes. So each
+    has its own scales.
+    """
 
     def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
         self._width, self._depth = matrix.codes.shape
         self._layout = {"bits": levels.bits, "block_size": levels.block_size}
-        whole = np.pad(matrix.codes, [(0, 0), (0, -self._depth % levels.block_size)])
-        blocks = whole.reshape(self._width, -1, levels.block_size)
+        whole = _whole_blocks(matrix.codes, levels.block_size)
+        blocks, self._whole_depth = whole.reshape(*matrix.scales.shape, -1), whole.shape[1]
         self._codes = Draft.stored(packed_array(blocks, levels.bits), name)
         self._parameters = [Draft.stored(matrix.scales, name and f"{name}_scales")]
+        self._lookup_scales = Draft.stored(
+            matrix.scales[..., None], name and f"{name}_lookup_scales"
+        )
         if not levels.is_symmetric:
             zeros = packed_array(matrix.zeros, levels.bits)
             self._parameters.append(Draft.stored(zeros, name and f"{name}_zero_points"))
@@ -43,13 +51,19 @@ class Packed:
         draft.nodes[-1].outputs = node.outputs
 
     def look_up(self, draft: Draft, node: Node) -> None:
-        table = draft.op("Reshape", self._codes, np.array([self._width, -1]))
-        operands = table, node.inputs[1], *self._parameters
-        rows = draft.op(f"{_MICROSOFT}::GatherBlockQuantized", *operands, **self._layout)
+        indices, layout = node.inputs[1], self._layout | {"quantize_axis": 2}
+        operands = self._codes, indices, self._lookup_scales
+        blocks = draft.op(f"{_MICROSOFT}::GatherBlockQuantized", *operands, **layout)
         draft.nodes[-1].name = node.name
-        if self._depth % self._layout["block_size"]:
+        shape = draft.op("Concat", draft.op("Shape", indices), [self._whole_depth], axis=0)
+        rows = draft.op("Reshape", blocks, shape, allowzero=1)
+        if self._depth < self._whole_depth:
             draft.op("Slice", rows, *np.array([[0], [self._depth], [-1]]))
         draft.nodes[-1].outputs = node.outputs
+
+
+def _whole_blocks(codes: np.ndarray, block_size: int) -> np.ndarray:
+    return np.pad(codes, [(0, 0), (0, -codes.shape[1] % block_size)])
 
 
 def _times(draft: Draft, x: Tensor, factor: float) -> Tensor:
@@ -57,19 +71,25 @@ def _times(draft: Draft, x: Tensor, factor: float) -> Tensor:
 
 
 class Blocked:
-    """For DequantizeLinear, as (depth, width). Symmetric codes are signed, with no zero point."""
+    """For DequantizeLinear, as (depth, width). Symmetric codes are signed, with no zero point.
+
+    Many engines take only whole blocks, so the layer's input is padded to those.
+    """
 
     def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
-        self._block_size = levels.block_size
-        arrays = {"": matrix.codes.astype(ml_dtypes.uint4), "_scales": matrix.scales}
+        codes = _whole_blocks(matrix.codes, levels.block_size)
+        self._block_size, self._padding = levels.block_size, codes.shape[1] - matrix.codes.shape[1]
+        arrays = {"": codes.astype(ml_dtypes.uint4), "_scales": matrix.scales}
         if levels.is_symmetric:
-            arrays[""] = (matrix.codes.astype(np.int8) - 8).astype(ml_dtypes.int4)
+            arrays[""] = (codes.astype(np.int8) - 8).astype(ml_dtypes.int4)
         else:
             arrays["_zero_points"] = matrix.zeros.astype(ml_dtypes.uint4)
         self._operands = [Draft.stored(x.T, name and name + end) for end, x in arrays.items()]
 
     def multiply(self, draft: Draft, node: Node, x: Tensor) -> None:
         w = draft.op("DequantizeLinear", *self._operands, axis=0, block_size=self._block_size)
+        if self._padding:
+            x = draft.op("Pad", x, [0, self._padding], None, [-1])
         _product(draft, node, x, w)
 
     def look_up(self, draft: Draft, node: Node) -> None:
@@ -109,7 +129,8 @@ def spelling_for(
     A tied table has 8 bits: no rounding suits both of its uses, and every token meets it twice.
     """
     if is_table:
-        choices = [(Packed, Levels(8, block_size, True)), (ByRow, Levels(8, shape[1], True))]
+        size = next((n for n in _TABLE_BLOCKS if shape[1] % n == 0), _TABLE_BLOCKS[-1])
+        choices = [(Packed, Levels(8, size, True)), (ByRow, Levels(8, shape[1], True))]
     else:
         kinds = [(Packed, False), (Blocked, False), (Blocked, True)]
         choices = [(stored, Levels(4, block_size, symmetric)) for stored, symmetric in kinds]
@@ -131,7 +152,7 @@ def _is_taken(
     if is_table:
         stored.look_up(draft, lookup)
     outputs = [Output(n.output.name, n.output) for n in [product] + [lookup] * is_table]
-    arrays = dict.fromkeys(w for node in draft.nodes for w in node.inputs if w.value is not None)
+    arrays = dict.fromkeys(w for node in draft.nodes for w in node.reads() if w.value is not None)
     trial = replace(module, graph=Graph([x, ids], outputs, draft.nodes, list(arrays)))
     try:
         with warnings.catch_warnings(action="ignore"):
