@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from legato.engines.process import Engine
+from legato.engines.journal import JournaledEngine
 from legato.frontends.atomic import atomic_write
 from legato.frontends.extensions import TARGET, require_extension
 from legato.legalize.targets.conditions import spelled
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.spelling import find_ops, known_ops
+from legato.messages import require_number
 from legato.probing.survey import survey
 from legato.progress import SILENT, Progress
 
@@ -45,16 +46,22 @@ def probe(
     extends: str | None = None,
     time_limit: float | None = None,
     progress: Progress = SILENT,
+    rtol: float | None = None,
+    journal: Location | None = None,
 ) -> Probed:
     """Run samples of every op, or of `only` some, on an engine.
 
-    With `extends`, just what that target accepts is tried, and the result adds to it.
+    With `extends`, just what that target accepts is tried, and the result adds to it. The engine's
+    answers are kept in the file `journal`, and those that it holds already are not asked for again.
     """
+    require_number("--rtol", rtol, 0)
     base = None if extends is None else find_target(extends)
     ops = None if only is None else find_ops([only] if isinstance(only, str) else only, known_ops())
     seconds = _TIME_LIMIT_OF_A_SAMPLE if time_limit is None else time_limit
-    with Engine(engine, engine_python, seconds) as running:
-        found = survey(running, base, ops, progress)
+    with JournaledEngine(engine, engine_python, seconds, path=journal) as running:
+        if running.answers:
+            progress.note(f"resuming from the {len(running.answers)} runs in {journal}")
+        found = survey(running, base, ops, progress, rtol)
     denied = found.denied
     faults = {op: list(map(spelled, forms)) for op, forms in found.partial.items()}
     opset = found.start.opset or found.start.max_opset

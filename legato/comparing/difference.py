@@ -69,6 +69,8 @@ class Tolerance:
 PROBED = Tolerance(least_share=3e-4, least_magnitude=1)
 # Winograd's method loses more, at sizes that no condition of a target can name.
 PROBED_CONVOLUTION = Tolerance(least_share=1e-3, least_magnitude=1)
+# Of an engine that computes in float16.
+PROBED_IN_HALVES = Tolerance(precision=FLOAT16, least_magnitude=1)
 # Of a model at two batch sizes, for which the runtime may choose different kernels.
 FREED = Tolerance(least_share=1e-3, least_magnitude=1e-3, roundings=256)
 

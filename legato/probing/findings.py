@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from legato.engines.process import Engine
-from legato.ir import primitives, traits
+from legato.ir import dtypes, primitives, traits
 from legato.legalize.targets.conditions import Form, spelled
 from legato.legalize.targets.target import Target
 from legato.legalize.targets.target_file import Place, target_text
 from legato.probing import evidence
 from legato.probing.evidence import Explanation, Observation
+from legato.probing.samples import Sample
 
 _LONGEST_EXAMPLE = 190
 _NOTES = {
     "ir_version": "The highest that it loads.",
     "allow": "Each was right in some samples.",
     "faults": "An op fails where all the conditions of one line hold.",
+    "on_cpu": "These forms were right, but the toolchain left them to the CPU.",
+    "computes_in": "Results of float32 came back rounded to it.",
     "common_spelling": "That is how the samples were written.",
     "trusted": "The features that were right in several samples. A node with another is rewritten.",
 }
@@ -28,10 +31,14 @@ class Findings:
     base: Target | None  # only what it accepts is tried, and the result adds to it
     only: frozenset[str] | None  # no other op is tried
     start: Target  # with what concerns a whole file, and none of the faults found
+    rtol: float | None = None  # in place of the tolerance that suits the engine's precision
     runs: int = 0
     seen: dict[str, list[Observation]] = field(default_factory=lambda: defaultdict(list))  # by op
     learned: dict[str, list[Explanation]] = field(default_factory=dict)  # from what was seen
     trusted: dict[str, Form] = field(default_factory=dict)  # likewise
+    # The nodes that were right alone, where one that was left to the CPU counts as a failure.
+    placed: dict[str, list[Observation]] = field(default_factory=lambda: defaultdict(list))
+    on_cpu: dict[str, list[Explanation]] = field(default_factory=dict)  # from those
     patterns: dict[str, list[Explanation]] = field(default_factory=dict)  # that harm other nodes
     caveats: dict[str, str] = field(default_factory=dict)  # by op, faults that no condition says
     notes: dict[str, str] = field(default_factory=dict)  # by key of the file, why it has its value
@@ -40,6 +47,22 @@ class Findings:
     def wants(self, op: str) -> bool:
         return self.only is None or op in self.only
 
+    @property
+    def in_halves(self) -> bool:
+        return self.start.computes_in == dtypes.FLOAT16
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it gets fewer trials: an engine for fixed shapes compiles each model at length."""
+        return self.start.static_shapes
+
+    def suited(self, sample: Sample) -> Sample:
+        """With fixed sizes and with rounded values, if the engine needs them."""
+        is_static = sample.is_static or self.start.static_shapes
+        if (is_static, self.in_halves) == (sample.is_static, sample.in_halves):
+            return sample
+        return replace(sample, is_static=is_static, in_halves=self.in_halves)
+
     def has_failed(self, op: str) -> bool:
         return any(each.failure for each in self.seen.get(op, ()))
 
@@ -47,6 +70,8 @@ class Findings:
         """Draw the conclusions from what has been seen of an op."""
         self.learned[op] = evidence.explanations(op, self.seen[op])
         faults = [fault.conditions for fault in self.learned[op]]
+        working = [x for x in self.placed.get(op, ()) if not any(f <= x.form for f in faults)]
+        self.on_cpu[op] = evidence.explanations(op, working)
         self.trusted.pop(op, None)
         if (features := evidence.trusted(op, self.seen[op], faults)) is not None:
             self.trusted[op] = features
@@ -73,7 +98,11 @@ class Findings:
         faults = dict(self.start.faults)
         for op, found in self.faults.items():
             faults[op] = (*faults.get(op, ()), *(fault.conditions for fault in found))
-        target = replace(self.start, faults=faults)
+        on_cpu = dict(self.start.on_cpu)
+        for op, found in self.on_cpu.items():
+            if found:
+                on_cpu[op] = (*on_cpu.get(op, ()), *(each.conditions for each in found))
+        target = replace(self.start, faults=faults, on_cpu=on_cpu)
         if self.base is not None:
             return target
         if self.only is not None:
@@ -105,7 +134,8 @@ class Findings:
 
     def _preamble(self) -> Iterator[str]:
         yield f"What {self.engine.title} runs correctly."
-        yield f"Written by `legato probe`, from {self.runs} runs."
+        flag = "" if self.rtol is None else f" --rtol {self.rtol:g}"
+        yield f"Written by `legato probe{flag}`, from {self.runs} runs."
         for op, caveat in sorted(self.caveats.items()):
             yield f"{op} stays, as nothing does better; but {caveat}."
         if self.unexplained:

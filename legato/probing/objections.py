@@ -1,5 +1,6 @@
 """What an engine may hold against a whole file, such as its versions, though it runs each node."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -67,12 +68,26 @@ def to_output(engine: Engine, kind: str) -> str | None:
     return _cured(engine, _OUTPUTS[kind], cast_outputs=frozenset({kind}))
 
 
+def computes_in_halves(engine: Engine) -> bool:
+    """Whether the results of float32 come back rounded to float16."""
+    x = np.linspace(1.01, 1.99, 24, dtype=np.float32).reshape(1, 2, 3, 4)
+    for call, truth in zip(_SIMPLEST, (x + x, x * x, x)):
+        with contextlib.suppress(EngineError):
+            y = engine.run(_simplest(call, 13, 7), {"x": x})["y"]
+            if y.shape == x.shape and np.allclose(y, truth, 3e-3):
+                return np.allclose(y, y.astype(np.float16), 1e-6)
+    return False
+
+
+def _simplest(call: str, opset: int, ir_version: int) -> Module:
+    header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>'
+    return _parsed(f"{header} g (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) {{ y = {call} }}")
+
+
 def to_versions(engine: Engine, opset: int, ir_version: int) -> str | None:
     """Why it does not run the simplest models of these versions."""
     for call in _SIMPLEST:
-        header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>'
-        text = f"{header} g (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) {{ y = {call} }}"
-        if not (failure := _failure(engine, _parsed(text), (1, 2, 3, 4))):
+        if not (failure := _failure(engine, _simplest(call, opset, ir_version), (1, 2, 3, 4))):
             break
     return failure
 

@@ -31,6 +31,7 @@ class Sample:
     stores: bool  # whether its inputs but the first are weights
     opset: int = NEWEST_OPSET  # the lowest at which it is tried
     is_corner: bool = False  # whether its values were chosen to be hard
+    in_halves: bool = False  # whether its values are those that an engine in float16 gets
 
     @property
     def name(self) -> str:
@@ -42,7 +43,11 @@ class Sample:
 
     @cached_property
     def _arrays(self) -> Arrays:
-        return self.row.feeds(self.row.sizes[0])
+        arrays = self.row.feeds(self.row.sizes[0])
+        for name, x in arrays.items():
+            if self.in_halves and x.dtype.kind == "f" and _fits_halves(x):
+                arrays[name] = x.astype(np.float16).astype(x.dtype)
+        return arrays
 
     @cached_property
     def _twin(self) -> Row:
@@ -78,11 +83,13 @@ class Sample:
 
     @property
     def can_be_fed(self) -> bool:
-        """Whether it is valid, NumPy has its dtypes, and no tensor is empty."""
+        """Whether it is valid, NumPy has its dtypes, no tensor is empty, and no float too large."""
         if self.expected is None:
             return False
         arrays = [*self.feeds.values(), *self.expected.values()]
-        return all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays)
+        if not all(isinstance(x, np.ndarray) and x.dtype in PASSABLE and x.size for x in arrays):
+            return False
+        return not self.in_halves or all(_fits_halves(x) for x in arrays if x.dtype.kind == "f")
 
     def backward(self, forward: Module) -> tuple[Module, Arrays]:
         """With its gradient by every float input and weight, and feeds with seeds."""
@@ -96,6 +103,10 @@ class Sample:
         for name, y in ((name, results[name]) for name in of if results[name].ndim):
             feeds[f"{name}_grad"] = generator.uniform(-1, 1, y.shape).astype(y.dtype)
         return module, feeds
+
+
+def _fits_halves(x: np.ndarray) -> bool:
+    return bool((abs(x[np.isfinite(x)]) <= np.finfo(np.float16).max).all())
 
 
 def with_inputs(row: Row, inputs: Iterable[object], variant: str = "") -> Row:

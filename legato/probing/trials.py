@@ -10,8 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.comparing.difference import PROBED, PROBED_CONVOLUTION, difference
+from legato.comparing.cutting import Piece, with_names
+from legato.comparing.difference import (
+    PROBED,
+    PROBED_CONVOLUTION,
+    PROBED_IN_HALVES,
+    Tolerance,
+    difference,
+)
+from legato.comparing.nudging import is_within_nudges
 from legato.comparing.oracle import Oracle
+from legato.engines.placement import placement
 from legato.engines.process import EngineError
 from legato.errors import LegatoError
 from legato.frontends.reader import qualified
@@ -48,12 +57,29 @@ def _failure(
         got = known.engine.run(module, given)
     except EngineError as error:
         return Failure(False, str(error))
-    convolves = any(node.op in traits.CONVOLUTIONS for node in module.graph.nodes)
-    tolerance = PROBED_CONVOLUTION if convolves else PROBED
+    tolerance = _tolerance(known, module)
     for name, y in expected.items():
         if hasattr(y, "dtype") and not (found := difference(name, got[name], y, tolerance)).agrees:
-            return Failure(True, f"wrong: {found}", found)
+            if not (known.in_halves and _is_rounding(module, given, got, found.name, y)):
+                return Failure(True, f"wrong: {found}", found)
     return None
+
+
+def _tolerance(known: Findings, module: Module) -> Tolerance:
+    if known.rtol is not None:
+        return replace(PROBED, rtol=known.rtol)
+    if known.in_halves:
+        return PROBED_IN_HALVES
+    convolves = any(node.op in traits.CONVOLUTIONS for node in module.graph.nodes)
+    return PROBED_CONVOLUTION if convolves else PROBED
+
+
+def _is_rounding(module: Module, feeds: Arrays, got: Arrays, name: str, y: np.ndarray) -> bool:
+    """Whether the sample asks more than float16 can give, as a norm with a large mean does."""
+    if got[name].shape != y.shape or got[name].dtype != y.dtype:
+        return False
+    piece = Piece(with_names(module), feeds)
+    return is_within_nudges(got, {name: y}, piece, Oracle(), dtypes.FLOAT16)
 
 
 def _taken(module: Module, feeds: Arrays) -> Arrays:
@@ -76,6 +102,7 @@ def _alone(known: Findings, sample: Sample) -> tuple[Module, Node] | None:
 
 
 def works(known: Findings, sample: Sample) -> bool:
+    sample = known.suited(sample)
     found = _alone(known, sample) if sample.can_be_fed else None
     return found is not None and not _failure(known, found[0], sample.feeds, sample.expected)
 
@@ -96,18 +123,36 @@ def try_node(known: Findings, sample: Sample) -> bool:
     ):
         with contextlib.suppress(LegatoError):
             failure = _failure(known, with_float_outputs(module), feeds) and failure
-    if failure and failure.is_silent and not is_finite and _has_no_better(node.op):
+    if failure and failure.is_silent and not is_finite and _has_no_better(known, node.op):
         known.caveats[node.op] = f"with infinities or NaN, {failure.text}"
         return False
     values = {x: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
     is_corner = bool(failure and failure.is_silent) and (sample.is_corner or not is_finite)
     known.seen[node.op].append(Observation(form_of(node, values), failure, sample.name, is_corner))
+    if not failure and (on_cpu := known.engine.on_cpu) is not None:
+        # A toolchain reshapes at the border, whatever the node.
+        is_left = any(each.op not in traits.RESHAPES for each in on_cpu)
+        left = Failure(False, placement(on_cpu)) if is_left else None
+        known.placed[node.op].append(Observation(form_of(node), left, sample.name))
     return failure is not None
 
 
-def _has_no_better(op: str) -> bool:
-    """Whether its substitutes are no more exact at infinities and NaN than an engine may be."""
-    return is_essential(op) or op in traits.INEQUALITIES
+def working_nodes(known: Findings, sample: Sample) -> list[Node]:
+    """Those of a graph that is only respelled, if the engine gets it right."""
+    sample = known.suited(sample)
+    with contextlib.suppress(LegatoError):
+        module = legalized(sample.module, known.start)
+        if not _failure(known, module, sample.feeds, sample.expected):
+            return module.graph.nodes
+    return []
+
+
+def _has_no_better(known: Findings, op: str) -> bool:
+    """Whether its substitutes are no more exact at infinities and NaN than an engine may be.
+
+    A device that computes in float16 may have neither.
+    """
+    return is_essential(op) or op in traits.INEQUALITIES or known.in_halves
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
@@ -118,7 +163,8 @@ def is_rewritten(known: Findings, sample: Sample) -> bool:
     """Whether the target so far would not leave the node as it was tried."""
     op = sample.row.op
     form = next((each.form for each in known.seen.get(op, ()) if each.sample == sample.name), None)
-    if form is None or any(fault.conditions <= form for fault in known.learned.get(op, ())):
+    avoided = (*known.learned.get(op, ()), *known.on_cpu.get(op, ()))
+    if form is None or any(each.conditions <= form for each in avoided):
         return True
     return op not in known.trusted or not features(op, form) <= known.trusted[op]
 

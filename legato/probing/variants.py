@@ -17,11 +17,14 @@ _LARGE = 150  # a factor, after which an exponential overflows, and in float16 a
 _LARGE_MEAN = 1000
 
 
-def variants(row: Row, highest_opset: int) -> Iterator[Sample]:
-    """The row in each other dtype that ONNX allows, and in each version of its op."""
+def in_other_dtypes(row: Row, opset: int) -> Iterator[Sample]:
+    """The row in each that ONNX allows."""
     for dtype in sorted(PASSABLE, key=str):
         if twin := in_dtype(row, dtype):
-            yield replace(one_way(twin), opset=highest_opset)
+            yield replace(one_way(twin), opset=opset)
+
+
+def in_each_version(row: Row, highest_opset: int) -> Iterator[Sample]:
     opsets = range(schemas.OLDEST_WRITTEN, highest_opset + 1)
     for opset in opsets:
         if opset == opsets[0] or not schemas.same_version(row.op, opset - 1, opset):
@@ -43,24 +46,24 @@ def _fits_32_bits(x: np.ndarray) -> bool:
 
 def corners(row: Row) -> Iterator[Sample]:
     """With ties, with zeros, with a large mean in a norm, and with large values."""
-    twins = [_changed(row, "ties", lambda x: np.round(2 * x) / 2, len(row.inputs))]
+    twins = [changed(row, "ties", lambda x: np.round(2 * x) / 2, len(row.inputs))]
     if row.op not in traits.ELEMENTWISE | traits.MOVES | primitives.NAMES:
-        twins.append(_changed(row, "zeros", np.zeros_like))
+        twins.append(changed(row, "zeros", np.zeros_like))
         if row.op not in traits.PRODUCTS | traits.RECURRENT:
             both = filter(None, (row, in_dtype(row, dtypes.FLOAT16)))
-            twins += (_changed(each, "large", lambda x: x * _LARGE) for each in both)
+            twins += (changed(each, "large", lambda x: x * _LARGE) for each in both)
     if row.op in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
-        twins.append(_changed(row, "mean", lambda x: x + _LARGE_MEAN))
+        twins.append(changed(row, "mean", lambda x: x + _LARGE_MEAN))
     return (replace(one_way(twin), is_corner=True) for twin in twins if twin)
 
 
-def _changed(row: Row, variant: str, change: Change, count: int = 1) -> Row | None:
+def changed(row: Row, variant: str, change: Change, count: int = 1, kind: str = "f") -> Row | None:
     """With other values in those of its first inputs that hold data, and not scales or bounds."""
     inputs = list(row.inputs)
     for index, x in enumerate(inputs[:count]):
         if (
             isinstance(x, Fed)
-            and x.dtype.kind == "f"
+            and x.dtype.kind == kind
             and x.shape
             and (x.differentiable or not index)
         ):

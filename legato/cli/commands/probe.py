@@ -16,11 +16,12 @@ from legato.messages import some
 @options.engine_settings
 @options.name_list("--only", "OP,...", "Try no other ops, and take them to work.")
 @click.option("--extends", metavar="T", help="Try only what this target accepts, and add to it.")
+@options.rtol
 def probe(engine: str, out: Path, **flags: Any) -> Result:
     """Write a target from what an engine gets right.
 
-    ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, or a Python file with
-    run(path, feeds).
+    ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, qnn, rknn, or a Python
+    file with run(path, feeds). After an interruption, the same command resumes.
     """
     import legato
     from legato.cli.progress import Display
@@ -29,9 +30,11 @@ def probe(engine: str, out: Path, **flags: Any) -> Result:
 
     require_writable(out)
     require_extension(out, TARGET)
+    journal = out.with_name(f"{out.name}.journal")
     with Display() as shown:
-        found = legato.probe(engine, **flags, progress=shown)
+        found = legato.probe(engine, **flags, progress=shown, journal=journal)
     found.save(out)
+    journal.unlink(missing_ok=True)
     lines = [
         f"{found.engine}: opset {found.opset}, IR version {found.ir_version}, {found.runs} runs",
         f"{len(found.ops)} ops work, these not always: {some(list(found.faults), 8) or 'none'}",

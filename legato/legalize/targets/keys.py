@@ -9,7 +9,7 @@ from dataclasses import field
 from typing import Any, NamedTuple, TypedDict
 
 from legato.errors import LegatoError, about
-from legato.ir import DType
+from legato.ir import DType, dtypes
 from legato.legalize.targets.conditions import Form, parse_form
 from legato.legalize.targets.forms import is_condition, versions
 from legato.lowerings.spelling import EVERY_DTYPE, find_dtype, find_ops, known_ops
@@ -99,6 +99,10 @@ def read_some_dtypes(names: list[str]) -> frozenset[DType]:
     if not names:
         raise LegatoError("it names no dtype")
     return read_dtypes(names)
+
+
+def read_float_type(name: str) -> DType:
+    return find_dtype(name, {"float16": dtypes.FLOAT16, "float32": dtypes.FLOAT32})
 
 
 def read_output_kinds(kinds: list[str]) -> frozenset[str]:

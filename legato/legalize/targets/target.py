@@ -37,6 +37,7 @@ class Target:
     quantized_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
     narrow_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
+    computes_in: DType | None = key(None, str, keys.read_float_type)  # every float, if not its own
     common_spelling: bool = key(False, bool)
     static_shapes: bool = key(False, bool)
     symbolic_value_info: bool = key(True, bool)
@@ -52,6 +53,9 @@ class Target:
     operands: Mapping[str, Operands] = key({}, dict, keys.read_operands, or_)
     faults: Mapping[str, tuple[Form, ...]] = key(  # the forms that fail
         {}, dict, keys.read_faults, add, write=lambda faults: list(map(spelled, faults))
+    )
+    on_cpu: Mapping[str, tuple[Form, ...]] = key(  # legal forms that the device leaves to its CPU
+        {}, dict, keys.read_faults, add, write=lambda forms: list(map(spelled, forms))
     )
     trusted: Mapping[str, Form] = key(  # the features that work, if any were recorded
         {}, dict, keys.read_features, or_, write=lambda form: frozenset(map(str, form))
@@ -102,6 +106,10 @@ class Target:
         if unseen := features(node.op, forms.form_of(node)) - self.trusted[node.op]:
             return f"there is no evidence for the target's {node.op} with {min(map(str, unseen))}"
         return None
+
+    def leaves_to_cpu(self, node: Node) -> bool:
+        left = self.on_cpu.get(node.op)
+        return bool(left) and any(map(forms.form_of(node).issuperset, left or ()))
 
     def may_misread(self, node: Node) -> bool:
         """Whether it names activations without evidence. Engines put their own in their place."""
