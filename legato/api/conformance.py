@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ from legato.engines.process import Engine
 from legato.errors import LegatoError, about
 from legato.frontends import files
 from legato.inputs.generate import generate_inputs
-from legato.ir import Tensor
+from legato.ir import Tensor, dtypes
 from legato.ir.feeds import cast_to_input
+from legato.legalize.boundary import scalar_inputs, with_vector_inputs
 from legato.legalize.targets.target_file import find_target
 from legato.lowerings.typed import typed_tensors
 from legato.progress import Progress
@@ -113,7 +114,8 @@ class Conforming(contextlib.ExitStack):
         self.other = None if options.against is None else load_with_data(options.against)[0]
         self.engine: Engine | None = None
         if options.target is not None:
-            find_target(options.target)  # a wrong name is no model's fault
+            target = find_target(options.target)  # a wrong name is no model's fault
+            self.tolerance = replace(self.tolerance, precision=coarsest([target.computes_in]))
         if options.engine is not None:
             engine = Engine(options.engine, options.engine_python, options.time_limit)
             self.engine = self.enter_context(engine)
@@ -138,6 +140,8 @@ class Conforming(contextlib.ExitStack):
                 report.model, report.against = f"{report.model} for {target}", "its source"
             if data_sets is not None and inputs is None:
                 zoo.run_data_sets(comparison, data_sets)
+            elif self.engine is None and self.tolerance.precision == dtypes.FLOAT16:
+                check_outputs(comparison)  # masks are clamped, so inner tensors differ
             else:
                 comparison.run()
             if self.options.grad and report:
@@ -153,7 +157,7 @@ class Conforming(contextlib.ExitStack):
 def _with_border_of(
     legal: Sequence[Model], source: Model, inputs: Mapping[str, Any] | None
 ) -> tuple[Model, Mapping[str, Any] | None]:
-    """The source and its inputs, with the dtypes that a target gave to inputs and outputs."""
+    """The source and its inputs, with the types that a target gave to inputs and outputs."""
     ends = {name: x for model in legal for name, x in _ends(model).items()}
     retype = {
         name: str(ends[name].dtype)
@@ -164,7 +168,12 @@ def _with_border_of(
     if inputs is not None and retype:
         cast = {k: cast_to_input(ends[k], np.asarray(inputs[k])) for k in retype if k in inputs}
         inputs = {**inputs, **cast}
-    return source.convert(retype=retype) if retype else source, inputs
+    source = source.convert(retype=retype) if retype else source
+    scalars = scalar_inputs(source.module.graph)
+    if vectors := [name for name in scalars if name in ends and ends[name].known_shape == (1,)]:
+        source = source._rewritten(with_vector_inputs(source.module, vectors))
+        inputs = inputs and {k: np.reshape(x, 1) if k in vectors else x for k, x in inputs.items()}
+    return source, inputs
 
 
 def _ends(model: Model) -> dict[str, Tensor]:
@@ -205,19 +214,33 @@ def check_written(
 
 
 def check_legalized(
-    path: Path, parts: Sequence[Path], source: Model, inputs: Mapping[str, Any] | None = None
+    path: Path,
+    parts: Sequence[Path],
+    source: Model,
+    inputs: Mapping[str, Any] | None = None,
+    computes_in: str | None = None,
 ) -> Report:
-    """A legalized file is held to its source, and so are the `parts` in a folder, run in turn."""
+    """A legalized file is held to its source, and so are the `parts` in a folder, run in turn.
+
+    Formulas for a target that `computes_in` float16 are only as exact as that, and its masks are
+    clamped. So only its outputs count.
+    """
+    precision = coarsest([np.dtype(computes_in or np.float64)])
     with _checking(path):
         written = [load(file) for file in parts or [path]]
         source, inputs = _with_border_of(written, source, inputs)
         if not parts:
             with about(written[0].source):
-                return check_rewrite(_comparison(written[0], source, None, given=inputs))
+                how = {"given": inputs, "tolerance": Tolerance(precision=precision)}
+                check = check_outputs if precision == dtypes.FLOAT16 else check_rewrite
+                return check(_comparison(written[0], source, None, **how))
         modules = [part.module for part in written]
         types = (x.known_dtype for module in modules for x in module.graph.tensors())
         report = Report(str(path), source.source or "its source", engine="the oracle part by part")
-        chain, tolerance = Chain(modules, Oracle()), Tolerance(precision=coarsest(types))
+        chain, tolerance = (
+            Chain(modules, Oracle()),
+            Tolerance(precision=coarsest([*types, precision])),
+        )
         return check_outputs(
             Comparison(source.module, report, source.module, chain, inputs, tolerance=tolerance)
         )

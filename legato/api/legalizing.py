@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from legato.editing.carrying import carrying
@@ -23,6 +23,7 @@ from legato.progress import Progress
 if TYPE_CHECKING:
     from legato.api.model import Location
     from legato.engines.process import Engine
+    from legato.probing.fitting import Part
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,6 @@ class LegalizeOptions:
             raise LegatoError(
                 "--input, --engine-python, --time-limit, --rtol and --atol go with --engine"
             )
-        if self.engine is not None and self.split:
-            raise LegatoError(
-                "--split cannot go with --engine; `probe` it, and split for that target"
-            )
 
 
 class Legalizing:
@@ -60,14 +57,32 @@ class Legalizing:
     def __init__(self, module: Module, options: LegalizeOptions) -> None:
         self.module, self.options = module, options
         self._only, self._keep = listed(options.only), listed(options.keep) or ()
+        self._falls_back = False  # whether the engine's CPU gets the nodes that stay illegal
         if options.engine is None:
             target = "primitives" if options.target is None else options.target
             self.request = self._request(find_target(target))
 
     def whole(self, progress: Progress) -> tuple[Module, Legalization]:
-        if (name := self.options.engine) is None:
+        if self.options.engine is None:
             return self._carried_out(self.request)
-        from legato.comparing.difference import Tolerance
+        [(_, module)], report = self._fitted(self.options.engine, progress)
+        return module, report
+
+    def parts(self, progress: Progress) -> tuple[dict[str, Module], Legalization]:
+        """By name, in the order in which they run."""
+        if self.options.engine is None:
+            modules, report = self._in_parts(self.request)
+        else:
+            modules, report = self._fitted(self.options.engine, progress)
+        width = max(2, len(str(len(modules) - 1)))
+        named = {
+            f"{number:0{width}}-{'device' if is_on_device else 'host'}": module
+            for number, (is_on_device, module) in enumerate(modules)
+        }
+        return named, report
+
+    def _fitted(self, name: Location, progress: Progress) -> tuple[list[Part], Legalization]:
+        from legato.comparing.difference import Tolerance, coarsest
         from legato.conformance.compare import telling_inputs
         from legato.engines.process import Engine
         from legato.probing.fitting import Judge, fit, with_any_sources
@@ -77,23 +92,18 @@ class Legalizing:
         tolerance = Tolerance(options.rtol, options.atol)
         with engine:
             start = find_target(_shipped_for(engine) if options.target is None else options.target)
+            tolerance = replace(tolerance, precision=coarsest([start.computes_in]))
             if options.target is None and not self._can_be_legal(start):
                 start = with_any_sources(start)
+            self._falls_back = engine.falls_back and not self._can_be_legal(start)
             trials = telling_inputs(source, options.inputs)
             judges = [Judge(engine, tolerance, feeds) for feeds in trials]
             return fit(source, self._for_target, start, judges, progress)
 
-    def parts(self) -> tuple[dict[str, Module], Legalization]:
-        """By name, in the order in which they run."""
+    def _in_parts(self, request: Request) -> tuple[list[Part], Legalization]:
         with carrying(self.module) as carrier:
-            modules, report = in_parts(self.module, self.request)
-            modules = [(is_on_device, carrier.recorded(part)) for is_on_device, part in modules]
-        width = max(2, len(str(len(modules) - 1)))
-        named = {
-            f"{number:0{width}}-{'device' if is_on_device else 'host'}": module
-            for number, (is_on_device, module) in enumerate(modules)
-        }
-        return named, report
+            modules, report = in_parts(_with_known_gelu(self.module, request), request)
+            return [(is_on_device, carrier.recorded(m)) for is_on_device, m in modules], report
 
     def _request(self, target: Target) -> Request:
         return plan(self.module, target, self.options.opset, self._only, self._keep)
@@ -106,8 +116,12 @@ class Legalizing:
             return False
         return True
 
-    def _for_target(self, target: Target) -> tuple[Module, Legalization]:
-        return self._carried_out(self._request(target))
+    def _for_target(self, target: Target) -> tuple[list[Part], Legalization]:
+        request = self._request(target)
+        if self.options.split:
+            return self._in_parts(request)
+        module, report = self._carried_out(replace(request, splits=self._falls_back))
+        return [(True, module)], report
 
     def _carried_out(self, request: Request) -> tuple[Module, Legalization]:
         """Equal weights get arrays of their own only if the rewrite would merge them."""
@@ -120,8 +134,20 @@ class Legalizing:
 
     def _attempt(self, request: Request) -> tuple[Module, Legalization, bool]:
         with carrying(self.module) as carrier:
-            module, report = with_ranks_if_needed(self.module, lambda m: carry_out(m, request))
+            source = _with_known_gelu(self.module, request)
+            module, report = with_ranks_if_needed(source, lambda m: carry_out(m, request))
             return carrier.recorded(module), report, bool(carrier.merged(module))
+
+
+def _with_known_gelu(module: Module, request: Request) -> Module:
+    """With a spelled-out Gelu as one node, if the target has that and lacks its Erf."""
+    target, is_free = request.target, request.only is None and "Erf" not in request.keep
+    if not (is_free and target.computes_in and target.has("Gelu") and not target.has("Erf")):
+        return module
+    from legato.convert.fuse.fuser import fused
+
+    has_erf = any(node.op == "Erf" for node in module.graph.walk())
+    return fused(module, request.opset, only="Gelu") if has_erf else module
 
 
 def _shipped_for(engine: Engine) -> str:

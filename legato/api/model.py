@@ -171,7 +171,7 @@ class Model:
         work = Legalizing(source.module, options)
         with about(self.source):
             if options.split:
-                parts, report = work.parts()
+                parts, report = work.parts(progress)
                 return Parts({name: source._rewritten(m) for name, m in parts.items()}), report
             module, report = work.whole(progress)
             return self._rewritten(module), report

@@ -9,8 +9,8 @@ from typing import Any
 
 from legato.comparing.case import Case
 from legato.comparing.difference import Difference, least_tolerances, passing_flags
-from legato.engines.placement import CpuNode, placement
 from legato.errors import LegatoError
+from legato.legalize.placement import CpuNode, placement
 from legato.messages import some
 
 
@@ -105,7 +105,7 @@ class Trial:
             "nodes": [asdict(row) for row in self.nodes if row.status != "right"],
             "nodes_compared": len({row.node for row in self.nodes}),
             "fault": self.fault and self.fault.as_dict(),
-            "on_cpu": self.on_cpu and list(map(asdict, self.on_cpu)),
+            "on_cpu": self.on_cpu and [asdict(node) for node in self.on_cpu],
             "passing": least_tolerances(self.differences()),
         }
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from legato.comparing.cutting import Piece
-from legato.comparing.difference import Tolerance, as_array, difference
+from legato.comparing.difference import Tolerance, as_array, coarsest, difference
 from legato.comparing.known import KNOWN
 from legato.comparing.oracle import on_onnxruntime
 from legato.comparing.randomness import random_nodes
@@ -24,7 +24,6 @@ from legato.legalize.targets.target import Target
 from legato.messages import suggestion
 from legato.progress import SILENT, Progress
 
-_TOLERANCE = Tolerance(precision=dtypes.FLOAT32)  # some float64 results are stored no finer
 _OUTCOMES = ("passed", "wrong", "known", "refused")  # a known difference is wrong on purpose
 
 Tally = dict[str, list[str]]  # the names of one op's tests on one engine, by their outcome
@@ -42,6 +41,9 @@ def run_suite(
 
     With a `target`, Legato or the engine gets each test legalized.
     """
+    types = [dtypes.FLOAT32, engine.precision if engine else None]
+    types.append(target.computes_in if target else None)
+    tolerance = Tolerance(precision=coarsest(types))  # some float64 results are stored no finer
     ours = functools.partial(_run, engine, target)
     runs: dict[str, Run] = {"engine" if engine else "legato": ours, "onnxruntime": on_onnxruntime}
     tests = _tests()
@@ -51,7 +53,7 @@ def run_suite(
     excused = {name for entry in KNOWN for name in entry.tests}
     for op in progress.track(sorted(set(only or tests)), "ops"):
         for test in tests[op]:
-            for side, outcome in _outcomes(test, runs).items():
+            for side, outcome in _outcomes(test, runs, tolerance).items():
                 is_known = outcome == "wrong" and side != "onnxruntime" and test.name in excused
                 tally = tallies.setdefault(op, {}).setdefault(side, {x: [] for x in _OUTCOMES})
                 tally["known" if is_known else outcome].append(test.name)
@@ -86,7 +88,7 @@ def _tests() -> dict[str, list[Any]]:
     return tests
 
 
-def _outcomes(test: Any, runs: dict[str, Run]) -> dict[str, str]:
+def _outcomes(test: Any, runs: dict[str, Run], tolerance: Tolerance) -> dict[str, str]:
     graph, (inputs, outputs) = test.model.graph, test.data_sets[0]
     feeds = {x.name: _value(value) for x, value in zip(graph.input, inputs)}
     expected = {y.name: _value(value) for y, value in zip(graph.output, outputs)}
@@ -103,14 +105,14 @@ def _outcomes(test: Any, runs: dict[str, Run]) -> dict[str, str]:
         except LegatoError:
             outcomes[engine] = "refused"
         else:
-            passes = all(_passes(got[name], y, test) for name, y in expected.items())
+            passes = all(_passes(got[name], y, test, tolerance) for name, y in expected.items())
             outcomes[engine] = "passed" if passes else "wrong"
     return outcomes
 
 
-def _passes(got: Any, expected: Any, test: Any) -> bool:
+def _passes(got: Any, expected: Any, test: Any, tolerance: Tolerance) -> bool:
     """By Legato's tolerance or by the test's own, as some results are stored to four digits."""
-    found = difference("", got, expected, _TOLERANCE)
+    found = difference("", got, expected, tolerance)
     got, expected = as_array(got), as_array(expected)
     if found.agrees or found.mismatch or expected.dtype not in dtypes.FLOATS:
         return found.agrees

@@ -25,12 +25,14 @@ import numpy as np
 ORACLE = "oracle"  # names a worker, and is no engine that a user can ask for
 NPUS = ("qnn", "rknn")  # they compute in float16, are slow to start, and crash on some models
 _PR_SET_PDEATHSIG = 1
+_RELU = """<ir_version: 8, opset_import: ["" : 13]>
+    relu (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) { y = Relu(x) }"""
 
 
 class Placed(list):  # type: ignore[type-arg]
-    """A run's outputs, with the op and the name of each node that the toolchain left to the CPU."""
+    """A run's outputs, with the fields of a `CpuNode` for each node that was left to the CPU."""
 
-    def __init__(self, outputs: Any, on_cpu: list[tuple[str, str]]) -> None:
+    def __init__(self, outputs: Any, on_cpu: list[tuple[Any, ...]]) -> None:
         super().__init__(outputs)
         self.on_cpu = on_cpu
 
@@ -258,21 +260,21 @@ def _logging_in(folder: str) -> Iterator[None]:
             os.close(stream)
 
 
-def read_rknn_log(log: str) -> tuple[list[str], list[tuple[str, str]]]:
+def read_rknn_log(log: str) -> tuple[list[str], list[tuple[str, str, bool]]]:
     """The compiler's errors, and the layers that it leaves to the CPU."""
     log = re.sub(r"\x1b\[[\d;]*m", "", log)
     logged = re.findall(r"^E RKNN: \[[^]]*\] *(.*)", log, re.MULTILINE)
     errors = [line for line in logged if "Unkown op target" not in line]  # said of a CPU layer
-    # The simulator runs such an op, but a board needs a kernel from the user.
     custom = re.findall(r"No lowering found for: .*, node type = (\w+)", log)
-    errors += (f"{op} has no lowering, and would need a custom operator" for op in custom)
     layers = re.findall(r"\] \d+ +(\w+) +\w+ +[CG]PU .* \w+:(\S*) *$", log, re.MULTILINE)
-    return errors, [each for each in layers if each[0] not in ("InputOperator", "OutputOperator")]
+    inner = (each for each in layers if each[0] not in ("InputOperator", "OutputOperator"))
+    return errors, [(op, name, op in custom) for op, name in inner]
 
 
 def rknn() -> tuple[str, Callable[..., Any]]:
     """Rockchip's compiler and simulator. Its steps return 0 even after the compiler has failed."""
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+    import onnx.parser
     from rknn.api import RKNN
 
     chip = os.environ.get("LEGATO_RKNN_CHIP", "rk3588")
@@ -288,18 +290,20 @@ def rknn() -> tuple[str, Callable[..., Any]]:
             kit.release()
 
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
-        if any(x.dtype == np.float64 for x in feeds.values()):
-            raise TypeError("it takes no input of float64")
-        arrays = [np.atleast_1d(x) for x in feeds.values()]  # nor a scalar
+        if any(x.dtype == np.float64 or not x.ndim for x in feeds.values()):
+            raise TypeError("it takes no input of float64, and none without an axis")
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
             with _logging_in(folder):
-                results = simulate(path, arrays)
+                results = simulate(path, list(feeds.values()))
             with open(os.path.join(folder, "log"), encoding="utf-8", errors="replace") as log:
                 errors, on_cpu = read_rknn_log(log.read())
         if errors:
             raise RuntimeError(f"its compiler logged: {errors[0]}")
         return Placed(results, on_cpu)
 
+    with tempfile.TemporaryDirectory() as folder:  # a first build imports much, which forks inherit
+        onnx.save(onnx.parser.parse_model(_RELU), path := os.path.join(folder, "model.onnx"))
+        run(path, {"x": np.ones((1, 2, 3, 4), np.float32)}, ["y"])
     return f"{importlib.metadata.version('rknn-toolkit2')} for {chip}", run
 
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from legato.engines.placement import placement
 from legato.engines.process import Answer, Engine, EngineError
 from legato.errors import LegatoError
 from legato.ir import Arrays, Module
+from legato.legalize.placement import placement
 
 _MARK = b"legato probe journal 1 "
 
@@ -56,9 +56,9 @@ class JournaledEngine(Engine):
             raise LegatoError(f"the journal {path} is damaged; delete it to start anew") from None
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
-        """What another engine computes in this one's place is no evidence, so it is refused."""
+        """What runs only on another engine, or only in a simulator, counts as refused."""
         results = super().run(module, feeds)
-        if self.falls_back and self.on_cpu:
+        if self.on_cpu and (self.falls_back or any(node.is_custom for node in self.on_cpu)):
             raise EngineError(placement(self.on_cpu))
         return results
 

@@ -19,16 +19,16 @@ from typing import Any, Self
 import numpy as np
 
 from legato.engines.adapters import ADAPTERS, NPUS
-from legato.engines.placement import CpuNode
 from legato.engines.worker import PICKLE_PROTOCOL
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
 from legato.ir import Arrays, Module, Tensor, dtypes
+from legato.legalize.placement import CpuNode
 from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
 
 # A run's outputs, and the ops and names of the nodes that it left to the CPU, if the engine tells.
-Answer = tuple[list[np.ndarray], list[tuple[str, str]] | None]
+Answer = tuple[list[np.ndarray], list[tuple[Any, ...]] | None]
 
 TIME_LIMIT = 120.0  # seconds, to load and run one model
 PASSABLE = dtypes.ORDINARY - {dtypes.BFLOAT16}  # what NumPy has by itself
@@ -191,7 +191,7 @@ class Engine:
         if len(results) != len(types):
             raise EngineError(f"it gave {len(results)} outputs for {len(types)}")
         if on_cpu is not None:
-            self.on_cpu = [CpuNode(op, name).within(module) for op, name in on_cpu]
+            self.on_cpu = [CpuNode(*each).within(module) for each in on_cpu]
         return {name: _as_declared(y, types[name]) for name, y in zip(types, results)}
 
     def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> Answer:

@@ -7,6 +7,7 @@ with its version.
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import pickle
 import runpy
@@ -35,7 +36,7 @@ def _users(file: str) -> tuple[str, Callable[..., Any]]:
     return str(names.get("__version__", "")), run
 
 
-def _through_files(run: Callable[..., Any], **request: Any) -> list[tuple[str, str]] | None:
+def _through_files(run: Callable[..., Any], **request: Any) -> list[tuple[Any, ...]] | None:
     """Another interpreter's NumPy may not read our pickled arrays, but each reads an `.npz`.
 
     Returns the nodes that were left to the CPU, if the engine tells.
@@ -92,6 +93,7 @@ def main(engine: str) -> None:
     if engine not in adapters.NPUS or not hasattr(os, "fork"):
         return answer_all()
     # A fork does the work, so that a crash costs only another fork, and not a new start.
+    gc.freeze()  # or the collector would have each fork copy all of the toolchain's objects
     while fork := os.fork():
         if not (status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])):
             return

@@ -37,6 +37,8 @@ class Emitter:
     verbatim = False
     # Whether what is computed from weights alone becomes a new weight.
     fold_weights = False
+    # Whether floats of any dtype will be computed in float16, whose range formulas must keep to.
+    in_halves = False
 
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []

@@ -109,6 +109,31 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     return replace(module, graph=g.finish(outputs, graph))
 
 
+def scalar_inputs(graph: Graph) -> list[str]:
+    return [str(x.name) for x in graph.inputs if x.known_shape == () and x.default is None]
+
+
+def with_vector_inputs(module: Module, names: Collection[str]) -> Module:
+    """With the shape [1] for these inputs, which are scalars."""
+    if not names:
+        return module
+    graph, g = module.graph, _Copier(module)
+    mapping = g.adopt_inputs(graph)
+    for old, new in mapping.items():
+        if old.name in names and old in graph.inputs:
+            new.known_shape, new.declared, new.content = (1,), None, None
+            mapping[old] = g.op("Reshape", new, g.const([], np.int64))
+    results = g.replay(graph, mapping)
+    outputs = [y._replace(tensor=result) for y, result in zip(graph.outputs, results)]
+    return replace(module, graph=g.finish(outputs, graph))
+
+
+def fed_as(x: Tensor, given: np.ndarray) -> np.ndarray:
+    """What the source is fed, for an input to which a target has given another type."""
+    given = given.reshape(1) if (given.shape, x.known_shape) == ((), (1,)) else given
+    return given if given.dtype == x.known_dtype else saturated(given, x.dtype)
+
+
 class _Copier(Lowerer):
     verbatim = True
 

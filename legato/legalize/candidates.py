@@ -61,7 +61,8 @@ def alternatives(g: TargetBuilder, node: Node) -> Iterator[Candidate]:
     if operands_matter and node.op not in _NO_DETOUR:
         given = {x.known_dtype for x in node.inputs if x is not None}
         for dtype, other, inexact in _DETOURS:
-            if dtype in given and (dtype.kind == other.kind or node.op in _ALIKE_IN_FLOATS):
+            is_alike = node.op in _ALIKE_IN_FLOATS and not g.in_halves
+            if dtype in given and (dtype.kind == other.kind or is_alike):
                 yield Candidate(partial(_in_other_dtype, g, node, dtype, other), inexact)
 
 

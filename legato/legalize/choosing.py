@@ -23,6 +23,7 @@ _DEEPEST = 8  # substitutes within each other
 _MODEST = 12  # times the node's own cost; beyond that, another opset is preferred
 _COSTLY = 50  # likewise; beyond that there is a warning, if the cost is also noticeable
 _NOTICEABLE = 10**6
+_ON_CPU = 12  # times its cost again, for a node that an NPU hands to the CPU
 _LARGEST_SETTING = 16  # elements, of a constant whose value may decide the rewrite
 
 Goal = tuple[str, str | None]  # an op to be replaced, and the target's objection to it
@@ -77,7 +78,16 @@ class Chooser:
         nodes += [inner for node in nodes for body in node.subgraphs() for inner in body.walk()]
         if any(map(self.g.is_stuck, nodes)):
             return None
-        return Price(any(node in self.inexact for node in nodes), rewrite_cost(nodes, read))
+        on_cpu = filter(self.g.is_left_to_cpu, nodes)
+        cost = rewrite_cost(nodes, read) + _ON_CPU * sum(node_cost(n, n.outputs) for n in on_cpu)
+        return Price(any(node in self.inexact for node in nodes), cost)
+
+    def beats_cpu(self, node: Node, results: Results, start: int) -> bool:
+        """Whether a rewrite is exact, keeps off the CPU, and costs less than the node there."""
+        price = self.price(results, start)
+        if price is None or any(map(self.g.is_left_to_cpu, self._needed(results, start)[0])):
+            return False
+        return price < Price(False, _ON_CPU * node_cost(node, results))
 
     def is_cheap(self, node: Node, results: Results, start: int) -> bool:
         price = self.price(results, start)

@@ -15,6 +15,7 @@ from legato.legalize.targets.target import Target
 from legato.lowerings import functions
 from legato.lowerings.lowerer import refusal
 from legato.lowerings.spelling import find_ops, known_ops
+from legato.messages import some
 
 
 def plan(
@@ -52,6 +53,8 @@ def carry_out(
     if settings := boundary.listed_settings(illegal) & {x.name for x in module.graph.inputs}:
         return carry_out(boundary.with_defaults_stored(module, settings), request, builder)
     misfits = boundary.misfit_ends(graph, request.target) if request.only is None else []
+    if request.splits:  # an engine's own fallback is the host
+        illegal, misfits = [node for node in illegal if not g.can_write(node)], []
     if illegal or misfits:
         raise failure(g, illegal, misfits)
     graph = spelled(g, graph)
@@ -97,6 +100,10 @@ def _prepared(module: Module, request: Request) -> Module:
     if request.target.static_shapes:
         require_fixed_shapes(module, request.target)
         module = replace(module, graph=module.graph.with_weights_apart())
+    if not request.target.scalar_inputs and (scalars := boundary.scalar_inputs(module.graph)):
+        listed = some([f"'{name}'" for name in scalars])
+        warn(f"the target takes no input without an axis, so these have the shape [1]: {listed}")
+        module = boundary.with_vector_inputs(module, scalars)
     return boundary.with_io_dtypes(module, request.target)
 
 

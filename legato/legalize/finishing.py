@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from legato.errors import warn
 from legato.ir import Graph, Module
-from legato.legalize import boundary
+from legato.legalize import boundary, halves
 from legato.legalize.ir_version import fit_ir_version, fit_opsets_time
 from legato.legalize.legality import TargetBuilder
 from legato.lowerings import functions
@@ -47,6 +47,8 @@ def _store_constants(graph: Graph) -> None:
 
 def finished(g: TargetBuilder, graph: Graph) -> Module:
     """The module of a spelled graph, with what the target asks of a whole file."""
+    if g.in_halves and g.request.only is None:
+        graph = halves.within_range(g, graph)
     if g.target.cast_outputs and g.request.only is None:
         graph = boundary.with_cast_outputs(graph, g.target.cast_outputs, g.opset)
     if g.target.static_shapes:

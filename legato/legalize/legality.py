@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from legato.errors import ModelError
-from legato.ir import DType, Module, Node, Tensor, schemas, traits
+from legato.ir import DType, Module, Node, Tensor, dtypes, schemas, traits
 from legato.legalize.respelling import respell
 from legato.legalize.retyping import Retyper
 from legato.legalize.targets.target import Target
@@ -37,6 +37,7 @@ class TargetBuilder(Lowerer):
         super().__init__(module)
         self.request, self.target, self.opset = request, request.target, request.opset
         self.opset_is_fixed = request.opset_is_fixed  # which some lowerings ask
+        self.in_halves = self.target.computes_in == dtypes.FLOAT16
         self.retyper = Retyper(self)
         self.source_node = Node("", (), {}, ())  # the module's node that is being replayed
         self.tolerated: set[Node] = set()  # doubted, but without a cheap rewrite
@@ -91,6 +92,12 @@ class TargetBuilder(Lowerer):
             and not self._target_refuses(node, self.opset)
             and not self.target.may_misread(node)
         )
+
+    def is_left_to_cpu(self, node: Node) -> bool:
+        """Whether a legal node would run on the device's CPU."""
+        if node.op not in self.target.on_cpu or self.is_spared(node) or not self.can_write(node):
+            return False
+        return self.target.leaves_to_cpu(spell(self, node, self.opset))
 
     def is_legal(self, node: Node) -> bool:
         return not self.refuses(node)

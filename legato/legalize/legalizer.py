@@ -34,6 +34,7 @@ class Legalizer(TargetBuilder):
         self.chooser = Chooser(self)
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.narrowed: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
+        self._is_avoiding_cpu = False
         self._onnxruntime_opset = min(self.opset, onnxruntime_kernels.NEWEST_OPSET)
         if self.target.static_shapes and request.only is None:  # a device gets constants folded
             self.verbatim, self.fold_weights = False, True
@@ -63,10 +64,33 @@ class Legalizer(TargetBuilder):
         if may_change and onnxruntime_kernels.crashes_optimizer(node):
             rank = max(x.rank for x in node.inputs)
             node.inputs = tuple(self.unsqueeze(x, range(rank - x.rank)) for x in node.inputs)
+        if (results := self._off_the_cpu(node)) is not None:
+            return results
         emitted = super().add(node, verbatim)
         if self.chooser.is_trying and self.is_stuck(node):
             raise UnsupportedError(self.objections[node])
         return emitted
+
+    def _off_the_cpu(self, node: Node) -> Results | None:
+        """A rewrite of a legal node that the device would leave to its CPU, if one pays."""
+        if node.op not in self.target.on_cpu or self.chooser.is_trying or self._is_avoiding_cpu:
+            return None
+        if node.is_legacy or self.refuses(node) or not self.is_left_to_cpu(node):
+            return None
+        if all(x.value is not None for x in node.reads()):
+            return None
+        start, self._is_avoiding_cpu = len(self.nodes), True
+        try:
+            results = self.chooser.rewritten(node)
+        except UnsupportedError:
+            return None
+        finally:
+            self._is_avoiding_cpu = False
+        if not self.chooser.beats_cpu(node, results, start):
+            return None
+        if node.op == self.source_node.op:
+            self.rewritten.setdefault(self.source_node, "the target leaves it to the CPU")
+        return results
 
     def _is_upgraded_first(self, node: Node) -> bool:
         """Respellings, like rules, read only the newest opset."""

@@ -7,6 +7,7 @@ from legato.errors import UnsupportedError, warn
 from legato.ir import Graph, Node
 from legato.legalize.boundary import dim_flags
 from legato.legalize.legalizer import Legalizer
+from legato.legalize.placement import CpuNode
 from legato.lowerings.lowerer import refusal
 from legato.messages import some
 
@@ -31,8 +32,10 @@ class Legalization:
     nodes_before: int
     nodes_after: int
     rewritten: list[Rewrite]
+    computes_in: str | None = None  # the dtype of all the target's floats, if it has just one
     engine: str | None = None  # on which the result was run
     findings: list[str] = field(default_factory=list)  # what that failed at on the way
+    on_cpu: list[CpuNode] | None = None  # what its toolchain leaves there, if it tells
 
 
 def refused_by_op(g: Legalizer) -> dict[str, list[Node]]:
@@ -50,7 +53,10 @@ def report_of(g: Legalizer, graph: Graph) -> Legalization:
         became = sum(written[origin] for origin in {node.origin for node in nodes})
         rewrites.append(Rewrite(op, len(nodes), became, g.rewritten[nodes[0]]))
     before = g.module.graph.count_nodes()
-    return Legalization(g.target.name, g.module.opset, g.opset, before, written.total(), rewrites)
+    floats = None if g.target.computes_in is None else g.target.computes_in.name
+    return Legalization(
+        g.target.name, g.module.opset, g.opset, before, written.total(), rewrites, floats
+    )
 
 
 def warn_of_losses(g: Legalizer, graph: Graph) -> None:

@@ -63,6 +63,8 @@ def widened(
         return None
     given = (x.known_dtype for x in node.inputs if x is not None and x.known_dtype is not None)
     for dtype in dict.fromkeys(given):
+        if through_floats and g.in_halves and dtype not in dtypes.FLOATS and dtype.itemsize > 1:
+            continue
         for wide in _wider(node, dtype, through_floats):
             trial, _ = recast(node, {dtype: wide}, _placeholder)
             if trial.inputs != node.inputs and is_legal(trial):

@@ -61,7 +61,9 @@ def _first_dtype(row: Row) -> DType:
     return next(iter(row.fed.values())).dtype
 
 
-def _layer(op: str, x: tuple[int, ...], w: tuple[int, ...], axis: int | None, zero: np.generic) -> Row:
+def _layer(
+    op: str, x: tuple[int, ...], w: tuple[int, ...], axis: int | None, zero: np.generic
+) -> Row:
     """A node between pairs, as quantizers write it. Its weight has scales along the `axis`."""
     random, count = np.random.default_rng(0), () if axis is None else (w[axis],)
     step = np.float32(2.5 / 2 ** (8 * zero.itemsize))
@@ -88,7 +90,9 @@ _LAYERS = (  # each with its operands' shapes, and the axis of its weight's outp
     ("Gemm", (2, 8), (8, 4), 1), ("MatMul", (1, 3, 8), (8, 4), 1), ("Mul", (1, 3, 8), (), None),
     ("Add", (8,), (8,), None), ("Add", (1, 2, 2, 3, 4), (4,), None),
 )  # fmt: skip
-_ZEROS = np.uint8(128), np.uint8(119), np.int8(0), np.int8(-9), np.uint16(32000), np.int16(0)
+_ZEROS: tuple[np.generic, ...] = (
+    np.uint8(128), np.uint8(119), np.int8(0), np.int8(-9), np.uint16(32000), np.int16(0),
+)  # fmt: skip
 QUANTIZED_LAYERS = [
     _layer(op, x, w, axis, zero)
     for (op, x, w, channels), zero in itertools.product(_LAYERS, _ZEROS)
@@ -97,7 +101,7 @@ QUANTIZED_LAYERS = [
 
 
 def try_quantized_layers(known: Findings, progress: Progress) -> None:
-    """A device may take a pair only around a node. Then its refusals of a lone half tell nothing."""
+    """A device may take a pair only around a node. Then its refusals of lone ones tell nothing."""
     ops = [op for op in _PAIR if known.wants(op)]
     passes: dict[str, list[Observation]] = {op: [] for op in ops}
     for row in (row for row in PLAIN_PAIRS if row.op in ops):
@@ -119,7 +123,7 @@ def _holds_codes(known: Findings, dtype: DType) -> bool:
 
 
 def find_limits(known: Findings) -> None:
-    """The highest rank, and the dtypes that cannot pass the border. Those are then left untried."""
+    """The highest rank, and the inputs that it cannot take. Those are then left untried."""
 
     def any_works(*rows: Row) -> bool:
         return any(works(known, Sample(row, True, False)) for row in rows)
@@ -130,6 +134,9 @@ def find_limits(known: Findings) -> None:
             known.start = replace(known.start, max_rank=rank - 1)
             known.notes["max_rank"] = f"Add, Transpose and Relu all fail at rank {rank}."
             break
+    if not any_works(*(Row(op, floats(2, 3), floats()) for op in ("Add", "Mul"))):
+        known.start = replace(known.start, scalar_inputs=False)
+        known.notes["scalar_inputs"] = "Neither Add nor Mul ran with one."
     barred = set()
     for dtype in sorted(PASSABLE - {dtypes.FLOAT32}, key=str):
         x = ints(1, 3, 4, 4, high=2, dtype=dtype)

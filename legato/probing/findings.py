@@ -53,7 +53,7 @@ class Findings:
 
     @property
     def is_brief(self) -> bool:
-        """Whether it gets fewer trials: an engine for fixed shapes compiles each model at length."""
+        """Whether it gets fewer trials: an engine for fixed shapes is a slow compiler."""
         return self.start.static_shapes
 
     def suited(self, sample: Sample) -> Sample:

@@ -4,20 +4,22 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
-from legato.comparing.difference import Tolerance, passing_flags
+from legato.comparing.difference import Tolerance, coarsest, passing_flags
 from legato.comparing.oracle import Oracle
 from legato.comparing.randomness import random_outputs
+from legato.comparing.runners import Runner
 from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError, warn
 from legato.frontends import writer
-from legato.ir import Arrays, Module, schemas, traits
-from legato.legalize.boundary import declared_symbolic, dim_flags, outputs_of_kind
+from legato.ir import Arrays, Module, Node, schemas, traits
+from legato.legalize.boundary import declared_symbolic, dim_flags, fed_as, outputs_of_kind
 from legato.legalize.driver import legalized
+from legato.legalize.placement import CpuNode
 from legato.legalize.report import Legalization
-from legato.legalize.retyping import saturated
 from legato.legalize.targets.conditions import Condition, OfAttribute, OfOperand
 from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of
@@ -29,7 +31,8 @@ from legato.probing.blame import Blame, Suspect, blame, known_causes
 from legato.probing.evidence import Failure, Observation, explanations
 from legato.progress import Progress
 
-Legalize = Callable[[Target], tuple[Module, Legalization]]
+Part = tuple[bool, Module]  # with whether it is the device's. A whole model is one such part
+Legalize = Callable[[Target], tuple[list[Part], Legalization]]
 
 _MOST_ROUNDS = 100
 _MOST_REPEATS = 2  # of one failure at one node, after which its op goes in every form
@@ -44,12 +47,15 @@ class Judge:
     tolerance: Tolerance
     feeds: Arrays
 
-    def failure(self, module: Module, source: Module | None = None) -> Failure | None:
-        """How the engine differs from the oracle, which runs the `source` if there is one."""
-        ours = self._fed(module)
-        theirs = ours if source is None else self._fed(source)
+    def failure(
+        self, module: Module, source: Module | None = None, runner: Runner | None = None
+    ) -> Failure | None:
+        """How the engine or a `runner` differs from the oracle, which runs any `source`."""
+        ours = self.fed(module)
+        theirs = ours if source is None else self.fed(source)
         other = None if source is None else "the source"
-        case = Case(ours, theirs, self.engine, Oracle(), self.tolerance, other).at_own_precision()
+        case = Case(ours, theirs, runner or self.engine, Oracle(), self.tolerance, other)
+        case = case.at_own_precision()
         try:
             got = case.got()
         except EngineError as error:
@@ -58,7 +64,8 @@ class Judge:
         for name in random_outputs(theirs):
             del got[name]
         for name, y in got.items():  # `io_dtypes` may have changed the type of an output
-            if hasattr(expected[name], "dtype") and y.dtype == ours.tensors[name].known_dtype:
+            is_as_written = runner is not None or y.dtype == ours.tensors[name].known_dtype
+            if hasattr(expected[name], "dtype") and is_as_written:
                 got[name] = y.astype(expected[name].dtype)
         if not (off := case.unexplained(got, expected)):
             return None
@@ -67,14 +74,12 @@ class Judge:
 
     def drawn(self, module: Module) -> list[str]:
         """The outputs that depend on a random node."""
-        return random_outputs(self._fed(module))
+        return random_outputs(self.fed(module))
 
-    def _fed(self, module: Module) -> Piece:
+    def fed(self, module: Module) -> Piece:
         arrays = {}
         for x in (x for x in module.graph.inputs if x.name in self.feeds):
-            given = self.feeds[str(x.name)]
-            is_retyped = given.dtype != x.known_dtype  # for `io_dtypes`
-            arrays[str(x.name)] = saturated(given, x.dtype) if is_retyped else given
+            arrays[str(x.name)] = fed_as(x, self.feeds[str(x.name)])
         return Piece(with_names(module), arrays)
 
 
@@ -88,29 +93,119 @@ def with_any_sources(target: Target) -> Target:
     return replace(target, faults=faults)
 
 
+class _Failing(NamedTuple):
+    module: Module  # a part for the device
+    judge: Judge  # with that part's inputs
+    failure: Failure
+
+
+@dataclass
+class _ByTurns:
+    """Runs parts in their source's place: the device's on the engine, the rest on the oracle."""
+
+    parts: Sequence[Part]
+    judge: Judge
+
+    def walk(self, feeds: Arrays) -> Iterator[tuple[Module, Judge]]:
+        """The device's parts, each with what it is fed. `feeds` gains the outputs of every part."""
+        for is_on_device, part in self.parts:
+            judge = replace(self.judge, feeds=dict(feeds))
+            if is_on_device:
+                yield part, judge
+            piece, runner = judge.fed(part), judge.engine if is_on_device else Oracle()
+            feeds |= runner.run(piece.module, piece.feeds)
+
+    def run(self, module: Module, feeds: Arrays) -> Arrays:
+        values = dict(feeds)
+        for _ in self.walk(values):
+            pass
+        return {str(y.name): values[str(y.name)] for y in module.graph.outputs}
+
+
+def _device_parts(parts: Sequence[Part], judge: Judge) -> Iterator[tuple[Module, Judge]]:
+    is_whole = len(parts) == 1 and parts[0][0]
+    yield from [(parts[0][1], judge)] if is_whole else _ByTurns(parts, judge).walk({**judge.feeds})
+
+
+def _tried(
+    parts: Sequence[Part], judges: Sequence[Judge]
+) -> tuple[_Failing | None, list[CpuNode] | None]:
+    """The first failure, or else the nodes that are left to the CPU, if the engine tells."""
+    on_cpu = None
+    for judge in judges:
+        for module, own in _device_parts(parts, judge):
+            if failure := own.failure(module):
+                return _Failing(module, own, failure), None
+            if judge is judges[0] and judge.engine.on_cpu is not None:
+                on_cpu = [*(on_cpu or ()), *judge.engine.on_cpu]
+    return None, on_cpu
+
+
 def fit(
     source: Module, legalize: Legalize, target: Target, judges: Sequence[Judge], progress: Progress
-) -> tuple[Module, Legalization]:
+) -> tuple[list[Part], Legalization]:
     """The source, legalized so far that it satisfies each judge. All have the same engine."""
     title, findings = judges[0].engine.title, list[str]()
     with warnings.catch_warnings(action="ignore", category=LegatoWarning):
-        module = legalize(target)[0]
+        parts = legalize(target)[0]
         for number in range(1, _MOST_ROUNDS + 1):
-            verdicts = ((judge, judge.failure(module)) for judge in judges)
-            judge, failure = next((each for each in verdicts if each[1]), (judges[0], None))
-            if failure is None:
+            failing, on_cpu = _tried(parts, judges)
+            if failing is None:
                 break
+            module, judge, failure = failing
             progress.note(f"try {number} fails on {title}, so its cause is sought: {failure.text}")
-            target, module, finding = _narrowed(module, legalize, target, judge, failure, findings)
+            target, parts, finding = _narrowed(module, legalize, target, judge, failure, findings)
             findings.append(finding)
         else:
             raise UnsupportedError(f"{title} still fails after {_MOST_ROUNDS} rewrites")
-    module, report = legalize(target)
-    for failure in filter(None, (judge.failure(module, source) for judge in judges)):
+        if on_cpu:
+            target, on_cpu = _with_fewer_on_cpu(parts, legalize, target, judges, on_cpu)
+    parts, report = legalize(target)
+    for failure in filter(None, (_against_source(parts, source, judge) for judge in judges)):
         raise _refusal(f"{title} runs the rewrite, but not as the model: {failure.text}", failure)
     if drawn := judges[0].drawn(source):
         warn(f"these outputs are random, so they were computed and not compared: {some(drawn)}")
-    return module, replace(report, engine=title, findings=findings)
+    return parts, replace(report, engine=title, findings=findings, on_cpu=on_cpu)
+
+
+def _against_source(parts: Sequence[Part], source: Module, judge: Judge) -> Failure | None:
+    if len(parts) == 1 and parts[0][0]:
+        return judge.failure(parts[0][1], source)
+    types = [x.known_dtype for _, part in parts for x in part.graph.tensors()]
+    precision = coarsest([*types, judge.engine.precision, judge.tolerance.precision])
+    coarser = replace(judge, tolerance=replace(judge.tolerance, precision=precision))
+    return coarser.failure(source, source, _ByTurns(parts, judge))
+
+
+def _device_nodes(parts: Sequence[Part]) -> list[Node]:
+    return [node for is_on_device, part in parts if is_on_device for node in part.graph.walk()]
+
+
+def _with_fewer_on_cpu(
+    parts: Sequence[Part],
+    legalize: Legalize,
+    target: Target,
+    judges: Sequence[Judge],
+    on_cpu: list[CpuNode],
+) -> tuple[Target, list[CpuNode]]:
+    """A target that avoids the forms which were left to the CPU, if that helps and stays right."""
+    forms = dict(target.on_cpu)
+    for node in _device_nodes([(is_on_device, with_names(part)) for is_on_device, part in parts]):
+        if any(x.is_named_as(node) or (x.op, x.name) == (node.op, "") for x in on_cpu):
+            forms[node.op] = (*forms.get(node.op, ()), frozenset(filter(_is_own, form_of(node))))
+    wiser = replace(target, on_cpu=forms)
+    with contextlib.suppress(LegatoError):
+        other = legalize(wiser)[0]
+        if [n.op for n in _device_nodes(other)] != [n.op for n in _device_nodes(parts)]:
+            failing, left = _tried(other, judges)
+            if failing is None and left is not None and len(left) < len(on_cpu):
+                return wiser, left
+    return target, on_cpu
+
+
+def _is_own(condition: Condition) -> bool:
+    """Whether it holds of a node whatever becomes of its neighbours."""
+    return _is_of_attribute(condition) or condition.kind == OfOperand.RANK
 
 
 def _narrowed(
@@ -120,7 +215,7 @@ def _narrowed(
     judge: Judge,
     failure: Failure,
     findings: Sequence[str],
-) -> tuple[Target, Module, str]:
+) -> tuple[Target, list[Part], str]:
     """A target that rules out one cause of a failure, the model for it, and that cause."""
     if cure := _with_other_settings(target, module, judge.engine, failure):
         narrower, finding = cure
@@ -144,7 +239,8 @@ def _narrowed(
             narrower = target.with_fault(op, conditions)
             with contextlib.suppress(UnsupportedError):
                 rewritten = legalize(narrower)[0]
-                if not any(n.op == op and conditions <= form_of(n) for n in rewritten.graph.walk()):
+                nodes = _device_nodes(rewritten)
+                if not any(node.op == op and conditions <= form_of(node) for node in nodes):
                     place = where if op == found.node.op else f"{op}, seen at the {where}"
                     return narrower, rewritten, f"{place}: {found.failure.text}"
     cause = f"{title} fails at the {where}, and no rewrite avoids that: {found.failure.text}"

@@ -21,7 +21,13 @@ from legato.probing.findings import Findings
 from legato.probing.samples import Sample, every_way, one_way
 from legato.probing.sweeps import SWEEPS, rows_of
 from legato.probing.trials import is_rewritten, mend, try_graph, try_node, works
-from legato.probing.variants import corners, in_dtype, in_each_version, in_other_dtypes, with_settings_fed
+from legato.probing.variants import (
+    corners,
+    in_dtype,
+    in_each_version,
+    in_other_dtypes,
+    with_settings_fed,
+)
 from legato.progress import Progress
 from legato.table import ROWS
 from legato.table.row import Row, Within

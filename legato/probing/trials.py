@@ -20,12 +20,13 @@ from legato.comparing.difference import (
 )
 from legato.comparing.nudging import is_within_nudges
 from legato.comparing.oracle import Oracle
-from legato.engines.placement import placement
 from legato.engines.process import EngineError
 from legato.errors import LegatoError
 from legato.frontends.reader import qualified
 from legato.ir import Arrays, Module, Node, Tensor, dtypes, schemas, traits
+from legato.legalize.boundary import fed_as
 from legato.legalize.driver import legalized
+from legato.legalize.placement import placement
 from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
 from legato.probing import patterns
@@ -59,9 +60,10 @@ def _failure(
         return Failure(False, str(error))
     tolerance = _tolerance(known, module)
     for name, y in expected.items():
-        if hasattr(y, "dtype") and not (found := difference(name, got[name], y, tolerance)).agrees:
-            if not (known.in_halves and _is_rounding(module, given, got, found.name, y)):
-                return Failure(True, f"wrong: {found}", found)
+        if not hasattr(y, "dtype") or (found := difference(name, got[name], y, tolerance)).agrees:
+            continue
+        if not (known.in_halves and _is_rounding(module, given, got, name, y)):
+            return Failure(True, f"wrong: {found}", found)
     return None
 
 
@@ -84,7 +86,7 @@ def _is_rounding(module: Module, feeds: Arrays, got: Arrays, name: str, y: np.nd
 
 def _taken(module: Module, feeds: Arrays) -> Arrays:
     """The feeds that it reads, since a part of a model may need only some."""
-    return {x.name: feeds[x.name] for x in module.graph.inputs if x.name in feeds}
+    return {x.name: fed_as(x, feeds[x.name]) for x in module.graph.inputs if x.name in feeds}
 
 
 def _alone(known: Findings, sample: Sample) -> tuple[Module, Node] | None:

@@ -75,16 +75,19 @@ def legalize(
 
     sized = source.convert(dims=flags["dims"]) if flags["dims"] else source
     parts = files if flags["split"] else []
-    return with_report(done, check_legalized(written, parts, sized, given))
+    return with_report(done, check_legalized(written, parts, sized, given, report.computes_in))
 
 
 def _summary(report: Legalization) -> str:
+    from legato.legalize.placement import placement
+
     rows = [dataclasses.astuple(rewrite) for rewrite in report.rewritten]
     ops = table(("op", "nodes", "became", "because"), rows) if rows else "nothing to rewrite"
     nodes = f"{report.nodes_before} -> {report.nodes_after} nodes"
     lines = [f"{report.engine}: {finding}" for finding in report.findings]
     lines += (ops, f"{nodes}, opset {report.opset_before} -> {report.opset_after}")
-    return "\n".join([*lines, _verdict(report)])
+    lines.append(_verdict(report))
+    return "\n".join(lines if report.on_cpu is None else [*lines, placement(report.on_cpu)])
 
 
 def _verdict(report: Legalization) -> str:

@@ -27,6 +27,8 @@ def fusion(
         def attempt(g: Fuser, end: Tensor) -> Tensor | None:
             if needs and not schemas.schema(needs, g.opset):
                 return None
+            if g.only not in (None, needs):
+                return None
             for found in pattern.search(end, Match(y=end)):
                 if absorbs and not g.has_one_reader(found.node(absorbs)):
                     continue
@@ -40,17 +42,18 @@ def fusion(
     return register
 
 
-def fused(module: Module, opset: int) -> Module:
+def fused(module: Module, opset: int, only: str | None = None) -> Module:
+    """With every fusion, or `only` those that need this op."""
     import_all("legato.convert.fuse")
-    return replace(module, graph=Fuser(module, opset).rebuild(module.graph))
+    return replace(module, graph=Fuser(module, opset, only).rebuild(module.graph))
 
 
 class Fuser(Lowerer):
     verbatim = True
 
-    def __init__(self, module: Module, opset: int) -> None:
+    def __init__(self, module: Module, opset: int, only: str | None = None) -> None:
         super().__init__(module)
-        self.opset = opset
+        self.opset, self.only = opset, only
         self._uses = Counter(x for node in module.graph.walk() for x in node.inputs)
         self._uses.update(y.tensor for graph in module.graph.graphs() for y in graph.outputs)
         self._shared: set[Tensor] = set()  # new tensors that have more than one reader

@@ -110,7 +110,8 @@ def erf(g: Builder, x: Tensor) -> Tensor:
 @in_float32
 def atan(g: Builder, x: Tensor) -> Tensor:
     """Three halvings of the angle bring it to where a short series is exact."""
-    x = clamp(g, x, -1e17, 1e17)
+    end = 250 if g.in_halves else 1e17  # whose square is finite
+    x = clamp(g, x, -end, end)
     for _ in range(3):
         x = x / (1 + g.sqrt(1 + x * x))
     terms = range(12 if x.dtype == dtypes.FLOAT64 else 5)
@@ -146,8 +147,10 @@ def sin(g: Builder, x: Tensor) -> Tensor:
 
 @substitute("Log", inexact=NEAR_ZERO)
 @in_float32
-def log_by_newton(g: Builder, x: Tensor) -> Tensor:
+def log_by_newton(g: Builder, x: Tensor) -> Tensor | None:
     """A high root is nearly 1 plus the logarithm over its degree. Newton's method does the rest."""
+    if g.in_halves:  # in which such a root is 1
+        return None
     root, degree = x, 2 ** (14 if x.dtype == dtypes.FLOAT64 else 11)
     for _ in range(degree.bit_length() - 1):
         root = g.sqrt(root)

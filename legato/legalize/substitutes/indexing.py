@@ -147,6 +147,8 @@ def scatter_by_reducing(
         "mul": (g.prod, Tensor.__mul__, 1),
     }.get(reduction, (g.sum, Tensor.__add__, 0))
     along = dims.axis_index(axis, x.rank)
+    if g.in_halves and reduction in ("", "none") and dims.at_least(indices.shape[along], 2**10):
+        return None  # the turns would be rounded
     hits = _hits(g, indices, x.shape[along])
     if replaces := reduction in ("", "none"):
         turns = hits.astype(dtypes.FLOAT32) * (g.iota(hits.shape, along, dtypes.FLOAT32) + 1)

@@ -81,9 +81,12 @@ def global_max(g: Builder, x: Tensor) -> Tensor:
 def arg_max_by_max(
     g: Builder, x: Tensor, *, axis: int = 0, keepdims: int = 1, **attrs: Any
 ) -> Tensor | None:
-    """The first maximum is the furthest from the end. float32 holds positions up to 2^24."""
+    """The first maximum is the furthest from the end. float32 holds positions up to 2^24.
+
+    float16 holds them up to 2^11.
+    """
     size = x.shape[axis]
-    if attrs.get("select_last_index") or dims.at_least(size, 2**24):
+    if attrs.get("select_last_index") or dims.at_least(size, 2**11 if g.in_halves else 2**24):
         return None
     is_top = g.equal(x, g.max(x, axis, keepdims=True)).astype(dtypes.FLOAT32)
     if x.is_float:  # NaN wins, whatever the target's ReduceMax makes of it

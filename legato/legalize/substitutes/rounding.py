@@ -74,6 +74,8 @@ def round_by_sum(g: TargetBuilder, x: Tensor) -> Tensor | None:
     """
     if g.target.has("Floor") or g.target.has("Ceil") or x.dtype in g.target.deny_dtypes:
         return None
+    if g.in_halves:
+        return None
     near = _bounded(g, x)
     large = _bounded(g, near * (8 * _first_whole(x)))
     return x - (near - ((near + large) - large))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
+from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
 from legato.legalize.targets.peculiarities import is_repeated
 from legato.lowerings.registry import in_float32
@@ -32,8 +33,10 @@ def where_by_gather(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tens
 
 
 @substitute("Expand")
-def expand_by_tile(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
+def expand_by_tile(g: TargetBuilder, x: Tensor, shape: Tensor) -> Tensor | None:
     wanted = shapes.expand(x, shape)
+    if len(wanted) > (g.target.max_rank or len(wanted)):  # Tile's formula would add yet more axes
+        return None
     x = g.unsqueeze(x, range(len(wanted) - x.rank))
     repeats = [1 if n == m else m if n == 1 else m // n for n, m in zip(x.shape, wanted)]
     return g.assume(g.op("Tile", x, g.sizes(repeats)), wanted)

@@ -30,7 +30,7 @@ _IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 _HEEDING_SIGNS = traits.GATHERS | traits.SCATTERS | {"OneHot", "Pad"}
 # Ops with a switch, or with zero points.
 _WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
-_EXTREME = 30  # beyond which a naive formula overflows or cancels
+EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
 
@@ -163,7 +163,11 @@ def _is_polynomial(size: dims.Dim) -> bool:
 
 
 def _may_be_extreme(x: Tensor, values: Values | None) -> bool:
-    return values is None or (x in values and not (abs(values[x]) < _EXTREME).all())
+    if (clip := x.made_by("Clip")) and len(clip.inputs) == 3:
+        bounds = [None if y is None else y.value for y in clip.inputs[1:]]
+        if all(y is not None and (abs(y) < EXTREME).all() for y in bounds):
+            return False
+    return values is None or (x in values and not (abs(values[x]) < EXTREME).all())
 
 
 def _may_be_negative(node: Node, x: Tensor, values: Values | None) -> bool:

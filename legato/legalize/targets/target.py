@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 from operator import add, or_
 from typing import Any
 
+import numpy as np
+
 from legato.ir import DType, Node, Tensor, dims, dtypes, primitives, schemas, traits
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, keys, onnxruntime_kernels
@@ -37,9 +39,10 @@ class Target:
     quantized_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
     narrow_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
-    computes_in: DType | None = key(None, str, keys.read_float_type)  # every float, if not its own
+    computes_in: DType | None = key(None, str, keys.read_float_type)  # noqa: RUF009
     common_spelling: bool = key(False, bool)
     static_shapes: bool = key(False, bool)
+    scalar_inputs: bool = key(True, bool)
     symbolic_value_info: bool = key(True, bool)
     max_rank: int | None = key(None, int, least=1)
     max_dim: int | None = key(None, int, least=1)
@@ -91,6 +94,8 @@ class Target:
         if node.op == "Constant":
             return None
         what = self._beyond_limits(node, opset) or self._odd_operand(node) or self._fault(node)
+        if self.computes_in == dtypes.FLOAT16 and _seeks_infinity(node):
+            what = "an infinity"
         if what is None and (self.static_shapes or self.max_rank or self.max_dim):
             is_typed = node.is_typed and node.op not in traits.CONTROL_FLOW
             tensors = (*node.inputs, *(node.outputs if is_typed else ()))
@@ -181,6 +186,12 @@ class Target:
         results = signature(node.op)[1][: len(node.outputs)]
         used += (dtypes.BOOL for formal in results if formal.allowed == {dtypes.BOOL})
         return next((dtype for dtype in used if dtype in denied), None)
+
+
+def _seeks_infinity(node: Node) -> bool:
+    """A device may have none, and give its largest number in its place."""
+    values = (x.value for x in node.inputs if node.op == "Equal" and x.is_float)
+    return any(x is not None and x.size == 1 and np.isinf(x).all() for x in values)
 
 
 KEYS: dict[str, FileKey] = {f.name: f.metadata[FileKey] for f in fields(Target) if f.metadata}

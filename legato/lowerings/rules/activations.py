@@ -111,6 +111,8 @@ def softplus(g: Builder, x: Tensor) -> Tensor:
 
 def mish_gate(g: Builder, x: Tensor) -> Tensor:
     """`tanh(softplus(x))`, which is a ratio of polynomials in `exp(x)`, and 1 beyond 20."""
+    if g.in_halves:  # where those overflow from 5.6 on
+        return g.tanh(g.op("Softplus", x))
     power = g.exp(g.minimum(x, 20))
     numerator = power * (power + 2)
     return numerator / (numerator + 2)

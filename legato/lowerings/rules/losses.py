@@ -31,6 +31,8 @@ def surprisal(
 def _reduced(g: Builder, loss: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     if reduction not in _REDUCTIONS:
         raise ModelError(f"the reduction must be none, mean or sum, not '{reduction}'")
+    if reduction == "mean" and g.in_halves and loss.size != 0:  # where a sum may overflow
+        return g.mean(loss) if weights is None else g.mean(loss) / g.mean(weights)
     if reduction == "mean":
         return g.sum(loss) / (loss.size if weights is None else g.sum(weights))
     return g.sum(loss) if reduction == "sum" else loss

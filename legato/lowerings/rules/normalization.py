@@ -8,6 +8,7 @@ from legato.ir.builder import axis_list
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.arithmetic import widened
+from legato.lowerings.rules.reductions import unit_of
 
 STANDARDIZE = "legato::Standardize"
 
@@ -23,6 +24,12 @@ def standardize(
     """
     mean = g.mean(x, axes, keepdims=True) if center else g.const(0, x.dtype)
     centered = x - mean
+    if g.in_halves and x.size != 0:  # where a square overflows from 256 on
+        unit = unit_of(g, centered, axes, least=abs(epsilon) ** 0.5)
+        scaled, floor = centered / unit, abs(epsilon) ** 0.5 / unit
+        squares = g.mean(scaled * scaled, axes, keepdims=True)
+        root = g.sqrt(squares + floor * floor)
+        return [scaled / root, mean, 1 / root / unit, squares * unit * unit][:outputs]
     variance = g.mean(centered * centered, axes, keepdims=True)
     inverse = 1 / g.sqrt(variance + epsilon)
     return [centered * inverse, mean, inverse, variance][:outputs]

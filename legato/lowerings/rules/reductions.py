@@ -1,11 +1,13 @@
 """Reductions, and their running forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from legato.ir import Builder, Dim, Tensor, dims, dtypes, shapes
 from legato.lowerings.registry import formulas, in_float32, lowering
+
+_LEAST_UNIT = 2.0**-10
 
 
 def reduced_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int = 0) -> list[int]:
@@ -41,6 +43,8 @@ def reduce_mean(
 ) -> Tensor:
     chosen = reduced_axes(x, axes, **attrs)
     count = dims.product(x.shape[axis] for axis in chosen)
+    if x.is_float and g.in_halves and isinstance(count, int) and count:
+        return g.sum(x * count**-0.5, chosen, keepdims) * count**-0.5  # the sum may overflow
     if x.is_float:
         return g.sum(x, chosen, keepdims) / count
     return _integer_mean(g, x, chosen, keepdims, dims.maximum(count, 1))
@@ -63,9 +67,19 @@ def norm_root(g: Builder, total: Tensor, p: float) -> Tensor:
     return g.where(is_zero, 0, g.sqrt(total) if p == 2 else total ** (1 / p))
 
 
+def unit_of(g: Builder, x: Tensor, axes: Sequence[int], least: float = 0) -> Tensor:
+    """A divisor after which the squares that matter neither overflow nor vanish in float16."""
+    return g.maximum(g.max(abs(x), axes, keepdims=True), max(least, _LEAST_UNIT))
+
+
 @lowering("ReduceL2")
 @in_float32
 def reduce_l2(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor:
+    if g.in_halves and x.is_float and x.size != 0:
+        chosen = reduced_axes(x, axes, attrs.get("noop_with_empty_axes", 0))
+        scaled = x / (unit := unit_of(g, x, chosen))
+        y = g.sqrt(g.sum(scaled * scaled, chosen, keepdims=True)) * unit
+        return y if attrs.get("keepdims", 1) else g.squeeze(y, chosen)
     return norm_root(g, g.op("ReduceSumSquare", _real(x), axes, **attrs), 2).astype(x.dtype)
 
 

@@ -9,6 +9,7 @@ from legato.lowerings.registry import formulas, in_float32, lowering
 from legato.lowerings.rules.arithmetic import blend, clamp
 
 _FAR = 2.0**28  # from here on, asinh(x) and acosh(x) are log(2x) to double precision
+_FAR_IN_HALVES = 2.0**7
 
 formulas(
     in_float32,
@@ -43,7 +44,8 @@ def cosh(g: Builder, x: Tensor) -> Tensor:
 
 def _near_and_far(g: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
     """A factor of `x` that can be squared, and the logarithm of the other factor."""
-    return g.minimum(x, _FAR), g.log(g.maximum(x / _FAR, 1))
+    far = _FAR_IN_HALVES if g.in_halves else _FAR
+    return g.minimum(x, far), g.log(g.maximum(x / far, 1))
 
 
 @lowering("Asinh")

@@ -14,6 +14,7 @@ class CpuNode:
 
     op: str
     name: str  # its own or that of its result, if it has any
+    is_custom: bool = False  # whether the compiler took it for an op that the user will supply
 
     def is_named_as(self, node: Node) -> bool:
         return bool(self.name) and self.name in (node.name, *(y.name for y in node.results()))
@@ -33,4 +34,6 @@ def placement(on_cpu: Sequence[CpuNode]) -> str:
     for op, group in names.items():
         shown = some([f"'{name}'" for name in group if name])
         told.append(f"{len(group)} {op} ({shown})" if shown else f"{len(group)} {op}")
-    return f"left to the CPU: {', '.join(told) or 'no node'}"
+    text = f"left to the CPU: {', '.join(told) or 'no node'}"
+    custom = sorted({node.op for node in on_cpu if node.is_custom})
+    return f"{text}; a board may need a custom operator for {some(custom)}" if custom else text
