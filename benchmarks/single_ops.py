@@ -137,7 +137,7 @@ def narrow_cases() -> Iterator[OpCase]:
     x, w = any_bytes(left, 8, 144, 56, 56), any_bytes(np.int8, 144, 1, 3, 3)
     yield narrow_case("int8 depthwise 3×3", "ConvInteger", x, w, group=144, pads=[1] * 4)
     a, b = (RNG.standard_normal(shape).astype(BFLOAT16) for shape in ((m, k), (k, n)))
-    element = "bfloat16" if dots.has_bfloat16() else "float32"
+    element = "bfloat16" if dots.has_quick_bfloat16() else "float32"
     yield narrow_case(f"bfloat16 MatMul {m}×{k}×{n}", "MatMul", a, b, flops=flops, element=element)
     k, n = 4096, 32768
     row = RNG.standard_normal((1, k), np.float32)

@@ -1,7 +1,8 @@
 """Stages on disk, beside the kernels, so that a model is planned once and not in each process.
 
 An entry is a stage's guards and its pickle. It names the model's weights, and says how to make what
-is made from them. Its key holds the graph, every weight, and all of Legato's source.
+is made from them. Its key holds the graph, every weight, and all of Legato's source. One with
+narrow products also says whether they are for AMX, which a process may be refused.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from legato.runtime import recipes
 from legato.runtime.codegen import cache
 from legato.runtime.execute.binding import SizeProgram
 from legato.runtime.fingerprint import ArrayNames
+from legato.runtime.planning import amx_trial
 from legato.runtime.stage import Stage
 from legato.runtime.weights import Share
 
@@ -69,8 +71,8 @@ class Shelf:
         for self._free in range(_MOST_ENTRIES):
             if (entry := cache.PLANS.read(self._key(self._free))) is None:
                 break
-            serves, stage = pickle.loads(entry)
-            if serves(numbers):
+            serves, uses_amx, stage = pickle.loads(entry)
+            if serves(numbers) and (uses_amx is None or uses_amx == bool(amx_trial.usable_amx())):
                 return serves, _Reader(stage, makers).load()
         return None
 
@@ -79,7 +81,8 @@ class Shelf:
         file = io.BytesIO()
         with contextlib.suppress(pickle.PicklingError):
             _Writer(file, self._names, routines).dump(stage)
-            cache.PLANS.write(self._key(self._free), pickle.dumps((serves, file.getvalue())))
+            entry = serves, stage.plan.uses_amx, file.getvalue()
+            cache.PLANS.write(self._key(self._free), pickle.dumps(entry))
 
 
 class _Writer(pickle.Pickler):

@@ -22,9 +22,10 @@ LEFT_BYTES = np.dtype(np.int8 if _HAS_ARM_DOT else np.uint8)
 _WORDS = {BFLOAT16: FLOAT32, LEFT_BYTES: INT32}
 
 
-def has_bfloat16() -> bool:
-    """Without it, bfloat16 is multiplied as float32, which gives the same products."""
-    return cpu.vector_bytes() == 64 and cpu.has("avx512bf16")
+def has_quick_bfloat16() -> bool:
+    """Intel's vector instruction for it does less than its multiply-adds of float32."""
+    is_amd = cpu.has("sse4a")
+    return is_amd and cpu.vector_bytes() == 64 and cpu.has("avx512bf16")
 
 
 def has_vnni() -> bool:

@@ -10,6 +10,7 @@ A packed B is its panels one after another, each of them row by row; only the la
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ from legato.runtime.codegen import (
     kernel,
 )
 from legato.runtime.codegen.vector import maximum, minimum, where
-from legato.runtime.kernels import dots
+from legato.runtime.kernels import amx, dots
+from legato.runtime.kernels.amx import Amx
 from legato.runtime.kernels.microkernel import (
     HEIGHT,
     IS_NARROW,
@@ -97,6 +99,7 @@ class _Scratch(NamedTuple):
     panel_depth: Offsets  # where each row of B's panel is
     strip_rows: Offsets  # and each row and each step in depth of A's strips
     strip_depth: Offsets
+    amx_rows: Offsets  # and each row of A's copy for AMX, which has the strips' place
 
 
 class _Arguments(NamedTuple):
@@ -116,6 +119,19 @@ class _Arguments(NamedTuple):
     scratch: _Scratch
 
 
+class _Pass(NamedTuple):
+    """The `rows` from row `i` of one product, over the `deep` steps in depth from step `d`."""
+
+    a: Pointer
+    b: Pointer
+    c: Pointer
+    plane: Value
+    i: Value
+    rows: Value
+    d: Value
+    deep: Value
+
+
 def call(
     dtype: DTypeLike,
     a: Matrix,
@@ -126,12 +142,14 @@ def call(
     planes: Size = 1,
     scale: Size = 1,
     along_depth: bool = False,
+    unit: Amx | None = None,
 ) -> Call:
     """The product. `scratch` is `scratch_bytes` for each worker, best aligned to a cache line.
 
     A tile's bands, times `scale`, range over the flattened `(b, i)`. With `along_depth` they range
     over the flattened `(b, k)` instead, and the tile's share of the sum is added to C. Its columns
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
+    A `unit` multiplies narrow operands, unless they are small.
     """
     element, dtype = np.dtype(dtype), dots.word(dtype)
     packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a) * dtype.itemsize
@@ -145,7 +163,7 @@ def call(
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
         a=a, b=b, c=c, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
-    return Call(kernel(gemm, element.name, has_outliers), [arguments])
+    return Call(kernel(gemm, element.name, has_outliers, unit), [arguments])
 
 
 def _depth_stride(a: Matrix) -> int:
@@ -157,6 +175,7 @@ def _depth_stride(a: Matrix) -> int:
 
 
 def scratch_bytes(dtype: DTypeLike) -> int:
+    assert amx.ROWS * amx.ROW_STRIDE <= _COPY_ROWS * _COPY_DEPTH and amx.DEPTH <= _COPY_DEPTH
     return (panel_width(dtype) + _COPY_ROWS) * _COPY_DEPTH * np.dtype(dtype).itemsize
 
 
@@ -165,7 +184,8 @@ def _scratch_tables(dtype: np.dtype) -> tuple[np.ndarray, ...]:
     """Where the rows of B's panel are in scratch, and the rows and the depth of A's strips."""
     depth, (strip, row) = np.arange(_COPY_DEPTH), np.divmod(np.arange(_COPY_ROWS), _STRIP)
     width = panel_width(dtype)
-    return depth * width, (width + strip * _STRIP) * _COPY_DEPTH + row, depth * _STRIP
+    strips = (width + strip * _STRIP) * _COPY_DEPTH + row, depth * _STRIP
+    return depth * width, *strips, np.arange(amx.ROWS) * amx.ROW_STRIDE
 
 
 def packed_size(depth: Any, n: Any, dtype: DTypeLike) -> Any:
@@ -271,7 +291,7 @@ def _even_step(size: Value, limit: int | Value) -> Value:
     return (size + pieces - 1) // pieces
 
 
-def gemm(k: Kernel, element: str, has_outliers: bool) -> None:
+def gemm(k: Kernel, element: str, has_outliers: bool, unit: Amx | None) -> None:
     dtype = dots.word(element)
     args = k.record(_Arguments, dtype)
     planes, m, n, depth, scratch = args.planes, args.m, args.n, args.depth, args.scratch
@@ -279,9 +299,9 @@ def gemm(k: Kernel, element: str, has_outliers: bool) -> None:
     copy, multiply = k.function(copy_block), k.function(multiply_panel)
     width, column_stop = panel_width(dtype), minimum(k.column_stop, n)
 
-    def upcoming(a: Pointer, b: Pointer, plane: Value, *position: Value) -> tuple[Pointer, Value]:
+    def upcoming(at: _Pass, j: Value) -> tuple[Pointer, Value]:
         """The memory that is best fetched while this panel is in use, and its length."""
-        i, rows, d, deep, j = position
+        a, b, _, plane, i, rows, d, deep = at
         is_last_panel, is_last_pass = j + width >= column_stop, d + deep >= depth
         has_next_plane = plane + 1 < planes
         start = where(has_next_plane, args.b.plane + k.column_start * depth, (j + width) * depth)
@@ -294,63 +314,85 @@ def gemm(k: Kernel, element: str, has_outliers: bool) -> None:
         lead = a + (args.a.rows[i] + args.a.columns[depth - 1] + span * 2 * HEIGHT // rows)
         return _either(follows_a, lead, b + start), where(follows_a, span, deep * width)
 
-    def one_pass(batch: Value, plane: Value, i: Value, rows: Value, d: Value, deep: Value) -> None:
-        """Do `rows` rows from row `i`, over the `deep` steps in depth from step `d`."""
-        a, b, c = (x.data + (x.batches[batch] + plane * x.plane) for x in (args.a, args.b, args.c))
-        left = Left(a, args.a.rows + i, args.a.columns + d)
+    def operands(at: _Pass, j: Value, columns: Value) -> tuple[Panel, CornerOfC]:
+        stride = where(packed, minimum(n - j, width), width)
+        data = _either(packed, at.b + (j * depth + at.d * stride), scratch.data)
+        finish = Pointer.at(where(at.d + at.deep >= depth, args.c.finish.address, 0), dtype)
+        target = CornerOfC(at.c + j, args.c.rows + at.i, along_depth | (at.d > 0), finish, j)
+        panel = Panel(data, stride, columns, at.deep)
+        if has_outliers:  # the first pass takes those of the whole depth
+            slot = at.b + (packed_size(depth, n, dtype) + j // cpu.lanes(dtype))
+            panel = panel._replace(outliers=Pointer.at(where(at.d == 0, slot.address, 0), dtype))
+        return panel, target
+
+    def panels_from(at: _Pass, start: Value) -> Iterator[tuple[Panel, CornerOfC]]:
+        for j in k.range(start, column_stop, width):
+            columns = minimum(column_stop - j, width)
+            with k.when(~packed):
+                source = at.b, args.b.rows + at.d, args.b.columns + j
+                copy(k, scratch.data, scratch.panel_depth, *source, at.deep, columns, True)
+            yield operands(at, j, columns)
+
+    def by_vectors(at: _Pass) -> None:
+        left, rows = Left(at.a, args.a.rows + at.i, args.a.columns + at.d), at.rows
         strips = Left(scratch.data, scratch.strip_rows, scratch.strip_depth)
         with k.when(copies_a):
             for s in k.range(0, rows, _STRIP):
                 strip, count = strips.data + strips.rows[s], minimum(rows - s, _STRIP)
-                copy(k, strip, strips.depth, a, left.depth, left.rows + s, deep, count, True)
+                copy(k, strip, strips.depth, at.a, left.depth, left.rows + s, at.deep, count, True)
         left = Left(*(_either(copies_a, *pair) for pair in zip(strips, left)))
-
-        def operands(j: Value, columns: Value) -> tuple[Panel, CornerOfC]:
-            stride = where(packed, minimum(n - j, width), width)
-            data = _either(packed, b + (j * depth + d * stride), scratch.data)
-            finish = Pointer.at(where(d + deep >= depth, args.c.finish.address, 0), dtype)
-            target = CornerOfC(c + j, args.c.rows + i, along_depth | (d > 0), finish, j)
-            panel = Panel(data, stride, columns, deep)
-            if has_outliers:  # the first pass takes those of the whole depth
-                slot = b + (packed_size(depth, n, dtype) + j // cpu.lanes(dtype))
-                panel = panel._replace(outliers=Pointer.at(where(d == 0, slot.address, 0), dtype))
-            return panel, target
-
         rest = k.variable(k.column_start)
         for height, spread in SPREADS.items():
             with k.when(packed & (rows == height)):
                 gap = (column_stop - k.column_start) // (spread * width) * width
                 for j in k.range(k.column_start, k.column_start + gap, width):
-                    panels = [operands(j + x * gap, k.constant(width)) for x in range(spread)]
+                    panels = [operands(at, j + x * gap, k.constant(width)) for x in range(spread)]
                     panels = [(x._replace(stride=k.constant(width)), y) for x, y in panels]
                     multiply_spread(k, element, height, left, panels)
                 rest.value += spread * gap
-        for j in k.range(rest.value, column_stop, width):
-            columns = minimum(column_stop - j, width)
-            with k.when(~packed):
-                source = b, args.b.rows + d, args.b.columns + j
-                copy(k, scratch.data, scratch.panel_depth, *source, deep, columns, True)
-            right, target = operands(j, columns)
-            ahead = upcoming(a, b, plane, i, rows, d, deep, j)
-            multiply(k, element, left, right, target, rows, *ahead)
+        for right, target in panels_from(at, rest.value):
+            multiply(k, element, left, right, target, rows, *upcoming(at, target.column))
 
+    def by_amx(unit: Amx, at: _Pass) -> None:
+        copied = scratch.data + width * _COPY_DEPTH
+        left = Left(at.a, args.a.rows + at.i, args.a.columns + at.d)
+        amx.copy_left(k, copied, scratch.amx_rows, left, at.rows, at.deep)
+        for right, target in panels_from(at, k.column_start):
+            amx.multiply_panel(k, unit, element, copied, right, target, at.rows)
+
+    if unit:
+        with k.when((m >= amx.FEWEST_ROWS) & (depth >= amx.LEAST_DEPTH)):
+            amx.configure(k, unit)
+            for at in _passes(k, args, amx.ROWS, amx.BLOCK, amx.DEPTH):
+                by_amx(unit, at)
+            amx.release(k, unit)
+            k.leave()
+    for at in _passes(k, args, where(copies_a, _COPY_ROWS, m), HEIGHT, args.pass_depth):
+        by_vectors(at)
+
+
+def _passes(
+    k: Kernel, args: _Arguments, most_rows: int | Value, height: int, most_depth: int | Value
+) -> Iterator[_Pass]:
+    """The loops over a tile. All but the last rows of a matrix come in multiples of `height`."""
+    m, depth, along_depth = args.m, args.depth, args.along_depth != 0
     extent = where(along_depth, depth, m)
     start = k.band_start * args.scale
     stop = minimum(k.band_stop * args.scale, args.batches * extent)
-    with k.when((start >= stop) | (m == 0)):
-        k.leave()
-    for batch in k.range(start // extent, (stop - 1) // extent + 1):
-        low, high = maximum(start - batch * extent, 0), minimum(stop - batch * extent, extent)
-        i_start, i_stop = where(along_depth, 0, low), where(along_depth, m, high)
-        d_start, d_stop = where(along_depth, low, 0), where(along_depth, high, depth)
-        i_step = _round_up(_even_step(i_stop - i_start, where(copies_a, _COPY_ROWS, m)), HEIGHT)
-        d_step = _round_up(_even_step(d_stop - d_start, args.pass_depth), 16)
-        d_step = minimum(d_step, args.pass_depth)
-        for plane in k.range(planes):
-            for i in k.range(i_start, i_stop, i_step):
-                for d in k.range(d_start, d_stop, d_step):
-                    rows, deep = minimum(i_stop - i, i_step), minimum(d_stop - d, d_step)
-                    one_pass(batch, plane, i, rows, d, deep)
+    with k.when((start < stop) & (m != 0)):
+        for batch in k.range(start // extent, (stop - 1) // extent + 1):
+            low, high = maximum(start - batch * extent, 0), minimum(stop - batch * extent, extent)
+            i_start, i_stop = where(along_depth, 0, low), where(along_depth, m, high)
+            d_start, d_stop = where(along_depth, low, 0), where(along_depth, high, depth)
+            i_step = _round_up(_even_step(i_stop - i_start, most_rows), height)
+            d_step = minimum(_round_up(_even_step(d_stop - d_start, most_depth), 16), most_depth)
+            for plane in k.range(args.planes):
+                matrices = args.a, args.b, args.c
+                a, b, c = (x.data + (x.batches[batch] + plane * x.plane) for x in matrices)
+                for i in k.range(i_start, i_stop, i_step):
+                    for d in k.range(d_start, d_stop, d_step):
+                        rows, deep = minimum(i_stop - i, i_step), minimum(d_stop - d, d_step)
+                        yield _Pass(a, b, c, plane, i, rows, d, deep)
 
 
 def _either(condition: Value, yes: Pointer, no: Pointer) -> Pointer:

@@ -118,7 +118,7 @@ def _multiply_block(
         (ahead + d * pace).prefetch(level=2)
         _add_step(element, sums, sources, a.depth[d], b, d)
     for edge in k.masks(b.columns - (vectors - 1) * lanes, lanes):
-        _store(k, sums, targets, c, edge)
+        store(k, sums, targets, c, edge)
 
 
 def multiply_spread(
@@ -137,7 +137,7 @@ def multiply_spread(
         for sums, (b, _) in zip(blocks, panels):
             _add_step(element, sums, sources, a.depth[d], b, d)
     for sums, (_, c) in zip(blocks, panels):
-        _store(k, sums, [c.data + c.rows[i] for i in range(height)], c, None)
+        store(k, sums, [c.data + c.rows[i] for i in range(height)], c, None)
 
 
 def _add_outliers(k: Kernel, sums: Sums, sources: list[Pointer], depth: Pointer, b: Panel) -> None:
@@ -161,7 +161,7 @@ def _add_step(
                 total.value = each.add(left, vector, total.value)
 
 
-def _store(k: Kernel, sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Value | None) -> None:
+def store(k: Kernel, sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Value | None) -> None:
     """`edge` masks the last vector of each row."""
     lanes, vectors = cpu.lanes(c.data.dtype), len(sums[0])
     block, masks = [(i, v) for i in range(len(sums)) for v in range(vectors)], {vectors - 1: edge}

@@ -197,16 +197,17 @@ def work_of(m: Size, depth: Size, n: Size) -> Size:
 
 
 def _task(
-    a: View, b: View, right: gemm.Matrix | gemm.PackedMatrix, c: gemm.Destination,
-    along_depth: bool, **fields: Any,
+    worklist: Worklist, a: View, b: View, right: gemm.Matrix | gemm.PackedMatrix,
+    c: gemm.Destination, along_depth: bool, **fields: Any,
 ) -> Task:  # fmt: skip
     (batches, planes, m, depth), n, dtype = a.shape, b.shape[3], a.buffer.dtype
     extent, element = batches * (depth if along_depth else m), a.buffer.element
     scratch = Buffer(np.dtype(np.uint8), gemm.scratch_bytes(dtype))
+    unit = None if element == dtype else worklist.amx()
 
     def calls(bands: Size) -> list[Call]:
         options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
-        return [gemm.call(element, matrix(a), right, c, Place(scratch), **options)]
+        return [gemm.call(element, matrix(a), right, c, Place(scratch), unit=unit, **options)]
 
     return Task(
         kind="product" if element == dtype else f"product of {element}",
@@ -240,12 +241,12 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     def finished(matrix: View, table: View) -> Task:
         target = replace(matrix, axes=((), (), *matrix.axes))
         into = result(target, target.place)._replace(finish=table.place)
-        return _task(a, b, right, into, along_depth=False, write=dense(target, 2), **fields)
+        return _task(work, a, b, right, into, False, write=dense(target, 2), **fields)
 
     can_finish = dtype == FLOAT32 and batches == planes == 1 and c.is_whole and is_fixed(n)
     finisher = Finisher(n, finished) if can_finish else None
     into = result(c, c.place)
-    work.add(_task(a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields))
+    work.add(_task(work, a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields))
 
 
 def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
@@ -300,7 +301,7 @@ def _add_along_depth(
     """Its bands are steps in depth, and each tile adds its share to `total`."""
     n = b.shape[3]
     task = _task(
-        a, b, matrix(b), total, along_depth=True, reads=[dense(a, 3), dense(b, 2)],
+        work, a, b, matrix(b), total, along_depth=True, reads=[dense(a, 3), dense(b, 2)],
         write=Access(total.data.buffer), tiles=Tiles(height, n, n), sharing=sharing,
         origin=work.origin,
     )  # fmt: skip

@@ -30,7 +30,7 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     is_supported = w.shape[0] == 1 and x.dtype in (FLOAT32, BFLOAT16) and is_fixed(*w.shape)
-    if not is_supported:
+    if not is_supported or (x.dtype == BFLOAT16 and work.amx()):
         return None
     batch, _, channels, *sizes = x.shape
     counts: Any = window.output(sizes)

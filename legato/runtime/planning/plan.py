@@ -74,7 +74,7 @@ class Plan:
     """It holds nothing but numbers, names and constants, so that it can be stored."""
 
     def __init__(self, draft: Draft, guards: Guards, outputs: Sequence[Tensor]) -> None:
-        self.threads = draft.work.threads
+        self.threads, self.uses_amx = draft.work.threads, draft.work.uses_amx
         self._places: dict[Size, int] = {}  # of the sizes that are reported
         self._arena = self._place(draft.layout.size)
         self._shapes = [tuple(map(self._place, y.shape)) for y in outputs]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from legato.ir import dtypes
 from legato.runtime.codegen import Nest
 from legato.runtime.kernels import transpose
+from legato.runtime.kernels.amx import Amx
 from legato.runtime.kernels.loop import identity
-from legato.runtime.planning import formulas, views
+from legato.runtime.planning import amx_trial, formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.loops import Loop, LoopRecipe, merged, transposition
 from legato.runtime.planning.short_loops import SHORT_LOOP, widened
@@ -42,6 +43,12 @@ class Worklist:
         self.errors = [RunFailure("")]  # by code
         self.origin = ""
         self.is_in_loop = False
+        self.uses_amx: bool | None = None  # None while no task has depended on that
+
+    def amx(self) -> Amx | None:
+        unit = amx_trial.usable_amx()
+        self.uses_amx = unit is not None
+        return unit
 
     def add(self, task: Task) -> None:
         self.tasks.append(task)

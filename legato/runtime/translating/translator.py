@@ -268,7 +268,7 @@ class Translator:
         if a.size == 0:
             return formulas.constant(0, a.dtype, node.output.shape)
         readers, backward = self.users[node.output], self.attention.get(node)
-        is_narrow = b.rank == 2 and b.made_by(WEIGHT) is None and _has_narrow_products(a, b)
+        is_narrow = b.rank == 2 and b.made_by(WEIGHT) is None and self._is_narrow(a, b)
         is_float32 = dtypes.accumulator(a.dtype) == dtypes.accumulator(b.dtype) == dtypes.FLOAT32
         if backward:
             product = self.attention_product(node, backward)
@@ -290,6 +290,11 @@ class Translator:
         is_first = not any(product.output in self.values for product in backward.products)
         return products.matmul(self.work, a, b, side, Sharing(follows=not is_first, team=backward))
 
+    def _is_narrow(self, a: Tensor, b: Tensor) -> bool:
+        """Otherwise bfloat16 is multiplied as float32, which gives the same products."""
+        is_bfloat16 = a.dtype == b.dtype == dtypes.BFLOAT16
+        return is_bfloat16 and (dots.has_quick_bfloat16() or self.work.amx() is not None)
+
     def operand(self, x: Tensor) -> Formula:
         """A factor of a product, in a type that the microkernel has."""
         integer = np.dtype(f"i{max(x.dtype.itemsize, 4)}")
@@ -310,7 +315,7 @@ class Translator:
             result = formulas.constant(0, dtype, shape)
         else:
             convolve = convolution.conv if node.op == "Conv" else transposed.conv_transpose
-            operand = self.__getitem__ if _has_narrow_products(x, w) else self.operand
+            operand = self.__getitem__ if self._is_narrow(x, w) else self.operand
             result = convolve(self.work, operand(x), operand(w), node.attrs)
         if bias is not None:
             column = self.stored(bias).reshape((shape[1], *[1] * (y.rank - 2)))
@@ -325,10 +330,6 @@ class Translator:
     @translation(pooling.WINDOW_SUMS)
     def window_sums(self, node: Node) -> Formula:
         return pooling.window_sums(self.work, self[node.inputs[0]], node.attrs)
-
-
-def _has_narrow_products(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype == dtypes.BFLOAT16 and dots.has_bfloat16()
 
 
 def _repeats(shape: Sequence[Size], broadcast: Sequence[Size]) -> bool:

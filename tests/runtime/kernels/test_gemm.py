@@ -130,7 +130,7 @@ def test_threads_get_even_shares(m, n, threads):
 
 @pytest.mark.skipif(not cpu.IS_X86 or cpu.vector_bytes() < 32, reason="reads x86's FMAs")
 def test_the_inner_loops_do_not_spill():
-    assembly = kernel(gemm.gemm, "float32", False).assembly()
+    assembly = kernel(gemm.gemm, "float32", False, None).assembly()
     blocks = [block.split("\tj")[0] for block in re.split(r"\n\.?LBB", assembly)]
     loops = [block for block in blocks if "vfmadd" in block]
     accumulators = gemm.HEIGHT * gemm.panel_width("float32") // cpu.lanes("float32")

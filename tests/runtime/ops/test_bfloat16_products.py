@@ -5,6 +5,7 @@ import pytest
 
 from legato.ir.dtypes import BFLOAT16
 from legato.runtime.kernels import dots
+from legato.runtime.planning.amx_trial import usable_amx
 from tests.runtime.ops.test_byte_products import convolved
 from tests.runtime.plans import Watched
 from tests.textual import parsed
@@ -29,7 +30,7 @@ def test_a_matrix_product(left, right, is_weight):
         model = Watched(parsed(text, **weights))
         expected = (a.astype(float) @ b.astype(float)).astype(np.float32).astype(BFLOAT16)
         np.testing.assert_array_equal(model.run(**stored)[0], expected)
-        if dots.has_bfloat16() and depth % 2 == 0:
+        if (dots.has_quick_bfloat16() or usable_amx()) and depth % 2 == 0:
             assert model.products == {"product of bfloat16"}
 
 
