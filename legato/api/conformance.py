@@ -30,6 +30,7 @@ from legato.ir import Tensor, dtypes
 from legato.ir.feeds import cast_to_input
 from legato.legalize.boundary import scalar_inputs, with_vector_inputs
 from legato.legalize.targets.target_file import find_target
+from legato.litert.engine import WrittenFile, engine_named
 from legato.lowerings.typed import typed_tensors
 from legato.progress import Progress
 
@@ -117,7 +118,7 @@ class Conforming(contextlib.ExitStack):
             target = find_target(options.target)  # a wrong name is no model's fault
             self.tolerance = replace(self.tolerance, precision=coarsest([target.computes_in]))
         if options.engine is not None:
-            engine = Engine(options.engine, options.engine_python, options.time_limit)
+            engine = engine_named(options.engine, options.engine_python, options.time_limit)
             self.engine = self.enter_context(engine)
 
     def compare(
@@ -195,15 +196,16 @@ def check_written(
     inputs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
     vmap: Sequence[str] | None = None,
+    saved: Model | None = None,
 ) -> Report:
     """A rewrite is held to its source, and a step to onnxruntime and to finite differences."""
-    with _checking(path):
-        written = load(path)
-        if isinstance(source, Model) and not vmap:
-            comparison = _comparison(written, source, None, given=inputs, tolerance=Tolerance(rtol))
-            with about(written.source):
-                return check_rewrite(comparison)
-        report, feeds = conform(written, inputs), dict(inputs or generate_inputs(written.module))
+    with _checking(path), _reopened(path, saved) as (written, engine):
+        with about(written.source):
+            if isinstance(source, Model) and not vmap:
+                how = {"given": inputs, "tolerance": Tolerance(rtol)}
+                return check_rewrite(_comparison(written, source, engine, **how))
+            report = _comparison(written, None, engine, given=inputs).run()
+        feeds = dict(inputs or generate_inputs(written.module))
         if isinstance(source, Model):
             check_slices(report, written.module, source.module, vmap or (), feeds)
             return report
@@ -219,6 +221,7 @@ def check_legalized(
     source: Model,
     inputs: Mapping[str, Any] | None = None,
     computes_in: str | None = None,
+    saved: Model | None = None,
 ) -> Report:
     """A legalized file is held to its source, and so are the `parts` in a folder, run in turn.
 
@@ -226,14 +229,16 @@ def check_legalized(
     clamped. So only its outputs count.
     """
     precision = coarsest([np.dtype(computes_in or np.float64)])
+    if not parts:
+        with _checking(path), _reopened(path, saved) as (model, engine):
+            source, inputs = _with_border_of([model], source, inputs)
+            how = {"given": inputs, "tolerance": Tolerance(precision=precision)}
+            check = check_outputs if precision == dtypes.FLOAT16 else check_rewrite
+            with about(model.source):
+                return check(_comparison(model, source, engine, **how))
     with _checking(path):
-        written = [load(file) for file in parts or [path]]
+        written = [load(file) for file in parts]
         source, inputs = _with_border_of(written, source, inputs)
-        if not parts:
-            with about(written[0].source):
-                how = {"given": inputs, "tolerance": Tolerance(precision=precision)}
-                check = check_outputs if precision == dtypes.FLOAT16 else check_rewrite
-                return check(_comparison(written[0], source, None, **how))
         modules = [part.module for part in written]
         types = (x.known_dtype for module in modules for x in module.graph.tensors())
         report = Report(str(path), source.source or "its source", engine="the oracle part by part")
@@ -244,6 +249,16 @@ def check_legalized(
         return check_outputs(
             Comparison(source.module, report, source.module, chain, inputs, tolerance=tolerance)
         )
+
+
+@contextlib.contextmanager
+def _reopened(path: Path, saved: Model | None) -> Iterator[tuple[Model, Engine | None]]:
+    """The model in a file. A .tflite file is not read, but run in the place of the one `saved`."""
+    if saved is None or not files.is_litert(path):
+        yield load(path), None
+        return
+    with WrittenFile(saved.module, path) as engine:
+        yield Model(saved.module, str(path)), engine
 
 
 @contextlib.contextmanager

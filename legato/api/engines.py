@@ -10,6 +10,7 @@ from legato.frontends.atomic import atomic_write
 from legato.frontends.extensions import TARGET, require_extension
 from legato.legalize.targets.conditions import spelled
 from legato.legalize.targets.target_file import find_target
+from legato.litert.engine import ProbedLiteRT
 from legato.lowerings.spelling import find_ops, known_ops
 from legato.messages import require_number
 from legato.probing.survey import survey
@@ -58,7 +59,8 @@ def probe(
     base = None if extends is None else find_target(extends)
     ops = None if only is None else find_ops([only] if isinstance(only, str) else only, known_ops())
     seconds = _TIME_LIMIT_OF_A_SAMPLE if time_limit is None else time_limit
-    with JournaledEngine(engine, engine_python, seconds, path=journal) as running:
+    kind = ProbedLiteRT if engine == "litert" else JournaledEngine
+    with kind(engine, engine_python, seconds, path=journal) as running:
         if running.answers:
             progress.note(f"resuming from the {len(running.answers)} runs in {journal}")
         found = survey(running, base, ops, progress, rtol)

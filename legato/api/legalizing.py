@@ -84,11 +84,11 @@ class Legalizing:
     def _fitted(self, name: Location, progress: Progress) -> tuple[list[Part], Legalization]:
         from legato.comparing.difference import Tolerance, coarsest
         from legato.conformance.compare import telling_inputs
-        from legato.engines.process import Engine
+        from legato.litert.engine import engine_named
         from legato.probing.fitting import Judge, fit, with_any_sources
 
         source, options = self.module, self.options
-        engine = Engine(name, options.engine_python, options.time_limit)
+        engine = engine_named(name, options.engine_python, options.time_limit)
         tolerance = Tolerance(options.rtol, options.atol)
         with engine:
             start = find_target(_shipped_for(engine) if options.target is None else options.target)

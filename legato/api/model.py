@@ -18,7 +18,7 @@ from legato.api.keywords import takes_fields
 from legato.api.parts import Parts
 from legato.api.signature import Argument, ModelMetadata, inputs_of, outputs_of
 from legato.autodiff.options import Losses, Patterns, StepOptions
-from legato.errors import about
+from legato.errors import LegatoError, about
 from legato.frontends import files, writer
 from legato.ir import Module
 from legato.messages import Names, listed, some
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from legato.convert.driver import Kept
     from legato.data.opening import Source
     from legato.legalize.report import Legalization
+    from legato.litert.files import Written
     from legato.quantizer.summary import Quantization
 
 Location = str | os.PathLike[str]
@@ -261,12 +262,24 @@ class Model:
         return writer.write_model(self.module)
 
     def save(self, path: str | os.PathLike[str], external_data: bool | None = None) -> None:
-        """The format follows the extension.
+        """The format follows the extension. `.tflite` is LiteRT's.
 
         Unless `external_data` says otherwise, the weights go to `<path>.data` if they were read
         from such a file or pass 2 GB.
         """
-        files.save_module(self.module, Path(path), external_data)
+        self.save_with_report(Path(path), external_data)
+
+    def save_with_report(self, path: Path, external_data: bool | None = None) -> Written | None:
+        """As `save`, and also what a `.tflite` file holds."""
+        if not files.is_litert(path):
+            files.save_module(self.module, path, external_data)
+            return None
+        from legato.litert.files import save
+
+        if external_data:
+            raise LegatoError(f"cannot write {path} with external data: it holds all its weights")
+        with about(self.source):
+            return save(self.module, path)
 
 
 def load(source: files.Source | Model) -> Model:

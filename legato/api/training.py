@@ -35,7 +35,8 @@ class TunedModel(Model):
     def save(self, path: str | os.PathLike[str], external_data: bool | None = None) -> None:
         """A language model that came with onnxruntime-genai's files gets them beside it."""
         super().save(path, external_data)
-        write_genai_files(self.module, Path(path))
+        if not files.is_litert(Path(path)):
+            write_genai_files(self.module, Path(path))
 
 
 @takes_fields(TrainingStep, RunOptions, Adaptation, DataOptions)

@@ -135,7 +135,9 @@ def engine_settings(function: Any) -> Any:
 
 
 def engine(purpose: str) -> Callable[[Any], Any]:
-    names = "onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, qnn, rknn or a FILE.py"
+    names = (
+        "onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, litert, qnn, rknn or a FILE.py"
+    )
     option = click.option("--engine", metavar="E", help=f"{purpose}: {names}.")
     return lambda function: option(engine_settings(function))
 

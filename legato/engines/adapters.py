@@ -178,6 +178,34 @@ def mnn() -> tuple[str, Callable[..., Any]]:
     return MNN.version(), run
 
 
+def litert() -> tuple[str, Callable[..., Any]]:
+    """It takes a .tflite file. Without outputs to give, it only loads that."""
+    from ai_edge_litert import __version__, interpreter
+
+    def read(loaded: Any, y: dict[str, Any]) -> np.ndarray:
+        is_empty = 0 in y["shape"]
+        return np.zeros(y["shape"], y["dtype"]) if is_empty else loaded.get_tensor(y["index"])
+
+    def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
+        loaded = interpreter.Interpreter(path, num_threads=1)
+        loaded.allocate_tensors()  # as Android's does, at the stored sizes
+        if not outputs:
+            return []
+        signature = loaded.get_signature_runner()
+        inputs = signature.get_input_details()
+        del signature  # which blocks a new allocation, and cannot hand out an empty result
+        for name, x in inputs.items():
+            loaded.resize_tensor_input(x["index"], feeds[name].shape)
+        loaded.allocate_tensors()
+        for name, x in inputs.items():
+            loaded.set_tensor(x["index"], np.asarray(feeds[name], x["dtype"], order="C"))
+        loaded.invoke()
+        results = loaded.get_signature_runner().get_output_details()
+        return [read(loaded, results[name]) for name in outputs]
+
+    return __version__, run
+
+
 def onnxruntime_web() -> tuple[str, Callable[..., Any]]:
     """Its WebAssembly build, in Node.js. If that dies, so does this process."""
     if shutil.which("node") is None:
@@ -313,6 +341,7 @@ ADAPTERS = {
     "opencv": opencv,
     "tract": tract,
     "mnn": mnn,
+    "litert": litert,
     "onnxruntime-web": onnxruntime_web,
     "qnn": qnn,
     "rknn": rknn,

@@ -62,12 +62,12 @@ class JournaledEngine(Engine):
             raise EngineError(placement(self.on_cpu))
         return results
 
-    def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> Answer:
-        digest = hashlib.sha256(Path(folder, "model.onnx").read_bytes())
+    def _call(self, folder: str, model: Path, feeds: Arrays, outputs: list[str]) -> Answer:
+        digest = hashlib.sha256(model.read_bytes() + (b"" if outputs else b"only loaded"))
         for x in feeds.values():
             digest.update(f"{x.dtype}{x.shape}".encode() + x.tobytes())
         if (key := digest.hexdigest()[:32]) not in self.answers:
-            self.answers[key] = self._fresh_answer(folder, feeds, outputs)
+            self.answers[key] = self._fresh_answer(folder, model, feeds, outputs)
             if self.path is not None:
                 with self.path.open("a", encoding="utf-8", newline="\n") as file:
                     print(json.dumps([key, self.answers[key]]), file=file)
@@ -75,9 +75,11 @@ class JournaledEngine(Engine):
             raise EngineError(answer["error"])
         return [np.load(io.BytesIO(base64.b64decode(y))) for y in answer["outputs"]], answer["cpu"]
 
-    def _fresh_answer(self, folder: str, feeds: Arrays, outputs: list[str]) -> dict[str, Any]:
+    def _fresh_answer(
+        self, folder: str, model: Path, feeds: Arrays, outputs: list[str]
+    ) -> dict[str, Any]:
         try:
-            results, on_cpu = super()._call(folder, feeds, outputs)
+            results, on_cpu = super()._call(folder, model, feeds, outputs)
         except EngineError as error:
             return {"error": str(error)}
         return {"outputs": list(map(_as_text, results)), "cpu": on_cpu}

@@ -22,7 +22,7 @@ from legato.engines.adapters import ADAPTERS, NPUS
 from legato.engines.worker import PICKLE_PROTOCOL
 from legato.errors import LegatoError, UnsupportedError
 from legato.frontends import files, writer
-from legato.ir import Arrays, Module, Tensor, dtypes
+from legato.ir import Arrays, DType, Module, Tensor, dtypes
 from legato.legalize.placement import CpuNode
 from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
@@ -35,6 +35,7 @@ PASSABLE = dtypes.ORDINARY - {dtypes.BFLOAT16}  # what NumPy has by itself
 _LEAST_TO_START = 60.0
 _PACKAGES = {  # the others have their own names
     "opencv": "opencv-python-headless",
+    "litert": "ai-edge-litert",
     "mnn": "MNN",
     "qnn": "onnxruntime-qnn",
 }
@@ -132,7 +133,7 @@ class Engine:
             )
         self.python = sys.executable if python is None else os.fspath(python)
         self.time_limit = time_limit or TIME_LIMIT
-        self.precision = dtypes.FLOAT16 if self.name in NPUS else dtypes.FLOAT64  # at best
+        self.precision: DType = dtypes.FLOAT16 if self.name in NPUS else dtypes.FLOAT64  # at best
         self.falls_back = self.name == "qnn"  # whether another engine runs what it leaves
         self.on_cpu: list[CpuNode] | None = None  # in the last run, if the engine tells
         self._worker: Worker | None = None
@@ -185,18 +186,27 @@ class Engine:
             if x.dtype not in PASSABLE:
                 raise EngineError(f"input '{name}' is {x.dtype}, which NumPy cannot hand over")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            is_large = files.weight_bytes(module.graph) > files.INLINE_LIMIT
-            files.save_module(module, Path(folder, "model.onnx"), is_large)
-            results, on_cpu = self._call(folder, given, list(types))
+            results, on_cpu = self._call(folder, *self.saved(module, given, folder), list(types))
         if len(results) != len(types):
             raise EngineError(f"it gave {len(results)} outputs for {len(types)}")
         if on_cpu is not None:
             self.on_cpu = [CpuNode(*each).within(module) for each in on_cpu]
         return {name: _as_declared(y, types[name]) for name, y in zip(types, results)}
 
-    def _call(self, folder: str, feeds: Arrays, outputs: list[str]) -> Answer:
-        names = {"model": "model.onnx", "feeds": "feeds.npz", "results": "results.npz"}
-        paths = {key: os.path.join(folder, name) for key, name in names.items()}
+    def saved(self, module: Module, feeds: Arrays, folder: str) -> tuple[Path, Arrays]:
+        """The file that the engine is handed, and what that is fed."""
+        is_large = files.weight_bytes(module.graph) > files.INLINE_LIMIT
+        files.save_module(module, path := Path(folder, "model.onnx"), is_large)
+        return path, feeds
+
+    def load(self, model: Path) -> None:
+        """Ask for no outputs, of an engine that then only loads the file."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            self._call(folder, model, {}, [])
+
+    def _call(self, folder: str, model: Path, feeds: Arrays, outputs: list[str]) -> Answer:
+        paths = {key: os.path.join(folder, f"{key}.npz") for key in ("feeds", "results")}
+        paths["model"] = os.path.abspath(model)
         np.savez(paths["feeds"], *feeds.values())
         worker = self._worker if self._worker and self._worker.is_running else self._start()
         request = paths | {"inputs": list(feeds), "outputs": outputs}

@@ -1,6 +1,7 @@
 """Models on disk. The format follows the extension, and every write is atomic."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -58,7 +59,20 @@ def _size(module: Module) -> int:
 def require_savable(path: Path, source: Path | None = None) -> None:
     """Fail before the work if the model that is made from `source` could not be saved."""
     require_writable(path, source)
-    extensions.require_extension(path, extensions.MODEL)
+    if is_litert(path):
+        require_litert()
+    else:
+        extensions.require_extension(path, extensions.MODEL)
+
+
+def is_litert(path: Path) -> bool:
+    return path.suffix.lower() == ".tflite"
+
+
+def require_litert() -> None:
+    if importlib.util.find_spec("ai_edge_litert") is None:
+        remedy = "Run `pip install ai-edge-litert`, which is Legato's extra `litert`"
+        raise LegatoError(f"a .tflite file is written with LiteRT's own schema\n  {remedy}")
 
 
 def save_module(module: Module, path: Path, external_data: bool | None = None) -> None:

@@ -83,7 +83,7 @@ def _require_outputs(
 ) -> None:
     """Fail before the work if a file could not be written."""
     from legato.conformance.reduce import companions
-    from legato.frontends import extensions, files
+    from legato.frontends import extensions
     from legato.frontends.atomic import require_writable
     from legato.frontends.ledger import note_input
 
@@ -93,7 +93,8 @@ def _require_outputs(
         require_writable(page)
         extensions.require_extension(page, extensions.PAGE)
     if reduce is not None:
-        files.require_savable(reduce)
+        require_writable(reduce)
+        extensions.require_extension(reduce, extensions.MODEL)
         inputs, twin = companions(reduce)
         require_writable(inputs)
         if has_twin:

@@ -16,7 +16,7 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 
 @options.command(example="legato convert model.onnx -o out.onnx --opset 13 --dim batch=1")
 @options.model
-@options.out(help="The file to write: .onnx, .json, .textproto or .onnxtxt.")
+@options.out(help="The file to write: .onnx, .tflite, .json, .textproto or .onnxtxt.")
 @options.opset
 @options.dims
 @click.option(
@@ -60,7 +60,7 @@ def convert(
     cut = source.convert(start=how["start"], outputs=how["outputs"]) if how["start"] else source
     samples = read_inputs(cut.module.graph, inputs) if inputs else None
     result = source.convert(**how, inputs=samples)
-    result.save(out)
+    file = result.save_with_report(out)
     opsets = source.module.opset, result.module.opset
     nodes = source.module.graph.count_nodes(), result.module.graph.count_nodes()
     keys = ("nodes_before", "nodes_after", "opset_before", "opset_after", "output", "kept")
@@ -68,7 +68,8 @@ def convert(
     lines += ["kept in float32:"] if result.kept else []
     lines += [f"  {some(names)}: {reason}" for reason, names in result.kept.items()]
     data = dict(zip(keys, (*nodes, *opsets, out, result.kept)))
-    done = Result(data, "\n".join([*lines, f"wrote {out}"]))
+    data |= {"builtins": file.builtins, "bytes": file.size} if file else {}
+    done = Result(data, "\n".join([*lines, f"wrote {out}: {file}" if file else f"wrote {out}"]))
     if not check:
         return done
     rename = how["rename"]
@@ -77,11 +78,13 @@ def convert(
         plain: dict[str, Any] = {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
         names = [rename.get(name, name) for name in how["vmap"]]
         samples = samples and _as_written(samples, rename, result)
-        return checked(done, out, source.convert(**how | plain), inputs=samples, vmap=names)
+        unmapped = source.convert(**how | plain)
+        return checked(done, out, unmapped, inputs=samples, vmap=names, saved=result)
     if rename or how["retype"]:  # the source needs the same border to be compared
         cut = cut.convert(outputs=how["outputs"], rename=rename, retype=how["retype"])
         samples = samples and _as_written(samples, rename, result)
-    return checked(done, out, cut, inputs=samples, rtol=_QUANTIZED if how["dequantize"] else None)
+    rtol = _QUANTIZED if how["dequantize"] else None
+    return checked(done, out, cut, inputs=samples, rtol=rtol, saved=result)
 
 
 def _as_written(samples: dict[str, Any], names: dict[str, str], result: Any) -> dict[str, Any]:

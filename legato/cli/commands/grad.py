@@ -73,4 +73,4 @@ def grad(
         f"wrote {out}: {len(after.nodes)} nodes at opset {written.module.opset}",
     ]
     done = Result(data, "\n".join(lines))
-    return checked(done, out, step) if check else done
+    return checked(done, out, step, saved=written) if check else done

@@ -75,7 +75,8 @@ def legalize(
 
     sized = source.convert(dims=flags["dims"]) if flags["dims"] else source
     parts = files if flags["split"] else []
-    return with_report(done, check_legalized(written, parts, sized, given, report.computes_in))
+    checked = check_legalized(written, parts, sized, given, report.computes_in, legal)
+    return with_report(done, checked)
 
 
 def _summary(report: Legalization) -> str:

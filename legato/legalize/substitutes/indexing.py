@@ -93,7 +93,7 @@ def gather_by_bounded_products(
     return y + sign * most
 
 
-def _flat_places(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def flat_places(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Where the elements' indices point in the flattened data."""
     along, steps = dims.axis_index(axis, x.rank), row_major(x.shape)
     others = g.size(0)
@@ -106,7 +106,7 @@ def _flat_places(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @substitute("GatherElements")
 def elements_by_gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return g.gather(viewed(x, x.size), _flat_places(g, x, indices, axis)).reshape(*indices.shape)
+    return g.gather(viewed(x, x.size), flat_places(g, x, indices, axis)).reshape(*indices.shape)
 
 
 @substitute("GatherElements")
@@ -121,7 +121,7 @@ def scatter_on_one_axis(
 ) -> Tensor | None:
     if x.rank == 1:
         return None
-    operands = (viewed(x, x.size), _flat_places(g, x, indices, axis), viewed(updates, indices.size))
+    operands = (viewed(x, x.size), flat_places(g, x, indices, axis), viewed(updates, indices.size))
     return g.op("ScatterElements", *operands, axis=0, **attrs).reshape(*x.shape)
 
 
@@ -129,7 +129,7 @@ def scatter_on_one_axis(
 def scatter_by_scatter_nd(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, **attrs: str
 ) -> Tensor:
-    places = g.unsqueeze(_flat_places(g, x, indices, axis), 1)
+    places = g.unsqueeze(flat_places(g, x, indices, axis), 1)
     y = g.op("ScatterND", viewed(x, x.size), places, viewed(updates, indices.size), **attrs)
     return y.reshape(*x.shape)
 

@@ -22,7 +22,7 @@ from legato.lowerings.rules.images import interpolation
 from legato.lowerings.rules.windows import taps
 
 # The settings under which enlarging by a whole factor repeats each pixel.
-_REPEATING = {
+REPEATING = {
     ("asymmetric", "floor"),
     ("half_pixel", "round_prefer_floor"),
     ("half_pixel", "round_prefer_ceil"),
@@ -242,7 +242,7 @@ def resize(
             below, fraction = _split(g, points, g.const(1, points.dtype), wide)
         elif factor == 1:
             continue
-        elif factor and is_nearest and (transformation, kernel.nearest_mode) in _REPEATING:
+        elif factor and is_nearest and (transformation, kernel.nearest_mode) in REPEATING:
             y = _repeated(g, y, axis, factor)
             continue
         else:

@@ -1,0 +1,1 @@
+"""Writing LiteRT's `.tflite` files, and running them."""

@@ -1,0 +1,77 @@
+"""From any model to a graph of builtins: fuse, legalize, choose the layouts, and translate."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from legato.convert.fuse.fuser import fused
+from legato.errors import UnsupportedError
+from legato.host.memory import collector_paused
+from legato.ir import Graph, Module, Node, Tensor, schemas
+from legato.layout.driver import with_fewest_transposes
+from legato.legalize.driver import carry_out, plan
+from legato.legalize.legalizer import Legalizer
+from legato.legalize.targets.target import BUILT_IN, Target
+from legato.litert import fusing
+from legato.litert.table import entries
+from legato.litert.translator import Translator
+from legato.lowerings.lowerer import refusal
+from legato.lowerings.ranks import with_ranks_if_needed
+
+
+class _Fitter(Legalizer):
+    """It also refuses the forms for which the table has no builtin."""
+
+    verbatim = False
+
+    def refuses(self, node: Node) -> str | None:
+        if reason := super().refuses(node):
+            return reason
+        entry = entries().get(node.op)
+        return None if entry is None or entry.fits(node) else f"LiteRT has no such {node.op}"
+
+
+def state_of(graph: Graph) -> dict[str, Tensor]:
+    """The inputs of a training step that have defaults, and that it gives back for the next."""
+    outputs = {y.name for y in graph.outputs}
+    given = (x for x in graph.inputs if x.default is not None)
+    return {str(x.name): x for x in given if f"{x.name}_next" in outputs}
+
+
+def without_defaults(module: Module, fed: Container[str | None]) -> Module:
+    """LiteRT has none. So such an input is a weight, unless it is among those that are `fed`."""
+    graph, twins = module.graph.with_weights_apart(), {}
+    for x in graph.inputs:
+        if x.default is not None and x.name in fed:
+            twins[x] = Tensor(x.known_dtype, x.known_shape, x.name)
+        elif x.default is not None:
+            twins[x] = Tensor.holding(x.default, x.name)
+    graph = graph.substituted(twins)
+    return replace(module, graph=graph.with_weights_apart())
+
+
+@collector_paused()
+def translated(module: Module, target: Target) -> Graph:
+    """Of a module without defaults. `target` is `litert`, or another that it extends."""
+    module = with_ranks_if_needed(module, lambda each: _legal(each, target))
+    first = Translator(module, {op for op, entry in entries().items() if entry.transposes})
+    graph = with_fewest_transposes(first.rebuild(module.graph))
+    g = Translator(module)
+    results = g.distinct(g.replay(graph, g.adopt_inputs(graph)))
+    graph = g.finish([y._replace(tensor=x) for y, x in zip(graph.outputs, results)])
+    if failed := [node for node in graph.walk() if node in g.objections]:
+        raise refusal("cannot write it for LiteRT", g, failed)
+    return fusing.fused(graph)
+
+
+def _legal(module: Module, target: Target) -> Module:
+    if module.functions:
+        inlining = replace(plan(module, BUILT_IN["onnx"], only=()), inlines=True)
+        module = carry_out(module, inlining)[0]
+    request = plan(module, target, schemas.NEWEST)
+    try:
+        return carry_out(fused(module, schemas.NEWEST), request, _Fitter)[0]
+    except UnsupportedError as error:  # the opset and the parts are no choice of the user's here
+        lines = str(error).splitlines()
+        lines[0] = lines[0].replace(f" at opset {schemas.NEWEST}", "")
+        kept = (line for line in lines if not line.startswith(("Opset ", "`legalize --split")))
+        raise UnsupportedError("\n".join(kept)) from None

@@ -1,0 +1,1 @@
+"""The table from ONNX's ops to LiteRT's builtins, by family."""
