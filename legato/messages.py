@@ -22,6 +22,10 @@ def some(items: Sequence[str], shown: int = 3) -> str:
     return ", ".join(items[:shown]) + (f" and {more} more" if more > 0 else "")
 
 
+def file_size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
 def shell_word(value: object) -> str:
     """The value of a suggested flag, quoted where this system's shell would take it apart."""
     quoted = shlex.quote(str(value))

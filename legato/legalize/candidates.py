@@ -10,9 +10,11 @@ from legato.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from legato.legalize import storing
 from legato.legalize.infinities import readers_of_infinities
 from legato.legalize.legality import TargetBuilder
+from legato.legalize.quantized.weights import decodes
 from legato.legalize.substitutes.registry import Substitute, substitutes_for
 from legato.legalize.widening import Results, recast, widened
 from legato.lowerings.lowerer import Lowerer
+from legato.quantized.formats import DEQUANTIZERS
 
 # A dtype in which a target refuses an op, another to compute it in, and where that is inexact.
 _DETOURS = (
@@ -33,6 +35,7 @@ _ALIKE_IN_FLOATS = traits.MOVES | traits.SCATTERS | {
 class Candidate(NamedTuple):
     emit: Callable[[], Results | None]  # it gives None if it does not apply
     inexact: str = ""  # where its result is not the node's
+    widens: bool = False  # whether it stores quantized weights in more bits
 
 
 def by_formula(g: TargetBuilder, node: Node) -> Results:
@@ -51,11 +54,12 @@ def by_formula(g: TargetBuilder, node: Node) -> Results:
 def alternatives(g: TargetBuilder, node: Node) -> Iterator[Candidate]:
     """The rewrites other than the formula. Of two that cost the same, the earlier wins."""
     operands_matter = node.op in g.target.operands or node.op in g.target.faults
+    widens = node.op not in DEQUANTIZERS and decodes(node)
     is_quantized = node.op == "Cast" and node.inputs[0].dtype.itemsize == 1  # and may stay so
     if node.op in primitives.PRIMITIVES and not (is_quantized and g.target.quantized_dtypes):
-        yield Candidate(partial(storing.stored_results, g, node))
+        yield Candidate(partial(storing.stored_results, g, node), widens=widens)
     if operands_matter:
-        yield Candidate(partial(_with_stored_operands, g, node))
+        yield Candidate(partial(_with_stored_operands, g, node), widens=widens)
     for rule in sorted(substitutes_for(node.op), key=lambda rule: bool(rule.inexact)):
         yield Candidate(partial(_substituted, g, node, rule), rule.inexact)
     if operands_matter and node.op not in _NO_DETOUR:

@@ -103,9 +103,10 @@ class Chooser:
         candidates = [*alternatives(self.g, node), Candidate(formula)]
         start, winner, obstacle = len(self.g.nodes), self._winners.get(kind), None
         legal: list[tuple[Price, int, Results]] = []
-        for index in sorted(range(len(candidates)), key=lambda index: index != winner):
-            emit, inexact = candidates[index]
-            if inexact and any(not price.is_inexact for price, _, _ in legal):
+        order = sorted(range(len(candidates)), key=lambda i: (candidates[i].widens, i != winner))
+        for index in order:
+            emit, inexact, widens = candidates[index]
+            if (inexact or widens) and any(not price.is_inexact for price, _, _ in legal):
                 continue
             try:
                 results = formula() if emit is formula else self._substituted(emit, goal)

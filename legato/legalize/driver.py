@@ -10,6 +10,7 @@ from legato.legalize import boundary, splitting
 from legato.legalize.finishing import finished, spell_nodes, spelled
 from legato.legalize.legality import Request
 from legato.legalize.legalizer import Legalizer
+from legato.legalize.quantized import restoring
 from legato.legalize.report import Legalization, failure, report_of, warn_of_losses
 from legato.legalize.targets.target import Target
 from legato.lowerings import functions
@@ -128,7 +129,11 @@ def _rewritten(
             opset = max(opset, schemas.OLDEST_WRITTEN)
         if "int64" in g.target.cast_outputs and boundary.needs_cast_like(graph):
             opset = max(opset, min(boundary.CAST_LIKE_OPSET, g.target.max_opset))
+        wide = restoring.WIDE_PAIRS_OPSET
+        if opset < wide <= g.target.max_opset and restoring.may_need_wide_pairs(g, graph):
+            opset = wide
         if request.opset_is_fixed or opset in tried:
+            restoring.restore_pairs(g, graph)
             return g, graph, illegal
         request = replace(request, opset=opset)
 

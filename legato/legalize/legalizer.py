@@ -10,12 +10,14 @@ from legato.legalize import storing
 from legato.legalize.choosing import Chooser
 from legato.legalize.interleaving import interleaved
 from legato.legalize.legality import Request, TargetBuilder
+from legato.legalize.quantized.rewrites import PAIR, QuantizedRewrites
+from legato.legalize.quantized.weights import holds_codes
 from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.widening import Results, widened
 from legato.lowerings import registry
 from legato.lowerings.opsets.upgrade import upgrade
-from legato.quantized.formats import DEQUANTIZERS
+from legato.quantized.formats import DEQUANTIZERS, FORMATS, QUANTIZERS
 
 # What may take the place of a dtype that a target denies, best first.
 _STAND_INS: dict[DType, tuple[DType, ...]] = {
@@ -32,27 +34,45 @@ class Legalizer(TargetBuilder):
     def __init__(self, module: Module, request: Request) -> None:
         super().__init__(module, request)
         self.chooser = Chooser(self)
+        self.quantized = QuantizedRewrites(self)
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.narrowed: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
+        self.unpaired: dict[str, str] = {}  # by origin, why a quantized node is left in floats
         self._is_avoiding_cpu = False
         self._onnxruntime_opset = min(self.opset, onnxruntime_kernels.NEWEST_OPSET)
         if self.target.static_shapes and request.only is None:  # a device gets constants folded
             self.verbatim, self.fold_weights = False, True
+
+    @property
+    def rewritten_origins(self) -> set[str]:
+        return {node.origin for node in self.rewritten}
 
     def infer(self, node: Node) -> None:
         super().infer(node)
         if self.fold_weights:
             storing.fold_table(node)
 
-    def describe(self, node: Node) -> None:
-        super().describe(node)
-        if self.fold_weights and node.op in DEQUANTIZERS:  # weights stay quantized
-            node.output.value = None
+    def give_types(self, node: Node) -> None:
+        """Weights stay quantized: nothing is folded that would store them in more bits."""
+        folds = self.fold_weights
+        self.fold_weights = folds and not self._may_decode(node)
+        try:
+            super().give_types(node)
+        finally:
+            self.fold_weights = folds
+        if node.op in DEQUANTIZERS and node.output.value is not None:
+            node.output.pinned = True
+
+    def _may_decode(self, node: Node) -> bool:
+        op = self.source_node.op
+        return (op in FORMATS and op not in QUANTIZERS) or any(map(holds_codes, node.reads()))
 
     def add(self, node: Node, verbatim: bool = False) -> Results:
         """What a rule emits is also made to run on onnxruntime, whatever the target."""
         if self._is_upgraded_first(node):
             return upgrade(self, node)
+        if node.op == "Mul" and (product := self.quantized.rescaled(node)) is not None:
+            return [product]
         is_new = node.proto is None or bool(self._under_way)
         if is_new and self._lacks_onnxruntime_kernel(node):
             for through_floats in (False, True):
@@ -118,7 +138,8 @@ class Legalizer(TargetBuilder):
             self.rewritten[self.source_node] = self.refuses(node) or ""
         if self.chooser.is_trying or not self.is_only_doubted(node):
             return self._replacement_for_device(node)
-        if (results := self._cheap_replacement(node)) is not None:
+        is_needed = node.op in PAIR and self.target.scheme.covers_all
+        if not is_needed and (results := self._cheap_replacement(node)) is not None:
             return results
         if is_first:
             del self.rewritten[self.source_node]
@@ -148,6 +169,15 @@ class Legalizer(TargetBuilder):
         return schemas.schema(node.op) is not None and self.can_write(node)
 
     def _replacement(self, node: Node) -> Results:
+        """A quantized op stays quantized if it can, unless a user's rule says otherwise."""
+        is_kept = node.op in self.request.keep
+        if node.is_legacy or node.defect or is_kept or registry.has_user_lowering(node.op):
+            return self._plain_replacement(node)
+        if self.quantized.awaits_opset(node):
+            raise UnsupportedError("a later opset has it")
+        return self.quantized.replacement(node, self._plain_replacement)
+
+    def _plain_replacement(self, node: Node) -> Results:
         """The first that serves: a user's rule, another dtype, or the cheapest rewrite."""
         if node.is_legacy or node.defect or (node.domain and not substitutes_for(node.op)):
             return super().lower(node)

@@ -8,8 +8,12 @@ from legato.ir import Graph, Node
 from legato.legalize.boundary import dim_flags
 from legato.legalize.legalizer import Legalizer
 from legato.legalize.placement import CpuNode
+from legato.legalize.quantized.weights import has_quantized_weights, stored_bytes
 from legato.lowerings.lowerer import refusal
 from legato.messages import some
+
+# Of quantized weights, as a factor and in bytes. Less comes of new scales and constants.
+_NOTABLE_GROWTH, _NOTABLE_BYTES = 1.1, 4096
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Legalization:
     engine: str | None = None  # on which the result was run
     findings: list[str] = field(default_factory=list)  # what that failed at on the way
     on_cpu: list[CpuNode] | None = None  # what its toolchain leaves there, if it tells
+    # The bytes of a quantized model's stored arrays before and after, if they grow notably.
+    growth: tuple[int, int] | None = None
 
 
 def refused_by_op(g: Legalizer) -> dict[str, list[Node]]:
@@ -54,9 +60,17 @@ def report_of(g: Legalizer, graph: Graph) -> Legalization:
         rewrites.append(Rewrite(op, len(nodes), became, g.rewritten[nodes[0]]))
     before = g.module.graph.count_nodes()
     floats = None if g.target.computes_in is None else g.target.computes_in.name
-    return Legalization(
-        g.target.name, g.module.opset, g.opset, before, written.total(), rewrites, floats
-    )
+    counts = g.module.opset, g.opset, before, written.total()
+    growth = _growth(g.module.graph, graph)
+    return Legalization(g.target.name, *counts, rewrites, floats, growth=growth)
+
+
+def _growth(source: Graph, graph: Graph) -> tuple[int, int] | None:
+    if not has_quantized_weights(source):
+        return None
+    before, after = stored_bytes(source), stored_bytes(graph)
+    is_notable = after > max(_NOTABLE_GROWTH * before, before + _NOTABLE_BYTES)
+    return (before, after) if is_notable else None
 
 
 def warn_of_losses(g: Legalizer, graph: Graph) -> None:
@@ -64,6 +78,8 @@ def warn_of_losses(g: Legalizer, graph: Graph) -> None:
     for wide, narrow in g.narrowed.items():
         warn(f"the target has no {wide}, so precision drops: it is computed in {narrow}")
     origins = defaultdict(list)
+    for origin, reason in g.unpaired.items():
+        origins[f"a quantized node now computes in floats, since {reason}"].append(origin)
     for node in graph.walk():
         for warnings in (g.chooser.inexact, g.chooser.costly):
             if node in warnings:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from legato.columns import table
-from legato.messages import some
+from legato.messages import file_size, some
 from legato.quantizer.blame import LayerError
 
 _SHOWN, _EXPLAINED = 5, 0.8  # the most layers that are printed, and the share that is enough
@@ -40,7 +40,7 @@ class Quantization:
         return vars(self) | {"error": self.error, "layers": [x._asdict() for x in self.layers]}
 
     def headlines(self) -> list[str]:
-        sizes = f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}"
+        sizes = f"{file_size(self.bytes_before)} -> {file_size(self.bytes_after)}"
         lines = [f"weights: {sizes}; layers quantized: {self.quantized}"]
         if self.calibrated_on:
             lines.append(f"samples: {self.calibrated_on:,} to calibrate on")
@@ -61,7 +61,3 @@ class Quantization:
         rows = [(x.label, x.op, f"{x.error:.3g}", f"{x.share:.0%}") for x in self.worst_layers()]
         layers = [table(("layer", "op", "error alone", "share"), rows)] if rows else []
         return "\n".join(self.headlines() + layers)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

@@ -14,6 +14,7 @@ from legato.cli.check import check_flag, with_report
 from legato.cli.output import Result
 from legato.columns import table
 from legato.engines.adapters import ADAPTERS
+from legato.messages import file_size
 
 if TYPE_CHECKING:
     from legato.legalize.report import Legalization
@@ -87,6 +88,9 @@ def _summary(report: Legalization) -> str:
     nodes = f"{report.nodes_before} -> {report.nodes_after} nodes"
     lines = [f"{report.engine}: {finding}" for finding in report.findings]
     lines += (ops, f"{nodes}, opset {report.opset_before} -> {report.opset_after}")
+    if report.growth:
+        before, after = map(file_size, report.growth)
+        lines.append(f"the weights cannot stay as small: they grow from {before} to {after}")
     lines.append(_verdict(report))
     return "\n".join(lines if report.on_cpu is None else [*lines, placement(report.on_cpu)])
 

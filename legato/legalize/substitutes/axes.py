@@ -70,6 +70,17 @@ def without_broadcasting(g: Builder, *inputs: Tensor, op_type: str, **attrs: Any
     return g.op(op_type, *whole, **attrs).reshape(*shape)
 
 
+@substitute("QuantizeLinear", "DequantizeLinear")
+def rounding_of_source(
+    g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, op_type: str, **attrs: Any
+) -> Tensor | None:
+    source = x.behind(traits.RESHAPES)
+    if source is x or source.known_shape is None or scale.size != 1 or attrs.get("block_size"):
+        return None
+    attrs.pop("axis", None)
+    return g.op(op_type, source, scale, zero, **attrs).reshape(*x.shape)
+
+
 @substitute("Reshape")
 def reshape_of_source(g: Builder, x: Tensor, shape: Tensor, **attrs: int) -> Tensor | None:
     wanted = shapes.reshape(x, shape, **attrs)

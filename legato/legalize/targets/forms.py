@@ -184,6 +184,8 @@ def _may_be_negative(node: Node, x: Tensor, values: Values | None) -> bool:
 def _is_from_front(x: Tensor) -> bool:
     """Whether integers are sizes or positions, or have had their negative ones replaced."""
     x = x.behind(traits.VIEWS | {"Cast"})
+    if x.known_dtype is not None and x.dtype.kind == "u" and x.dtype.itemsize <= 2:
+        return True
     if x.value is not None or x.content is not None:
         return all(dims.at_least(n, 0) for n in x.dims())
     if larger := x.made_by("Max"):
