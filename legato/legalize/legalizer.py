@@ -37,6 +37,7 @@ class Legalizer(TargetBuilder):
         self.quantized = QuantizedRewrites(self)
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.narrowed: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
+        self.rounds_formulas = self.target.scheme.covers_all  # whether their nodes get new pairs
         self.unpaired: dict[str, str] = {}  # by origin, why a quantized node is left in floats
         self._is_avoiding_cpu = False
         self._onnxruntime_opset = min(self.opset, onnxruntime_kernels.NEWEST_OPSET)

@@ -9,9 +9,13 @@ from legato.host.memory import collector_paused
 from legato.ir import Graph, Module, Node, Tensor, schemas
 from legato.layout.driver import with_fewest_transposes
 from legato.legalize.driver import carry_out, plan
+from legato.legalize.legality import Request
 from legato.legalize.legalizer import Legalizer
 from legato.legalize.targets.target import BUILT_IN, Target
+from legato.legalize.widening import Results
 from legato.litert import fusing
+from legato.litert.integers.rewriting import in_integers
+from legato.litert.rules.quantized import with_scale
 from legato.litert.table import entries
 from legato.litert.translator import Translator
 from legato.lowerings.lowerer import refusal
@@ -23,11 +27,27 @@ class _Fitter(Legalizer):
 
     verbatim = False
 
+    def __init__(self, module: Module, request: Request) -> None:
+        super().__init__(module, request)
+        self.rounds_formulas = False  # LiteRT can compute them in floats, which is exact
+
     def refuses(self, node: Node) -> str | None:
         if reason := super().refuses(node):
             return reason
-        entry = entries().get(node.op)
-        return None if entry is None or entry.fits(node) else f"LiteRT has no such {node.op}"
+        return None if _fits(node) else f"LiteRT has no such {node.op}"
+
+    def add(self, node: Node, verbatim: bool = False) -> Results:
+        """MatMulInteger stays only where no scale follows, since its weight becomes floats."""
+        results = super().add(node, verbatim)
+        return self.quantized.noted(node, results) if node.op == "MatMulInteger" else results
+
+    def is_only_doubted(self, node: Node) -> bool:
+        return super().is_only_doubted(node) and _fits(node)
+
+
+def _fits(node: Node) -> bool:
+    entry = entries().get(node.op)
+    return entry is None or bool(entry.fits(node))
 
 
 def state_of(graph: Graph) -> dict[str, Tensor]:
@@ -56,11 +76,11 @@ def translated(module: Module, target: Target) -> Graph:
     first = Translator(module, {op for op, entry in entries().items() if entry.transposes})
     graph = with_fewest_transposes(first.rebuild(module.graph))
     g = Translator(module)
-    results = g.distinct(g.replay(graph, g.adopt_inputs(graph)))
+    results = g.distinct([with_scale(g, y) for y in g.replay(graph, g.adopt_inputs(graph))])
     graph = g.finish([y._replace(tensor=x) for y, x in zip(graph.outputs, results)])
     if failed := [node for node in graph.walk() if node in g.objections]:
         raise refusal("cannot write it for LiteRT", g, failed)
-    return fusing.fused(graph)
+    return in_integers(fusing.fused(graph))
 
 
 def _legal(module: Module, target: Target) -> Module:

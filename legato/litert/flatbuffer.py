@@ -12,6 +12,7 @@ from legato.errors import UnsupportedError
 from legato.frontends.files import require_litert
 from legato.ir import Dim, Graph, Node, Tensor, dims
 from legato.ir.graph import fresh_name
+from legato.litert.integers.codes import Codes
 from legato.litert.translator import LONGEST
 from legato.litert.versions import version
 
@@ -145,7 +146,12 @@ class Flatbuffer:
         if x.value is not None and x not in self._by_tensor:
             self._by_tensor[x] = self._buffer(x.value)
         buffer = self._by_tensor.get(x, 0)
-        return self.s.TensorT(shape, kind, buffer, name, shapeSignature=signature, hasRank=True)
+        tensor = self.s.TensorT(shape, kind, buffer, name, shapeSignature=signature, hasRank=True)
+        if isinstance(x, Codes):
+            tensor.quantization = self.s.QuantizationParametersT(
+                scale=x.scales, zeroPoint=np.array(x.zeros), quantizedDimension=x.axis
+            )
+        return tensor
 
     def _buffer(self, array: np.ndarray) -> int:
         """Equal ones are stored once, as are a table of embeddings and the layer tied to it."""

@@ -41,6 +41,11 @@ class Translator(Lowerer):
             return None
         return f"{node.op} is no builtin" if self.only is None or node.op in self.only else None
 
+    def describe(self, node: Node) -> None:
+        super().describe(node)
+        if node.op == "DequantizeLinear":  # weights stay quantized
+            node.output.value = None
+
     def lower(self, node: Node) -> Sequence[Tensor | None]:
         entry = entries().get(node.op)
         results = entry.rule(self, node) if entry else None

@@ -6,6 +6,7 @@ An older LiteRT then refuses the file, where it would otherwise ignore an option
 from collections.abc import Callable
 
 from legato.ir import Node, Tensor
+from legato.litert.integers.codes import Codes
 
 Need = Callable[[Node], object]
 
@@ -38,6 +39,10 @@ def _is_dilated(node: Node) -> bool:
     return max(node.attrs["dilationHFactor"], node.attrs["dilationWFactor"]) > 1
 
 
+def _is_by_channel(node: Node) -> bool:
+    return isinstance(x := node.inputs[0], Codes) and x.grid is None
+
+
 _INT8, _INT16, _INT64, _BOOL = map(_of, ("int8", "int16", "int64", "bool"))
 _PAD = {2: _INT8, 3: _INT16, 4: _above(4), 5: _BOOL}
 _EXTREME = {2: _INT8, 3: _broadcasts_five_axes, 4: _INT16}
@@ -55,7 +60,7 @@ _NEEDS: dict[str, dict[int, Need]] = {
     "CONCATENATION": {2: _INT8, 3: _INT16, 4: _of("uint32")},
     "CONV_2D": {6: lambda node: node.inputs[0].shape[3] != node.inputs[1].shape[3]},
     "DEPTHWISE_CONV_2D": {2: _is_dilated},
-    "DEQUANTIZE": {3: _of("float16")},
+    "DEQUANTIZE": {3: _of("float16"), 5: _is_by_channel},
     "DIV": {2: _broadcasts_five_axes},
     "FULLY_CONNECTED": {5: _with("keepNumDims")},
     "GATHER": {2: _INT8, 3: _BOOL, 4: _INT16, 5: _with("batchDims")},
@@ -78,6 +83,21 @@ _NEEDS: dict[str, dict[int, Need]] = {
 }
 
 
+# The versions that brought kernels for int8, where that is not listed above.
+_FOR_INT8 = {
+    **dict.fromkeys((
+        "ABS", "ADD", "ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "BATCH_MATMUL", "DEPTH_TO_SPACE",
+        "DEQUANTIZE", "EXP", "GELU", "LOGISTIC", "MAX_POOL_2D", "MEAN", "MUL", "REDUCE_MAX",
+        "REDUCE_MIN", "RELU", "RELU6", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX",
+        "SPACE_TO_DEPTH", "SUB", "SUM", "TANH", "TRANSPOSE_CONV",
+    ), 2),
+    "CONV_2D": 3,
+    "DEPTHWISE_CONV_2D": 3,
+    "FULLY_CONNECTED": 4,
+}  # fmt: skip
+
+
 def version(node: Node) -> int:
-    needs = _NEEDS.get(node.op_type, {})
-    return max((number for number, need in needs.items() if need(node)), default=1)
+    needs = [*_NEEDS.get(node.op_type, {}).items()]
+    needs += [(_FOR_INT8[node.op_type], _INT8)] if node.op_type in _FOR_INT8 else []
+    return max((number for number, need in needs if need(node)), default=1)

@@ -42,6 +42,12 @@ class Grid(NamedTuple):
         zero = limits(dtype)[0] + (self.zero - limits(self.dtype)[0]) * finer
         return Grid(self.scale / finer, int(zero), dtype)
 
+    def times(self, factor: float) -> "Grid":
+        return self._replace(scale=float(np.float32(self.scale * factor)))
+
+    def holds(self, x: np.ndarray) -> bool:
+        return bool(np.isclose(self.rounded(x), x, 1e-6, 0).all())
+
     def levels(self) -> np.ndarray:
         first, last = limits(self.dtype)
         return self.decoded(np.arange(first, last + 1))

@@ -50,7 +50,7 @@ def kept_grid(node: Node, grids: dict[Tensor, Any]) -> Grid | None:
 
 
 def _is_on(grid: Grid, value: np.ndarray) -> bool:
-    return bool(np.all(np.isclose(grid.rounded(value), value, 1e-6, 0) | (abs(value) > _FILLER)))
+    return grid.holds(value[~(abs(value) > _FILLER)])
 
 
 def _is_within(grid: Grid, value: np.ndarray) -> bool:

@@ -47,7 +47,7 @@ def restore_pairs(g: Legalizer, graph: Graph) -> None:
         for region in list(find_regions(each, fixed_tensors(graph), origins)):
             if any(node in g.objections for node in region.nodes):
                 continue
-            if g.target.scheme.covers_all and region.is_unit:
+            if g.rounds_formulas and region.is_unit:
                 try:
                     nodes = _in_integers(g, region).linked()
                     changes |= _scheduled(each, region, nodes)

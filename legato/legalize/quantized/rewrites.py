@@ -179,9 +179,11 @@ class QuantizedRewrites:
 
     def _integer_product(self, node: Node, otherwise: Otherwise) -> Results:
         """Where a scale follows, `rescaled` takes the place of its sums."""
-        results = otherwise(node)
-        self._products.update((total, node) for total in results if total is not None)
-        return results
+        return self.noted(node, otherwise(node))
+
+    def noted(self, product: Node, sums: Results) -> Results:
+        self._products.update((total, product) for total in sums if total is not None)
+        return sums
 
     def rescaled(self, mul: Node) -> Tensor | None:
         """An integer product times its operands' scales, as the product of the scaled operands.

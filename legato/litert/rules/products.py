@@ -26,6 +26,13 @@ def matmul(g: Translator, a: Tensor, b: Tensor) -> Tensor:
     return g.builtin("BATCH_MATMUL", a, b, shape=shape)
 
 
+@translates("Gemm", transposes=True)
+def gemm(g: Translator, a: Tensor, b: Tensor, c: Tensor | None = None, **attrs: float) -> Tensor:
+    """The target has it so that a quantizer puts no rounding before its bias."""
+    y = a @ (b.T if attrs.get("transB") else b)
+    return y if c is None else y + c
+
+
 @translates("MatMulInteger")
 def matmul_integer(
     g: Translator, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
