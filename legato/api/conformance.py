@@ -15,6 +15,7 @@ from legato.comparing.difference import Tolerance, coarsest
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Chain
 from legato.conformance import zoo
+from legato.conformance.caches import FixedCache, check_cache
 from legato.conformance.changes import check_outputs, check_rewrite
 from legato.conformance.compare import Comparison
 from legato.conformance.folders import compare_each
@@ -213,6 +214,25 @@ def check_written(
         if source.options.per_sample or source.options.mode != "reverse":
             check_mode(report, source, written.module, feeds)
         return report
+
+
+def check_fixed_cache(
+    path: Path,
+    source: Model,
+    rename: Mapping[str, str],
+    inputs: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+    saved: Model | None = None,
+) -> Report:
+    """`inputs` are the source's, whose cache grows."""
+    with _checking(path), _reopened(path, saved) as (written, engine):
+        runner, module = engine or Oracle(), source.module
+        types = (x.known_dtype for x in written.module.graph.tensors())
+        report = Report(str(path), source.source or "its source")
+        report.engine = engine.title if engine else report.engine
+        tolerance = Tolerance(rtol, precision=coarsest(types))
+        comparison = Comparison(module, report, module, runner, inputs, tolerance=tolerance)
+        return check_cache(comparison, FixedCache(written.module, module, rename, runner))
 
 
 def check_legalized(

@@ -84,14 +84,19 @@ class Model:
         vmap: Names = None,
         inference: bool = False,
         weights: Location | Mapping[str, Any] | None = None,
+        channels_last: Names = None,
+        normalize: Mapping[str, Any] | None = None,
+        cache_length: int | None = None,
     ) -> Model:
         """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
         `free` holds "INPUT:AXIS". With `io_dtype`, the inputs and outputs take `dtype` too. What
         `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
-        result's `kept`. `weights` is the state of a training step, or an .npz of it.
+        result's `kept`. `weights` is the state of a training step, or an .npz of it. `normalize`
+        gives inputs a pair `(mean, std)`, each one number or one for each channel.
         """
         from legato.convert.driver import Conversion, convert
+        from legato.convert.normalizing import Normalization
         from legato.editing.carrying import carrying
         from legato.editing.restoring.separating import separated
         from legato.lowerings.ranks import with_ranks_if_needed
@@ -114,6 +119,9 @@ class Model:
             dequantize=dequantize,
             vmap=listed(vmap) or None,
             inference=inference,
+            channels_last=listed(channels_last) or None,
+            normalize={k: Normalization.of(k, x) for k, x in (normalize or {}).items()} or None,
+            cache_length=cache_length,
         )
         source = self.module if weights is None else self._with_state(weights)
         with about(self.source):

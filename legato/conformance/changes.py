@@ -93,6 +93,10 @@ def _outputs_only(case: Case, title: str, coverage: Coverage | None = None) -> T
     got, expected = case.got(), case.expected()
     if coverage:
         coverage.see(case.theirs, expected)
+    return judged_outputs(case, title, got, expected)
+
+
+def judged_outputs(case: Case, title: str, got: Arrays, expected: Arrays) -> Trial:
     for name in (drawn := random_outputs(case.theirs)):
         del got[name]
     trial = Trial.of(title, case.differences(got, expected))

@@ -1,14 +1,15 @@
-"""`--start`, `--outputs`, `--retype` and `--rename`: a model's inputs and outputs."""
+"""`--start`, `--outputs`, `--channels-last`, `--retype` and `--rename`: a model's ends."""
 
 import copy
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from legato.errors import LegatoError, ModelError, UnsupportedError
 from legato.frontends import reader, writer
-from legato.ir import DType, Graph, Module, Output, Tensor, dtypes
+from legato.ir import DType, Graph, Module, Node, Output, Tensor, dims, dtypes, traits, users
 from legato.ir.graph import fresh_name
 from legato.legalize.boundary import with_defaults_stored
 from legato.legalize.legality import Request
@@ -18,7 +19,7 @@ from legato.lowerings.typed import typed_tensors
 from legato.messages import suggestion
 
 
-def _require(names: Iterable[str], known: Collection[str], kind: str) -> None:
+def require_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
     for name in names:
         if name not in known:
             raise ModelError(f"it has no {kind} '{name}'{suggestion(name, known)}")
@@ -47,7 +48,7 @@ def cut(module: Module, start: Sequence[str], outputs: Sequence[str]) -> Module:
 def _ending_at(graph: Graph, names: Sequence[str]) -> Graph:
     """With the named tensors as its outputs, and without what they do not need."""
     tensors, outputs = graph.by_name(), {output.name: output for output in graph.outputs}
-    _require(names, tensors, "tensor")
+    require_names(names, tensors, "tensor")
     chosen = [outputs.get(name) or Output(name, tensors[name]) for name in dict.fromkeys(names)]
     graph = replace(graph, outputs=chosen).pruned()
     used = _read(graph)
@@ -57,7 +58,7 @@ def _ending_at(graph: Graph, names: Sequence[str]) -> Graph:
 def _starting_at(module: Module, names: Sequence[str]) -> Graph:
     """With the named tensors as inputs, and still with the nodes that made them."""
     graph, tensors = module.graph, module.graph.by_name()
-    _require(names, tensors, "tensor")
+    require_names(names, tensors, "tensor")
     typed = tensors | typed_tensors(module)
     twins = {tensors[name]: _as_input(name, tensors[name], typed[name]) for name in names}
     graph = graph.substituted(twins)
@@ -89,12 +90,81 @@ def _with_dtype(declared: onnx.ValueInfoProto | None, dtype: DType) -> onnx.Valu
     return info
 
 
+def _with_channels_last(declared: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto | None:
+    if (info := copy.deepcopy(declared)) is not None and len(info.type.tensor_type.shape.dim) > 1:
+        sizes = info.type.tensor_type.shape.dim
+        sizes.append(sizes.pop(1))
+    return info
+
+
+class ChannelsLast(Legalizer):
+    """Moves the second axis of inputs and outputs to the end, by Transposes at the border."""
+
+    def __init__(self, module: Module, job: Request, wanted: Collection[str]) -> None:
+        super().__init__(module, job)
+        require_names(wanted, _ends(module.graph), "input or output")
+        self.wanted = wanted
+
+    def rebuild(self, graph: Graph, mapping: dict[Tensor, Tensor] | None = None) -> Graph:
+        mapping = self.adopt_inputs(graph)
+        for old, new in mapping.items():
+            if old.name in self.wanted:
+                _require_channels(str(old.name), old)
+                new.known_shape = (old.shape[0], *old.shape[2:], old.shape[1])
+                new.declared, new.value = _with_channels_last(old.declared), None
+                new.default = None if old.default is None else np.moveaxis(old.default, 1, -1)
+                for axis, n in enumerate(new.shape):  # where its sizes are read
+                    self.remember(getattr(n, "symbol", None), (new, axis))
+                mapping[old] = self.moveaxis(new, -1, 1)
+        outputs = []
+        for (name, _, declared), y in zip(graph.outputs, self.replay(graph, mapping)):
+            if name in self.wanted:
+                _require_channels(str(name), y)
+                y, declared = self.moveaxis(y, 1, -1), _with_channels_last(declared)
+            outputs.append(Output(name, y, declared))
+        return self.finish(outputs, graph)
+
+
+def _require_channels(name: str, x: Tensor) -> None:
+    if x.known_shape is None or x.rank < 3:
+        found = "an unknown rank" if x.known_shape is None else f"the shape {dims.show(x.shape)}"
+        wanted = "a batch, channels and at least one more axis"
+        raise UnsupportedError(f"'{name}' has {found}, and --channels-last needs {wanted}")
+
+
+def has_channels_last(graph: Graph, name: str) -> bool:
+    """Whether it is transposed for its convolutions already, as in TensorFlow's exports."""
+    passing = traits.ELEMENTWISE | {"DequantizeLinear", "Identity", "Pad", "QuantizeLinear"}
+    for output in (y.tensor for y in graph.outputs if y.name == name):
+        move = output.behind(passing | {"Softmax"}).node
+        if move is None or not _moves_channels(move, to_end=True):
+            return False
+        layer = move.inputs[0].behind(passing | {"BatchNormalization", "Resize"}).node
+        return layer is not None and layer.op in ("Conv", "ConvTranspose")
+    readers = users(graph.walk())
+
+    def next_nodes(y: Tensor) -> list[Node]:
+        while readers[y] and readers[y][0].op in passing:
+            y = readers[y][0].output
+        return readers[y]
+
+    firsts = (node for x in graph.inputs if x.name == name for node in next_nodes(x))
+    moves = [node for node in firsts if _moves_channels(node, to_end=False)]
+    return any(node.op == "Conv" for move in moves for node in next_nodes(move.output))
+
+
+def _moves_channels(node: Node, to_end: bool) -> bool:
+    perm = tuple(node.attrs.get("perm", ())) if node.op == "Transpose" else ()
+    last = len(perm) - 1
+    return perm == ((0, *range(2, last + 1), 1) if to_end else (0, last, *range(1, last)))
+
+
 class Retyping(Legalizer):
     """Gives other dtypes to inputs and outputs, by casts at the border."""
 
     def __init__(self, module: Module, job: Request, wanted: Mapping[str, DType]) -> None:
         super().__init__(module, job)
-        _require(wanted, _ends(module.graph), "input or output")
+        require_names(wanted, _ends(module.graph), "input or output")
         self.wanted = wanted
 
     def rebuild(self, graph: Graph, mapping: dict[Tensor, Tensor] | None = None) -> Graph:
@@ -115,7 +185,7 @@ class Retyping(Legalizer):
 def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     """It edits the tensors, so the graph must be fresh from a pass."""
     ends = list(dict.fromkeys(_ends(graph)))
-    _require(names, ends, "input or output")
+    require_names(names, ends, "input or output")
     new = [names.get(name, name) for name in ends]
     if "" in new:
         raise LegatoError("a name cannot be empty")

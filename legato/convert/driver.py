@@ -4,15 +4,20 @@ Those that run the model are imported late, since the runtime loads slowly.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from legato.convert import border
+from legato.convert.cache.ends import DecoderEnds
+from legato.convert.cache.fixing import with_fixed_cache
 from legato.convert.folding import simplified, with_sizes
 from legato.convert.fuse.fuser import fused
+from legato.convert.normalizing import Normalization, normalized
 from legato.convert.precision import converter
 from legato.convert.precision.delicate import Reasons, keeping_width, needing_float32
-from legato.errors import LegatoError, UnsupportedError
+from legato.convert.samples import Samples
+from legato.data.metadata import with_normalized_inputs
+from legato.errors import LegatoError, UnsupportedError, warn
 from legato.ir import Arrays, DType, Graph, Module, dtypes, schemas
 from legato.ir.feeds import checked_feeds, require_known
 from legato.legalize.driver import carry_out, plan
@@ -43,6 +48,9 @@ class Conversion:
     dequantize: bool = False
     vmap: Sequence[str] | None = None
     inference: bool = False
+    channels_last: Sequence[str] | None = None
+    normalize: Mapping[str, Normalization] | None = None
+    cache_length: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in dtypes.FLOATS:
@@ -52,6 +60,9 @@ class Conversion:
             raise LegatoError("--io-dtype needs --dtype")
         if self.keep and self.dtype is None:
             raise LegatoError("--keep needs --dtype")
+        if self.vmap and (self.channels_last or self.normalize or self.cache_length is not None):
+            flags = "--channels-last, --normalize or --cache-length"
+            raise LegatoError(f"--vmap moves the axes that {flags} go by; convert in two steps")
         for name, dtype in (self.retype or {}).items():
             if dtype not in dtypes.ORDINARY:
                 raise LegatoError(f"cannot give '{name}' the type {dtype}")
@@ -60,7 +71,7 @@ class Conversion:
     def folds(self) -> bool:
         """Whether it may fold constants, share equal nodes or drop an exporter's notes."""
         steps = self.dims, self.free, self.simplify, self.fuse, self.vmap, self.dtype is not None
-        return any(steps)
+        return any(steps) or self.cache_length is not None
 
 
 def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
@@ -75,7 +86,7 @@ def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
 
         module = replace(module, graph=InferenceMode(module).rebuild(module.graph))
     if how.dims:
-        module = with_sizes(module, how.dims)
+        module = with_sizes(module, how.dims, _axes_of_cache(module.graph, how))
     if how.free:
         from legato.convert.free.freeing import with_free_axes
 
@@ -91,7 +102,7 @@ def convert(source: Module, how: Conversion) -> tuple[Module, Kept]:
     if how.dtype is None:
         module, kept = carry_out(module, job)[0], Kept()
     else:
-        module, kept = _in_dtype(module, job, how, _samples(source.graph, how))
+        module, kept = _in_dtype(module, job, how, _samples(source.graph, module.graph, how))
     return _with_new_border(module, job, how), kept
 
 
@@ -105,6 +116,11 @@ def _prepared(module: Module, job: Request, how: Conversion) -> Module:
     return module
 
 
+def _axes_of_cache(graph: Graph, how: Conversion) -> Container[tuple[str | None, int]]:
+    """Those that `--cache-length` sets, even if they have the name of the new tokens' axis."""
+    return () if how.cache_length is None else DecoderEnds.of(graph).growing_axes().items()
+
+
 def _dequantized(module: Module) -> Module:
     from legato.convert.dequantizing import dequantized
 
@@ -116,19 +132,34 @@ def _dequantized(module: Module) -> Module:
 
 
 def _with_new_border(module: Module, job: Request, how: Conversion) -> Module:
+    job = replace(job, opset=module.opset)
+    if how.cache_length is not None:
+        module = carry_out(with_fixed_cache(module, how.cache_length), job)[0]
+    moved = _with_channels_first(module.graph, how.channels_last or ())
+    if how.normalize:
+        module = carry_out(normalized(module, how.normalize), job)[0]
+    if moved:
+        module = carry_out(module, job, functools.partial(border.ChannelsLast, wanted=moved))[0]
     if how.retype:
-        retyping = functools.partial(border.Retyping, wanted=how.retype)
-        module = carry_out(module, replace(job, opset=module.opset), retyping)[0]
+        module = carry_out(module, job, functools.partial(border.Retyping, wanted=how.retype))[0]
     if how.rename:
         module = replace(module, graph=border.renamed(module.graph, how.rename))
-    return module
+    records = {name: {"mean": x.mean, "std": x.std} for name, x in (how.normalize or {}).items()}
+    return with_normalized_inputs(module, records, how.rename or {})
 
 
-def _samples(source: Graph, how: Conversion) -> Arrays:
-    """By the names that they have before `--rename`."""
+def _with_channels_first(graph: Graph, names: Sequence[str]) -> list[str]:
+    done = [name for name in names if border.has_channels_last(graph, name)]
+    for name in done:
+        warn(f"'{name}' has its channels last already, and stays as it is")
+    return [name for name in names if name not in done]
+
+
+def _samples(source: Graph, cut: Graph, how: Conversion) -> Arrays:
+    """For the graph as it is before its border changes."""
+    changes = how.rename or {}, how.channels_last or (), how.normalize or {}
+    samples = Samples(cut, how.inputs or {}, *changes).for_source()
     known = dict.fromkeys([*(str(x.name) for x in source.inputs), *(how.start or ())])
-    before = {new: old for old, new in (how.rename or {}).items() if new not in known}
-    samples = {before.get(name, name): array for name, array in (how.inputs or {}).items()}
     require_known("input", samples, known)
     return samples
 

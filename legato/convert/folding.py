@@ -3,7 +3,7 @@
 import copy
 import numbers
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -46,19 +46,19 @@ class Folder(Lowerer):
             new = copy.copy(old)
             if old in shapes:
                 new.known_shape = shapes[old]
-                new.declared = _redeclared(old.declared, new)
+                new.declared = redeclared(old.declared, new)
             (mapping[old],) = self.adopt_inputs(Graph([new], [], [])).values()
         graph = self.rebuild(graph, mapping)
         if shapes:
             for tensor in (y for node in graph.walk() for y in node.results()):
                 tensor.declared = None if tensor.known_shape is None else tensor.declared
             graph.outputs = [
-                Output(name, y, _redeclared(declared, y)) for name, y, declared in graph.outputs
+                Output(name, y, redeclared(declared, y)) for name, y, declared in graph.outputs
             ]
         return replace(self.module, graph=graph)
 
 
-def _redeclared(declared: onnx.ValueInfoProto | None, x: Tensor) -> onnx.ValueInfoProto | None:
+def redeclared(declared: onnx.ValueInfoProto | None, x: Tensor) -> onnx.ValueInfoProto | None:
     """With the sizes that are now known. A size that is still open keeps its name."""
     if declared is None or x.known_shape is None or x.known_dtype is None:
         return declared
@@ -86,11 +86,13 @@ def input_axis(graph: Graph, text: str) -> tuple[Tensor, int]:
     return inputs[name], dims.axis_index(int(axis), inputs[name].rank)
 
 
-def with_sizes(module: Module, sizes: Mapping[str, int]) -> Module:
-    """A dimension is given by its name, or as INPUT:AXIS."""
+def with_sizes(
+    module: Module, sizes: Mapping[str, int], spared: Container[tuple[str | None, int]] = ()
+) -> Module:
+    """A dimension is given by its name, or as INPUT:AXIS. The `spared` axes stay open."""
     shapes: dict[Tensor, Shape] = {}
     for (x, axis), size in _sizes_by_axis(module.graph, sizes).items():
-        if x.shape[axis] != size:
+        if x.shape[axis] != size and (x.name, axis) not in spared:
             shapes[x] = dims.replaced(shapes.get(x, x.shape), axis, size)
     module = Folder(module).resized(shapes)
     require_runnable(module)

@@ -54,14 +54,15 @@ class Images(Dataset):
 
     def _choose_preparation(self, reading: Reading, size: Size | None) -> Pixels | ImageProcessor:
         pixels, source = Pixels.imagenet(size, self._channels), "ImageNet's scaling"
+        scale = _raw_scale(self._x, reading)
         if "image" in reading.preprocessing:
             pixels = Pixels.from_stored(reading.preprocessing["image"])
             source = "as the model was trained"
-        elif processor := ImageProcessor.of(reading.companions, pixels, self._x.is_float):
+        elif processor := ImageProcessor.of(reading.companions, pixels, scale):
             self.notes.append(f"images: by transformers' {processor}")
             return processor
-        if not self._x.is_float:  # such a model scales for itself
-            pixels = replace(pixels, scale=1, mean=(0,), std=(1,))
+        if scale is not None:
+            pixels = replace(pixels, scale=scale, mean=(0,), std=(1,))
         if not {len(pixels.mean), len(pixels.std)} <= {1, self._channels}:
             raise InputError(f"images {source} are {pixels}, but {_described(self._x)}")
         self.notes.append(f"images, {source}: {pixels}")
@@ -148,6 +149,15 @@ class Images(Dataset):
 
     def _contents(self) -> Iterator[np.ndarray]:
         return (np.fromfile(self._folder / file, np.uint8) for file in self._files)
+
+
+def _raw_scale(x: Tensor, reading: Reading) -> float | None:
+    """If the model normalizes pixels itself: 1 where it takes 0 to 255, or else 1/255."""
+    if not x.is_float:
+        return 1
+    if not isinstance(record := reading.normalized.get(str(x.name)), dict):
+        return None
+    return 1 if np.abs([*record["mean"], *record["std"]]).max() > 1 else 1 / 255
 
 
 def _described(x: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from legato.errors import LegatoError
 from legato.ir import Module
 
 LABELS, PREPROCESSING, VERSION = "labels", "preprocessing", 2
+_NORMALIZED = "normalized_inputs"
 _FORMAT = "legato-preprocessing"
 _FILE = f"{PREPROCESSING}/"  # before the name of a file that the model carries
 
@@ -105,4 +107,23 @@ def with_metadata(
         properties.pop(_FILE + GENAI_CONFIG, None)
     header = copy.deepcopy(module.header)
     onnx.helper.set_model_props(header, properties)
+    return replace(module, header=header)
+
+
+def normalized_inputs(module: Module) -> dict[str, Any]:
+    """The `mean` and `std` by which the graph normalizes each of these inputs itself."""
+    found = _entry(module, _NORMALIZED)
+    return found if isinstance(found, dict) else {}
+
+
+def with_normalized_inputs(
+    module: Module, added: Mapping[str, Any], renamed: Mapping[str, str]
+) -> Module:
+    records = normalized_inputs(module) | dict(added)
+    if not records:
+        return module
+    text = json.dumps({renamed.get(name, name): record for name, record in records.items()})
+    header = copy.deepcopy(module.header)
+    properties = {entry.key: entry.value for entry in header.metadata_props}
+    onnx.helper.set_model_props(header, properties | {_NORMALIZED: text})
     return replace(module, header=header)

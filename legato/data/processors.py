@@ -42,8 +42,10 @@ class ImageProcessor:
                 raise LegatoError(f"{self._name} refuses it: {error}") from None
 
     @classmethod
-    def of(cls, companions: Companions, usual: Pixels, scales: bool) -> "ImageProcessor | None":
-        """The model's own, if it has one. Without `scales`, the pixels stay from 0 to 255."""
+    def of(
+        cls, companions: Companions, usual: Pixels, raw_scale: float | None
+    ) -> "ImageProcessor | None":
+        """The model's own, if it has one. A `raw_scale` replaces its scaling and normalizing."""
         nested = companions.settings(PROCESSOR).get("image_processor")
         name = PROCESSOR if isinstance(nested, dict) else IMAGE_PROCESSOR
         if (file := companions.find(name)) is None:
@@ -52,8 +54,9 @@ class ImageProcessor:
         family = _named_family(settings, companions.settings(CONFIG).get("model_type"))
         if family is None:
             family, settings = _completed(settings, usual)
-        if not scales:
-            settings = settings | {"do_rescale": False, "do_normalize": False}
+        if raw_scale is not None:
+            settings = settings | {"do_rescale": raw_scale != 1, "do_normalize": False}
+            settings |= {} if raw_scale == 1 else {"rescale_factor": raw_scale}
         if len(usual.mean) == 1:  # the model takes gray pictures
             settings = settings | {"do_convert_rgb": False}
         return cls(family, settings, file.source)

@@ -51,6 +51,7 @@ class Reading:
     in_pairs: bool = False  # whether each sample comes with its positive
     labels: LabelKind = LabelKind.NONE
     classes: list[str] | None = None  # in the model's order
+    normalized: Mapping[str, Any] = field(default_factory=dict)  # inputs that the graph normalizes
     is_streamed: bool = False  # whether each sample is read once, and checked only then
     is_version_1: bool = False  # whether files are read as by the release of that `preprocessing`
     now: datetime = field(default_factory=datetime.now)  # for a chat template that tells the date

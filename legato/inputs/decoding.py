@@ -28,9 +28,9 @@ def _logits_name(graph: Graph) -> str:
     return next((name for name in names if "logits" in name.lower()), names[0])
 
 
-def _cache_outputs(graph: Graph) -> dict[str, str]:
+def cache_outputs(graph: Graph, caches: Sequence[str] = ()) -> dict[str, str]:
     """For each input of the cache, the output with its next value: by name, or else by order."""
-    caches = [str(x.name) for x in TokenInputs(graph).of_role(TokenRole.CACHE)]
+    caches = caches or [str(x.name) for x in TokenInputs(graph).of_role(TokenRole.CACHE)]
     outputs = [str(y.name) for y in graph.outputs if y.name != _logits_name(graph)]
     by_stem = {_TENSES.sub("", name.lower()): name for name in outputs}
     found = [by_stem.get(_TENSES.sub("", name.lower()), "") for name in caches]
@@ -52,7 +52,7 @@ def _first_alike(graph: Graph) -> dict[str, str]:
 
 def first_layers(graph: Graph) -> Graph:
     """As much as tells the sizes of the tables and the cache. Typing the rest takes seconds."""
-    presents = _cache_outputs(graph)
+    presents = cache_outputs(graph)
     wanted = {presents[name] for name in _first_alike(graph).values()}
     return replace(
         graph, outputs=[y for y in graph.outputs if y.name in wanted or not wanted]
@@ -63,7 +63,7 @@ class Decoder:
     def __init__(self, run: Run, graph: Graph, tokens: TokenInputs) -> None:
         """`tokens` are those of the graph's `first_layers`, typed."""
         assert tokens.ids is not None
-        self._run, self._tokens, self._presents = run, tokens, _cache_outputs(graph)
+        self._run, self._tokens, self._presents = run, tokens, cache_outputs(graph)
         self._outputs = [_logits_name(graph), *self._presents.values()]
         self._inputs = [tokens.ids, *(x for x in tokens.roles if x.name not in self._presents)]
         alike, none = _first_alike(graph), np.zeros((1, 0), np.int64)

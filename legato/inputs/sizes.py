@@ -58,7 +58,7 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
     for name in fixed.keys() - positions.keys():
         hint = suggestion(name, positions) if positions else ", nor any other"
         raise InputError(f"its inputs have no symbolic dimension '{name}'{hint}")
-    fixed = {**_set_by_weights(module, axes), **_single_batch(module.graph, axes), **fixed}
+    fixed = {**set_by_weights(module, axes), **_single_batch(module.graph, axes), **fixed}
     tried: list[tuple[dict[str, tuple[int, ...]], Sizes]] = []
     errors, flawed = list[ModelError](), list[tuple[int, Sized]]()
     for layout in (_with_lone_axes_as_batch(axes, fixed), axes):
@@ -87,7 +87,7 @@ def choose_sizes(module: Module, fixed: Mapping[str, int], variant: int = 0) -> 
 def length_axes(module: Module) -> list[str]:
     """The axes of sequences: each is the only free one of some input, the batch aside."""
     axes = axes_of(module.graph)
-    taken = {*_set_by_weights(module, axes), *_sums(module.graph, axes)}
+    taken = {*set_by_weights(module, axes), *_sums(module.graph, axes)}
     taken |= {name for name, positions in symbols(axes).items() if positions == {0}}
     free = ({dim for dim in shape if isinstance(dim, str)} - taken for shape in axes.values())
     found = {name for names in free if len(names) == 1 for name in names}
@@ -186,7 +186,7 @@ def _sums(graph: Graph, axes: Axes) -> Axes:
     return found
 
 
-def _set_by_weights(module: Module, axes: Axes) -> Sizes:
+def set_by_weights(module: Module, axes: Axes) -> Sizes:
     """A symbolic number of channels or features has the one size that fits the weights."""
     inputs = required_inputs(module.graph)
     names = {

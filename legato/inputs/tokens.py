@@ -85,7 +85,7 @@ class TokenInputs:
         self.types = _first(x for x in own if named.get(x) is TokenRole.TYPES)
         self.cache = _first(x for x in own if named.get(x) is TokenRole.CACHE and _rank(x) > 2)
         by_token = (x for x in own if x is self.ids or _name(x).endswith(("_ids", "_embeds")))
-        self._new = _first(x for x in by_token if _rank(x) > 1)
+        self.new = _first(x for x in by_token if _rank(x) > 1)
 
     @property
     def fixed_length(self) -> int | None:
@@ -98,11 +98,11 @@ class TokenInputs:
 
     def cache_sizes(self, shapes: Mapping[str, Sequence[int | str]]) -> CacheSizes | None:
         """None unless the model has a cache, and a mask over that and the new tokens."""
-        if self.cache is None or self._new is None or self.mask is None or _rank(self.mask) != 2:
+        if self.cache is None or self.new is None or self.mask is None or _rank(self.mask) != 2:
             return None
         batch, total = shapes[str(self.mask.name)]
         past = shapes[str(self.cache.name)][past_axis(self.cache)]
-        return CacheSizes(batch, past, shapes[str(self._new.name)][1], total)
+        return CacheSizes(batch, past, shapes[str(self.new.name)][1], total)
 
     def whole_mask(self, feeds: Arrays, shape: Sequence[int]) -> np.ndarray:
         """The mask of the past and of new tokens of this shape. If none is fed, all count."""

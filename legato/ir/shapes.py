@@ -1,7 +1,7 @@
 """The primitives' shape rules. Each takes the op's inputs and attributes and checks them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from legato.errors import ModelError
@@ -100,6 +100,25 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Shape:
     if negative or (dims.is_static((size, *wanted)) and dims.product(wanted) != size):
         raise ModelError(f"cannot reshape {show(x.shape)} to {show(wanted)}")
     return tuple(wanted)
+
+
+def reshape_groups(before: Shape, after: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The shortest runs of axes that provably hold the same elements on both sides of a Reshape."""
+    while before or after:
+        taken, given = _next_group(before, after)
+        yield before[:taken], after[:given]
+        before, after = before[taken:], after[given:]
+
+
+def _next_group(before: Shape, after: Shape) -> tuple[int, int]:
+    starts_with_one = [int(shape[:1] == (1,)) for shape in (before, after)]
+    if any(starts_with_one):
+        return starts_with_one[0], starts_with_one[1]
+    for taken in range(1, len(before) + 1):
+        for given in range(1, len(after) + 1):
+            if dims.product(before[:taken]) == dims.product(after[:given]):
+                return taken, given
+    return len(before), len(after)
 
 
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Shape:

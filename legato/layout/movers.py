@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from legato.ir import Graph, Node, Shape, Tensor, dims, traits
-from legato.ir.shapes import reduced_axes
+from legato.ir import Graph, Node, Tensor, dims, traits
+from legato.ir.shapes import reduced_axes, reshape_groups
 from legato.layout.aliases import Order
 
 Labels = tuple[int, ...]
@@ -149,9 +149,10 @@ def _reshape(node: Node) -> Iterator[Mover]:
     x, y = node.inputs[0], node.output
     if 0 in x.shape or 0 in y.shape or not _can_spell_result(node):
         return
-    before, after = _groups(x.shape, y.shape)
+    groups = list(enumerate(reshape_groups(x.shape, y.shape)))
+    before, after = (tuple(i for i, sides in groups for _ in sides[side]) for side in (0, 1))
     ports = {Slot(node, 0, False): Port(x, before), Slot(node, 0, True): Port(y, after)}
-    yield Mover(ports, tuple(sorted({*before, *after})), reshapes=True)
+    yield Mover(ports, tuple(range(len(groups))), reshapes=True)
 
 
 def _can_spell_result(node: Node) -> bool:
@@ -161,30 +162,6 @@ def _can_spell_result(node: Node) -> bool:
         return True
     sizes = node.inputs[1] if node.op == "Reshape" else None
     return sizes is not None and (sizes.value is not None or sizes.content is not None)
-
-
-def _groups(before: Shape, after: Shape) -> tuple[Labels, Labels]:
-    """Labels for the shortest runs of axes that provably hold the same elements."""
-    first: list[int] = []
-    second: list[int] = []
-    label = 0
-    while len(first) < len(before) or len(second) < len(after):
-        taken, given = _next_group(before[len(first) :], after[len(second) :])
-        first += [label] * taken
-        second += [label] * given
-        label += 1
-    return tuple(first), tuple(second)
-
-
-def _next_group(before: Shape, after: Shape) -> tuple[int, int]:
-    starts_with_one = [int(shape[:1] == (1,)) for shape in (before, after)]
-    if any(starts_with_one):
-        return starts_with_one[0], starts_with_one[1]
-    for taken in range(1, len(before) + 1):
-        for given in range(1, len(after) + 1):
-            if dims.product(before[:taken]) == dims.product(after[:given]):
-                return taken, given
-    return len(before), len(after)
 
 
 def _passing_through(node: Node) -> Iterator[Mover]:

@@ -45,6 +45,7 @@ class Predictor:
             None if options.tokenizer is None else Path(options.tokenizer),
             options.max_length,
             classes=metadata.stored_classes(module, path),
+            normalized=metadata.normalized_inputs(module),
             is_streamed=True,
         )
         self._run = PrunedProgram(

@@ -70,6 +70,7 @@ def reading_for(module: Module, path: Path | None, options: DataOptions) -> Read
         column_roles(options.columns),
         None if options.tokenizer is None else Path(options.tokenizer),
         options.max_length,
+        normalized=metadata.normalized_inputs(module),
         is_streamed=True,
     )
 

@@ -75,6 +75,7 @@ class Job:
             in_pairs=self._is_in_pairs(terms),
             labels=self._label_kind(early, how),
             classes=None if how.head else metadata.stored_classes(module, path),
+            normalized=metadata.normalized_inputs(module),
             now=outset.time,
         )
         if outset.preprocessing_version == 1:

@@ -1,15 +1,23 @@
 """`legato convert`."""
 
+from __future__ import annotations
+
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from legato.cli import feeds, options
-from legato.cli.check import check_flag, checked
+from legato.cli.check import check_flag, checked, with_report
 from legato.cli.output import Result
+from legato.errors import LegatoWarning
 from legato.messages import some
+
+if TYPE_CHECKING:
+    from legato import Model
 
 _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the largest value
 
@@ -35,6 +43,17 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 @options.name_list("--start", "NAME,...", "Make these tensors inputs, and drop what made them.")
 @options.pairs("--rename", "rename", "OLD=NEW", "Rename an input or an output.")
 @options.pairs("--retype", "retype", "NAME=DTYPE", "Give an input or an output another type.")
+@options.name_list(
+    "--channels-last", "NAME,...", "Move these inputs' or outputs' axis 1 to the end."
+)
+@options.pairs(
+    "--normalize", "normalize", "NAME=MEAN/STD",
+    "Compute (x - mean) / std first. Each is one number, or one for each channel.",
+)  # fmt: skip
+@click.option(
+    "--cache-length", type=click.IntRange(1), metavar="N",
+    help="Give a decoder's cache and mask this fixed length.",
+)  # fmt: skip
 @click.option("--fuse", is_flag=True, help="Fold into Conv and Gemm, and raise norms and Gelu.")
 @click.option("--dequantize", is_flag=True, help="Use floats in place of every quantized form.")
 @options.name_list("--vmap", "INPUT,...", "Give these inputs and every output a new first axis.")
@@ -70,24 +89,38 @@ def convert(
     data = dict(zip(keys, (*nodes, *opsets, out, result.kept)))
     data |= {"builtins": file.builtins, "bytes": file.size} if file else {}
     done = Result(data, "\n".join([*lines, f"wrote {out}: {file}" if file else f"wrote {out}"]))
-    if not check:
-        return done
-    rename = how["rename"]
-    cut = cut.convert(inference=True) if how["inference"] else cut
+    return _checked(done, out, source, cut, result, samples, how) if check else done
+
+
+def _checked(
+    done: Result, out: Path, source: Model, cut: Model, result: Model, given: Any, how: Any
+) -> Result:
+    """The source gets the same border, in its plainest form, to be compared."""
+    from legato.api.conformance import check_fixed_cache
+    from legato.convert.normalizing import Normalization
+    from legato.convert.samples import Samples
+
+    rename, has_cache = how["rename"], how["cache_length"] is not None
+    plain = {k: replace(Normalization.of(k, x), folds=False) for k, x in how["normalize"].items()}
+    samples = Samples(cut.module.graph, given or {}, rename, how["channels_last"] or (), plain)
     if how["vmap"]:  # the steps around it have checks of their own
-        plain: dict[str, Any] = {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
+        others: dict[str, Any] = {"vmap": None, "dtype": None, "io_dtype": False, "keep": None}
         names = [rename.get(name, name) for name in how["vmap"]]
-        samples = samples and _as_written(samples, rename, result)
-        unmapped = source.convert(**how | plain)
-        return checked(done, out, unmapped, inputs=samples, vmap=names, saved=result)
-    if rename or how["retype"]:  # the source needs the same border to be compared
-        cut = cut.convert(outputs=how["outputs"], rename=rename, retype=how["retype"])
-        samples = samples and _as_written(samples, rename, result)
+        inputs = given and samples.for_result(result.module.graph, rename)
+        unmapped = source.convert(**how | others)
+        return checked(done, out, unmapped, inputs=inputs, vmap=names, saved=result)
+    cut = cut.convert(inference=True) if how["inference"] else cut
+    border = {key: how[key] for key in ("rename", "retype", "channels_last")}
+    border["normalize"] = plain
+    if has_cache:  # the old names tell what a decoder's inputs are
+        border["rename"] = {}
+    if any(border.values()) or has_cache:
+        with warnings.catch_warnings(action="ignore", category=LegatoWarning):  # given already
+            cut = cut.convert(outputs=how["outputs"], **border)
+        inputs = given and samples.for_result(cut.module.graph, border["rename"])
+    else:
+        inputs = given
     rtol = _QUANTIZED if how["dequantize"] else None
-    return checked(done, out, cut, inputs=samples, rtol=rtol, saved=result)
-
-
-def _as_written(samples: dict[str, Any], names: dict[str, str], result: Any) -> dict[str, Any]:
-    types = {x.name: x.known_dtype for x in result.module.graph.inputs}
-    renamed = {names.get(name, name): array for name, array in samples.items()}
-    return {name: array.astype(types[name]) for name, array in renamed.items() if name in types}
+    if has_cache:
+        return with_report(done, check_fixed_cache(out, cut, rename, inputs, rtol, result))
+    return checked(done, out, cut, inputs=inputs, rtol=rtol, saved=result)
