@@ -37,6 +37,9 @@ CAUSAL = {
         seen = And(near, before)""",
     "stored": """begin = Unsqueeze(past, first)  end = Unsqueeze(all, first)
         band = Slice(triangle, begin, end, first)  seen = Slice(band, first, end, second)""",
+    "from the end": """end = Unsqueeze(all, first)  begin = Sub(twelve, end)
+        tail = Slice(ramp, begin, twelve)  place = Sub(tail, begin)
+        seen = LessOrEqual(place, row)""",
     "trilu": """size = Shape<start = 2>(scores)  ones = Expand(yes, size)
         seen = Trilu<upper = 0>(ones, past)""",
 }
@@ -52,6 +55,7 @@ FUSED = {
 CONSTANTS = {"zero": 0, "one": 1, "two": 2, "first": [0], "second": [1], "middle": [1, 2]}
 CONSTANTS |= {"heads": [0, 0, 2, 4], "joined": [0, 0, 8], "lowest": np.float32(-1e9), "yes": True}
 CONSTANTS |= {"table": noise(10, 8), "triangle": np.tri(12, dtype=bool)}
+CONSTANTS |= {"twelve": [12], "ramp": np.arange(12)}
 KINDS = [*CAUSAL, "maskless", *FUSED]
 
 
@@ -114,6 +118,40 @@ def test_each_sample_fills_its_own_cache_from_the_left(kind):
     for places in ([4, 2], [5, 3]):  # the second sample goes back by two tokens
         logits, past = step(fixed, TEXT[[0, 1], places][:, None], np.add(places, 1), past)
         oracles.assert_close([logits[:, 0]], [expected[[0, 1], places]])
+
+
+def test_keys_and_values_may_be_stacked_before_the_batch():
+    text = """(int64[n,t] input_ids, int32[n,total] attention_mask, float[2,n,2,p,4] past)
+        => (float[n,t,8] logits, float[2,n,2,total,4] present) { e = Gather(table, input_ids)
+        logits, present = com.microsoft.Attention<num_heads = 2, unidirectional = 1>
+            (e, w, b, attention_mask, past) }"""
+    model = parsed(text, 17, ["com.microsoft"], table=noise(10, 8), w=noise(8, 24), b=noise(24))
+    feeds = {"input_ids": TEXT, "attention_mask": np.ones((2, 8), np.int32)}
+    expected, cache = oracles.on_onnxruntime(model, feeds | {"past": noise(2, 2, 2, 0, 4)})
+    mask = np.int32(np.arange(LENGTH) <= [[5], [2]])
+    feeds = {"input_ids": TEXT[[0, 1], [5, 2]][:, None], "attention_mask": mask, "past": cache}
+    logits, _ = oracles.on_onnxruntime(with_fixed_cache(model), feeds)
+    oracles.assert_close([logits[:, 0]], [expected[[0, 1], [5, 2]]])
+
+
+def test_a_merged_decoder_keeps_the_branch_with_a_past():
+    model = decoder()
+    graph, make = model.graph, onnx.helper
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [f"inner_{x}" if x.startswith(("logits", "present")) else x for x in names]
+    results = [onnx.ValueInfoProto(name=f"inner_{y.name}") for y in graph.output]
+    blank = [make.make_node("Constant", [], [y.name], value_float=0.0) for y in results]
+    branches = {"then_branch": graph.node, "else_branch": blank}
+    bodies = {key: make.make_graph(nodes, key, [], results) for key, nodes in branches.items()}
+    del graph.node[:]
+    graph.node.append(
+        make.make_node("If", ["use_cache_branch"], [y.name for y in graph.output], **bodies)
+    )
+    graph.input.append(make.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    past = caches(model, 2, LENGTH) | {"use_cache_branch": np.array([False])}
+    logits, _ = step(with_fixed_cache(model), TEXT[:, :3], [3, 3], past)
+    oracles.assert_close([logits], [at_once(decoder(), TEXT[:, :3])])
 
 
 def test_generating_goes_on_as_before(tmp_path):

@@ -41,6 +41,8 @@ class _Opener(Folder):
     def refuses(self, node: Node) -> str | None:
         if node.op == "Range" and node.inputs[0].is_float and self._whole_bounds(node):
             return "the length of a range of floats is not followed"
+        if node.op == "Slice" and self._plain_bounds(node):
+            return "the signs of its bounds cannot be proved"
         is_plain = node.op not in primitives.NAMES or primitives.is_primitive(node)
         is_known = node.op in RULES or node.op in primitives.NAMES
         if self.lengths.touches(node.inputs) and not (is_known and is_plain):
@@ -50,7 +52,24 @@ class _Opener(Folder):
     def lower(self, node: Node) -> Sequence[Tensor | None]:
         if node.op == "Range" and (bounds := self._whole_bounds(node)):
             return [self.op("Range", *bounds).astype(node.inputs[0].dtype)]
+        if node.op == "Slice" and (sides := self._plain_bounds(node)):
+            return [self.op("Slice", node.inputs[0], *map(self.sizes, sides), *node.inputs[3:])]
         return super().lower(node)
+
+    def give_types(self, node: Node) -> None:
+        """With sizes in their simplest form, from which inference can go on."""
+        super().give_types(node)
+        for y in filter(self.lengths.has_padding, node.results()):
+            y.known_shape = self.lengths.shape(y)
+
+    def _plain_bounds(self, node: Node) -> list[list[Dim]] | None:
+        """A Slice's starts and ends with their signs spelled out, if that changes any."""
+        given = node.inputs[1:3]
+        if not self.lengths.touches(given) or any(_sizes_in(x) is None for x in given):
+            return None
+        before = [_sizes_in(x) or [] for x in given]
+        after = [list(map(self.lengths.with_sign, side)) for side in before]
+        return None if after == before else after
 
     def _whole_bounds(self, node: Node) -> list[Tensor] | None:
         bounds = [
@@ -101,6 +120,10 @@ class _Opener(Folder):
         if all(map(dims.is_static, others)):
             return {}
         return set_by_weights(self.module, axes_of(self.module.graph))
+
+
+def _sizes_in(x: Tensor) -> list[Dim] | None:
+    return None if x.value is None and x.content is None else list(x.dims())
 
 
 class _Fixer(Padder):
@@ -159,10 +182,14 @@ class _Fixer(Padder):
             return x
         batch, capacity = self.lags.size, self.lengths.capacity
         before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
-        if x.shape[0] != batch:
-            raise UnsupportedError("the batch is not the cache's first axis; set it to 1 by --dim")
+        is_stacked = x.rank == 5 and x.shape[0] == 2  # keys and values, as in GPT-2's first exports
+        found = [i for i in range(1 + is_stacked) if x.shape[i] == batch]
+        if len(found) != 1:
+            raise UnsupportedError(
+                "cannot tell the cache's batch axis; leave it open, or set it to 1"
+            )
         places = (self.arange(capacity) - direction * self.lags[:, None] + capacity) % capacity
-        rows: list[Dim] = [batch, dims.product(x.shape[1:axis]), 1]
+        rows = [*x.shape[: found[0] + 1], dims.product(x.shape[found[0] + 1 : axis]), 1]
         starts = self.reshape(self.arange(before), rows) * capacity
         moved = self.gather(self.reshape(x, [before * capacity, after]), starts + places[:, None])
         return self.reshape(moved, x.shape)

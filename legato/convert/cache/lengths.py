@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from legato.errors import UnsupportedError
+from legato.errors import ModelError, UnsupportedError
 from legato.ir import Dim, Expr, Shape, Tensor, dims
 
-_SAMPLES = 257  # of the past's length. Sizes are piecewise linear in it, with few pieces.
+# Of the past's length: the first so many, and as many over its whole range. Sizes are piecewise
+# linear in it, with few pieces, or with a short period.
+_SAMPLES = 129
 
 
 class Lengths:
@@ -18,6 +20,7 @@ class Lengths:
         (self._past,) = self.past.atoms
         self.settled = functools.cache(self._settled)
         self.padded = functools.cache(self._padded)
+        self._values = functools.cache(self._sampled)
 
     def grows(self, dim: Dim) -> bool:
         """Whether it is written in terms of the past."""
@@ -40,6 +43,17 @@ class Lengths:
     def padded_shape(self, x: Tensor) -> Shape:
         return tuple(map(self.padded, x.shape))
 
+    def with_sign(self, dim: Dim) -> Dim:
+        """In a form that shows it, if the size is never negative: `32 - past` in a cache of 16."""
+        if not self.grows(dim) or dims.at_least(dim, 0):
+            return dim
+        is_positive = all(dims.at_least(value, 0) for row in self._values(dim) for value in row)
+        return dims.maximum(dim, 0) if is_positive else dim
+
+    def too_long(self, symptom: str) -> UnsupportedError:
+        cause = f"a cache of {self.capacity} may be longer than the model takes"
+        return UnsupportedError(f"{symptom}; {cause}")
+
     def _settled(self, dim: Dim) -> Dim:
         """In its simplest form. `min(past + 1, 1024)` is `past + 1` in a cache of 256."""
         if not self.grows(dim):
@@ -54,16 +68,19 @@ class Lengths:
             return dim
         for row in self._values(dim):
             if not all(dims.at_least(row[-1], value) for value in row):
-                limit = f"a cache of {self.capacity} may be longer than the model takes"
-                raise UnsupportedError(f"one of its axes shrinks as the cache fills; {limit}")
+                raise self.too_long("one of its axes shrinks as the cache fills")
         return dims.substituted(dim, {self._past: self.capacity - self.new})
 
-    def _values(self, dim: Dim) -> list[list[Dim]]:
+    def _sampled(self, dim: Dim) -> list[list[Dim]]:
         """For a few numbers of new tokens, as the cache fills."""
         most, rows = self.capacity, []
         is_open = isinstance(self.new, Expr)
         for new in sorted({1, min(2, most), -(-most // 2), most}) if is_open else [int(self.new)]:
             given = dict.fromkeys(self.new.atoms, new) if isinstance(self.new, Expr) else {}
-            pasts = np.unique(np.linspace(0, most - new, _SAMPLES).round().astype(int)).tolist()
-            rows.append([dims.substituted(dim, given | {self._past: n}) for n in pasts])
+            spread = np.linspace(0, most - new, _SAMPLES).round().astype(int).tolist()
+            pasts = sorted({*range(min(_SAMPLES, most - new)), *spread})
+            try:
+                rows.append([dims.substituted(dim, given | {self._past: n}) for n in pasts])
+            except ModelError as error:
+                raise self.too_long(f"{error} as the cache fills") from None
         return rows

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from legato.convert.cache.padder import Padder, padding_rule
-from legato.errors import UnsupportedError
 from legato.inputs.tokens import GROUPED_ATTENTION
 from legato.ir import Dim, Node, Shape, Tensor, dims, dtypes, shapes, traits
 
@@ -18,8 +17,7 @@ Results = Sequence[Tensor | None]
 def _require_alike(g: Padder, node: Node, sizes: Iterable[Dim]) -> None:
     found = set(map(g.lengths.settled, sizes))
     if len(found) > 1 and any(map(g.lengths.grows, found)):
-        limit = f"a cache of {g.lengths.capacity} may be longer than the model takes"
-        raise UnsupportedError(f"the operands of this {node.op} do not grow alike; {limit}")
+        raise g.lengths.too_long(f"the operands of this {node.op} do not grow alike")
 
 
 def _require_broadcast(g: Padder, node: Node, operands: Sequence[Shape]) -> None:
