@@ -54,6 +54,8 @@ def run_line(line):
 @pytest.mark.usefixtures("beside_the_samples")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page):
+    if page.name == "litert.md":
+        pytest.importorskip("ai_edge_litert")
     for name, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if name:
             Path(name).write_text(code, encoding="utf-8")

@@ -62,6 +62,7 @@ def _trials(comparison: Comparison) -> Iterator[Trial]:
     if random_nodes(case.theirs):
         return
     is_half = case.ours.precision in dtypes.HALVES and case.theirs.precision not in dtypes.HALVES
+    is_half = is_half and comparison.engine is None  # which would have its own arithmetic
     is_half = is_half and _runs(comparison, _in_halves(case), "real half arithmetic")
     if is_half:
         yield _outputs_only(_in_halves(case), f"{title}, in real half arithmetic")

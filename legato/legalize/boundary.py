@@ -63,12 +63,13 @@ def listed_settings(nodes: Iterable[Node]) -> set[str | None]:
     return {x.name for x in operands if x.default is not None and x.dtype == dtypes.INT64}
 
 
-def _nearest_dtype(dtype: DType, choices: frozenset[DType]) -> DType:
+def _nearest_dtype(name: str | None, dtype: DType, choices: frozenset[DType]) -> DType:
     """One of the same kind if there is one: the narrowest that holds it, or else the widest."""
     numbers = sorted(choices - {dtypes.BOOL} & dtypes.ORDINARY, key=lambda d: (d.itemsize, d.name))
     alike = [d for d in numbers if (d in dtypes.FLOATS) == (dtype in dtypes.FLOATS)]
     if dtype not in dtypes.ORDINARY or not (alike or (numbers and dtype not in dtypes.FLOATS)):
-        raise UnsupportedError(f"none of the target's io_dtypes can stand for {dtype}")
+        kind = "strings" if dtype.kind == "O" else dtype
+        raise UnsupportedError(f"'{name}': none of the target's io_dtypes can stand for {kind}")
     holding = (d for d in alike or numbers if np.can_cast(dtype, d))
     return next(holding, (alike or numbers)[-1])
 
@@ -81,7 +82,7 @@ def with_io_dtypes(module: Module, target: Target, only: Container[str] | None =
     typed = _Copier(module).rebuild(graph)
     ends = {x.name: x for x in typed.inputs} | {y.name: y.tensor for y in typed.outputs}
     changes = {
-        name: _nearest_dtype(x.dtype, choices)
+        name: _nearest_dtype(name, x.dtype, choices)
         for name, x in ends.items()
         if x.known_dtype is not None and x.dtype not in choices and (only is None or name in only)
     }

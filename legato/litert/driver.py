@@ -6,7 +6,7 @@ from dataclasses import replace
 from legato.convert.fuse.fuser import fused
 from legato.errors import UnsupportedError
 from legato.host.memory import collector_paused
-from legato.ir import Graph, Module, Node, Tensor, schemas
+from legato.ir import Arrays, Graph, Module, Node, Tensor, schemas
 from legato.layout.driver import with_fewest_transposes
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.legality import Request
@@ -14,6 +14,8 @@ from legato.legalize.legalizer import Legalizer
 from legato.legalize.targets.target import BUILT_IN, Target
 from legato.legalize.widening import Results
 from legato.litert import fusing
+from legato.litert.branches import defer_branches
+from legato.litert.halves import has_halves, with_halves
 from legato.litert.integers.rewriting import in_integers
 from legato.litert.rules.quantized import with_scale
 from legato.litert.table import entries
@@ -50,11 +52,11 @@ def _fits(node: Node) -> bool:
     return entry is None or bool(entry.fits(node))
 
 
-def state_of(graph: Graph) -> dict[str, Tensor]:
-    """The inputs of a training step that have defaults, and that it gives back for the next."""
+def state_of(graph: Graph) -> Arrays:
+    """The defaults of those inputs of a training step that it gives back for the next."""
     outputs = {y.name for y in graph.outputs}
-    given = (x for x in graph.inputs if x.default is not None)
-    return {str(x.name): x for x in given if f"{x.name}_next" in outputs}
+    returned = (x for x in graph.inputs if f"{x.name}_next" in outputs)
+    return {str(x.name): x.default for x in returned if x.default is not None}
 
 
 def without_defaults(module: Module, fed: Container[str | None]) -> Module:
@@ -72,6 +74,7 @@ def without_defaults(module: Module, fed: Container[str | None]) -> Module:
 @collector_paused()
 def translated(module: Module, target: Target) -> Graph:
     """Of a module without defaults. `target` is `litert`, or another that it extends."""
+    keeps_halves = has_halves(module.graph)
     module = with_ranks_if_needed(module, lambda each: _legal(each, target))
     first = Translator(module, {op for op, entry in entries().items() if entry.transposes})
     graph = with_fewest_transposes(first.rebuild(module.graph))
@@ -80,7 +83,10 @@ def translated(module: Module, target: Target) -> Graph:
     graph = g.finish([y._replace(tensor=x) for y, x in zip(graph.outputs, results)])
     if failed := [node for node in graph.walk() if node in g.objections]:
         raise refusal("cannot write it for LiteRT", g, failed)
-    return in_integers(fusing.fused(graph))
+    graph = in_integers(fusing.fused(graph))
+    graph = with_halves(graph) if keeps_halves else graph
+    defer_branches(graph)
+    return graph
 
 
 def _legal(module: Module, target: Target) -> Module:

@@ -48,15 +48,14 @@ class WrittenFile(LiteRT):
     def __init__(self, module: Module, path: Path) -> None:
         super().__init__()
         self.path, self._ends = path.resolve(), _ends(module.graph)
-        self._state = {name: x.default for name, x in state_of(module.graph).items()}
-        self._weights = {x.name for x in module.graph.inputs if x.stored is not None} - {
-            *self._state
-        }
+        self._state = state_of(module.graph)
+        stored = {x.name for x in module.graph.inputs if x.stored is not None}
+        self._weights = stored - self._state.keys()
 
     def saved(self, module: Module, feeds: Arrays, folder: str) -> tuple[Path, Arrays]:
         if _ends(module.graph) != self._ends or not self._weights.isdisjoint(feeds):
             return super().saved(module, feeds, folder)
-        return self.path, self._state | feeds  # type: ignore[return-value]
+        return self.path, self._state | feeds
 
 
 def _ends(graph: Graph) -> tuple[set[str | None], set[str | None]]:

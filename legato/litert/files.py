@@ -4,12 +4,13 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from legato.engines.process import Engine, EngineError
 from legato.errors import LegatoError, UnsupportedError
-from legato.frontends.atomic import atomic_write, is_special
+from legato.frontends.arrays import write_arrays
+from legato.frontends.atomic import atomic_write, is_special, require_writable
 from legato.frontends.files import require_litert
 from legato.frontends.ledger import require_unread
 from legato.ir import Module
@@ -18,6 +19,7 @@ from legato.legalize.targets.target_file import find_target
 from legato.litert.driver import state_of, translated, without_defaults
 from legato.litert.examples import examples
 from legato.litert.flatbuffer import Flatbuffer
+from legato.messages import file_size
 
 _loading = threading.Lock()
 
@@ -26,24 +28,36 @@ _loading = threading.Lock()
 class Written:
     builtins: dict[str, int]  # how many nodes of each, the commonest first
     size: int  # in bytes
+    state: Path | None = None  # the file with the first values of a training step's state
+
+    def as_json(self) -> dict[str, object]:
+        state = {} if self.state is None else {"state": self.state}
+        return {"builtins": self.builtins, "bytes": self.size, **state}
 
     def __str__(self) -> str:
-        return f"{sum(self.builtins.values()):,} LiteRT ops, {self.size / 1e6:,.1f} MB"
+        text = f"{sum(self.builtins.values()):,} LiteRT ops, {file_size(self.size)}"
+        return text if self.state is None else f"{text}; its first state is in {self.state}"
 
 
 def save(module: Module, path: Path) -> Written:
+    """LiteRT has no defaults, so those of a training step's state go to a file beside it."""
     require_litert()
     require_unread(path, module.weight_files)
     if is_special(path):
         raise LegatoError(f"cannot write {path}: LiteRT must load it, so it needs a regular file")
+    state, beside = state_of(module.graph), path.with_suffix(".state.npz")
+    if state:
+        require_writable(beside)
     try:
-        return write(
-            without_defaults(module, state_of(module.graph)), path, find_target("litert"), _load
-        )
+        written = write(without_defaults(module, state), path, find_target("litert"), _load)
     except EngineError as error:
         raise UnsupportedError(
             f"{path} is not written, since LiteRT does not load it: {error}"
         ) from None
+    if not state:
+        return written
+    write_arrays(beside, state)
+    return replace(written, state=beside)
 
 
 def write(module: Module, path: Path, target: Target, load: Callable[[Path], None]) -> Written:

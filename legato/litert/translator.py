@@ -149,7 +149,7 @@ class Translator(Lowerer):
 
     def copy(self, x: Tensor) -> Tensor:
         """A tensor of its own with the same elements, since LiteRT has no identity."""
-        if x.is_static or x.rank == 0:
+        if x.is_static and x.shape != (0,):  # which as an option stands for a scalar
             node = self.draft(f"{DOMAIN}::RESHAPE", 1, x, newShape=x.shape)
         else:
             node = self.draft(f"{DOMAIN}::RESHAPE", 1, x, self.shape_of(x))

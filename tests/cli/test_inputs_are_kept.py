@@ -123,7 +123,7 @@ def test_one_commands_input_may_be_the_next_ones_output():
     "line",
     [
         "convert m.onnx -o m.pt",
-        "convert m.onnx -o M.TFLITE",
+        "convert m.onnx -o M.ENGINE",
         "convert m.onnx -o m.onnx.gz",
         "convert m.onnx -o t.onnx.data",
         "legalize m.onnx --target device.toml -o device.toml",

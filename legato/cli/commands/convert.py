@@ -87,7 +87,7 @@ def convert(
     lines += ["kept in float32:"] if result.kept else []
     lines += [f"  {some(names)}: {reason}" for reason, names in result.kept.items()]
     data = dict(zip(keys, (*nodes, *opsets, out, result.kept)))
-    data |= {"builtins": file.builtins, "bytes": file.size} if file else {}
+    data |= file.as_json() if file else {}
     done = Result(data, "\n".join([*lines, f"wrote {out}: {file}" if file else f"wrote {out}"]))
     return _checked(done, out, source, cut, result, samples, how) if check else done
 

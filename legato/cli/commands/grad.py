@@ -52,7 +52,7 @@ def grad(
     require_savable(out, model)
     source = source.convert(dims=dims) if dims else source
     written, step = source.grad_with_step(asked, target, opset, lora, lora_alpha)
-    written.save(out)
+    file = written.save_with_report(out)
 
     before, after = source.module.graph, written.module.graph
     data: dict[str, Any] = {
@@ -65,12 +65,13 @@ def grad(
         "nodes": len(after.nodes),
         "opset": written.module.opset,
     }
+    data |= file.as_json() if file else {}
     lines = [
         f"differentiated {some(step.of)} by {step.summary()}",
         *([f"frozen: {by_reason(step.frozen)}"] if step.frozen else []),
         f"new inputs: {some(data['new_inputs']) or 'none'}",
         f"new outputs: {some(data['new_outputs'])}",
-        f"wrote {out}: {len(after.nodes)} nodes at opset {written.module.opset}",
+        f"wrote {out}: {file or f'{len(after.nodes)} nodes at opset {written.module.opset}'}",
     ]
     done = Result(data, "\n".join(lines))
     return checked(done, out, step, saved=written) if check else done

@@ -47,7 +47,7 @@ def legalize(
     """Rewrite the ops that a target lacks."""
     import legato
     from legato.cli.progress import Display
-    from legato.frontends.files import require_savable
+    from legato.frontends.files import is_litert, require_savable
 
     misuses = {
         "Give -o OUT, or --dry-run.": out is None and not dry_run,
@@ -59,6 +59,8 @@ def legalize(
     source = legato.load(model)
     if written is not None and not flags["split"]:
         require_savable(written, model)
+        if is_litert(written) and not (flags["target"] or flags["engine"]):
+            flags["target"] = "litert"
     given = feeds.read_feeds(source, inputs, {})
     with Display() as shown:
         tried = given if flags["engine"] else None

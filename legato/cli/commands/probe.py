@@ -20,8 +20,8 @@ from legato.messages import some
 def probe(engine: str, out: Path, **flags: Any) -> Result:
     """Write a target from what an engine gets right.
 
-    ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, qnn, rknn, or a Python
-    file with run(path, feeds). After an interruption, the same command resumes.
+    ENGINE is onnxruntime, openvino, opencv, tract, mnn, onnxruntime-web, litert, qnn, rknn, or a
+    Python file with run(path, feeds). After an interruption, the same command resumes.
     """
     import legato
     from legato.cli.progress import Display

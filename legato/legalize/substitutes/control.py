@@ -36,7 +36,7 @@ def unrolled(
         raise UnsupportedError(f"it has over {_MOST_UNROLLED} steps, too many to unroll")
     start, carried, rows = len(g.nodes), list(state), list[list[Tensor]]()
     flag = g.const(True) if going is None else going
-    while (count is None or len(rows) < count.item()) and (going is None or flag.item()):
+    while (count is None or len(rows) < count.item()) and flag.item():
         if len(rows) == _MOST_UNROLLED or len(g.nodes) - start > MOST_RULE_NODES:
             most = f"{_MOST_UNROLLED} steps or {MOST_RULE_NODES:,} nodes"
             raise UnsupportedError(f"unrolled, it would have over {most}")

@@ -101,7 +101,9 @@ def loop(
     node.inputs = (count, going, *initial)  # type: ignore[arg-type]
     trace_subgraphs(g, node)
     (count, going), graph = node.inputs[:2], node.attrs["body"]
-    if count is None and going is None:
+    flags = (x for x in (going, graph.outputs[0].tensor) if x not in (None, graph.inputs[1]))
+    may_stop = not all(x.value is not None and x.item() for x in flags)
+    if count is None and not may_stop:
         raise UnsupportedError("it never ends")
     stacks = [
         (_Buffer if all(map(g.can_compute, y.shape)) else _Chain)(g, y)
@@ -120,7 +122,7 @@ def loop(
         return [step + 1, flag, *results[: len(initial)], *grown]
 
     def goes_on(step: Tensor, flag: Tensor, *_: Tensor) -> list[Tensor]:
-        tests = [*([] if count is None else [step < count]), *([] if going is None else [flag])]
+        tests = [*([] if count is None else [step < count]), *([flag] if may_stop else [])]
         return g.distinct([tests[0] & tests[1] if len(tests) > 1 else tests[0]])
 
     whole = _continued(g, graph, [x for stack in stacks for x in stack.types], finish, True)

@@ -114,6 +114,15 @@ def test_control_flow_is_unrolled_within_a_limit(target):
         legato.load(parsed(LOOP, count=10**9)).legalize(device)
 
 
+def test_a_body_may_end_an_unrolled_loop_that_has_no_condition(target):
+    text = """(float[3] x) => (float[3] y) {
+        y = Loop<body = step(int64 i, bool c, float[3] v) => (bool d, float[3] u) {
+            d = Less(i, two) u = Add(v, x) }>(count, , x) }"""
+    model = parsed(text, count=np.int64(5), two=np.int64(2))
+    result = legato.load(model).legalize(target('deny = ["Loop"]')).to_onnx()
+    assert_alike(result, model, x=noise(3))
+
+
 @pytest.mark.parametrize(
     ("allow", "indices"),
     [

@@ -1,0 +1,148 @@
+"""A `.tflite` file has the model's interface, and is not written unless LiteRT loads it."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import legato
+from legato.litert import flatbuffer
+from tests import oracles
+from tests.commandline import legato_command
+from tests.litert.running import File, assert_right, written
+from tests.textual import noise, parsed
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+
+def layer(**weights):
+    text = "(float[n, 32] x) => (float[n, 32] y) { h = MatMul(x, a) t = Tanh(h) y = MatMul(t, b) }"
+    return parsed(text, **({"a": noise(32, 32), "b": noise(32, 32, seed=1)} | weights))
+
+
+def test_the_signature_has_the_names_layouts_and_symbolic_sizes(tmp_path):
+    text = """(float[n, 3, h, 8] "input:0", int64[2] unused) => (float[n, 4, h, 8] "a/b é") {
+        "a/b é" = Conv<pads = [1, 1, 1, 1]>("input:0", w) }"""
+    source = parsed(text, w=noise(4, 3, 3, 3))
+    file = written(source, tmp_path)
+    shapes = {name: list(x["shape_signature"]) for name, x in (file.inputs | file.outputs).items()}
+    assert shapes == {"input:0": [-1, 3, -1, 8], "unused": [2], "a/b é": [-1, 4, -1, 8]}
+    sizes = [(2, 3, 5, 8), (1, 3, 1, 8), (3, 3, 9, 8)]
+    assert_right(file, source, *({"input:0": noise(*n), "unused": np.int64([1, 2])} for n in sizes))
+
+
+def test_an_output_may_be_an_input_a_repetition_or_a_constant(tmp_path):
+    text = """(float[n] x) => (float[n] x, float[n] y, float[n] z, float[2] k, float[0] none) {
+        y = Neg(x) z = Identity(y) k = Identity(w) none = Identity(empty) }"""
+    source = parsed(text, w=noise(2), empty=noise(0))
+    assert_right(written(source, tmp_path), source, {"x": noise(3)}, {"x": noise(5)})
+
+
+def test_an_input_with_a_default_becomes_a_weight(tmp_path):
+    source = parsed("(float[2] x, float[2] w) => (float[2] y) { y = Mul(x, w) }", w=noise(2))
+    file = written(source, tmp_path)
+    assert list(file.inputs) == ["x"]
+    assert_right(file, source, {"x": noise(2, seed=1)})
+    assert [path.name for path in tmp_path.iterdir()] == ["model.tflite"]
+
+
+def test_a_cache_may_start_empty(tmp_path):
+    text = """(float[b, p, 4] past, float[b, s, 4] x) => (float[b, t, 4] k, float[b, s, t] y) {
+        k = Concat<axis = 1>(past, x) t = Transpose<perm = [0, 2, 1]>(k)
+        scores = MatMul(x, t) y = Softmax(scores) }"""
+    source, sizes = parsed(text), [(1, 0, 3), (1, 3, 1), (2, 0, 1), (2, 4, 2)]
+    trials = ({"past": noise(b, p, 4), "x": noise(b, s, 4, seed=1)} for b, p, s in sizes)
+    assert_right(written(source, tmp_path), source, *trials)
+
+
+def test_a_model_that_takes_no_size_of_1_is_stored_at_another(tmp_path):
+    text = "(float[n, 2, h, w] x) => (float[n, 2, a, b] y) { y = Conv(x, k) }"
+    source = parsed(text, k=noise(2, 2, 5, 5))
+    assert_right(written(source, tmp_path), source, {"x": noise(1, 2, 5, 9)})
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod", "Mod<fmod = 1>", "Mul", "Max", "BitwiseOr"])
+def test_int64_is_exact(op, tmp_path):
+    source = parsed(f"(int64[n, 1] a, int64[m] b) => (int64[n, m] y) {{ y = {op}(a, b) }}")
+    a = np.int64([2**53 + 1, -(2**62), 2**63 - 1, 1 - 2**63, 7, -7, 0, 2**24 + 1])[:, None]
+    feeds = {"a": a, "b": np.int64([1, -3, 7, 2**40 + 1, -(2**62), 2**63 - 1])}
+    assert_right(written(source, tmp_path), source, feeds)
+
+
+def test_float16_weights_keep_their_size(tmp_path):
+    wide = layer()
+    size = written(wide, tmp_path).size
+    halves = legato.load(wide).convert(dtype="float16")
+    file = written(halves, tmp_path)
+    assert file.size < size - 0.9 * 2 * (2 * 32 * 32)
+    assert_right(file, wide, {"x": noise(3, 32)}, tolerance=2e-3)
+
+
+def test_equal_weights_are_stored_once(tmp_path):
+    tied = written(layer(b=noise(32, 32)), tmp_path)
+    assert tied.size < written(layer(), tmp_path).size - 4000
+
+
+def test_weights_past_the_limit_follow_the_flatbuffer(tmp_path, monkeypatch):
+    monkeypatch.setattr(flatbuffer, "INLINE_LIMIT", 4096)
+    file = written(source := layer(), tmp_path)
+    outside = [buffer for buffer in file.model.buffers if buffer.offset]
+    assert [(buffer.size, buffer.offset % 16) for buffer in outside] == [(4096, 0)] * 2
+    assert_right(file, source, {"x": noise(3, 32)})
+
+
+def test_a_file_that_litert_does_not_load_leaves_the_old_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(flatbuffer, "version", lambda node: 99)
+    (path := tmp_path / "model.tflite").write_text("old")
+    with pytest.raises(legato.LegatoError, match=r"LiteRT does not load it.*version '99'"):
+        legato.load(layer()).save(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("(string[n] x) => (string[n] y) { y = Identity(x) }", "'x'.*string"),
+        ("(float[] x) => (float[] y) { y = Relu(x) }", "'x' has a tensor of unknown rank"),
+        ("(float[2] x) => (float[2] y) { y = own.Magic(x) }", "'n0'.*Magic"),
+    ],
+)
+def test_what_litert_cannot_hold_is_refused_by_name(text, said, tmp_path):
+    with pytest.raises(legato.LegatoError, match=said):
+        written(parsed(text, domains=["own"]), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if "litert" in name else find(name)
+    )
+    outcome = legato_command("convert", SAMPLES / "spotter.onnx", "-o", tmp_path / "m.tflite")
+    assert outcome.status == 2
+    assert "pip install ai-edge-litert" in outcome.err
+
+
+def test_a_training_step_learns_as_on_onnxruntime(tmp_path):
+    step = legato.load(layer()).grad(loss="mse", optimizer="adamw")
+    file, source = written(step, tmp_path), step.to_onnx()
+    ours = theirs = dict(np.load(tmp_path / "model.state.npz"))
+    np.testing.assert_array_equal(ours["a"], noise(32, 32))
+    names, losses = [y.name for y in source.graph.output], []
+    for _ in range(3):
+        batch = {name: noise(4, 32, seed=len(name)) for name in file.inputs if name not in ours}
+        got = file(batch | ours)
+        expected = dict(zip(names, oracles.on_onnxruntime(source, batch | theirs)))
+        oracles.assert_close([got[name] for name in names], list(expected.values()), 1e-4)
+        ours, theirs = ({name: each[f"{name}_next"] for name in ours} for each in (got, expected))
+        losses.append(got["loss"])
+    assert losses == sorted(losses, reverse=True)
+
+
+def test_legalize_takes_litert_for_the_target_of_such_a_file(tmp_path):
+    source = parsed("(float[4] x) => (float[4] y) { y = Gelu(x) }", 20)
+    onnx.save(source, model := tmp_path / "m.onnx")
+    assert legato_command("legalize", model, "-o", out := tmp_path / "m.tflite").status == 0
+    assert File(out).ops == ["GELU"]
