@@ -14,9 +14,10 @@ from legato.runtime.execute.table import StepTable
 from legato.runtime.kernels import amx, dots, gemm
 from legato.runtime.kernels.amx import Amx
 
-_FEATURES = ("amx-tile", "amx-int8", "amx-bf16", "avx512bf16")
+# Without VNNI, packing could set weights apart that only the vector microkernel adds back.
+_FEATURES = ("amx-tile", "amx-int8", "amx-bf16", "avx512bf16", "avx512vnni")
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
-_ROWS, _DEPTH, _COLUMNS = 53, 37, 91  # all eight registers, and a remainder of each
+_ROWS, _DEPTH, _COLUMNS = 41, 37, 75  # a block of each shape, and a remainder in each direction
 
 
 @functools.cache

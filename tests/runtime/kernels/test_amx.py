@@ -32,7 +32,19 @@ class Careless(StandIn):
         pass
 
 
-RIGHT, WRONG = StandIn("right"), Careless("wrong")
+class Attentive(StandIn):
+    """Notes which registers held the sums of each block."""
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.blocks = []
+
+    def tilezero(self, tile):
+        super().tilezero(tile)
+        self.blocks.append((*self.blocks.pop(), tile) if tile else (0,))
+
+
+RIGHT, WRONG, ATTENTIVE = StandIn("right"), Careless("wrong"), Attentive("attentive")
 
 
 @pytest.fixture
@@ -127,6 +139,19 @@ def test_a_unit_is_used_only_if_its_trial_is_right(tiles):
     assert amx_trial.checked(tiles.unit) == tiles.unit
     with pytest.warns(LegatoWarning, match="AMX gave a wrong product"):
         assert amx_trial.checked(WRONG.unit) is None
+
+
+def test_the_trial_has_a_block_of_each_shape():
+    assert amx_trial.checked(ATTENTIVE.unit)
+    assert set(ATTENTIVE.blocks) == {(0,), (0, 1), (0, 2), (0, 1, 2, 3)}
+
+
+@pytest.mark.parametrize("lacking", ["amx-int8", "amx-bf16", "avx512vnni"])
+def test_a_cpu_that_lacks_a_part_does_without(monkeypatch, lacking):
+    monkeypatch.setattr(cpu, "has", lambda feature: feature != lacking)
+    monkeypatch.setattr(amx_trial, "is_granted", lambda: True)
+    monkeypatch.setattr(amx_trial, "checked", lambda unit: unit)
+    assert amx_trial.usable_amx.__wrapped__() is None
 
 
 def test_no_instruction_is_tried_unless_the_system_grants_them(monkeypatch):
