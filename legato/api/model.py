@@ -6,9 +6,9 @@ Each rewrite is imported by its method, so that a program which only runs a mode
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -292,8 +292,10 @@ class Model:
 
 def load(source: files.Source | Model) -> Model:
     """Read a path, bytes or an `onnx.ModelProto`. Nothing is removed or folded."""
-    if isinstance(source, Model):
-        return source
+    return source if isinstance(source, Model) else read(source)
+
+
+def read(source: files.Source, open_spool: Callable[[], BinaryIO] | None = None) -> Model:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     with about(name):
-        return Model(files.load_module(source), name)
+        return Model(files.load_module(source, open_spool), name)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from legato.api.model import Model, load
+from legato.api.model import Model, read
 from legato.api.signature import Argument, ModelMetadata, inputs_of, outputs_of
 from legato.errors import LegatoError, about
 from legato.frontends import files
+from legato.host.memory import collector_paused
 from legato.ir import Module
 from legato.messages import Names, listed
 
@@ -26,13 +27,15 @@ class Session:
         providers: Sequence[Any] | None = None,
     ) -> None:
         """`providers` is onnxruntime's list of devices, which must allow the CPU."""
-        from legato.runtime.program import Program  # only running a model needs a compiler
+        with collector_paused():  # only running a model needs a compiler
+            from legato.runtime.program import Program
+            from legato.runtime.weights import open_spool
 
         names = [each[0] if isinstance(each, tuple) else each for each in listed(providers) or ()]
         if names and _CPU not in names:
             raise LegatoError(f"Legato runs only on the CPU, so providers must include '{_CPU}'")
         is_shared = isinstance(model, Model)
-        model = load(model)
+        model = model if isinstance(model, Model) else read(model, open_spool)
         self.source, self._metadata = model.source, ModelMetadata.of(model.module)
         with about(self.source):
             self.program = Program(model.module, threads)

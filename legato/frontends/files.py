@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 
 from legato.errors import LegatoError, ModelError, warn
-from legato.frontends import extensions, formats, sidecars
+from legato.frontends import extensions, formats, sidecars, spooling
 from legato.frontends.atomic import atomic_write, discard, is_special, real_path, require_writable
 from legato.frontends.ledger import note_input, require_unread
 from legato.frontends.reader import read_model
@@ -27,7 +28,8 @@ _CHUNK = 2**22
 _SMALLEST_EXTERNAL = 1024  # in bytes. Shape inference elsewhere must be able to read shapes.
 
 
-def load_module(source: Source) -> Module:
+def load_module(source: Source, open_spool: Callable[[], BinaryIO] | None = None) -> Module:
+    """With `open_spool`, a file's large inline weights are mapped from a copy in what it opens."""
     if isinstance(source, onnx.ModelProto):
         return read_model(source, Weights())
     if isinstance(source, bytes | bytearray | memoryview):
@@ -37,8 +39,12 @@ def load_module(source: Source) -> Module:
         raise LegatoError(f"a model is a path, bytes or an onnx.ModelProto, not a {kind}")
     path = Path(source)
     note_input(path)
+    file_format = formats.format_of(path)
+    if open_spool and file_format == formats.BINARY and (found := spooling.parse(path, open_spool)):
+        proto, spool = found
+        return read_model(proto, Weights(path, {spooling.LOCATION: spool}))
     try:
-        proto = formats.parse(path.read_bytes(), formats.format_of(path))
+        proto = formats.parse(path.read_bytes(), file_format)
     except OSError as error:
         raise ModelError(f"cannot read it: {error.strerror}") from None
     return read_model(proto, Weights(path))

@@ -40,10 +40,13 @@ def clear_values(proto: onnx.TensorProto) -> None:
 class Weights:
     """Reads the tensors of the model at `path`, or of one that has no file."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(
+        self, path: Path | None = None, mapped: dict[str, np.ndarray] | None = None
+    ) -> None:
+        """`mapped` has the bytes of locations that need not be looked for."""
         self.path = path
         self.files: dict[Path, Path] = {}  # as `Module.weight_files`
-        self._mapped: dict[str, np.ndarray] = {}
+        self._mapped = mapped or {}
 
     def array(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
         name = proto.values.name if isinstance(proto, onnx.SparseTensorProto) else proto.name

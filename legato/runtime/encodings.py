@@ -89,6 +89,11 @@ def _exact_halves(columns: np.ndarray, dtype: dtypes.DType) -> np.ndarray | None
     bits = columns.view(np.uint32)
     if np.bitwise_or.reduce(bits, None) & 0xFFFF:
         return None
+    depth = bits.shape[1]
+    if depth % 2 == 0:  # the odd elements are in place already
+        words = bits[:, ::2] >> 16
+        words |= bits[:, 1::2]
+        return encoded.pack(dtype.name, words, depth, [], depth)
     upper = np.empty_like(bits, np.uint16)
     return _halves(np.right_shift(bits, 16, upper, casting="unsafe").view(dtype))
 

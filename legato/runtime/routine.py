@@ -153,7 +153,7 @@ class Routine:
     def _candidates(self, signature: Signature, latest: _Choice | None) -> Iterator[_Choice]:
         yield from filter(None, (latest, *self._choices))
         kinds, resources = signature.kinds, self.resources
-        shelf = Shelf(resources.names, f"{self.name}{kinds}{resources.threads}")
+        shelf = Shelf(resources.names, f"{self.name}{kinds}", resources.threads)
         if is_stored := self.name is not None and resources.on_plan is None:
             shared = Share(resources.workshop)
             child = functools.partial(self._stored_child, signature)

@@ -29,6 +29,7 @@ FEWEST_NODES = 64  # fewer are planned about as quickly as they are read
 _MOST_ENTRIES = 32  # for one routine and one kind of inputs
 _LARGEST_ENTRY = 2**24  # bytes
 _SMALL_ARRAY = 2**13  # bytes
+_WORTH_A_THREAD = 2**17  # bytes
 
 
 def is_worth_storing(module: Module, graph: Graph) -> bool:
@@ -55,8 +56,8 @@ def _built_in_ops() -> set[str]:
 class Shelf:
     """The stages of one routine for one kind of inputs."""
 
-    def __init__(self, names: ArrayNames, description: str) -> None:
-        self._names, self._description = names, description
+    def __init__(self, names: ArrayNames, description: str, threads: int) -> None:
+        self._names, self._description, self._threads = names, f"{description}{threads}", threads
         self._free = 0
 
     def _key(self, index: int) -> str:
@@ -71,17 +72,20 @@ class Shelf:
         for self._free in range(_MOST_ENTRIES):
             if (entry := cache.PLANS.read(self._key(self._free))) is None:
                 break
-            serves, uses_amx, stage = pickle.loads(entry)
+            serves, uses_amx, packings, stage = pickle.loads(entry)
             if serves(numbers) and (uses_amx is None or uses_amx == bool(amx_trial.usable_amx())):
+                shared.make_all(_Reader(packings, makers).load(), self._threads)
                 return serves, _Reader(stage, makers).load()
         return None
 
     def add(self, serves: SizeProgram, stage: Stage, routines: Mapping[Any, Any]) -> None:
         """In the first place that `find` found empty, or else the last."""
-        file = io.BytesIO()
+        file, packings = io.BytesIO(), io.BytesIO()
         with contextlib.suppress(pickle.PicklingError):
-            _Writer(file, self._names, routines).dump(stage)
-            entry = serves, stage.plan.uses_amx, file.getvalue()
+            writer = _Writer(file, self._names, routines)
+            writer.dump(stage)
+            _Writer(packings, self._names, {}).dump(list(writer.packings.values()))
+            entry = serves, stage.plan.uses_amx, packings.getvalue(), file.getvalue()
             cache.PLANS.write(self._key(self._free), pickle.dumps(entry))
 
 
@@ -92,6 +96,7 @@ class _Writer(pickle.Pickler):
         self._routines = {id(routine): place for routine, place in routines.items()}
         self._copied: dict[int, int] = {}
         self._room = _LARGEST_ENTRY
+        self.packings: dict[int, tuple[Any, ...]] = {}  # recipes that need only the model's weights
 
     def persistent_id(self, thing: Any) -> Any:
         if id(thing) in self._routines:
@@ -104,6 +109,9 @@ class _Writer(pickle.Pickler):
         recipe = self._recipes.get(id(thing))
         # A copy of a random stream would repeat its draws wherever the plan is loaded.
         if recipe and (not is_quick_to_copy or recipe.function is recipes.random_stream):
+            arrays = [x for x in recipe.args if isinstance(x, np.ndarray)]
+            if thing.nbytes >= _WORTH_A_THREAD and all(map(self._names.known, arrays)):
+                self.packings[id(thing)] = recipe.function, *recipe.args
             return "made", recipe.function, *recipe.args
         if id(thing) not in self._copied:
             self._copied[id(thing)] = thing.nbytes

@@ -3,18 +3,20 @@
 import contextlib
 import mmap
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from legato.frontends.spooling import SMALLEST_TOTAL, SMALLEST_WEIGHT
 from legato.host.memory import release_freed_memory
 from legato.ir import Graph, dtypes
 from legato.ir.emitter import array_key
 from legato.runtime.codegen import cache
 
-_SMALLEST_MAPPED, _WORTH_MAPPING = 2**15, 2**23  # bytes of one weight, and of them all
+_MOST_MAKERS = 4  # threads, each of which may hold a few copies of one weight
 
 
 class Made:
@@ -42,18 +44,23 @@ def release(array: np.ndarray) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, high - low)
 
 
-def map_from_disk(graph: Graph) -> None:
-    """Move the weights that were stored inline to a nameless file, if one can be written.
+def open_spool() -> BinaryIO:
+    """A nameless file for weights that were stored inline.
 
     The model's own file will not do, since its owner may write over it at any time.
     """
-    large = (x for x in graph.initializers if x.numpy().nbytes >= _SMALLEST_MAPPED)
+    cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=cache.folder())
+
+
+def map_from_disk(graph: Graph) -> None:
+    """Move the weights that are still in memory to a spool, if one can be written."""
+    large = (x for x in graph.initializers if x.numpy().nbytes >= SMALLEST_WEIGHT)
     moved = [x for x in large if x.dtype in dtypes.ORDINARY and _mapping(x.numpy()) is None]
-    if sum(x.numpy().nbytes for x in moved) < _WORTH_MAPPING:
+    if sum(x.numpy().nbytes for x in moved) < SMALLEST_TOTAL:
         return
     with contextlib.suppress(OSError):
-        cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=cache.folder()) as file:
+        with open_spool() as file:
             starts = []
             for x in moved:
                 starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
@@ -77,9 +84,36 @@ class Share:
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, which must depend on nothing else."""
-        key = (function, *(array_key(x) if isinstance(x, np.ndarray) else x for x in args))
+        key = _key(function, *args)
         made = self._workshop.get(key)
         if made is None:
             made = self._workshop[key] = Made(function, args)
         self._held.setdefault(id(made.value), made)
         return made.value
+
+    def make_all(self, recipes: Sequence[tuple[Any, ...]], threads: int) -> None:
+        """Side by side, so that a call with any of these arguments finds its value made.
+
+        `concurrent.futures` would refuse a caller that outlives the main thread.
+        """
+        missing = [recipe for recipe in recipes if _key(*recipe) not in self._workshop]
+
+        def make() -> None:
+            with contextlib.suppress(Exception):  # none is left, or that call will raise it again
+                while True:
+                    self(*missing.pop())
+
+        count = min(threads, _MOST_MAKERS, len(missing))
+        others = [threading.Thread(target=make) for _ in range(count - 1)]
+        try:
+            for thread in others:
+                thread.start()
+            make()
+        finally:
+            missing.clear()
+            for thread in filter(threading.Thread.is_alive, others):
+                thread.join()
+
+
+def _key(function: Callable[..., Any], *args: Any) -> Hashable:
+    return function, *(array_key(x) if isinstance(x, np.ndarray) else x for x in args)

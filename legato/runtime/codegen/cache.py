@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +31,7 @@ class Store:
 
     def key(self, description: str, source_file: str = __file__) -> str:
         """A name for an entry, which changes with anything that could change the entry."""
-        known = _fingerprint(self.sources) + _hash_file(Path(source_file))
+        known = _fingerprint(self.sources) + _hash_file(source_file)
         return hashlib.sha256(known + ascii(description).encode()).hexdigest()[:32]
 
     def read(self, key: str) -> bytes | None:
@@ -87,14 +88,22 @@ def _checksum(key: str, entry: bytes) -> bytes:
 
 @functools.cache
 def _fingerprint(folders: tuple[Path, ...]) -> bytes:
-    sources = sorted((file for each in folders for file in each.rglob("*.py")), key=str)
+    sources = sorted(file for each in folders for file in _python_files(each))
     platform = repr((cpu.TRIPLE, cpu.NAME, cpu.FEATURES, llvmlite.__version__))
     return hashlib.sha256(platform.encode() + b"".join(map(_hash_file, sources))).digest()
 
 
+def _python_files(top: Path) -> Iterator[str]:
+    """A process's first result waits for this, and pathlib takes three times as long."""
+    for place, folders, names in os.walk(top):
+        folders[:] = (name for name in folders if name != "__pycache__")
+        yield from (place + os.sep + name for name in names if name.endswith(".py"))
+
+
 @functools.cache
-def _hash_file(path: Path) -> bytes:
+def _hash_file(path: str) -> bytes:
     try:
-        return hashlib.sha256(path.read_bytes()).digest()
+        with open(path, "rb", buffering=0) as file:
+            return hashlib.sha256(file.read()).digest()
     except OSError:  # code of unknown source must never match an earlier run's
         return os.urandom(_CHECKSUM_BYTES)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from legato.runtime.codegen import cache
@@ -31,9 +32,25 @@ def _call_on_all(function: int, args: int, tiles: int, tile_bytes: int, threads:
         _call(function, args, tiles + numba.int64(worker) * tile_bytes)  # type: ignore[call-arg]
 
 
+class _QuickCache(FunctionCache):
+    """Before it loads a function, numba imports all that it could compile, and SciPy for that.
+
+    It also compiles its allocator. That is over half of its time and memory, and the region, which
+    allocates nothing, needs none of it.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return super().load_overload(sig, target_context.subtarget(refresh=lambda: None))
+
+
 def _compiled(cached: bool) -> Any:
-    signature = "void(int64, int64, int64, int64, int64)"
-    return numba.njit(signature, parallel=True, nogil=True, cache=cached)(_call_on_all)
+    options: dict[str, Any] = {"parallel": True, "nogil": True, "_nrt": False}
+    region: Any = numba.njit(**options)(_call_on_all)
+    if cached:
+        region._cache = _QuickCache(_call_on_all)
+    region.compile("void(int64, int64, int64, int64, int64)")
+    region.disable_compile()
+    return region
 
 
 def _through_cache() -> Any:

@@ -156,15 +156,16 @@ def _outliers_run(a: View) -> int:
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...], run: int) -> np.ndarray:
     view = View(View.of(array).buffer, offset, axes)
     require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
-    matrices = dots.as_signed(view.numpy())
+    if array.itemsize >= 4:
+        return gemm.pack(view.numpy())
+    # A copy that goes column by column seldom has to transpose narrow elements, which is slow.
+    columns = dots.as_signed(view.transpose((0, 1, 3, 2)).numpy())
     if run:
-        columns = np.array(matrices.mT, order="C")
+        columns = np.array(columns, order="C")
         appendix = outliers.take_out(columns, run)
         return gemm.pack(columns.view(INT32).mT, appendix)
-    if matrices.itemsize < 4:
-        word = FLOAT32 if matrices.dtype == BFLOAT16 else INT32
-        matrices = np.ascontiguousarray(matrices.mT).view(word).mT
-    return gemm.pack(matrices)
+    word = FLOAT32 if columns.dtype == BFLOAT16 else INT32
+    return gemm.pack(np.ascontiguousarray(columns).view(word).mT)
 
 
 def _packed_first(work: Worklist, a: View, b: View) -> gemm.PackedMatrix | None:

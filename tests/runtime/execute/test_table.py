@@ -132,6 +132,18 @@ print(bool(sys.modules["legato.runtime.execute.parallel"]._region.stats.cache_hi
     assert in_new_process(code, LEGATO_CACHE_DIR=tmp_path) == "False"
 
 
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_a_cached_region_loads_none_of_numbas_compiler_which_still_works(layer):
+    check_chain(2)
+    code = """
+check_chain(2)
+print("numba.np.arraymath" in sys.modules)
+import numba
+print(numba.njit(lambda n: np.arange(n).sum())(5))
+check_chain(2)"""
+    assert in_new_process(code, NUMBA_THREADING_LAYER=layer).split() == ["False", "10"]
+
+
 def test_the_first_result_does_not_wait_for_numba():
     code = """
 import legato
