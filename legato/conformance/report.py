@@ -105,7 +105,7 @@ class Trial:
             "nodes": [asdict(row) for row in self.nodes if row.status != "right"],
             "nodes_compared": len({row.node for row in self.nodes}),
             "fault": self.fault and self.fault.as_dict(),
-            "on_cpu": self.on_cpu and [asdict(node) for node in self.on_cpu],
+            "on_cpu": None if self.on_cpu is None else list(map(asdict, self.on_cpu)),
             "passing": least_tolerances(self.differences()),
         }
 

@@ -29,7 +29,7 @@ _RELU = """<ir_version: 8, opset_import: ["" : 13]>
     relu (float[1, 2, 3, 4] x) => (float[1, 2, 3, 4] y) { y = Relu(x) }"""
 
 
-class Placed(list):  # type: ignore[type-arg]
+class Placed(list):
     """A run's outputs, with the fields of a `CpuNode` for each node that was left to the CPU."""
 
     def __init__(self, outputs: Any, on_cpu: list[tuple[Any, ...]]) -> None:
@@ -248,7 +248,8 @@ def qnn() -> tuple[str, Callable[..., Any]]:
         "soc_model": chip,  # without one, the emulator computes in float32
         "offload_graph_io_quantization": "0",
     }
-    idle = []  # while one session lives, the backend stays loaded, which saves 0.1 s a model
+    # While one session lives, the backend stays loaded, which saves 0.1 s a model.
+    idle: list[Any] = []
 
     def load(model: bytes | str) -> Any:
         options = ort.SessionOptions()

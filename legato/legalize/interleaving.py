@@ -30,7 +30,7 @@ def interleaved(g: Builder, node: Node) -> Tensor | None:
 
     wide = replace(
         window,
-        dilations=spread(window.dilations),
+        dilations=(*window.dilations[:-1], window.dilations[-1] * samples),
         before=spread(window.before),
         after=spread(window.after),
     )

@@ -86,7 +86,8 @@ class Fitter:
         for pairs in zip(*sources):
             moments.add(pairs[0][1], np.hstack([exact - rough for exact, rough in pairs]))
         gram = moments.gram()
-        return Calibration(gram.diagonal().copy(), Feedback(gram), np.float32(moments.fit()))
+        fit = moments.fit().astype(np.float32)
+        return Calibration(gram.diagonal().copy(), Feedback(gram), fit)
 
 
 def pieces(rows: np.ndarray) -> Iterator[slice]:

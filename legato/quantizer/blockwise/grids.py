@@ -37,7 +37,8 @@ class BlockGrid(NamedTuple):
         rows, depth = weights.shape
         levels = np.rint(_blocks(weights, self.block_size) / self.scales[:, None])
         codes = (levels + self.zeros[:, None]).clip(0, self.top).astype(np.uint8)
-        return BlockCodes(codes.reshape(-1, rows)[:depth].T, self.scales.T, np.uint8(self.zeros.T))
+        zeros = self.zeros.T.astype(np.uint8)
+        return BlockCodes(codes.reshape(-1, rows)[:depth].T, self.scales.T, zeros)
 
 
 class Levels(NamedTuple):

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +29,7 @@ class Packed:
 
     def __init__(self, matrix: BlockCodes, levels: Levels, name: str | None) -> None:
         self._width, self._depth = matrix.codes.shape
-        self._layout = {"bits": levels.bits, "block_size": levels.block_size}
+        self._layout: dict[str, Any] = {"bits": levels.bits, "block_size": levels.block_size}
         whole = _whole_blocks(matrix.codes, levels.block_size)
         blocks, self._whole_depth = whole.reshape(*matrix.scales.shape, -1), whole.shape[1]
         self._codes = Draft.stored(packed_array(blocks, levels.bits), name)
@@ -51,9 +51,11 @@ class Packed:
         draft.nodes[-1].outputs = node.outputs
 
     def look_up(self, draft: Draft, node: Node) -> None:
-        indices, layout = node.inputs[1], self._layout | {"quantize_axis": 2}
+        indices = node.inputs[1]
         operands = self._codes, indices, self._lookup_scales
-        blocks = draft.op(f"{_MICROSOFT}::GatherBlockQuantized", *operands, **layout)
+        blocks = draft.op(
+            f"{_MICROSOFT}::GatherBlockQuantized", *operands, quantize_axis=2, **self._layout
+        )
         draft.nodes[-1].name = node.name
         shape = draft.op("Concat", draft.op("Shape", indices), [self._whole_depth], axis=0)
         rows = draft.op("Reshape", blocks, shape, allowzero=1)
@@ -130,11 +132,16 @@ def spelling_for(
     """
     if is_table:
         size = next((n for n in _TABLE_BLOCKS if shape[1] % n == 0), _TABLE_BLOCKS[-1])
-        choices = [(Packed, Levels(8, size, True)), (ByRow, Levels(8, shape[1], True))]
+        spellings = [
+            Spelling(Packed, Levels(8, size, is_symmetric=True)),
+            Spelling(ByRow, Levels(8, shape[1], is_symmetric=True)),
+        ]
     else:
-        kinds = [(Packed, False), (Blocked, False), (Blocked, True)]
-        choices = [(stored, Levels(4, block_size, symmetric)) for stored, symmetric in kinds]
-    spellings = (Spelling(*choice) for choice in choices)
+        spellings = [
+            Spelling(Packed, Levels(4, block_size, is_symmetric=False)),
+            Spelling(Blocked, Levels(4, block_size, is_symmetric=False)),
+            Spelling(Blocked, Levels(4, block_size, is_symmetric=True)),
+        ]
     return next((s for s in spellings if _is_taken(s, module, target, shape, is_table)), None)
 
 
