@@ -20,7 +20,6 @@ from legato.quantized.linear import along
 from legato.runtime import recipes
 from legato.runtime.encodings import BLOCKS, PACKERS, WEIGHT, EncodedWeight
 from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
-from legato.runtime.kernels.microkernel import IS_NARROW
 from legato.runtime.translating.integers import CONV, MATMUL
 
 if TYPE_CHECKING:
@@ -96,8 +95,8 @@ def _is_encoded(node: Node) -> bool:
     x = node.inputs[0]
     if not all(x is not None and x.is_constant for x in node.inputs):
         return False
-    # Few filters may still meet large images, which as floats outgrow a narrow CPU's caches.
-    may_be_filters = IS_NARROW and node.op == "DequantizeLinear" and x.rank > 2 and x.size > 0
+    # Few filters may still meet large images, which as floats would outgrow the caches.
+    may_be_filters = node.op == "DequantizeLinear" and x.rank > 2 and x.size > 0
     if x.size <= inference.SMALL and not may_be_filters:
         return False
     if node.op == "Cast":

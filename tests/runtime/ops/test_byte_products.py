@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from legato.runtime.kernels.dots import LEFT_BYTES
-from legato.runtime.kernels.microkernel import IS_NARROW
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
 
@@ -128,7 +127,7 @@ def test_a_float_op_between_quantizers_is_computed_in_bytes(left, right, op):
 
 @pytest.mark.parametrize(("channels", "groups", "side"), [(24, 24, 3), (24, 1, 1), (3, 1, 3)])
 def test_few_filters_between_quantizers(channels, groups, side):
-    """On a narrow CPU they stay bytes, unless the channels are too few."""
+    """They stay bytes, unless the channels are too few."""
     w, sw = any_bytes("int8", 24, channels // groups, side, side), np.float32(0.002)
     x, sx, zx = any_bytes("uint8", 2, channels, 7, 6), np.float32(0.03), np.uint8(100)
     text = f"""(uint8{list(x.shape)} x) => (y) {{
@@ -140,7 +139,7 @@ def test_few_filters_between_quantizers(channels, groups, side):
     model = Watched(parsed(text, w=w, sw=sw, sx=sx, zx=zx))
     steps = convolved(x.astype(float) - zx, w * float(sw), groups, pad=1) + zx
     assert np.abs(model.run(x=x)[0] - steps.clip(0, 255)).max() <= 0.5001
-    if groups == 1 and IS_NARROW:
+    if groups == 1:
         assert (model.products == BYTE_PRODUCT) == (channels > 3)
 
 
