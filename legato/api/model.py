@@ -87,13 +87,15 @@ class Model:
         channels_last: Names = None,
         normalize: Mapping[str, Any] | None = None,
         cache_length: int | None = None,
+        codes: bool = False,
     ) -> Model:
         """Change the opset, the dimensions, the inputs and outputs, or the precision.
 
         `free` holds "INPUT:AXIS". With `io_dtype`, the inputs and outputs take `dtype` too. What
         `keep` names stays in float32, and so does what the sample `inputs` show to need it: see the
         result's `kept`. `weights` is the state of a training step, or an .npz of it. `normalize`
-        gives inputs a pair `(mean, std)`, each one number or one for each channel.
+        gives inputs a pair `(mean, std)`, each one number or one for each channel. With `codes`,
+        `retype` gives the inputs and outputs that a quantized model rounds their codes.
         """
         from legato.convert.driver import Conversion, convert
         from legato.convert.normalizing import Normalization
@@ -122,6 +124,7 @@ class Model:
             channels_last=listed(channels_last) or None,
             normalize={k: Normalization.of(k, x) for k, x in (normalize or {}).items()} or None,
             cache_length=cache_length,
+            codes=codes,
         )
         source = self.module if weights is None else self._with_state(weights)
         with about(self.source):

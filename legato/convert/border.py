@@ -167,17 +167,23 @@ class Retyping(Legalizer):
         require_names(wanted, _ends(module.graph), "input or output")
         self.wanted = wanted
 
+    def from_border(self, name: str, x: Tensor, dtype: DType) -> Tensor:
+        return self.retyper.back(x, dtype)
+
+    def to_border(self, name: str, y: Tensor, dtype: DType) -> Tensor:
+        return self.retyper.forth(y, dtype)
+
     def rebuild(self, graph: Graph, mapping: dict[Tensor, Tensor] | None = None) -> Graph:
         mapping = self.adopt_inputs(graph)
         for old, new in mapping.items():
             if (dtype := self.wanted.get(str(old.name))) is not None and dtype != old.dtype:
                 new.known_dtype, new.declared = dtype, _with_dtype(old.declared, dtype)
                 new.default = None if old.default is None else saturated(old.default, dtype)
-                new.value, mapping[old] = None, self.retyper.back(new, old.dtype)
+                new.value, mapping[old] = None, self.from_border(str(old.name), new, old.dtype)
         outputs = []
         for (name, _, declared), y in zip(graph.outputs, self.replay(graph, mapping)):
             if (dtype := self.wanted.get(str(name))) is not None:
-                y, declared = self.retyper.forth(y, dtype), _with_dtype(declared, dtype)
+                y, declared = self.to_border(str(name), y, dtype), _with_dtype(declared, dtype)
             outputs.append(Output(name, y, declared))
         return self.finish(outputs, graph)
 

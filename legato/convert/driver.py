@@ -7,7 +7,7 @@ import functools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from legato.convert import border
+from legato.convert import border, codes
 from legato.convert.cache.ends import DecoderEnds
 from legato.convert.cache.fixing import with_fixed_cache
 from legato.convert.folding import simplified, with_sizes
@@ -51,6 +51,7 @@ class Conversion:
     channels_last: Sequence[str] | None = None
     normalize: Mapping[str, Normalization] | None = None
     cache_length: int | None = None
+    codes: bool = False  # whether `retype` gives a quantized input or output its codes
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in dtypes.FLOATS:
@@ -58,6 +59,8 @@ class Conversion:
             raise LegatoError(f"cannot convert to {self.dtype}; choose {choices}")
         if self.io_dtype and self.dtype is None:
             raise LegatoError("--io-dtype needs --dtype")
+        if self.codes and not self.retype:
+            raise LegatoError("--codes needs --retype")
         if self.keep and self.dtype is None:
             raise LegatoError("--keep needs --dtype")
         if self.vmap and (self.channels_last or self.normalize or self.cache_length is not None):
@@ -141,7 +144,10 @@ def _with_new_border(module: Module, job: Request, how: Conversion) -> Module:
     if moved:
         module = carry_out(module, job, functools.partial(border.ChannelsLast, wanted=moved))[0]
     if how.retype:
-        module = carry_out(module, job, functools.partial(border.Retyping, wanted=how.retype))[0]
+        if how.codes:
+            codes.warn_of_casts(module.graph, how.retype, how.normalize or ())
+        retyping = codes.RetypingToCodes if how.codes else border.Retyping
+        module = carry_out(module, job, functools.partial(retyping, wanted=how.retype))[0]
     if how.rename:
         module = replace(module, graph=border.renamed(module.graph, how.rename))
     records = {name: {"mean": x.mean, "std": x.std} for name, x in (how.normalize or {}).items()}

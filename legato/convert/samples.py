@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from legato.convert.border import has_channels_last
+from legato.convert.codes import coded_ends
 from legato.convert.normalizing import Normalization
 from legato.ir import Arrays, Graph, Tensor, dtypes
 from legato.ir.feeds import shape_fits
@@ -36,7 +37,7 @@ class Samples:
     def for_result(self, result: Graph, names: Mapping[str, str]) -> Arrays:
         """For a graph with the new border, whose inputs have been given these `names`."""
         old, new = ({str(x.name): x for x in graph.inputs} for graph in (self.source, result))
-        arrays = {}
+        arrays, grids = {}, coded_ends(result)
         for name, array in self.for_source().items():
             if (x := new.get(names.get(name, name))) is None:
                 continue
@@ -45,6 +46,8 @@ class Samples:
                 array = array * std + mean
                 if x.dtype in dtypes.INTEGERS:
                     array = array.round().clip(dtypes.lowest(x.dtype), dtypes.highest(x.dtype))
+            elif x.name in grids and array.dtype in dtypes.FLOATS:
+                array = grids[x.name].encoded(array)
             array = np.moveaxis(array, 1, -1) if self._moves(name) else array
             arrays[str(x.name)] = array.astype(x.dtype)
         return arrays

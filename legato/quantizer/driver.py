@@ -13,7 +13,7 @@ from legato.legalize.targets.target_file import find_target
 from legato.messages import listed, shell_word, some
 from legato.progress import Progress
 from legato.quantized.formats import FORMATS
-from legato.quantizer import pipeline
+from legato.quantizer import border, pipeline
 from legato.quantizer.blame import Switchboard
 from legato.quantizer.measuring import Yardstick
 from legato.quantizer.options import COLLAPSE, QuantizeOptions
@@ -49,15 +49,33 @@ class Quantizer:
         self.source, self.options, self.progress = source, options, progress
         self.target = find_target(options.target)
         self.widths = pipeline.widths(options, self.target, data is not None)
-        self.module = self.reference = pipeline.prepared(source, options, self.target, self.widths)
-        self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
+        self.retype = border.wanted_codes(source.graph, options.retype or {}, self.widths)
+        self._prepare()
         reading = reading_for(self.module, path, options)
         self.calibration, self.held_out = read_samples(reading, data, validate, progress)
         if self.calibration is not None and self.widths and self.target.scheme.covers_all:
             self.module = with_moderate_fills(self.module, self.calibration)
             self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
 
+    def _prepare(self) -> None:
+        source, options = self.source, self.options
+        self.module = self.reference = pipeline.prepared(source, options, self.target, self.widths)
+        self.kept = _kept(source.graph, self.module.graph, listed(options.keep) or [])
+
     def run(self) -> tuple[Module, Quantization]:
+        result, summary = self._best()
+        return border.with_codes(result, self.retype), summary
+
+    def _falls_back(self) -> bool:
+        """To pairs for the products only, if the target may. Codes at the border need them all."""
+        target, scheme = self.target, self.target.scheme
+        if not (scheme.falls_back and scheme.covers_all and self.widths) or self.retype:
+            return False
+        self.target = replace(target, quantization={**target.quantization, "nodes": "products"})
+        self._prepare()
+        return True
+
+    def _best(self) -> tuple[Module, Quantization]:
         if self.held_out is None:
             _, result, summary = self._attempt()
             summary.notes.append(_NOT_MEASURED)
@@ -74,7 +92,13 @@ class Quantizer:
                 yardstick.program(result if has_names else job.result())
             )
             error = max(summary.errors.values())
-            if len(self.widths) > 1 and error > (self.options.max_error or _NARROW_ENOUGH):
+            is_coarse = not error <= (self.options.max_error or _NARROW_ENOUGH)
+            if is_coarse and len(self.widths) == 1 and self._falls_back():
+                yardstick = Yardstick(self.reference, self.held_out, self.progress)
+                widened = [f"only products are in integers: all nodes give an error of {error:.3g}"]
+                self.progress.note(widened[0])
+                continue
+            if is_coarse and len(self.widths) > 1:
                 narrow = self.widths.pop(0)
                 widened = [
                     f"activations get {self.widths[0]} bits: {narrow} give an error of {error:.3g}"

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from numpy.typing import DTypeLike
+
 from legato.errors import LegatoError
 from legato.messages import Names, require_choice
 from legato.training.options import DataOptions
@@ -24,6 +26,7 @@ class QuantizeOptions(DataOptions):
     keep: Names = None
     max_error: float | None = None
     report: str | os.PathLike[str] | None = None
+    retype: Mapping[str, DTypeLike] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ import click
 
 from legato.cli import feeds, options
 from legato.cli.check import check_flag, checked, with_report
+from legato.cli.codes import with_scales
 from legato.cli.output import Result
 from legato.errors import LegatoWarning
 from legato.messages import some
@@ -43,6 +44,10 @@ _QUANTIZED = 0.1  # the error of a quantized model, at most, as a share of the l
 @options.name_list("--start", "NAME,...", "Make these tensors inputs, and drop what made them.")
 @options.pairs("--rename", "rename", "OLD=NEW", "Rename an input or an output.")
 @options.pairs("--retype", "retype", "NAME=DTYPE", "Give an input or an output another type.")
+@click.option(
+    "--codes/--no-codes", default=None,
+    help="With --retype: a quantized model takes or gives its codes.  [default: for .tflite]",
+)  # fmt: skip
 @options.name_list(
     "--channels-last", "NAME,...", "Move these inputs' or outputs' axis 1 to the end."
 )
@@ -68,11 +73,13 @@ def convert(
 ) -> Result:
     """Change opset, format, dimensions, inputs, outputs or dtype."""
     import legato
-    from legato.frontends.files import require_savable
+    from legato.frontends.files import is_litert, require_savable
     from legato.inputs.feeding import read_inputs
 
     if inputs and not (check or how["dtype"]):
         raise click.UsageError("--input is for --dtype and --check.", click.get_current_context())
+    if how["codes"] is None:
+        how["codes"] = is_litert(out) and bool(how["retype"])
     source = legato.load(model)
     require_savable(out, model)
     source = source.convert(weights=weights) if weights else source
@@ -89,6 +96,7 @@ def convert(
     data = dict(zip(keys, (*nodes, *opsets, out, result.kept)))
     data |= file.as_json() if file else {}
     done = Result(data, "\n".join([*lines, f"wrote {out}: {file}" if file else f"wrote {out}"]))
+    done = with_scales(done, result) if how["codes"] else done
     return _checked(done, out, source, cut, result, samples, how) if check else done
 
 
@@ -110,7 +118,7 @@ def _checked(
         unmapped = source.convert(**how | others)
         return checked(done, out, unmapped, inputs=inputs, vmap=names, saved=result)
     cut = cut.convert(inference=True) if how["inference"] else cut
-    border = {key: how[key] for key in ("rename", "retype", "channels_last")}
+    border = {key: how[key] for key in ("rename", "retype", "codes", "channels_last")}
     border["normalize"] = plain
     if has_cache:  # the old names tell what a decoder's inputs are
         border["rename"] = {}

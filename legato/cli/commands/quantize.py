@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from legato.cli import options
+from legato.cli.codes import with_scales
 from legato.cli.data_flags import text_flags
 from legato.cli.output import Result
 from legato.quantizer.options import ACTIVATIONS, BLOCK_SIZE, WEIGHTS, QuantizeOptions
@@ -34,8 +35,9 @@ from legato.quantizer.options import ACTIVATIONS, BLOCK_SIZE, WEIGHTS, QuantizeO
     "--activations", type=click.Choice(ACTIVATIONS),
     help="What products read.  [default: with --data, int8, or what the target needs]",
 )  # fmt: skip
-@options.target(str(QuantizeOptions.target))
+@options.target(None, f"{QuantizeOptions.target}, or litert for a .tflite file")
 @options.dims
+@options.pairs("--retype", "retype", "NAME=DTYPE", "An input or an output is codes of this type.")
 @options.name_list("--keep", "GLOB,...", "Ops or nodes that stay in float.")
 @click.option(
     "--max-error", type=float, metavar="X",
@@ -50,13 +52,18 @@ def quantize(model: Path, out: Path, **flags: Any) -> Result:
     """Store and compute in fewer bits, and measure what is lost."""
     import legato
     from legato.cli.progress import Display
-    from legato.frontends.files import require_savable
+    from legato.frontends.files import is_litert, require_savable
 
+    if flags["target"] is None:
+        flags["target"] = "litert" if is_litert(out) else QuantizeOptions.target
     source = legato.load(model)
     require_savable(out, model)
     with Display() as shown:
         result = source.quantize(**flags, progress=shown)
-    result.save(out)
+    file = result.save_with_report(out)
     summary = result.quantization
     assert summary is not None
-    return Result(summary.as_json() | {"output": out}, f"{summary}\nwrote {out}")
+    data = {"output": out} | ({"builtins": file.builtins, "bytes": file.size} if file else {})
+    done = Result(data, f"wrote {out}: {file}" if file else f"wrote {out}")
+    done = with_scales(done, result) if flags["retype"] else done
+    return Result(summary.as_json() | done.data, f"{summary}\n{done.text}")

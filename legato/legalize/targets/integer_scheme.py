@@ -58,6 +58,8 @@ class IntegerScheme:
     same_scale: frozenset[str] = key(frozenset(), list, keys.read_allowed)
     fixed_ranges: Mapping[str, tuple[float, float]] = key({}, dict, _read_ranges, by_op=False)
     saturates: bool = key(True, bool)  # whether two products of bytes are added in 16 bits
+    float_sums: bool = key(True, bool)  # whether a MatMul of codes may give floats
+    falls_back: bool = key(False, bool)  # from "all" to "products", where that errs too much
 
     @property
     def covers_all(self) -> bool:

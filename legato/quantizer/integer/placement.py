@@ -44,7 +44,8 @@ def find_units(job: Rewrite, readers: Readers) -> list[Unit]:
         layer = layers.get(node)
         if layer and not layer.is_conv:
             clamp = list(filter(job.is_open, clamp_after(node, readers)))
-            results = [Site(each.output, -1) for each in clamp]
+            last = clamp if job.target.scheme.float_sums else (layer.nodes + clamp)[-1:]
+            results = [Site(each.output, -1) for each in last]
             units.append(Unit(layer.nodes + clamp, layer, [Site(node.inputs[0], -1)], results))
         elif layer or _stays_in_integers(node, rounded):
             nodes = [node, *filter(job.is_open, clamp_after(node, readers))]
