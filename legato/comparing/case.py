@@ -9,7 +9,7 @@ import numpy as np
 
 from legato.comparing.cutting import Piece
 from legato.comparing.difference import Difference, Tolerance, as_array, coarsest, difference
-from legato.comparing.nudging import is_within_nudges, off_where_steady
+from legato.comparing.nudging import is_within_nudges, is_within_steps, off_where_steady
 from legato.comparing.oracle import Oracle
 from legato.comparing.runners import Runner
 from legato.engines.process import Engine, EngineError
@@ -101,7 +101,9 @@ class Case:
             return False
         if not all(self._is_same_type(got[name], expected[name]) for name in off):
             return False
-        return is_within_nudges(got, missed, self.theirs, self.oracle, self.tolerance.precision)
+        question = got, missed, self.theirs, self.oracle, self.tolerance.precision
+        is_rough = isinstance(self.engine, Engine) and self.engine.rescales_roughly
+        return (is_rough and is_within_steps(*question)) or is_within_nudges(*question)
 
     def _is_same_type(self, got: np.ndarray, expected: np.ndarray) -> bool:
         """In rank and dtype. A length is no part of it, since a rounded value may decide that."""

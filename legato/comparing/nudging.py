@@ -11,10 +11,12 @@ from legato.comparing.cutting import Piece
 from legato.comparing.difference import SHARES, Tolerance, as_array, gaps
 from legato.comparing.runners import Runner
 from legato.errors import LegatoError
-from legato.ir import Arrays, DType, dtypes, traits, users
+from legato.ir import Arrays, DType, Tensor, dtypes, traits, users
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
 _NUDGES = (0.01, 0.03, *[0.1] * 6)
+_STEP_NUDGES = (5e-4, 1e-3, *[2e-3] * 6)  # which move the last of 256 levels by up to half a step
+_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}  # of their results
 _MARGIN = 4  # how many times further than a nudge a difference may go, and still be rounding
 _OWN_MARGIN = 16  # the same for one element, whose few nudges may all be small by chance
 _LARGEST_SETTING = 8  # a smaller weight may be an exponent or set a shape, and is left alone
@@ -81,10 +83,55 @@ def is_within_nudges(
     if all(node.op in _EXACT for node in piece.module.graph.nodes):
         return False
     nudges = nudged_results(piece, runner, precision)
-    for found, is_final in _movements(got, expected, piece, runner, precision, nudges):
-        if all(x.explains_whole() and x.explains_each(is_final) for x in found.values()):
-            return True
-    return False
+    return _is_explained(_movements(got, expected, piece, runner, precision, nudges))
+
+
+def is_within_steps(
+    got: Arrays, expected: Arrays, piece: Piece, runner: Runner, precision: DType
+) -> bool:
+    """The same, with the steps of a quantized model nudged, so that its values round anew.
+
+    A result that is rounded may be one more step off.
+    """
+    nodes = [node for node in piece.module.graph.nodes if node.op != "Constant"]
+    scales = (node.inputs[_SCALES[node.op]] for node in nodes if node.op in _SCALES)
+    steps = {str(x.name): x.stored for x in scales if x.stored is not None}
+    if not steps or all(node.op == "QuantizeLinear" for node in nodes):  # it is exact alone
+        return False
+    nearer = {k: _nearer(got[k], y, _step_of(piece.tensors[k])) for k, y in expected.items()}
+    nudges = _with_other_steps(piece, runner, steps)
+    return _is_explained(_movements(nearer, expected, piece, runner, precision, nudges))
+
+
+def _is_explained(movements: Iterator[tuple[dict[str, _Movement], bool]]) -> bool:
+    return any(
+        all(x.explains_whole() and x.explains_each(is_final) for x in found.values())
+        for found, is_final in movements
+    )
+
+
+def _step_of(y: Tensor) -> float:
+    """Between the levels to which the model has rounded it, or else 0."""
+    node = y.behind(traits.VIEWS).node
+    if node is not None and node.op == "DequantizeLinear":
+        codes, scale = node.inputs[0], node.inputs[1].stored
+        return _step_of(codes) * scale.item() if scale is not None and scale.size == 1 else 0
+    return int(node is not None and node.op in _SCALES)
+
+
+def _nearer(got: np.ndarray, expected: np.ndarray, step: float) -> np.ndarray:
+    if not step or got.shape != expected.shape:
+        return got
+    return np.asarray(got - np.clip(got.astype(np.float64) - expected, -step, step), got.dtype)
+
+
+def _with_other_steps(piece: Piece, runner: Runner, steps: Arrays) -> Iterator[Arrays]:
+    random = np.random.default_rng(0)
+    for size in _STEP_NUDGES:
+        with contextlib.suppress(LegatoError):
+            moved = {name: _nudged(x, size, random) for name, x in steps.items()}
+            nudged = piece.cut(piece.outputs, moved)
+            yield runner.run(nudged.module, nudged.feeds)
 
 
 def off_where_steady(

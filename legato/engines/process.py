@@ -135,6 +135,7 @@ class Engine:
         self.time_limit = time_limit or TIME_LIMIT
         self.precision: DType = dtypes.FLOAT16 if self.name in NPUS else dtypes.FLOAT64  # at best
         self.falls_back = self.name == "qnn"  # whether another engine runs what it leaves
+        self.rescales_roughly = self.name == "litert"  # its kernels for codes, by a few bits
         self.on_cpu: list[CpuNode] | None = None  # in the last run, if the engine tells
         self._worker: Worker | None = None
 

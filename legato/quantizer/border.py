@@ -17,7 +17,7 @@ def wanted_codes(
     source: Graph, given: Mapping[str, DTypeLike], widths: list[int]
 ) -> dict[str, DType]:
     """It fails before the work, where it can. `widths` are those of the activations."""
-    ends = [str(each.name) for each in (*source.inputs, *source.outputs)]
+    ends = [str(x.name) for x in source.inputs] + [str(y.name) for y in source.outputs]
     require_names(given, ends, "input or output")
     wanted = {name: find_dtype(dtype) for name, dtype in given.items()}
     if wanted and not widths:

@@ -1,6 +1,7 @@
 """Quantizing a model, measuring the result, and leaving layers in float until it is good enough."""
 
 import bisect
+import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,12 +26,15 @@ from legato.quantizer.summary import Quantization
 from legato.quantizer.whole.masks import with_moderate_fills
 
 _NARROW_ENOUGH = 0.1  # above this error, a target's wider activations are taken by default
+_WORTH_FLOATS = 2 / 3  # of the error, at most, for falling back to products only
 _NO_DATA = "only the weights are quantized, since there is no --data"
 _NOT_MEASURED = "the error was not measured; give --data or --validate"
 
 
 class Quantizer:
     """Making it checks the model and the options, and reads the samples."""
+
+    module: Module
 
     def __init__(
         self,
@@ -66,14 +70,28 @@ class Quantizer:
         result, summary = self._best()
         return border.with_codes(result, self.retype), summary
 
-    def _falls_back(self) -> bool:
-        """To pairs for the products only, if the target may. Codes at the border need them all."""
-        target, scheme = self.target, self.target.scheme
-        if not (scheme.falls_back and scheme.covers_all and self.widths) or self.retype:
-            return False
-        self.target = replace(target, quantization={**target.quantization, "nodes": "products"})
-        self._prepare()
-        return True
+    def _for_products_only(self, error: float) -> tuple[Module, Quantization] | None:
+        """If the target may fall back, and that pays for its float nodes. `error` is with all.
+
+        Codes at the border need all nodes in integers.
+        """
+        scheme, twin = self.target.scheme, copy.copy(self)
+        if not (scheme.falls_back and scheme.covers_all) or self.retype:
+            return None
+        reason = f"all nodes give an error of {error:.3g}"
+        self.progress.note(f"{reason}; again, with only the products in integers")
+        keys = {**self.target.quantization, "nodes": "products"}
+        twin.target = replace(self.target, quantization=keys)
+        twin._prepare()
+        try:
+            result, summary = twin._best()
+        except UnsupportedError:  # it collapses too
+            return None
+        is_optional = self.options.max_error is None and error <= COLLAPSE
+        if is_optional and max(summary.errors.values()) > _WORTH_FLOATS * error:
+            return None
+        summary.notes.append(f"only products are in integers: {reason}")
+        return result, summary
 
     def _best(self) -> tuple[Module, Quantization]:
         if self.held_out is None:
@@ -93,11 +111,9 @@ class Quantizer:
             )
             error = max(summary.errors.values())
             is_coarse = not error <= (self.options.max_error or _NARROW_ENOUGH)
-            if is_coarse and len(self.widths) == 1 and self._falls_back():
-                yardstick = Yardstick(self.reference, self.held_out, self.progress)
-                widened = [f"only products are in integers: all nodes give an error of {error:.3g}"]
-                self.progress.note(widened[0])
-                continue
+            is_last_resort = is_coarse and len(self.widths) == 1 and not left_out
+            if is_last_resort and (found := self._for_products_only(error)):
+                return found
             if is_coarse and len(self.widths) > 1:
                 narrow = self.widths.pop(0)
                 widened = [

@@ -63,7 +63,7 @@ def quantize(model: Path, out: Path, **flags: Any) -> Result:
     file = result.save_with_report(out)
     summary = result.quantization
     assert summary is not None
-    data = {"output": out} | ({"builtins": file.builtins, "bytes": file.size} if file else {})
+    data = {"output": out} | (file.as_json() if file else {})
     done = Result(data, f"wrote {out}: {file}" if file else f"wrote {out}")
     done = with_scales(done, result) if flags["retype"] else done
     return Result(summary.as_json() | done.data, f"{summary}\n{done.text}")

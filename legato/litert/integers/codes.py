@@ -60,9 +60,16 @@ class Codes(Tensor):
         return self.twin(np.asarray(self.numpy().view(UINT8) ^ 128).view(dtype), self.axis)
 
     def decoded(self) -> np.ndarray:
-        shape = [-1 if axis == self.axis else 1 for axis in range(self.rank)]
-        steps = (self.numpy() - self.zeros.reshape(shape)).astype(np.float32)
-        return np.asarray(steps * self.scales.reshape(shape))
+        steps = (self.numpy() - self._spread(self.zeros)).astype(np.float32)
+        return np.asarray(steps * self._spread(self.scales))
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """Values that lie within its range."""
+        steps = np.rint(values / self._spread(self.scales))
+        return np.asarray(steps + self._spread(self.zeros), self.dtype)
+
+    def _spread(self, by_channel: np.ndarray) -> np.ndarray:
+        return by_channel.reshape([-1 if axis == self.axis else 1 for axis in range(self.rank)])
 
 
 def grid_named_by(node: Node) -> Grid:

@@ -39,7 +39,7 @@ LAYERS = {
 }
 
 _HIGHEST_RANKS = {"PRELU": 4, "RESHAPE": 8, "TRANSPOSE": 6}
-_LARGEST_GAIN, _SMALLEST_GAIN = 128, 2.0**-30
+_LARGEST_GAIN, SMALLEST_GAIN = 128, 2.0**-30
 
 
 def takes_rank(node: Node) -> bool:
@@ -49,7 +49,7 @@ def takes_rank(node: Node) -> bool:
 
 def takes_gains(gains: np.ndarray | list[float]) -> bool:
     """A gain is by how many steps a result moves, for one of what the kernel adds up."""
-    return bool(np.min(gains) > _SMALLEST_GAIN and np.max(gains) < _LARGEST_GAIN)
+    return bool(np.min(gains) > SMALLEST_GAIN and np.max(gains) < _LARGEST_GAIN)
 
 
 def takes_scales(node: Node, operands: list[Grid], result: Grid) -> bool:

@@ -20,15 +20,32 @@ def as_weight(codes: Codes, builtin: str) -> Codes | None:
     return codes.stored_as(UINT8) if codes.grid else None
 
 
-def as_bias(bias: np.ndarray, operand: Grid, weight: Codes, name: str | None) -> Codes | None:
+def within_range(weight: Codes, bias: np.ndarray, operand: Grid, result: Grid) -> Codes | None:
+    """With coarser steps where the bias would not fit 32 bits, or the gain would vanish.
+
+    A pruned channel is such: its weights are too small to matter. None if they might move a
+    result by half a step.
+    """
+    scales = weight.scales.astype(np.float64)
+    finest = np.maximum(abs(bias) / _LARGEST_BIAS, 2 * kernels.SMALLEST_GAIN * result.scale)
+    finest = finest / operand.scale if scales.size > 1 else finest.max() / operand.scale
+    if (scales >= finest).all():
+        return weight
+    if not np.all(finest < np.finfo(np.float32).max):
+        return None
+    scales = np.maximum(scales, finest)
+    coarse = Codes(weight.dtype, weight.shape, scales, weight.zeros, weight.axis, weight.name)
+    coarse.value = coarse.encoded(values := weight.decoded())
+    channels = np.moveaxis(abs(coarse.decoded() - values), weight.axis, 0)
+    errors = channels.reshape(scales.size, -1).sum(1) * max(map(abs, operand.ends))
+    return coarse if errors.max() < result.scale / 2 else None
+
+
+def as_bias(bias: np.ndarray, operand: Grid, weight: Codes, name: str | None) -> Codes:
     """In steps of the layer's sums."""
     scales = np.float32(operand.scale) * weight.scales
-    with np.errstate(all="ignore"):
-        steps = np.rint(bias.astype(np.float64) / scales)
-    if not (abs(steps) < _LARGEST_BIAS).all():
-        return None
     codes = Codes(INT32, bias.shape, scales, np.array(0), name=name)
-    codes.value = steps.astype(INT32)
+    codes.value = np.rint(bias.astype(np.float64) / scales).astype(INT32)
     return codes
 
 

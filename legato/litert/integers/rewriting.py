@@ -34,6 +34,7 @@ class _Rewriter:
         self.roundings = roundings(graph)
         self.exact: dict[Tensor, Codes] = {}  # the codes that hold all of a float
         self.labelled: dict[Tensor, Codes] = {}  # plain integers as codes, in either sign
+        self._ends = {y.tensor for y in graph.outputs}
         self._encoded: dict[tuple[Tensor, Grid], Codes] = {}
         self._floats: dict[Tensor, Tensor] = {}  # small constants, decoded
 
@@ -104,7 +105,10 @@ class _Rewriter:
 
     def _holds(self, y: Tensor, codes: Codes) -> None:
         self.exact[y] = codes
-        self._emit("DEQUANTIZE", [codes], y)
+        if codes.value is not None and y in self._ends:  # XNNPACK cannot hand out what it decodes
+            self._emit("RESHAPE", [Tensor.holding(codes.decoded())], y, newShape=y.shape)
+        else:
+            self._emit("DEQUANTIZE", [codes], y)
         if codes.value is not None and codes.value.size <= inference.SMALL:
             self._floats[y] = Tensor.holding(codes.decoded(), codes.name)
 
@@ -221,17 +225,15 @@ class _Rewriter:
         assert x is not None and w is not None
         grid, result = self._grid_of(x), self.roundings.get(node.output)
         weight = layers.as_weight(self.exact[w], node.op_type) if w in self.exact else None
-        if not grid or not result or weight is None or w is x:
+        offsets = np.zeros(1) if bias is None else self._value(bias)
+        if not grid or not result or weight is None or offsets is None or w is x:
             return False
-        if not kernels.takes_gains(grid.scale * weight.scales / result.scale):
+        weight = layers.within_range(weight, offsets, grid, result)
+        if weight is None or not kernels.takes_gains(grid.scale * weight.scales / result.scale):
             return False
         operands = {x: self._on(x, in_sign(grid, weight.dtype)), w: weight}
         if bias is not None:
-            value = self._value(bias)
-            codes = None if value is None else layers.as_bias(value, grid, weight, bias.name)
-            if codes is None:
-                return False
-            operands[bias] = codes
+            operands[bias] = layers.as_bias(offsets, grid, weight, bias.name)
         return self._again(node, operands, in_sign(result, weight.dtype))
 
 
