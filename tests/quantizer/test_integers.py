@@ -76,7 +76,7 @@ def test_weights_within_control_flow_are_stored_as_bytes():
             else_branch = e () => (float[n, 16] q) { q = Neg (a) }>
         y = MatMul (b, w3)
     }"""
-    weights = {f"w{i}": normal(16, 16, seed=i) for i in (1, 2, 3)}
+    weights = {f"w{i}": normal(16, 16, seed=i) / 4 for i in (1, 2, 3)}
     source = model_of(text, **weights, zero=0.0)
     result = legato.load(source).quantize({"x": normal(256, 16)}).to_onnx()
     assert {stored(result)[name].dtype for name in weights} == {np.dtype(np.int8)}
@@ -126,3 +126,47 @@ def test_features_in_any_units_are_rounded_alike():
     source = model_of(text, w=normal(4, 8) / units[:, None], b=normal(8))
     result = legato.load(source).quantize({"x": normal(200, 4) * units}).to_onnx()
     assert error_of(result, source, {"x": normal(64, 4, seed=1) * units}) < 0.03
+
+
+def linear(weights):
+    depth, outputs = weights.shape
+    text = f"g (float[n, {depth}] x) => (float[n, {outputs}] y) {{ y = MatMul (x, w) }}"
+    return model_of(text, w=weights)
+
+
+def test_a_channel_with_massive_values_gets_a_float_product(tmp_path):
+    """As a transformer's has in its first token, which says nothing of the other tokens' error."""
+    source, x, unseen = linear(normal(128, 32)), normal(1024, 128), normal(64, 128, seed=1)
+    x[::16, 7] = 3000
+    result = legato.load(source).quantize({"x": x}).to_onnx()
+    assert error_of(result, source, {"x": unseen}) < 0.02
+    ops = ops_run(result, tmp_path)
+    assert (ops["MatMulIntegerToFloat"], ops["Gather"]) == (1, 1)
+    unseen[:, 7] = 3000
+    assert error_of(result, source, {"x": unseen}) < 0.001
+
+
+def test_few_samples_leave_headroom_for_larger_values():
+    source = linear(normal(64, 8))
+    result = legato.load(source).quantize({"x": normal(16, 64) ** 3}).to_onnx()
+    assert error_of(result, source, {"x": normal(64, 64, seed=1) ** 3}) < 0.2
+
+
+@pytest.mark.parametrize(("bright", "is_clipped"), [(1, True), (2000, False)])
+def test_only_rare_values_are_clipped(bright, is_clipped):
+    pictures = np.abs(normal(10, 1, 512, 512))
+    pictures[::2, 0].reshape(5, -1)[:, :bright] = 20
+    text = "g (float[n, 1, 512, 512] x) => (float[n, 1, 512, 512] y) { y = Conv (x, w) }"
+    source = model_of(text, w=np.ones((1, 1, 1, 1), np.float32))
+    result = legato.load(source).quantize({"x": pictures}).to_onnx()
+    (y,) = networks.session_of(result).run(None, {"x": pictures[:1]})
+    assert (y.max() < 19) == is_clipped
+
+
+def test_a_feature_that_is_quiet_in_the_samples_may_fire_later():
+    """Its weights are as long as the others', so they say that it has a use."""
+    source, x = linear(normal(64, 8)), np.abs(normal(256, 64))
+    unseen = np.abs(normal(64, 64, seed=1))
+    x[:, :16] /= 8
+    result = legato.load(source).quantize({"x": x}).to_onnx()
+    assert error_of(result, source, {"x": unseen}) < 0.1

@@ -22,6 +22,11 @@ class Grid(NamedTuple):
     def has_factors(self) -> bool:
         return bool((self.factors != 1).any())
 
+    @property
+    def outliers(self) -> np.ndarray:
+        """The channels that it leaves out, by an infinite factor. Their codes are those of 0."""
+        return np.flatnonzero(np.isinf(self.factors))
+
     def _levels(self, x: np.ndarray) -> np.ndarray:
         ends, zero = np.iinfo(self.zero.dtype), int(self.zero)
         return np.clip(np.rint(x / self.step), ends.min - zero, ends.max - zero)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from legato.ir import Node, Tensor, traits
 from legato.quantizer.integer.layers import Readers
 from legato.quantizer.integer.placement import Site
+from legato.quantizer.integer.tails import Peaks, Tail, variance
 from legato.quantizer.rewrite import Rewrite
 from legato.quantizer.sweep import Sweep
 
-_HEADROOM = 1.0  # in standard deviations of the peaks
 _FEWEST_PEAKS = 16  # batches are cut into parts to give so many
 _ALL = (-math.inf, math.inf)
 # Beyond these bounds an activation is flat, or within 0.0005 of it.
@@ -28,17 +29,25 @@ _SLOPED = {
 class Range(NamedTuple):
     """For each channel. It includes 0, which padding needs."""
 
-    low: np.ndarray
-    high: np.ndarray
-    values: int  # how many each channel has had
+    below: Tail
+    above: Tail
+    variance: np.ndarray
+    count: int  # of the values that each channel has had
 
     @property
     def is_usable(self) -> bool:
-        return self.values > 0 and bool(np.isfinite(self.high - self.low).all())
+        return self.count > 0 and bool(np.isfinite(self.below.seen + self.above.seen).all())
+
+    def reaches(self) -> tuple[np.ndarray, np.ndarray]:
+        """How far each channel needs to go below and above 0, if it has a step of its own."""
+        span = self.below.seen + self.above.seen
+        return self.below.reach(span), self.above.reach(span)
 
     def over(self, factors: np.ndarray) -> tuple[float, float]:
         """Of the whole tensor, once it is divided by them."""
-        return (self.low / factors).min(), (self.high / factors).max()
+        below, above = self.below.divided(factors), self.above.divided(factors)
+        span = below.seen.max() + above.seen.max()
+        return -below.common_reach(span), above.common_reach(span)
 
 
 def _channel_rows(job: Rewrite, sweep: Sweep, site: Site, readers: Readers) -> Iterator[np.ndarray]:
@@ -61,40 +70,31 @@ def _scores_that_matter(scores: np.ndarray, axis: int, job: Rewrite) -> np.ndarr
 
 
 def find_ranges(job: Rewrite, sites: list[Site], readers: Readers) -> dict[Site, Range]:
-    sweep, ranges = job.sweep(), {}
-    parts = math.ceil(_FEWEST_PEAKS / len(job.samples or [0]))
-    for site in job.progress.track(sites, "finding ranges"):
-        low, high, count = _Peaks(), _Peaks(), 0
-        for rows in _channel_rows(job, sweep, site, readers):
-            for part in np.array_split(rows, max(1, min(parts, len(rows)))):
-                low.add(-part.min(0, initial=0))
-                high.add(part.max(0, initial=0))
-            count += len(rows)
-        least, most = _clipped_to(site.tensor)
-        bounds = np.clip(_bounds_that_matter(site.tensor, readers), least, most)
-        below, above = low.expected(max(-bounds[0], 0)), high.expected(max(bounds[1], 0))
-        ranges[site] = Range(-below, above, count)
-    return ranges
+    sweep = job.sweep()
+    tracked = job.progress.track(sites, "finding ranges")
+    return {site: _range(job, sweep, site, readers) for site in tracked}
 
 
-class _Peaks:
-    """Each channel's peak in each batch. The more they vary, the further new samples may go."""
-
-    def __init__(self) -> None:
-        self._batches = 0
-        self._highest = self._sum = self._squares = np.zeros(())
-
-    def add(self, peaks: np.ndarray) -> None:
-        self._batches += 1
-        self._highest = np.maximum(self._highest, peaks)
-        self._sum = self._sum + peaks
-        self._squares = self._squares + np.square(peaks, dtype=np.float64)
-
-    def expected(self, most: float) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            variance = self._squares / self._batches - np.square(self._sum / self._batches)
-        highest = self._highest + _HEADROOM * np.sqrt(np.maximum(variance, 0))
-        return np.minimum(highest, most).astype(np.float32)
+def _range(job: Rewrite, sweep: Sweep, site: Site, readers: Readers) -> Range:
+    batches = partial(_channel_rows, job, sweep, site, readers)
+    parts, levels = math.ceil(_FEWEST_PEAKS / len(job.samples or [0])), 2 ** (job.bits or 0)
+    low, high, count = Peaks(), Peaks(), 0
+    nonzero = total = squares = np.zeros(())
+    for rows in batches():
+        for part in np.array_split(rows, max(1, min(parts, len(rows)))):
+            low.add(-part.min(0, initial=0))
+            high.add(part.max(0, initial=0))
+        with np.errstate(invalid="ignore", over="ignore"):
+            total, squares = total + rows.sum(0), squares + np.einsum("ij,ij->j", rows, rows)
+        nonzero, count = nonzero + np.count_nonzero(rows, 0), count + len(rows)
+    least, most = _clipped_to(site.tensor)
+    bounds = np.clip(_bounds_that_matter(site.tensor, readers), least, most)
+    below = low.tail(max(-bounds[0], 0), nonzero, levels)
+    above = high.tail(max(bounds[1], 0), nonzero, levels)
+    if count > levels**2:  # with fewer, clipping hardly ever pays
+        below = below.with_rare_values_optional(-rows for rows in batches())
+        above = above.with_rare_values_optional(batches())
+    return Range(below, above, variance(total, squares, count), count)
 
 
 def _clipped_to(x: Tensor) -> list[float]:

@@ -24,7 +24,10 @@ class UnitWriter:
         unrounded = {site.tensor: Tensor() for site in unit.results}
         outputs = tuple(unrounded.get(y, y) for y in last.outputs)
         sums = (Tensor(),) if unit.is_clamped else outputs
-        if unit.layer:
+        if unit.layer and (outliers := self.grids[unit.operands[0]].outliers).size:
+            self._layer(draft, unit, unit.layer, operands[0], most := Tensor())
+            draft.op("Add", most, _float_product(draft, unit.layer, outliers), into=sums[0])
+        elif unit.layer:
             self._layer(draft, unit, unit.layer, operands[0], sums[0])
         else:
             self.compute(draft, unit, operands, sums)
@@ -88,6 +91,12 @@ class UnitWriter:
         axis: dict[str, Any] = {"axis": 0} if scale.ndim else {}
         stored = draft.stored(levels.astype(np.int32), name)
         return draft.op("DequantizeLinear", stored, scale, **axis)
+
+
+def _float_product(draft: Draft, layer: Layer, channels: np.ndarray) -> Tensor:
+    """What some channels of its input add to a matrix product."""
+    x = draft.op("Gather", layer.product.inputs[0], channels, axis=-1)
+    return draft.op("MatMul", x, layer.filters[:, channels].T)
 
 
 def along_channels(vector: np.ndarray, site: Site, unit: Unit) -> np.ndarray:
