@@ -71,6 +71,7 @@ def test_masked_attention_has_no_float_op():
     result = legato.load(source).quantize(sequences(32), target="qnn", activations="int16")
     assert not outside_pairs(result.to_onnx())
     assert grids(result.to_onnx())["Softmax"] == (2.0**-16, 0)
+    assert grids(result.to_onnx())["DequantizeLinear"][1].dtype == np.uint8  # keys and values
     assert error_of(result.to_onnx(), source, unseen) < 0.02
 
 

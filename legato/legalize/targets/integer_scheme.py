@@ -60,6 +60,7 @@ class IntegerScheme:
     saturates: bool = key(True, bool)  # whether two products of bytes are added in 16 bits
     float_sums: bool = key(True, bool)  # whether a MatMul of codes may give floats
     falls_back: bool = key(False, bool)  # from "all" to "products", where that errs too much
+    wide_products: bool = key(True, bool)  # whether both operands of a MatMul may have 16 bits
 
     @property
     def covers_all(self) -> bool:

@@ -38,6 +38,11 @@ class Range(NamedTuple):
     def is_usable(self) -> bool:
         return self.count > 0 and bool(np.isfinite(self.below.seen + self.above.seen).all())
 
+    def in_bits(self, bits: int) -> "Range":
+        """For a grid of another width, whose best headroom differs."""
+        below, above = (tail._replace(levels=2**bits) for tail in (self.below, self.above))
+        return self._replace(below=below, above=above)
+
     def reaches(self) -> tuple[np.ndarray, np.ndarray]:
         """How far each channel needs to go below and above 0, if it has a step of its own."""
         span = self.below.seen + self.above.seen

@@ -29,8 +29,7 @@ def every_tensor(job: Rewrite) -> None:
         return
     readers, coding = Readers(job.module.graph), coding_of(job, job.bits)
     units = every_unit(job, readers)
-    # 16 bits have levels enough for any channel, and factors would only cost the weights theirs.
-    regions = list(find_regions(job, units, readers)) if job.bits == 8 else []
+    regions = [x for x in find_regions(job, units, readers) if job.bits == 8 or _is_free(x)]
     axes = {x: region.axis for region in regions for x in region.tensors}
     units = [_with_axes(unit, axes) for unit in units]
     ranges = _ranges(job, units, readers)
@@ -41,10 +40,31 @@ def every_tensor(job: Rewrite) -> None:
             factors |= dict.fromkeys(region.tensors, _factors(region, ranges, coding))
     grids = _grids(job, units, ranges, factors, coding)
     sites = {site: grids[site.tensor] for unit in units for site in unit.sites}
-    writer = WholeWriter(job, sites, coding)
+    writer = WholeWriter(job, sites, coding, _narrow_grids(job, units, ranges))
     for unit in job.progress.track(units, "fitting layers"):
         job.replace(unit.nodes, writer.draft(unit))
     _note_floats(job, units)
+
+
+def _is_free(region: Region) -> bool:
+    """Whether its factors cost no weights their precision, which is all that 16 bits can justify.
+
+    They are of use there, since a chip's depthwise kernel may keep little of the lower byte.
+    """
+    return bool(region.layers) and all(layer.is_depthwise for layer in region.layers)
+
+
+def _narrow_grids(
+    job: Rewrite, units: list[Unit], ranges: dict[Tensor, Range]
+) -> dict[Tensor, Grid]:
+    """For the second operands of MatMuls, if the chip would cut them to 8 bits anyway."""
+    if job.bits == 8 or job.target.scheme.wide_products:
+        return {}
+    seconds = (unit.nodes[0].inputs[1] for unit in units if unit.nodes[0].op == "MatMul")
+    coding = coding_of(job, 8)
+    return {
+        x: coding.covering(*ranges[x].in_bits(8).over(NO_FACTORS)) for x in seconds if x in ranges
+    }
 
 
 def _with_axes(unit: Unit, axes: dict[Tensor, int]) -> Unit:

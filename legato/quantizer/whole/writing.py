@@ -26,9 +26,12 @@ def is_scaled_lookup(node: Node, coding: Coding) -> bool:
 
 
 class WholeWriter(UnitWriter):
-    def __init__(self, job: Rewrite, grids: dict[Site, Grid], coding: Coding) -> None:
+    def __init__(
+        self, job: Rewrite, grids: dict[Site, Grid], coding: Coding, narrow: dict[Tensor, Grid]
+    ) -> None:
+        """A MatMul rounds its second operand again, if that has a `narrow` grid."""
         super().__init__(job, grids)
-        self._coding = coding
+        self._coding, self._narrow = coding, narrow
 
     def compute(
         self, draft: Draft, unit: Unit, operands: list[Tensor], outputs: tuple[Tensor, ...]
@@ -54,6 +57,8 @@ class WholeWriter(UnitWriter):
                 steps[index] = np.asarray(grid.step)
                 if common and common[:2] != grid[:2]:
                     inputs[index] = common.pair(draft, inputs[index])
+                elif (node.op, index) == ("MatMul", 1) and x in self._narrow:
+                    inputs[index] = self._narrow[x].pair(draft, inputs[index])
             elif common:
                 inputs[index] = self._encoded(draft, x, common)
             else:
