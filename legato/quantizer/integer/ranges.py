@@ -32,11 +32,11 @@ class Range(NamedTuple):
     below: Tail
     above: Tail
     variance: np.ndarray
-    count: int  # of the values that each channel has had
+    values: int  # how many each channel has had
 
     @property
     def is_usable(self) -> bool:
-        return self.count > 0 and bool(np.isfinite(self.below.seen + self.above.seen).all())
+        return self.values > 0 and bool(np.isfinite(self.below.seen + self.above.seen).all())
 
     def in_bits(self, bits: int) -> "Range":
         """For a grid of another width, whose best headroom differs."""
