@@ -50,7 +50,7 @@ def grad(specs: Sequence[str], rounds: int) -> None:
     table = MarkdownTable("Model", "Forward and backward ms", "Forward ms", "Ratio")
     for label, name, feeds in map(workload, specs):
         forward = onnxruntime_session(model_file(name))
-        written = legato.load(model_file(name)).grad().to_onnx()
+        written = legato.load(model_file(name)).grad(target="onnxruntime").to_onnx()
         backward = onnxruntime_session(written.SerializeToString())
         y = forward.run(None, feeds)[0]
         seed = np.random.default_rng(0).standard_normal(y.shape, y.dtype)
@@ -61,7 +61,7 @@ def grad(specs: Sequence[str], rounds: int) -> None:
 
 STAGES = {
     "legalize": (legalize, "resnet50 mobilenet minilm minilm-int8"),
-    "grad": (grad, "resnet50,8 minilm,16,128"),
+    "grad": (grad, "resnet50,8 minilm,16,128 vit,4"),
 }
 
 if __name__ == "__main__":
