@@ -106,6 +106,23 @@ def test_a_tied_table_is_stored_once(tie, width, target):
     assert error(result, source) < 0.1
 
 
+def test_onnxruntime_may_multiply_a_table_in_bytes_and_an_outlier_does_not_spoil_that():
+    text = f"""g (int64[n, t] input_ids) => (float[n, t, {WORDS}] logits) {{
+        e = Gather (table, input_ids)  u = MatMul (e, w)  h = Add (u, outlier)
+        head = Transpose (table)  logits = MatMul (h, head) }}"""
+    table, outlier = normal(WORDS, WIDTH), np.zeros(WIDTH, np.float32)
+    table[:, 3], outlier[3] = table[:, 3] / 100, 100
+    source = model_of(text, table=table, w=normal(WIDTH, WIDTH, seed=1) / 8, outlier=outlier)
+    result = quantized(source, SAMPLES)
+    written = result.to_onnx()
+    products = [node for node in written.graph.node if node.op_type == "MatMulNBits"]
+    settings = [{each.name: each.i for each in node.attribute} for node in products]
+    assert {each["bits"]: each.get("accuracy_level") for each in settings} == {4: None, 8: 4}
+    (unrounded,) = legato.Session(written).run(None, UNSEEN)
+    assert distance(run_by_name(written, UNSEEN)["logits"], unrounded) < 0.05  # 0.2 without factors
+    assert error(result, source) < 0.12
+
+
 def test_a_tied_table_stays_whole_if_one_of_its_readers_is_kept():
     result = quantized(decoder(), keep=["head", "up1"])
     assert [table.dtype for table in tables(result)] == [np.float32]

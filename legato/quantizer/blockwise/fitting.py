@@ -90,6 +90,15 @@ class Fitter:
         return Calibration(gram.diagonal().copy(), Feedback(gram), fit)
 
 
+def table_factors(job: Rewrite, products: list[Node], rows: np.ndarray) -> np.ndarray:
+    """For the inputs of a tied table's products, whose outliers would spoil a rounding to bytes."""
+    sweep, squares = job.sweep(), np.zeros(rows.shape[1])
+    for node in products:
+        for x in job.vectors(sweep, node.inputs[0]):
+            squares += np.einsum("nk,nk->k", x, x, dtype=np.float64)
+    return _factors(rows, squares + (_DAMPING * np.median(squares) or 1))
+
+
 def pieces(rows: np.ndarray) -> Iterator[slice]:
     """So that a vocabulary's matrix takes no more memory than a layer's."""
     count = max(1, _AT_ONCE // rows.shape[1])

@@ -1,10 +1,12 @@
 """The method that stores the matrices of linear layers in 4 bits, and tied tables in 8."""
 
 import functools
+from dataclasses import replace
 
 from legato.errors import UnsupportedError
+from legato.ir import Tensor
 from legato.messages import some
-from legato.quantizer.blockwise.fitting import Fitter, pieces
+from legato.quantizer.blockwise.fitting import Fitter, pieces, table_factors
 from legato.quantizer.blockwise.grids import BlockCodes
 from legato.quantizer.blockwise.matrices import Matrix, matrices
 from legato.quantizer.blockwise.spellings import Spelling, spelling_for
@@ -25,6 +27,8 @@ def four_bit_weights(job: Rewrite) -> None:
             job.leave(matrix.readers)  # or it would be stored twice
         elif spelling is not None and _can_be_fitted(job, matrix):
             _fit(job, fitter, matrix, spelling)
+        elif spelling is not None and matrix.lookups and _has_samples(job, matrix):
+            _round_with_factors(job, matrix, spelling)
         elif spelling is not None:
             _round(job, matrix, spelling)
             unfitted += [] if matrix.lookups else [node.origin for node in matrix.products]
@@ -51,9 +55,13 @@ def _require_four_bits(job: Rewrite, found: list[Matrix], spellings: list[Spelli
 
 
 def _can_be_fitted(job: Rewrite, matrix: Matrix) -> bool:
-    """Samples reach only the main graph, and a fit suits only one reader."""
-    first, *others = matrix.readers
-    return job.samples is not None and not others and first in job.module.graph.nodes
+    """A fit suits only one reader."""
+    return len(matrix.readers) == 1 and _has_samples(job, matrix)
+
+
+def _has_samples(job: Rewrite, matrix: Matrix) -> bool:
+    """They reach only the main graph."""
+    return job.samples is not None and set(matrix.products) <= set(job.module.graph.nodes)
 
 
 def _fit(job: Rewrite, fitter: Fitter, matrix: Matrix, spelling: Spelling) -> None:
@@ -63,6 +71,24 @@ def _fit(job: Rewrite, fitter: Fitter, matrix: Matrix, spelling: Spelling) -> No
     x = draft.op("Mul", node.inputs[0], draft.stored(factors, name and f"{name}_factors"))
     spelling.stored(codes, spelling.levels, name).multiply(draft, node, x)
     job.replace([node], draft)
+
+
+def _round_with_factors(job: Rewrite, table: Matrix, spelling: Spelling) -> None:
+    """Its columns are divided by factors, which its products and lookups multiply by again."""
+    rows, levels, name = table.rows, spelling.levels, table.name
+    factors = table_factors(job, table.products, rows)
+    codes = BlockCodes.joined([levels.rounded(rows[part] / factors) for part in pieces(rows)])
+    stored = spelling.stored(codes, levels, name)
+    shared = Draft.stored(factors, name and f"{name}_factors")
+    for node in table.readers:
+        draft = Draft(node)
+        if node in table.lookups:
+            lookup = replace(node, outputs=(Tensor(),))
+            stored.look_up(draft, lookup)
+            draft.op("Mul", lookup.output, shared, into=node.output)
+        else:
+            stored.multiply(draft, node, draft.op("Mul", node.inputs[0], shared))
+        job.replace([node], draft)
 
 
 def _round(job: Rewrite, matrix: Matrix, spelling: Spelling) -> None:

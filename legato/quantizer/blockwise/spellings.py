@@ -18,6 +18,9 @@ from legato.quantizer.rewrite import Draft
 
 _MICROSOFT = "com.microsoft"
 _TABLE_BLOCKS = (128, 64, 32)
+# It lets a product round its input to bytes. Otherwise onnxruntime decodes a whole matrix of 8 bits
+# in each run, and a token takes many times as long as in the float model.
+_IN_BYTES = {"accuracy_level": 4}
 
 
 class Packed:
@@ -43,6 +46,8 @@ class Packed:
 
     def multiply(self, draft: Draft, node: Node, x: Tensor) -> None:
         layout = self._layout | {"K": self._depth, "N": self._width}
+        if layout["bits"] == 8:
+            layout |= _IN_BYTES
         y = draft.op(f"{_MICROSOFT}::MatMulNBits", x, self._codes, *self._parameters, **layout)
         draft.nodes[-1].name = node.name
         y = _times(draft, y, node.attrs.get("alpha", 1))
