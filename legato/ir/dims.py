@@ -250,7 +250,7 @@ def unknown() -> Expr:
 
 
 def is_static(dims: Iterable[Dim]) -> bool:
-    return not any(isinstance(dim, Expr) for dim in dims)
+    return Expr not in map(type, dims)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

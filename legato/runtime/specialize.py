@@ -64,16 +64,29 @@ class Specialized:
     results: list[Tensor]
 
 
+class Outdated(Exception):
+    """Sizes have proved to be equal, so early in the graph that it pays to begin again at once."""
+
+
 class Specializer(Lowerer):
     fold_weights = True
     trusts_shapes = False
 
     def __init__(
-        self, module: Module, shared: Share, guards: Guards, meanings: Mapping[Symbol, Dim]
+        self,
+        module: Module,
+        shared: Share,
+        guards: Guards,
+        meanings: Mapping[Symbol, Dim],
+        early: Iterable[Node] = (),
     ) -> None:
-        """`meanings` are those of the symbols that the graph has from an earlier stage."""
+        """`meanings` are those of the symbols that the graph has from an earlier stage.
+
+        At the `early` nodes, it may raise `Outdated`.
+        """
         super().__init__(module)
         self.shared, self.guards, self.meanings = shared, guards, meanings
+        self._early, self._learned = set(early), len(guards.learned)
         self.waiting: set[Tensor] = set()
         self.dequantized: dict[Tensor, Sequence[Tensor]] = {}  # the inputs of the node of each
 
@@ -284,6 +297,8 @@ class Specializer(Lowerer):
     # What has to wait
 
     def replay_node(self, old: Node, mapping: dict[Tensor, Tensor]) -> None:
+        if old in self._early and len(self.guards.learned) > self._learned:
+            raise Outdated
         if old.op == LISTED:
             sizes = [dims.substituted(n, self.meanings) for n in old.output.dims()]
             mapping[old.output] = self.listed(sizes, old.output.shape, old.output.dtype)

@@ -1,5 +1,6 @@
 """Makes a stage from a source: specialize, divide, translate and plan."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from legato.runtime.planning.views import Buffer, View
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Guards
 from legato.runtime.source import Signature, Source
-from legato.runtime.specialize import Specializer
+from legato.runtime.specialize import Outdated, Specializer
 from legato.runtime.stage import Callee, Continuation, Stage, SteppedLoop
 from legato.runtime.translating.translator import LISTED, Translator
 from legato.runtime.weights import Share
@@ -33,10 +34,12 @@ class Staging:
         self, module: Module, source: Source, signature: Signature, guards: Guards, shared: Share
     ) -> None:
         self.source, self.signature, self.guards, self.shared = source, signature, guards, shared
-        learned = -1
+        learned, early = -1, len(source.graph.nodes) // 2
         while learned < len(guards.learned):  # sizes that prove to be equal should be spelled alike
             learned = len(guards.learned)
-            self._specialize(module)
+            early //= 2  # so that all abandoned passes together take half a pass at most
+            with contextlib.suppress(Outdated):
+                self._specialize(module, source.graph.nodes[:early])
         parts = self.parts
         late = {y for node in parts.later for y in node.results()}
         self.late = [y for y in dict.fromkeys(parts.results) if y in late]
@@ -47,10 +50,10 @@ class Staging:
         # The loops' bodies and then the rest, each with the tensors that it must be given.
         self.children = list(map(self._child, bodies))
 
-    def _specialize(self, module: Module) -> None:
+    def _specialize(self, module: Module, early: Sequence[Node]) -> None:
         graph, signature = self.source.graph, self.signature
         described, meanings = self.guards.describe(signature.declared(graph.inputs))
-        self.g = g = Specializer(module, self.shared, self.guards, meanings)
+        self.g = g = Specializer(module, self.shared, self.guards, meanings, early)
         mapping = {x: g.initializer(x.name, value) for x, value in self.source.constants.items()}
         self.inputs = []
         split = signature.split(described)

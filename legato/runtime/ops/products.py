@@ -114,8 +114,9 @@ def multiply(work: Worklist, a: View, b: View, c: View, sharing: Sharing | None 
             apart = Sharing(follows=False, most_parts=parts)
             _add_along_depth(work, a, b, each, ceil_div(depth, parts), apart)
             return work.combine_parts("Add", partial, c.buffer)
-        work.compile_ahead(lambda: work.combine_parts("Add", partial, c.buffer))
-        work.compile_ahead(lambda: work.fill(partial))
+        kind = partial.dtype, partial.size, parts
+        work.compile_ahead(("sum", kind), lambda: work.combine_parts("Add", partial, c.buffer))
+        work.compile_ahead(("fill", kind), lambda: work.fill(partial))
     _add_along_rows(work, a, b, c, sharing)
 
 

@@ -79,7 +79,7 @@ def _can_group(x: View, along: Factor) -> bool:
     if stride != 1 and x.buffer.dtype != BFLOAT16:
         return False
     inner = [f for f in itertools.chain(*x.axes) if not _is_multiple(f[1], count * stride)]
-    low, high = views.span(inner)
+    low, high = views.span(tuple(inner))
     within = 0 if _is_multiple(x.offset, count * stride) else x.offset
     return within + low >= 0 and within + high < stride
 

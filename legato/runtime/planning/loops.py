@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from legato.ir import DType
 from legato.runtime.codegen import Call, Nest, Words, kernel
 from legato.runtime.kernels import loop as loops
 from legato.runtime.kernels import transpose
@@ -40,7 +41,7 @@ class LoopRecipe:
                 if part.view:
                     self.operands.append(part)
                 source = len(self.operands) if part.view else -1
-                self.instructions.append(Instruction(part.op, part.dtype.name, args, source))
+                self.instructions.append(_instruction(part.op, part.dtype, args, source))
                 self.parameters += part.parameters
             numbers[part] = seen[key]
         self.result, self.dtype = numbers[formulas[0]], formulas[0].dtype
@@ -62,14 +63,24 @@ class LoopRecipe:
         return views.in_memory_order(views.nest(self.views), self.dominant())
 
 
+@views.remembered
+def _instruction(op: str, dtype: DType, args: tuple[int, ...], source: int) -> Instruction:
+    return Instruction(op, dtype.name, args, source)
+
+
 def merged(loops: Sequence[Level]) -> list[Level]:
     """With neighbours joined where every operand allows it."""
+    return list(_merged(*loops))
+
+
+@views.remembered
+def _merged(*loops: Level) -> tuple[Level, ...]:
     result: list[Level] = []
     for level in loops:
         if result and all(a == b * level.size for a, b in zip(result[-1].strides, level.strides)):
             level = level._replace(size=result.pop().size * level.size)
         result.append(level)
-    return result or [Level(1, ())]
+    return tuple(result) or (Level(1, ()),)
 
 
 class Loop(NamedTuple):

@@ -26,6 +26,9 @@ Factor = tuple[Size, Size]
 Axis = tuple[Factor, ...]
 
 _serials = itertools.count()
+# For what follows from sizes and strides alone, which is the same in each block of a model.
+# Each plan has symbols of its own, and so records its own guards.
+remembered = functools.lru_cache(maxsize=2**12)
 
 
 class NoView(Exception):
@@ -95,7 +98,8 @@ def offsets(axis: Iterable[Factor]) -> Nest:
     return Nest(coalesced(axis))
 
 
-def span(factors: Iterable[Factor]) -> tuple[Size, Size]:
+@remembered
+def span(factors: Axis) -> tuple[Size, Size]:
     """The least offset and the greatest."""
     low = high = 0
     for size, stride in factors:
@@ -113,13 +117,18 @@ def require_within(place: Place, factors: Iterable[Factor], dtype: DType) -> Non
 
     Where sizes are symbolic, these comparisons become guards, and so are made again for each run.
     """
-    buffer, (low, high) = place.buffer, span(factors)
+    buffer, (low, high) = place.buffer, span(tuple(factors))
     first, last = 0, buffer.size - 1
     if buffer.array is not None and buffer.size and not buffer.array.flags.c_contiguous:
-        first, last = span(itertools.chain(*View.of(buffer.array).axes))
-    is_inside = first <= place.offset + low and place.offset + high <= last
+        first, last = span(tuple(itertools.chain(*View.of(buffer.array).axes)))
+    is_inside = _is_within(place.offset, low, high, first, last)
     if not is_inside or dtype.itemsize != buffer.dtype.itemsize:
         raise ModelError("the shapes or types of its operands do not fit each other")
+
+
+@remembered
+def _is_within(offset: Size, low: Size, high: Size, first: Size, last: Size) -> bool:
+    return first <= offset + low and offset + high <= last
 
 
 def _take(factors: list[Factor], count: Size) -> Axis:
@@ -146,6 +155,28 @@ def _respelled(axis: Axis, size: Size) -> Axis:
     if len(axis) > 1:
         raise NoView
     return coalesced([(size, axis[0][1] if axis else 0)])
+
+
+@remembered
+def _shape(axes: tuple[Axis, ...]) -> tuple[Size, ...]:
+    return tuple(map(length, axes))
+
+
+@remembered
+def _footprint(axes: tuple[Axis, ...]) -> Size:
+    return math.prod(size for axis in axes for size, stride in axis if stride != 0)
+
+
+@remembered
+def _reshaped(axes: tuple[Axis, ...], shape: tuple[Size, ...]) -> tuple[Axis, ...]:
+    factors = list(_respelled(joined(*axes), math.prod(shape)))
+    return tuple([_take(factors, size) for size in shape[::-1]][::-1])
+
+
+@remembered
+def _expanded(axes: tuple[Axis, ...], shape: tuple[Size, ...]) -> tuple[Axis, ...]:
+    own = ((),) * (len(shape) - len(axes)) + axes
+    return tuple(_respelled(x, n) if x else coalesced([(n, 0)]) for x, n in zip(own, shape))
 
 
 @dataclass(frozen=True)
@@ -185,9 +216,9 @@ class View:
         """0, 1, 2 and so on, in row-major order."""
         return cls.listing(Nest(((math.prod(shape), 1),)), shape)
 
-    @functools.cached_property
+    @property
     def shape(self) -> tuple[Size, ...]:
-        return tuple(map(length, self.axes))
+        return _shape(self.axes)
 
     @property
     def place(self) -> Place:
@@ -196,7 +227,7 @@ class View:
     @property
     def footprint(self) -> Size:
         """How many elements it spans, leaving out what is only broadcast."""
-        return math.prod(size for axis in self.axes for size, stride in axis if stride != 0)
+        return _footprint(self.axes)
 
     @property
     def is_weight(self) -> bool:
@@ -228,14 +259,10 @@ class View:
         return replace(self, axes=tuple(self.axes[axis] for axis in perm))
 
     def reshape(self, shape: Sequence[Size]) -> View:
-        factors = list(_respelled(joined(*self.axes), math.prod(shape)))
-        axes = [_take(factors, size) for size in shape[::-1]]
-        return View(self.buffer, self.offset, tuple(axes[::-1]))
+        return View(self.buffer, self.offset, _reshaped(self.axes, tuple(shape)))
 
     def expand(self, shape: Sequence[Size]) -> View:
-        own = ((),) * (len(shape) - len(self.axes)) + self.axes
-        axes = (_respelled(x, n) if x else coalesced([(n, 0)]) for x, n in zip(own, shape))
-        return View(self.buffer, self.offset, tuple(axes))
+        return View(self.buffer, self.offset, _expanded(self.axes, tuple(shape)))
 
     def narrow(self, axis: int, start: Size, count: Size, step: int = 1) -> View:
         if (start, count, step) == (0, length(self.axes[axis]), 1):
@@ -290,17 +317,27 @@ def axis_of(loops: Iterable[Level], operand: int) -> Axis:
 
 def nest(views: Sequence[View]) -> list[Level]:
     """The loops that go through views of one shape, in row-major order."""
-    by_axis = enumerate(zip(*(view.axes for view in views)))
-    return [level for axis, axes in by_axis for level in levels(axes, axis)]
+    return list(_nest(*[view.axes for view in views]))
+
+
+@remembered
+def _nest(*operands: tuple[Axis, ...]) -> tuple[Level, ...]:
+    by_axis = enumerate(zip(*operands))
+    return tuple(level for axis, axes in by_axis for level in levels(axes, axis))
 
 
 def in_memory_order(loops: Sequence[Level], operand: int) -> list[Level]:
     """Sorted by one operand's strides. A loop that it ignores stays behind its predecessor."""
+    return list(_in_memory_order(tuple(loops), operand))
+
+
+@remembered
+def _in_memory_order(loops: tuple[Level, ...], operand: int) -> tuple[Level, ...]:
     keys, key = [], math.inf
     for level in loops:
         key = abs(typical(level.strides[operand])) or key
         keys.append(-key)
-    return [loops[index] for index in sorted(range(len(loops)), key=keys.__getitem__)]
+    return tuple(loops[index] for index in sorted(range(len(loops)), key=keys.__getitem__))
 
 
 def dense_bands(buffer: Buffer, factors: Iterable[Factor]) -> Size:
@@ -315,13 +352,25 @@ def dense_bands(buffer: Buffer, factors: Iterable[Factor]) -> Size:
 
 def laid_out(dtype: DType, rank: int, loops: Sequence[Level]) -> tuple[View, list[Size]]:
     """A new buffer that the loops fill from start to end, and its stride for each of them."""
+    size, axes, strides = _laid_out(rank, tuple(loops))
+    return View(Buffer(dtype, size), 0, axes), list(strides)
+
+
+@remembered
+def _laid_out(
+    rank: int, loops: tuple[Level, ...]
+) -> tuple[Size, tuple[Axis, ...], tuple[Size, ...]]:
     sizes = [level.size for level in loops]
-    strides = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
-    return through(Buffer(dtype, math.prod(sizes)), rank, loops, strides), strides
+    strides = tuple(math.prod(sizes[index + 1 :]) for index in range(len(sizes)))
+    return math.prod(sizes), _axes(rank, loops, strides), strides
 
 
 def through(buffer: Buffer, rank: int, loops: Sequence[Level], strides: Sequence[Size]) -> View:
     """The view that has the given stride for each loop."""
+    return View(buffer, 0, _axes(rank, loops, strides))
+
+
+def _axes(rank: int, loops: Sequence[Level], strides: Sequence[Size]) -> tuple[Axis, ...]:
     ordered = sorted(zip(loops, strides), key=lambda pair: -pair[0].within)
     axes = (coalesced((x.size, s) for x, s in ordered if x.axis == axis) for axis in range(rank))
-    return View(buffer, 0, tuple(axes))
+    return tuple(axes)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class Worklist:
         self.errors = [RunFailure("")]  # by code
         self.origin = ""
         self.is_in_loop = False
+        self._compiled: set[Hashable] = set()
         self.uses_amx: bool | None = None  # None while no task has depended on that
 
     def amx(self) -> Amx | None:
@@ -56,8 +57,14 @@ class Worklist:
     def add_loop(self, loop: Loop, bands: Size | None = None) -> None:
         self.add(loop.task(self.origin, bands))
 
-    def compile_ahead(self, add_tasks: Callable[[], None]) -> None:
-        """Compile what another shape might need, so that meeting that shape compiles nothing."""
+    def compile_ahead(self, kind: Hashable, add_tasks: Callable[[], None]) -> None:
+        """Compile what another shape might need, so that meeting that shape compiles nothing.
+
+        That is done once for each `kind`.
+        """
+        if kind in self._compiled:
+            return
+        self._compiled.add(kind)
         count = len(self.tasks)
         add_tasks()
         for task in self.tasks[count:]:

@@ -48,8 +48,12 @@ class Deferred:
         raise TypeError("a deferred size has no truth value")
 
 
+_OPEN = frozenset({Expr, Deferred})
+_COMPOSED = (Deferred, Expr, Symbol)
+
+
 def is_fixed(*sizes: Size) -> bool:
-    return not any(isinstance(size, Expr | Deferred) for size in sizes)
+    return _OPEN.isdisjoint(map(type, sizes))
 
 
 @functools.lru_cache(maxsize=2**14)  # so that equal layers come to the same objects
@@ -123,7 +127,7 @@ def fold(
         part = waiting[-1]
         if part in known:
             waiting.pop()
-        elif not isinstance(part, Expr | Symbol | Deferred):
+        elif not isinstance(part, _COMPOSED):
             known[part] = constant(int(part))
         elif missing := [each for each in _operands(part) if each not in known]:
             waiting += missing
