@@ -53,10 +53,12 @@ def _fits(node: Node) -> bool:
 
 
 def state_of(graph: Graph) -> Arrays:
-    """The defaults of those inputs of a training step that it gives back for the next."""
+    """The defaults of a training step: of what it gives back for the next, and of its rate."""
     outputs = {y.name for y in graph.outputs}
-    returned = (x for x in graph.inputs if f"{x.name}_next" in outputs)
-    return {str(x.name): x.default for x in returned if x.default is not None}
+    defaults = {str(x.name): x.default for x in graph.inputs if x.default is not None}
+    returned = {name for name in defaults if f"{name}_next" in outputs}
+    fed = returned | {"lr"} if returned else returned
+    return {name: x for name, x in defaults.items() if name in fed}
 
 
 def without_defaults(module: Module, fed: Container[str | None]) -> Module:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from legato.errors import LegatoError
+from legato.errors import LegatoError, ModelError
 from legato.inputs.sizes import axes_of, choose_sizes, symbols
 from legato.ir import Dim, Expr, Graph, Module, dims
 from legato.ir.dims import Symbol
@@ -22,7 +22,11 @@ def examples(module: Module, builtins: Graph) -> Iterator[Example]:
     sizes = {n for x in tensors for n in x.shape if isinstance(n, Expr)}
     poor = []
     for example in map(_example, _candidates(module, builtins)):
-        if all(map(example, sizes)):
+        try:
+            lengths = list(map(example, sizes))
+        except ModelError:  # they do not broadcast
+            continue
+        if all(lengths):
             yield example
         else:
             poor.append(example)

@@ -51,9 +51,10 @@ def save(module: Module, path: Path) -> Written:
     try:
         written = write(without_defaults(module, state), path, find_target("litert"), _load)
     except EngineError as error:
-        raise UnsupportedError(
-            f"{path} is not written, since LiteRT does not load it: {error}"
-        ) from None
+        text = f"{path} is not written, since LiteRT does not load it: {error}"
+        if not all(x.is_static for x in module.graph.inputs):
+            text += "\n  If the model takes only some sizes of a symbolic axis, fix one by --dim"
+        raise UnsupportedError(text) from None
     if not state:
         return written
     write_arrays(beside, state)

@@ -61,4 +61,6 @@ def _as_row(bias: Tensor, x: Tensor) -> Tensor | None:
         return bias
     if bias.value is None or bias.rank > x.rank or bias.size not in bias.shape[-1:]:
         return None
+    if bias.size not in (1, x.shape[-1]):  # it widens a single column
+        return None
     return Tensor.holding(np.broadcast_to(bias.value.ravel(), int(x.shape[-1])), bias.name)

@@ -5,6 +5,8 @@ import pytest
 
 import legato
 from tests.litert.running import assert_right, written
+from tests.test_control_flow import BODIES, SETTINGS, feeds, parse
+from tests.test_table import seeded_gradient
 from tests.textual import noise, parsed
 
 LOOP = """(int64 count, bool go, float[n] x) => (float[a] y, float[b, n] rows) {{
@@ -35,6 +37,23 @@ def test_a_loop_may_take_no_step(count, go, tmp_path):
     results = file({"count": count, "go": go, "x": noise(2)})
     np.testing.assert_array_equal(results["y"], noise(2))
     assert results["rows"].shape == (0, 2)
+
+
+def test_a_loop_over_an_axis_may_find_it_empty(tmp_path):
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        shape = Shape(x) count = Gather(shape, zero)
+        y = Loop<body = step(int64 i, bool c) => (bool d, float[2] r) {
+            d = Identity(c) row = Gather(x, i) r = Neg(row) }>(count, "") }"""
+    file = written(parsed(text, zero=np.int64(0)), tmp_path)
+    for n in (3, 0, 1):
+        np.testing.assert_array_equal(file({"x": noise(n, 2)})["y"], -noise(n, 2), strict=True)
+
+
+@pytest.mark.parametrize("name", ["if", "nested", "scan", "loop over the first rows"])
+def test_the_gradient_of_control_flow_equals_onnxruntimes(name, tmp_path):
+    model = parse(BODIES[name])
+    steps = [seeded_gradient(model, feeds(*setting), ["x", "w"]) for setting in SETTINGS]
+    assert_right(written(steps[0][0], tmp_path), steps[0][0], *(given for _, given, _ in steps))
 
 
 def test_a_loop_that_cannot_end_is_refused(tmp_path):

@@ -71,6 +71,49 @@ def test_int64_is_exact(op, tmp_path):
     assert_right(written(source, tmp_path), source, feeds)
 
 
+def test_a_difference_of_bytes_and_large_integers_is_multiplied_exactly(tmp_path):
+    text = """(uint8[1, 4] a, int32[1, 4] b) => (int32[1, 1] y) {
+        c = Cast<to = 6>(a) d = Sub(c, b) y = MatMul(d, w) }"""
+    source = parsed(text, w=np.full((4, 1), 3, np.int32))
+    feeds = {"a": np.uint8([[1, 2, 3, 5]]), "b": np.full((1, 4), 2**25 + 1, np.int32)}
+    assert_right(written(source, tmp_path), source, feeds)
+
+
+def test_an_integer_power_takes_any_exponent_that_does_not_overflow(tmp_path):
+    source = parsed("(int64[n] a, int64[n] b) => (int64[n] y) { y = Pow(a, b) }")
+    feeds = {"a": [0, 0, 1, -1, -1, 2, 3], "b": [0, 64, 128, 129, 64, 62, 39]}
+    assert written(source, tmp_path)(feeds)["y"].tolist() == list(map(pow, *feeds.values()))
+
+
+@pytest.mark.parametrize(("size", "start", "stop"), [("n", 0, 0), ("n", -2, 0), (3, 1, 1)])
+def test_an_empty_slice_is_empty(size, start, stop, tmp_path):
+    text = f"""(float[{size}, 2] x) => (float[2] y) {{
+        s = Slice(x, a, b) y = ReduceSum<keepdims = 0>(s, c) }}"""
+    source = parsed(text, a=np.int64([start]), b=np.int64([stop]), c=np.int64([0]))
+    assert written(source, tmp_path)({"x": noise(3, 2)})["y"].tolist() == [0, 0]
+
+
+def test_a_sigmoid_takes_masked_logits(tmp_path):
+    text = "(float[n] x, float[n] m) => (float[n] y) { p = Mul(m, k) s = Add(x, p) y = Sigmoid(s) }"
+    source = parsed(text, k=np.float32(-1e30))
+    assert_right(written(source, tmp_path), source, {"x": noise(3), "m": np.float32([0, 1, -1])})
+
+
+def test_a_sum_that_widens_a_product_is_no_bias(tmp_path):
+    text = "(float[n, 3] x) => (float[n, 5] y) { h = MatMul(x, w) y = Add(h, b) }"
+    source = parsed(text, w=noise(3, 1), b=noise(5))
+    assert_right(written(source, tmp_path), source, {"x": noise(2, 3)})
+
+
+def test_sizes_that_cannot_be_guessed_are_asked_for(tmp_path):
+    text = "(float[1, 2, n] x) => (float[1, 2] y) { f = Flatten(x) y = MatMul(f, w) }"
+    source = parsed(text, w=noise(46, 2))
+    with pytest.raises(legato.LegatoError, match="by --dim"):
+        written(source, tmp_path)
+    file = written(legato.load(source).convert(dims={"n": 23}), tmp_path)
+    assert_right(file, source, {"x": noise(1, 2, 23)})
+
+
 def test_float16_weights_keep_their_size(tmp_path):
     wide = layer()
     size = written(wide, tmp_path).size
@@ -129,10 +172,12 @@ def test_a_training_step_learns_as_on_onnxruntime(tmp_path):
     step = legato.load(layer()).grad(loss="mse", optimizer="adamw")
     file, source = written(step, tmp_path), step.to_onnx()
     ours = theirs = dict(np.load(tmp_path / "model.state.npz"))
+    rate = 3 * ours.pop("lr")
     np.testing.assert_array_equal(ours["a"], noise(32, 32))
     names, losses = [y.name for y in source.graph.output], []
     for _ in range(3):
         batch = {name: noise(4, 32, seed=len(name)) for name in file.inputs if name not in ours}
+        batch["lr"] = np.array(rate)
         got = file(batch | ours)
         expected = dict(zip(names, oracles.on_onnxruntime(source, batch | theirs)))
         oracles.assert_close([got[name] for name in names], list(expected.values()), 1e-4)
@@ -144,5 +189,7 @@ def test_a_training_step_learns_as_on_onnxruntime(tmp_path):
 def test_legalize_takes_litert_for_the_target_of_such_a_file(tmp_path):
     source = parsed("(float[4] x) => (float[4] y) { y = Gelu(x) }", 20)
     onnx.save(source, model := tmp_path / "m.onnx")
-    assert legato_command("legalize", model, "-o", out := tmp_path / "m.tflite").status == 0
+    outcome = legato_command("legalize", model, "-o", out := tmp_path / "m.tflite", "--check")
+    assert outcome.status == 0
+    assert "not run" not in outcome.out
     assert File(out).ops == ["GELU"]

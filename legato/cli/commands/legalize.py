@@ -67,7 +67,8 @@ def legalize(
         legal, report = source.legalize_with_report(**flags, inputs=tried, progress=shown)
     files = [] if written is None else legal.save(written) or [written]
     data = {**dataclasses.asdict(report), "output": written}
-    lines = [_summary(report), *(f"wrote {file}" for file in files)]
+    is_run = bool(check and written and is_litert(written) and not flags["split"])
+    lines = [_summary(report, is_run), *(f"wrote {file}" for file in files)]
     if flags["split"]:
         data["parts"] = [f"{name}.onnx" for name in legal]
         lines.insert(1, f"{len(legal)} parts: {', '.join(legal)}")
@@ -82,7 +83,7 @@ def legalize(
     return with_report(done, checked)
 
 
-def _summary(report: Legalization) -> str:
+def _summary(report: Legalization, is_run_by_check: bool) -> str:
     from legato.legalize.placement import placement
 
     rows = [dataclasses.astuple(rewrite) for rewrite in report.rewritten]
@@ -93,7 +94,8 @@ def _summary(report: Legalization) -> str:
     if report.growth:
         before, after = map(file_size, report.growth)
         lines.append(f"the weights cannot stay as small: they grow from {before} to {after}")
-    lines.append(_verdict(report))
+    if report.engine or not is_run_by_check:
+        lines.append(_verdict(report))
     return "\n".join(lines if report.on_cpu is None else [*lines, placement(report.on_cpu)])
 
 

@@ -50,8 +50,9 @@ class _Buffer:
     """A scan output whose shape is known before the loop. Each step writes its row."""
 
     def __init__(self, g: Translator, stack: Tensor) -> None:
-        self.g, self.start = g, [g.full(stack.shape, 0, stack.dtype)]
-        self.types = self.start
+        self.g, self.length = g, stack.shape[0]
+        rows = dims.maximum(self.length, 1)  # the body is prepared even if it never runs
+        self.types = self.start = [g.full((rows, *stack.shape[1:]), 0, stack.dtype)]
 
     def add(self, step: Tensor, row: Tensor, stack: Tensor) -> list[Tensor]:
         g = self.g
@@ -60,7 +61,8 @@ class _Buffer:
         return [g.builtin("DYNAMIC_UPDATE_SLICE", stack, g.unsqueeze(row, 0), place)]
 
     def result(self, steps: Tensor, stack: Tensor) -> Tensor:
-        return stack
+        is_full = stack.shape[0] == self.length
+        return stack if is_full else self.g.narrow(stack, 0, 0, self.length)
 
 
 class _Chain:

@@ -15,8 +15,7 @@ _SAME_TYPE = {
     "Abs": "ABS", "Add": "ADD", "And": "LOGICAL_AND", "Ceil": "CEIL", "Cos": "COS", "Exp": "EXP",
     "Floor": "FLOOR", "HardSwish": "HARD_SWISH", "Log": "LOG", "Max": "MAXIMUM", "Min": "MINIMUM",
     "Mul": "MUL", "Neg": "NEG", "Not": "LOGICAL_NOT", "Or": "LOGICAL_OR", "PRelu": "PRELU",
-    "Round": "ROUND", "Sigmoid": "LOGISTIC", "Sin": "SIN", "Sqrt": "SQRT", "Sub": "SUB",
-    "Tanh": "TANH",
+    "Round": "ROUND", "Sin": "SIN", "Sqrt": "SQRT", "Sub": "SUB", "Tanh": "TANH",
 }  # fmt: skip
 _COMPARISONS = {
     "Equal": "EQUAL", "Greater": "GREATER", "GreaterOrEqual": "GREATER_EQUAL", "Less": "LESS",
@@ -24,6 +23,12 @@ _COMPARISONS = {
 }  # fmt: skip
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _UINT64 = np.dtype(np.uint64)
+_HUGE = 1e20  # of a mask's fill
+_SATURATED = 200  # beyond which a sigmoid is 0 or 1 in float32
+_KEEPING_HUGE = (
+    "ADD", "BROADCAST_TO", "CONCATENATION", "DIV", "EXPAND_DIMS", "MUL", "NEG", "PADV2",
+    "REDUCE_MAX", "RESHAPE", "SELECT_V2", "SQUEEZE", "STRIDED_SLICE", "SUB", "TRANSPOSE",
+)  # fmt: skip
 
 
 def _broadcast(g: Translator, name: str, *inputs: Tensor, **options: Any) -> Tensor:
@@ -95,7 +100,23 @@ def power(g: Translator, x: Tensor, exponent: Tensor) -> Tensor:
     for bit in range(bits):
         y = g.where(rest % 2 ** (bit + 1) < 2**bit, y, y * square)
         square = square * square
+    # Beyond those bits only the powers of -1, 0 and 1 do not overflow.
+    y = g.where((exponent > 0) & g.equal(x, 0), 0, y)
     return g.where((exponent < 0) & ((x > 1) | (x < -1)), 0, y)
+
+
+@translates("Sigmoid")
+def sigmoid(g: Translator, x: Tensor) -> Tensor:
+    """XNNPACK's gives NaN from 4e26 on, which logits reach where a mask has filled them."""
+    return g.builtin("LOGISTIC", x.clip(-_SATURATED, _SATURATED) if _is_masked(x) else x)
+
+
+def _is_masked(x: Tensor, depth: int = 6) -> bool:
+    """Whether a huge constant flows into it."""
+    if x.value is not None:
+        return x.is_float and bool((abs(x.value) >= _HUGE).any())
+    node = made_by(x, *_KEEPING_HUGE) if depth else None
+    return node is not None and any(_is_masked(each, depth - 1) for each in node.inputs)
 
 
 @translates("Atan")

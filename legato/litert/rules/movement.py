@@ -11,6 +11,7 @@ from legato.litert.table import translates
 from legato.litert.translator import LONGEST, Translator, made_by
 
 _RESHAPES = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
+_NOTHING = (1, 1, 1)  # the bounds of an empty slice. XNNPACK reads a stop of 0 as "the end"
 
 
 def _is_known(x: Tensor) -> bool:
@@ -175,10 +176,10 @@ def slice_(
 def _cut(size: Dim, start: int, stop: int, step: int) -> tuple[int, int, int]:
     """Within a fixed axis, and counted from its front."""
     if not isinstance(size, int):
-        return start, stop, step
+        return _NOTHING if stop == 0 and step > 0 else (start, stop, step)
     taken = shapes.slice_range(size, start, stop, step)
     if len(taken) < 2:
-        return (taken[0], taken[0] + 1, 1) if taken else (0, 0, 1)
+        return (taken[0], taken[0] + 1, 1) if taken else _NOTHING
     return taken.start, -LONGEST if taken.stop < 0 else taken.stop, step
 
 

@@ -1,7 +1,9 @@
 """Matrix products, and the softmax between those of attention."""
 
+import numpy as np
+
 from legato.ir import Tensor, dims, shapes, traits
-from legato.ir.dtypes import FLOAT32, INT32
+from legato.ir.dtypes import BOOL, FLOAT32, INT32
 from legato.legalize.targets.peculiarities import is_derived
 from legato.litert.table import translates
 from legato.litert.translator import Translator, made_by
@@ -57,12 +59,23 @@ def _integer_product(g: Translator, a: Tensor, b: Tensor) -> Tensor:
 
 def _is_bytes(x: Tensor) -> bool:
     """Whether no magnitude passes 256, as in 8-bit codes less their zero point."""
+    low, high = _bounds(x)
+    return -256 <= low <= high <= 256
+
+
+def _bounds(x: Tensor) -> tuple[float, float]:
+    """The least and the greatest value that an integer tensor may hold."""
     if x.value is not None:
-        return bool(abs(x.value).max(initial=0) <= 256)
+        return int(x.value.min(initial=0)), int(x.value.max(initial=0))
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 1:
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    if x.dtype == BOOL:
+        return 0, 1
     if difference := made_by(x, "SUB"):
-        x = difference.inputs[0]
-    cast = made_by(x, "CAST")
-    return cast is not None and cast.inputs[0].dtype.itemsize == 1
+        (low, high), (least, most) = map(_bounds, difference.inputs)
+        return low - most, high - least
+    source = made_by(x, "CAST", "EXPAND_DIMS", "RESHAPE")
+    return _bounds(source.inputs[0]) if source else (-np.inf, np.inf)
 
 
 @translates(*traits.SOFTMAXES, transposes=True)
