@@ -24,7 +24,8 @@ def report_cuts(
             carried = _carried(node, used, varying)
             varying.update(carried)
             (passed if carried else stops).append(node)
-    _require_none(stops, record.rounded, "the quantized op '{}' into plain rounding")
+    roundings = [node for node in stops if node.results()[0].known_dtype != dtypes.BOOL]
+    _require_none(roundings, record.rounded, "the quantized op '{}' into plain rounding")
     _require_none(stops + passed, record.overridden, "'{}', for which a rule gave the gradient")
     _require_low_order(path)
     # A comparison or a rounding has a slope of zero by convention, so only integers cut a path.
