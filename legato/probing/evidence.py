@@ -102,7 +102,18 @@ def explanations(op: str, seen: Sequence[Observation]) -> list[Explanation]:
                 found.append(Explanation(conditions, count, text))
                 failing = [each for each in failing if not conditions <= each.form]
                 working = [each for each in working if not conditions <= each.form]
-    return [a for a in found if not any(b.conditions < a.conditions for b in found)]
+    return _without_needless(found, [each.form for each in seen if each.failure])
+
+
+def _without_needless(found: Sequence[Explanation], failed: Sequence[Form]) -> list[Explanation]:
+    """An early guess goes if later ones cover all its failures too."""
+    kept = list(found)
+    for guess in found:
+        others = [each for each in kept if each is not guess]
+        its_failures = (form for form in failed if guess.conditions <= form)
+        if all(any(each.conditions <= form for each in others) for form in its_failures):
+            kept = others
+    return kept
 
 
 def _least_precision(op: str, failed: Observation, is_last: bool) -> float:

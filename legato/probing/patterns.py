@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from legato.engines.process import PASSABLE
 from legato.ir import dtypes
 from legato.probing.sweeps import ROUNDINGS, TRANSFORMATIONS
-from legato.table.row import Row, Within, bools, floats, given, ints
+from legato.table.row import Fed, Row, Within, bools, floats, given, ints
 from legato.table.suppression import BOXES, SCORES
 
 X, SQUARE = floats("n", "m", 6), floats(6, 6)
@@ -33,6 +33,11 @@ def _grid(dtype: DTypeLike, *shape: int) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zero points."""
     scales = np.random.default_rng(0).uniform(0.01, 0.05, shape).astype(np.float32)
     return scales, _codes(dtype, *shape)
+
+
+def _signs(*shape: int | str) -> Fed:
+    """Floats that stay exact if an engine rounds them to bytes."""
+    return Fed(shape, dtypes.FLOAT32, lambda rng, sizes: rng.integers(-1, 2, sizes))
 
 
 def _codes(dtype: DTypeLike, *shape: int) -> np.ndarray:
@@ -94,9 +99,9 @@ SINGLES = [
       for op, operands in _BYTE_CONVOLUTIONS.items()
       for way in ("NOTSET", "SAME_UPPER", "SAME_LOWER") for step in (1, 2, 3)),
     # The formula for their padding gives less than 0.
-    *(Row(op, floats("n", 2, *[12] * rank), *filters, kernel_shape=[1] * rank, strides=[4] * rank,
-          auto_pad=way, tag=f"sparse-{rank}-{way}")
-      for rank in (1, 2, 3) for way in ("SAME_UPPER", "SAME_LOWER")
+    *(Row(op, floats("n", 2, *[12] * rank), *filters, kernel_shape=[1] * rank,
+          strides=[step] * rank, auto_pad=way, tag=f"sparse-{rank}-{step}-{way}")
+      for rank in (1, 2, 3) for step in (4, 6) for way in ("SAME_UPPER", "SAME_LOWER")
       for op, *filters in (("Conv", floats(3, 2, *[1] * rank)), ("AveragePool",), ("LpPool",),
                            ("MaxPool",))),
     *(Row(op, *operands, auto_pad=way, strides=[9, 9], tag=f"sparse-{way}")
@@ -279,10 +284,10 @@ CHAINS = [
              np.float32(0.013))
       for first in ("Add", "Mul") for second in ("Relu", "Sigmoid", "Tanh")
       for zero in (np.int8(0), np.uint8(119))),
-    # Engines decode 4-bit weights within the product.
+    # Engines decode 4-bit weights within the product, and may round its other operand.
     *(_chain(f"blocks-of-{dtype.__name__}-{depth}-{width}", f"""w = DequantizeLinear
              <axis = 0, block_size = 16> (x1, x2{", x3" * (count - 1)}) y0 = MatMul(x0, w)""",
-             floats("n", "m", depth), _codes(dtype, depth, width),
+             _signs("n", "m", depth), _codes(dtype, depth, width),
              *_grid(dtype, -(-depth // 16), width)[:count], opset=21)
       for dtype, count in ((ml_dtypes.uint4, 2), (ml_dtypes.int4, 1))
       for depth, width in ((64, 32), (40, 18), (33, 17))),

@@ -105,3 +105,14 @@ def test_a_peculiarity_that_sizes_may_spare_is_blamed_as_a_whole():
         return setting == "partial-indices" and (RANKS.index(rank) + DTYPES.index(dtype)) % 2
 
     assert faults("GatherElements", seen(choices, fails, REFUSED)) == {"partial-indices"}
+
+
+def test_a_guess_that_later_ones_make_needless_is_dropped():
+    """The first failures all have SAME_UPPER, but the last one shows what they share."""
+    upper, lower = (f"auto_pad=SAME_{side} negative-padding" for side in ("UPPER", "LOWER"))
+    observations = [
+        *seen([[upper], RANKS, DTYPES], lambda *words: True),
+        *seen([[lower], RANKS, DTYPES], lambda *words: "dtype=float32" in words),
+        *seen([["auto_pad=SAME_LOWER", "auto_pad=VALID"], RANKS, DTYPES], lambda *words: False),
+    ]
+    assert faults("Conv", observations) == {"negative-padding"}

@@ -253,6 +253,8 @@ _WINDOW: Conditions = {
     "volumetric": lambda node: len(_shape(node, 0)) > 4,
     "same-padding": pads_itself,
     "stride-over-kernel": _has_gaps,
+    # The formula for SAME may then give less than 0.
+    "negative-padding": lambda node: pads_itself(node) and _has_gaps(node),
 }
 _CONV: Conditions = _WINDOW | {
     "depthwise": _is_depthwise,

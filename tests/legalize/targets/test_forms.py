@@ -106,6 +106,11 @@ CASES = [
     ("volumetric", "Conv(volume, k3)", "Conv(line, k)"),
     ("same-padding", 'Conv<auto_pad = "SAME_LOWER">(line, k)', 'Conv<auto_pad = "VALID">(line, k)'),
     ("stride-over-kernel", "Conv<strides = [4]>(line, k)", "Conv<strides = [3]>(line, k)"),
+    (
+        "negative-padding",
+        'Conv<strides = [4], auto_pad = "SAME_LOWER">(line, k)',
+        'Conv<strides = [3], auto_pad = "SAME_LOWER">(line, k)',
+    ),
     ("depthwise", "Conv<group = 4>(line, depth)", "Conv(line, k)"),
     ("equal-channels", "Conv(line, even)", "Conv<group = 4>(line, depth)"),
     ("single-filter", "Conv(line, k1)", "Conv(line, k)"),

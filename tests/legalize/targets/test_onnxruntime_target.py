@@ -120,3 +120,15 @@ def test_same_padding_with_a_long_stride_starts_at_the_first_element(size):
     result = legato.load(source).legalize("onnxruntime").to_onnx()
     x = noise(1, 1, 12)
     np.testing.assert_array_equal(oracles.on_onnxruntime(result, {"x": x})[0], x[..., ::4])
+
+
+@pytest.mark.parametrize("way", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("length", [21, "n"])
+def test_same_padding_with_a_long_stride_pads_nothing(way, length):
+    model = parsed(f"""(float[1, 1, {length}] x) => (float[1, 1, ?] y) {{
+        w = Constant <value = float[1, 1, 2] {{1, 10}}> ()
+        y = Conv <auto_pad = "{way}", strides = [7]> (x, w)
+    }}""")
+    legal = legato.load(model).legalize("onnxruntime").to_onnx()
+    x = np.arange(21, dtype=np.float32).reshape(1, 1, 21)
+    assert oracles.on_onnxruntime(legal, {"x": x})[0].ravel().tolist() == [10, 87, 164]
