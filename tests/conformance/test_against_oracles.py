@@ -26,7 +26,7 @@ def test_the_samples_and_their_gradients_conform(name):
     outcome = legato_command("conform", SAMPLES / f"{name}.onnx", "--grad")
     assert outcome.status == 0 and outcome.out.count("ok: generated") == 3
     assert "ok: the backward graph" in outcome.out and "ok: float64 finite diff" in outcome.out
-    assert ("legalized (org.pytorch.aten::adaptive" in outcome.out) == (name != "attention")
+    assert ("org.pytorch.aten::adaptive_avg_pool" in outcome.out) == (name != "attention")
 
 
 def test_a_wrong_lowering_is_found_reduced_and_outvoted(tmp_path):

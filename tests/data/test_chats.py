@@ -109,7 +109,7 @@ def test_a_message_that_the_template_leaves_out_is_not_lost_in_silence(tmp_path)
 def test_a_run_is_resumed_with_the_time_that_its_template_was_told(tmp_path):
     """This template's text changes with each microsecond, as Llama 3's does with each day."""
     clock = "{% for digit in strftime_now('%f') %}{{ WORDS[digit | int] }} {% endfor %}"
-    template = clock.replace("WORDS", json.dumps(language.CHAT_WORDS)) + language.TEMPLATE
+    template = clock.replace("WORDS", json.dumps(language.WORDS[3:8] * 2)) + language.TEMPLATE
     job = language.save_chat_model(tmp_path, template), [{"prompt": "red", "completion": "owl"}]
     legato.train(*job, lr=1e-9, checkpoint=tmp_path, epochs=1)
     _, history = legato.train(*job, lr=1e-9, checkpoint=tmp_path, resume=True, epochs=2)

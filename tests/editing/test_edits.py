@@ -53,7 +53,9 @@ def error(model):
 @pytest.mark.parametrize("make", [with_inner_initializer, with_inner_constant])
 def test_nothing_but_the_weights_changes(make):
     source = legato.load(make())
-    assert legato.train(source, DATA, lr=0)[0].to_onnx() == source.to_onnx()
+    tuned = legato.train(source, DATA, lr=0)[0].to_onnx()
+    assert tuned.metadata_props.pop().key == "preprocessing"  # it names the loss, for `predict`
+    assert tuned == source.to_onnx()
 
 
 @pytest.mark.parametrize(

@@ -58,13 +58,14 @@ def test_reshape_to_a_computed_zero_below_opset_14(shape):
 
 
 def test_gather_gradient_below_opset_16_is_a_matmul_with_a_warning():
-    row = Row("Gather", floats(4, "k"), ints("m"), opset=13)
+    row = Row("Gather", floats(400, "k"), ints("m"), opset=13)
     with pytest.warns(LegatoWarning, match="below opset 16"):
         step = legato.load(row.model()).grad(wrt=["x0"], opset=13).to_onnx()
     assert "MatMul" in {node.op_type for node in step.graph.node}
-    feeds = {"x0": np.zeros((4, 2), np.float32), "x1": np.array([1, -1, 1])}
+    feeds = {"x0": np.zeros((400, 2), np.float32), "x1": np.array([1, -1, 1])}
     feeds["y0_grad"] = np.float32([[1, 2], [3, 4], [5, 6]])
-    assert oracles.on_onnxruntime(step, feeds)[1].tolist() == [[0, 0], [6, 8], [0, 0], [3, 4]]
+    expected = [[0, 0], [6, 8], *[[0, 0]] * 397, [3, 4]]
+    assert oracles.on_onnxruntime(step, feeds)[1].tolist() == expected
 
 
 def test_the_opset_is_raised_for_a_scatter_when_none_was_asked_for():
