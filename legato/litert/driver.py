@@ -12,7 +12,7 @@ from legato.legalize.driver import carry_out, plan
 from legato.legalize.legality import Request
 from legato.legalize.legalizer import Legalizer
 from legato.legalize.targets.target import BUILT_IN, Target
-from legato.legalize.widening import Results
+from legato.legalize.widening import Results, widened
 from legato.litert import fusing
 from legato.litert.branches import defer_branches
 from legato.litert.halves import has_halves, with_halves
@@ -22,6 +22,8 @@ from legato.litert.table import entries
 from legato.litert.translator import Translator
 from legato.lowerings.lowerer import refusal
 from legato.lowerings.ranks import with_ranks_if_needed
+
+_SELECTING_FLOATS = ("DepthToSpace", "MaxPool", "SpaceToDepth")
 
 
 class _Fitter(Legalizer):
@@ -42,6 +44,12 @@ class _Fitter(Legalizer):
         """MatMulInteger stays only where no scale follows, since its weight becomes floats."""
         results = super().add(node, verbatim)
         return self.quantized.noted(node, results) if node.op == "MatMulInteger" else results
+
+    def lower(self, node: Node) -> Results:
+        """Bytes are selected as floats, which `integers/` turns into the kernel for codes."""
+        if node.op in _SELECTING_FLOATS and (results := widened(self, node, self.is_legal, True)):
+            return results
+        return super().lower(node)
 
     def is_only_doubted(self, node: Node) -> bool:
         return super().is_only_doubted(node) and _fits(node)

@@ -169,6 +169,17 @@ def test_qlinear_ops_with_integer_ends_keep_them_and_tell_their_scales(tmp_path)
     assert_within(1, file, source, {"x": (X * 30 + 100).clip(0, 255).astype(np.uint8)})
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_pool_of_the_codes_themselves_is_one_builtin(dtype, tmp_path):
+    text = """(float[n, 4, h, w] x) => (float[n, 4, ?, ?] y) { q = QuantizeLinear(x, s, z)
+        p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(q)
+        y = DequantizeLinear(p, s, z) }"""
+    source = parsed(text, s=np.float32(0.03), z=dtype(50))
+    file = written(source, tmp_path)
+    assert types_of(file, "MAX_POOL_2D") == ["int8", "int8"]
+    assert_within(1e-6, file, source, {"x": X - 1})
+
+
 def test_weights_alone_stay_bytes_and_compute_exactly(tmp_path):
     text = "(int64[n] x) => (float[n, 200] y) { e = Gather(table, x) y = MatMul(e, w) }"
     source = quantized(text, table=weight(200, 200), w=weight(200, 200, axis=1))

@@ -78,16 +78,12 @@ class QuantizedRewrites:
         return self.g.is_legal(node) or self.awaits_opset(node)
 
     def _half(self, op: str, x: Tensor, scale: Tensor, zero: Tensor | None, **attrs: Any) -> Tensor:
-        """A QuantizeLinear or DequantizeLinear that stays one, be it in the other sign."""
-        g = self.g
+        """A QuantizeLinear or DequantizeLinear. The target may still lower it in turn."""
         if scale.size == 1 and not attrs.get("block_size"):
             scale, attrs = self._shaped(scale, ()), {}
         if zero is not None and zero.known_shape != scale.known_shape:
             zero = self._shaped(zero, scale.shape)
-        node = g.draft(op, 1, x, scale, zero, **attrs)
-        if not self._takes(node):
-            self._in_other_sign(node)
-        return g.op(op, x, scale, zero, **attrs)
+        return self.g.op(op, x, scale, zero, **attrs)
 
     def _shaped(self, parameter: Tensor, shape: dims.Shape) -> Tensor:
         """A scale or a zero point. One that is stored stays so."""

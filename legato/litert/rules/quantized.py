@@ -9,6 +9,7 @@ from legato.litert.integers import kernels
 from legato.litert.integers.codes import INT8, UINT8
 from legato.litert.table import translates
 from legato.litert.translator import Translator, made_by
+from legato.quantized.codes import limits
 
 _ON_CODES = kernels.SELECTING - {"PAD", "SELECT_V2"}
 
@@ -73,7 +74,8 @@ def dequantize(
 def _decoded(g: Translator, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """What moves or selects codes does so on their values, where `integers/` finds it."""
     if x.dtype != zero.dtype and x.value is not None:  # the fill of a widened node
-        return g.const((x.value.astype(FLOAT32) - zero.item()) * scale.numpy())
+        codes = x.value.astype(FLOAT32).clip(*limits(zero.dtype))  # a pool pads with the lowest
+        return g.const((codes - zero.item()) * scale.numpy())
     if not _follows_codes(x, zero):
         return g.builtin("DEQUANTIZE", x, scale, zero, dtype=FLOAT32, axis=0)
     node = x.node

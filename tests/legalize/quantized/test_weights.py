@@ -40,6 +40,16 @@ def test_weights_stay_bytes(target, name):
     assert_alike(model, source, 0.01, x=X)
 
 
+def test_a_convolution_stays_one_where_its_zero_points_are_refused():
+    text = """(float[1,8,6,6] x) => (float[1,16,4,4] y) { q = QuantizeLinear(x, s, z)
+        r = QLinearConv(q, s, z, w, t, o, u, z, b) y = DequantizeLinear(r, u, z) }"""
+    weights = {"w": CODES[:12].reshape(16, 8, 3, 3), "b": np.arange(16, dtype=np.int32) * 500}
+    source = parsed(text, 19, **STEPS | {"z": np.uint8(100)}, **weights)
+    model = legato.load(source).legalize("tensorrt").to_onnx()
+    assert {"Conv", "DequantizeLinear"} <= op_types(model)
+    assert_alike(model, source, 0.01, x=noise(1, 8, 6, 6))
+
+
 def test_blocks_of_four_bits_become_those_of_onnx(legalize_for):
     packed = np.random.default_rng(0).integers(0, 256, (96, 4, 16), np.uint8)
     product = "com.microsoft.MatMulNBits<K = 128, N = 96, bits = 4, block_size = 32>(x, w, s)"
