@@ -112,7 +112,7 @@ def _is_explained(movements: Iterator[tuple[dict[str, _Movement], bool]]) -> boo
 
 def _step_of(y: Tensor) -> float:
     """Between the levels to which the model has rounded it, or else 0."""
-    node = y.behind(traits.VIEWS).node
+    node = y.behind(traits.VIEWS | traits.CASTS).node
     if node is not None and node.op == "DequantizeLinear":
         codes, scale = node.inputs[0], node.inputs[1].stored
         return _step_of(codes) * scale.item() if scale is not None and scale.size == 1 else 0

@@ -17,6 +17,7 @@ from legato.litert import fusing
 from legato.litert.branches import defer_branches
 from legato.litert.halves import has_halves, with_halves
 from legato.litert.integers.rewriting import in_integers
+from legato.litert.overwriting import guarded
 from legato.litert.rules.quantized import with_scale
 from legato.litert.table import entries
 from legato.litert.translator import Translator
@@ -96,7 +97,7 @@ def translated(module: Module, target: Target) -> Graph:
     graph = in_integers(fusing.fused(graph))
     graph = with_halves(graph) if keeps_halves else graph
     defer_branches(graph)
-    return graph
+    return guarded(graph)
 
 
 def _legal(module: Module, target: Target) -> Module:

@@ -18,7 +18,7 @@ from legato.comparing.difference import (
     Tolerance,
     difference,
 )
-from legato.comparing.nudging import is_within_nudges
+from legato.comparing.nudging import is_within_nudges, is_within_steps
 from legato.comparing.oracle import Oracle
 from legato.engines.process import EngineError
 from legato.errors import LegatoError
@@ -62,7 +62,7 @@ def _failure(
     for name, y in expected.items():
         if not hasattr(y, "dtype") or (found := difference(name, got[name], y, tolerance)).agrees:
             continue
-        if not (known.in_halves and _is_rounding(module, given, got, name, y)):
+        if not _is_rounding(known, module, given, got, name, y):
             return Failure(True, f"wrong: {found}", found)
     return None
 
@@ -76,12 +76,20 @@ def _tolerance(known: Findings, module: Module) -> Tolerance:
     return PROBED_CONVOLUTION if convolves else PROBED
 
 
-def _is_rounding(module: Module, feeds: Arrays, got: Arrays, name: str, y: np.ndarray) -> bool:
-    """Whether the sample asks more than float16 can give, as a norm with a large mean does."""
-    if got[name].shape != y.shape or got[name].dtype != y.dtype:
+def _is_rounding(
+    known: Findings, module: Module, feeds: Arrays, got: Arrays, name: str, y: np.ndarray
+) -> bool:
+    """Whether the sample asks more than float16 can give, as a norm with a large mean does.
+
+    Or more than kernels for codes can, as `--check` judges them.
+    """
+    is_rough = known.in_halves or known.engine.rescales_roughly
+    if not is_rough or got[name].shape != y.shape or got[name].dtype != y.dtype:
         return False
-    piece = Piece(with_names(module), feeds)
-    return is_within_nudges(got, {name: y}, piece, Oracle(), dtypes.FLOAT16)
+    question = got, {name: y}, Piece(with_names(module), feeds), Oracle()
+    if known.in_halves:
+        return is_within_nudges(*question, dtypes.FLOAT16)
+    return is_within_steps(*question, dtypes.FLOAT32)
 
 
 def _taken(module: Module, feeds: Arrays) -> Arrays:

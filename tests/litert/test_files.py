@@ -99,6 +99,20 @@ def test_a_sigmoid_takes_masked_logits(tmp_path):
     assert_right(written(source, tmp_path), source, {"x": noise(3), "m": np.float32([0, 1, -1])})
 
 
+def test_a_tensor_is_not_overwritten_through_a_reshape_of_it(tmp_path):
+    """In int64, which XNNPACK leaves to LiteRT's own memory planner."""
+    text = """(int64[2, 3] x) => (int64[6] y, int64[2, 3] z) {
+        n = Neg(x) t = Mul(n, six) flat = Reshape(t, six) s = Add(flat, six)
+        y = Neg(s) z = Neg(t) }"""
+    source = parsed(text, six=np.int64([6]))
+    assert_right(written(source, tmp_path), source, {"x": np.arange(6).reshape(2, 3)})
+
+
+def test_the_reciprocal_root_of_zero_is_infinite(tmp_path):
+    source = parsed("(float[n] x) => (float[n] y) { s = Sqrt(x) y = Reciprocal(s) }")
+    assert_right(written(source, tmp_path), source, {"x": np.float32([0, 4])})
+
+
 def test_a_sum_that_widens_a_product_is_no_bias(tmp_path):
     text = "(float[n, 3] x) => (float[n, 5] y) { h = MatMul(x, w) y = Add(h, b) }"
     source = parsed(text, w=noise(3, 1), b=noise(5))

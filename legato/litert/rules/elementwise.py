@@ -23,6 +23,7 @@ _COMPARISONS = {
 }  # fmt: skip
 _CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _UINT64 = np.dtype(np.uint64)
+_TINY = np.finfo(FLOAT32).tiny
 _HUGE = 1e20  # of a mask's fill
 _SATURATED = 200  # beyond which a sigmoid is 0 or 1 in float32
 _KEEPING_HUGE = (
@@ -62,17 +63,27 @@ def where(g: Translator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def divide(g: Translator, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == INT64:
         return _long_quotient(g, a - g.op("Mod", a, b, fmod=1), b)
-    if (root := made_by(b, "SQRT")) and _number(a) == 1 and a.rank <= b.rank:
+    root = made_by(b, "SQRT")
+    if root and _number(a) == 1 and a.rank <= b.rank and _has_epsilon(root.inputs[0]):
         return g.builtin("RSQRT", *root.inputs)
     return _broadcast(g, "DIV", a, b)
 
 
+def _has_epsilon(x: Tensor) -> bool:
+    """Whether a constant keeps it from 0, whose RSQRT is NaN on XNNPACK."""
+    node = made_by(x, "ADD", "MAXIMUM")
+    return node is not None and any((_number(each) or 0) >= _TINY for each in node.inputs)
+
+
 def _long_quotient(g: Translator, multiple: Tensor, divisor: Tensor) -> Tensor:
     """LiteRT divides no int64. Each division of the rest in float32 gives 22 more exact bits."""
-    quotient, rough = g.const(0), divisor.astype(FLOAT32)
-    for _ in range(3):
-        rest = multiple - quotient * divisor if quotient.value is None else multiple
-        quotient += g.round(rest.astype(FLOAT32) / rough).astype(INT64)
+
+    def roughly(rest: Tensor) -> Tensor:
+        return g.round(rest.astype(FLOAT32) / divisor.astype(FLOAT32)).astype(INT64)
+
+    quotient = roughly(multiple)
+    for _ in range(2):
+        quotient += roughly(multiple - quotient * divisor)
     return quotient
 
 
