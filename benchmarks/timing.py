@@ -176,8 +176,12 @@ class CommandCost(NamedTuple):
 
 
 def python(*arguments: object, **environment: str) -> CommandCost:
-    """Run Python as a whole process, which must succeed. Its output is dropped."""
-    command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
+    return whole_process(sys.executable, *arguments, **environment)
+
+
+def whole_process(*arguments: object, **environment: str) -> CommandCost:
+    """Run a command, which must succeed. Its output is dropped."""
+    command, start = list(map(str, arguments)), time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, env=os.environ | environment
     ) as child:
