@@ -46,7 +46,8 @@ def prepared(module: Module, options: QuantizeOptions, target: Target, bits: lis
     If every node is to get pairs, it is legal already, so that all its tensors are calibrated.
     """
     covers_all = bool(bits) and target.scheme.covers_all
-    opset = _WIDE_OPSET if covers_all or 16 in bits else OPSETS[options.weights]
+    needs_gelu = target.has("Gelu") and not target.has("Erf") and target.max_opset >= _WIDE_OPSET
+    opset = _WIDE_OPSET if covers_all or needs_gelu or 16 in bits else OPSETS[options.weights]
     _refuse_quantized(module)
     stored = (x.stored for graph in module.graph.graphs() for x in graph.tensors())
     sizes = dict.fromkeys(dtypes.FLOATS, 0)

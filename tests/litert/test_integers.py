@@ -256,6 +256,17 @@ def test_quantize_writes_a_file_of_only_integers_whose_error_it_tells(tmp_path):
     assert relative_error(got, source, {"x": unseen}) < min(0.06, 1.3 * told["error"])
 
 
+def test_a_spelled_gelu_stays_one_op_where_only_weights_are_quantized(tmp_path):
+    text = """(float[n, 64] x) => (float[n, 64] y) { a = MatMul(x, w)
+        d = Div(a, root) e = Erf(d) p = Add(e, one) m = Mul(a, p) y = Mul(m, half) }"""
+    numbers = dict(zip(("root", "one", "half"), np.float32([2**0.5, 1, 0.5])))
+    source = parsed(text, 13, w=noise(64, 64), **numbers)
+    legato.load(source).quantize(target="litert").save(out := tmp_path / "small.tflite")
+    file, feeds = File(out), {"x": noise(8, 64, seed=5)}
+    assert file.ops == ["DEQUANTIZE", "FULLY_CONNECTED", "GELU"]
+    assert relative_error(file(feeds)["y"], source, feeds) < 0.02
+
+
 def test_quantize_keeps_all_nodes_in_integers_where_floats_would_not_help():
     """The product's own operand has too few levels."""
     text = "(float[n, 16] x) => (float[n, 16] y) { a = MatMul(x, w) y = Gelu(a) }"
