@@ -34,7 +34,7 @@ class Legalizer(TargetBuilder):
     def __init__(self, module: Module, request: Request) -> None:
         super().__init__(module, request)
         self.chooser = Chooser(self)
-        self.quantized = QuantizedRewrites(self)
+        self.quantized = QuantizedRewrites(self, module)
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.narrowed: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
         self.rounds_formulas = self.target.scheme.covers_all  # whether their nodes get new pairs

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from legato.errors import UnsupportedError
-from legato.ir import DType, Node, Tensor, dims, dtypes, lineage, traits
+from legato.ir import DType, Module, Node, Tensor, dims, dtypes, lineage, traits
 from legato.ir.match import op, var
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.widening import Results
@@ -40,9 +40,16 @@ _ON_CODES = (traits.MOVES - {"CenterCropPad", "Pad", "Trilu"}) | {"MaxPool"}
 Otherwise = Callable[[Node], Results]  # a node's usual replacement
 
 
+def _gives_codes(module: Module) -> bool:
+    declared = (y.declared.type.tensor_type.elem_type for y in module.graph.outputs if y.declared)
+    return not set(declared).isdisjoint(map(dtypes.to_onnx, _OTHER_SIGN))
+
+
 class QuantizedRewrites:
-    def __init__(self, g: TargetBuilder) -> None:
+    def __init__(self, g: TargetBuilder, source: Module) -> None:
         self.g = g
+        # Codes that are handed out show each tie, so only a chip's layers go through floats then.
+        self._keeps_integers = _gives_codes(source) and not g.target.scheme.covers_all
         self._products: dict[Tensor, Node] = {}  # the refused integer product that each stands for
         self._twins: dict[Tensor, Tensor] = {}  # the same codes, shifted into the other sign
         total = var("total").where(self._products.__contains__)
@@ -157,6 +164,8 @@ class QuantizedRewrites:
 
     def _layer(self, node: Node, otherwise: Otherwise) -> Results:
         g = self.g
+        if self._keeps_integers:
+            return otherwise(node)
         g.give_types(node)  # which checks it
         (a, b), encoding = quantized_operands(node), result_encoding(node)
         if not all(p is not None and p.dtype == dtypes.FLOAT32 for p in (a.scale, b.scale)):
@@ -187,7 +196,7 @@ class QuantizedRewrites:
         Its sums then stay within the range of float16, too.
         """
         found = self._rescaled.match(mul) if self._products else None
-        if not found or found["factor"].known_dtype != dtypes.FLOAT32:
+        if not found or self._keeps_integers or found["factor"].known_dtype != dtypes.FLOAT32:
             return None
         with contextlib.suppress(UnsupportedError):
             return self._scaled_product(self._products[found["total"]], found["factor"])

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import legato
+from tests import oracles
 from tests.commandline import legato_command
 from tests.textual import assert_alike, noise, op_types, parsed
 
@@ -78,3 +79,13 @@ def test_the_summary_says_by_how_much_the_weights_grow(tmp_path, target, grows):
     outcome = legato_command("legalize", source, "-o", tmp_path / "out.onnx", "--target", target)
     assert outcome.status == 0
     assert ("they grow from 12.3 kB to 49.2 kB" in outcome.out) == grows
+
+
+def test_codes_that_are_an_output_are_exact():
+    text = "(uint8[4096,128] x) => (uint8[4096,96] y) { y = QLinearMatMul(x, s, z, w, t, o, u, z) }"
+    source = parsed(text, 19, w=CODES, **STEPS)
+    x = np.random.default_rng(0).integers(100, 156, (4096, 128), np.uint8)
+    model = legato.load(source).legalize("tensorrt")
+    sums = np.float32((x.astype(int) - 128) @ CODES) * (STEPS["s"] * STEPS["t"] / STEPS["u"])
+    expected = np.clip(np.rint(sums) + 128, 0, 255)
+    np.testing.assert_array_equal(oracles.on_onnxruntime(model.to_onnx(), {"x": x})[0], expected)
