@@ -102,18 +102,18 @@ def explanations(op: str, seen: Sequence[Observation]) -> list[Explanation]:
                 found.append(Explanation(conditions, count, text))
                 failing = [each for each in failing if not conditions <= each.form]
                 working = [each for each in working if not conditions <= each.form]
-    return _without_needless(found, [each.form for each in seen if each.failure])
+    for guess in list(found):
+        others = [each for each in found if each is not guess]
+        if _is_needless(guess.conditions, [each.conditions for each in others], seen):
+            found = others
+    return found
 
 
-def _without_needless(found: Sequence[Explanation], failed: Sequence[Form]) -> list[Explanation]:
-    """An early guess goes if later ones cover all its failures too."""
-    kept = list(found)
-    for guess in found:
-        others = [each for each in kept if each is not guess]
-        its_failures = (form for form in failed if guess.conditions <= form)
-        if all(any(each.conditions <= form for each in others) for form in its_failures):
-            kept = others
-    return kept
+def _is_needless(guess: Form, others: Sequence[Form], seen: Sequence[Observation]) -> bool:
+    """Whether it is part of another fault, or adds only forms that were seen to work."""
+    added = [x for x in seen if guess <= x.form and not any(other <= x.form for other in others)]
+    is_refuted = bool(added) and not any(each.failure for each in added)
+    return is_refuted or any(other < guess for other in others)
 
 
 def _least_precision(op: str, failed: Observation, is_last: bool) -> float:

@@ -16,7 +16,7 @@ from legato.ir import dtypes, primitives
 from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN, Target
-from legato.probing import devices, objections, patterns
+from legato.probing import devices, objections, patterns, storage
 from legato.probing.findings import Findings
 from legato.probing.samples import Sample, every_way, one_way
 from legato.probing.sweeps import SWEEPS, rows_of
@@ -71,6 +71,8 @@ def survey(
             _find_dtypes(known)
             if known.is_brief:
                 devices.find_limits(known)
+            else:
+                _find_stored_dtypes(known)
         samples = _try_nodes(known, rows, swept, progress)
         # All that works is seen first, or one early failure would ban too much.
         graphs = [
@@ -204,6 +206,15 @@ def _find_dtypes(known: Findings) -> None:
     )
     known.notes["deny_dtypes"] = "Add, Mul and the like fail or lose digits. bfloat16 is untried."
     known.notes["narrow_dtypes"] = "It takes these, but computes with 32 bits."
+
+
+def _find_stored_dtypes(known: Findings) -> None:
+    start = known.start
+    lacking, only_quantized = storage.undecoded(known.engine, start.max_opset, start.ir_version)
+    known.start = replace(
+        start, deny_dtypes=start.deny_dtypes | lacking, quantized_dtypes=frozenset(only_quantized)
+    )
+    known.notes["deny_dtypes"] += " Codes of the others are not decoded."
 
 
 def _first_samples(known: Findings, rows: list[Row], swept: dict[str, int]) -> Iterator[Sample]:

@@ -162,7 +162,7 @@ def _has_no_better(known: Findings, op: str) -> bool:
 
     A device that computes in float16 may have neither.
     """
-    return is_essential(op) or op in traits.INEQUALITIES or known.in_halves
+    return is_essential(op) or op in ("Less", "LessOrEqual") or known.in_halves
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:

@@ -114,5 +114,6 @@ def test_a_guess_that_later_ones_make_needless_is_dropped():
         *seen([[upper], RANKS, DTYPES], lambda *words: True),
         *seen([[lower], RANKS, DTYPES], lambda *words: "dtype=float32" in words),
         *seen([["auto_pad=SAME_LOWER", "auto_pad=VALID"], RANKS, DTYPES], lambda *words: False),
+        *seen([["auto_pad=SAME_UPPER"]], lambda *words: False),
     ]
     assert faults("Conv", observations) == {"negative-padding"}

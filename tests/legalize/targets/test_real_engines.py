@@ -3,6 +3,7 @@
 import importlib.util
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -74,3 +75,22 @@ def test_a_sample_comes_out_right(engine, sample, feeds):
     source = onnx.load(SAMPLES / f"{sample}.onnx")
     expected = oracles.on_reference(source, feeds)
     assert_right(engine, legato.load(source).legalize(engine.name), feeds, expected)
+
+
+@pytest.mark.parametrize("op", ["Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
+def test_a_comparison_with_nan_is_false(engine, op):
+    model = legato.load(parsed(f"(float[n] a, float[n] b) => (bool[n] y) {{ y = {op}(a, b) }}"))
+    feeds = {"a": np.float32([np.nan, 1, np.nan] * 8), "b": np.float32([1, np.nan, np.nan] * 8)}
+    assert not engine.run(model.legalize(engine.name).module, feeds)["y"].any()
+
+
+@pytest.mark.parametrize("kind", ["int4", "uint2", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_narrow_weights_are_decoded_where_the_engine_cannot(engine, kind):
+    codes = (np.arange(2048).reshape(64, 32) % 7 - 3).astype(getattr(ml_dtypes, kind))
+    body = "b = DequantizeLinear(w, s) y = MatMul(x, b)"
+    source = parsed(
+        f"(float[n, 64] x) => (float[n, 32] y) {{ {body} }}", 25, w=codes, s=np.float32(2)
+    )
+    x = np.sign(noise(3, 64))
+    legal = legato.load(source).legalize(engine.name)
+    assert_right(engine, legal, {"x": x}, [x @ codes.astype(np.float32) * 2])
