@@ -23,13 +23,14 @@ _SINCE = {
 _CAST, _DEQUANTIZE = "Cast <to = 1> (w)", "DequantizeLinear(w, one)"
 
 
-def undecoded(engine: Engine, max_opset: int, ir_version: int) -> tuple[set[DType], set[DType]]:
+def undecoded(engine: Engine, max_opset: int) -> tuple[set[DType], set[DType]]:
     """The types that it cannot dequantize, and those that it can, but cannot cast."""
     lacking, only_quantized = set[DType](), set[DType]()
     for kind, opset in _SINCE.items():
         if opset > max_opset:
             continue
         codes = (np.arange(32).reshape(4, 8) % 7 - 3).astype(kind)
+        ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
         header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>'
         if not _decodes(engine, header, _DEQUANTIZE, codes):
             lacking.add(codes.dtype)

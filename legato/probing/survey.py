@@ -210,7 +210,7 @@ def _find_dtypes(known: Findings) -> None:
 
 def _find_stored_dtypes(known: Findings) -> None:
     start = known.start
-    lacking, only_quantized = storage.undecoded(known.engine, start.max_opset, start.ir_version)
+    lacking, only_quantized = storage.undecoded(known.engine, start.max_opset)
     known.start = replace(
         start, deny_dtypes=start.deny_dtypes | lacking, quantized_dtypes=frozenset(only_quantized)
     )
