@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_ROWS = 2048  # that are multiplied together
+_ROWS = 2048  # that are multiplied together, over all groups
 _DAMPING, _DAMPING_FOR_FEW = 0.01, 0.2  # of the mean variance; the latter times depth over rows
 
 
@@ -23,7 +23,7 @@ class Moments:
     def add(self, x: np.ndarray, targets: np.ndarray) -> None:
         if x.size:
             self._waiting.append((x, targets))
-        if sum(rows.shape[-2] for rows, _ in self._waiting) >= _ROWS:
+        if sum(rows.size // rows.shape[-1] for rows, _ in self._waiting) >= _ROWS:
             self._flush()
 
     def _flush(self) -> None:

@@ -1,5 +1,7 @@
 """8-bit files, judged on onnxruntime against their float models."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -110,6 +112,16 @@ def test_moments_give_the_regression_of_all_their_rows():
         moments.add(part, part @ weights.T + 7)
     np.testing.assert_allclose(moments.fit(), weights, atol=0.03)
     np.testing.assert_allclose(moments.means()[0][0], x.mean(0, np.float64), rtol=1e-5)
+
+
+def test_moments_of_many_groups_do_not_hoard_their_rows():
+    moments, x = Moments(), normal(512, 16, 25)
+    tracemalloc.start()
+    for _ in range(100):
+        moments.add(x.copy(), x[..., :1].copy())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * x.nbytes
 
 
 def test_error_feedback_beats_rounding_to_nearest():
