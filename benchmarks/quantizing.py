@@ -149,12 +149,21 @@ class Trial:
         self._float = session(self._source)
         self._expected = [self._float.run(None, feeds)[0] for feeds in self._test]
 
-    def file(self, label: str, setting: Setting) -> Path:
-        path = self._folder / f"{'QNN, ' * self._on_qnn}{label}.onnx"
-        if not path.exists():
-            setting(self._source, self._calibration, scratch := path.with_name("scratch.onnx"))
-            scratch.replace(path)
-        return path
+    def files(self, tool: str, settings: dict[str, Setting]) -> dict[str, Path]:
+        """Without the settings on which the tool fails. Its default must work."""
+        files, scratch = {}, self._folder / "scratch.onnx"
+        for key, setting in settings.items():
+            path = self._folder / f"{'QNN, ' * self._on_qnn}{tool}, {key}.onnx"
+            try:
+                if not path.exists():
+                    setting(self._source, self._calibration, scratch)
+                    scratch.replace(path)
+                files[key] = path
+            except RuntimeError as error:
+                if key == "default":
+                    raise
+                print(f"{path.parent.name}: {path.stem} fails: {error}", file=sys.stderr)
+        return files
 
     def measure(self, path: Path) -> tuple[float, int]:
         """The mean error, and the number of nodes that run on the CPU."""
@@ -188,7 +197,7 @@ def main(names: list[str], folder: Path, tested: int, on_qnn: bool) -> None:
         trial = Trial(name, folder, tested, on_qnn)
         tools = (qnn_tools if on_qnn else cpu_tools)(NETWORKS[name].is_transformer)
         for tool, settings in tools.items():
-            files = {key: trial.file(f"{tool}, {key}", each) for key, each in settings.items()}
+            files = trial.files(tool, settings)
             found = {key: trial.measure(path) for key, path in files.items()}
             best = min(found, key=found.__getitem__)
             for key in found if on_qnn else dict.fromkeys(["default", best]):
