@@ -19,6 +19,7 @@ _NOTES = {
     "allow": "Each was right in some samples.",
     "faults": "An op fails where all the conditions of one line hold.",
     "on_cpu": "These forms were right, but the toolchain left them to the CPU.",
+    "quantization": "Not probed: each probe keeps this table as the shipped target has it.",
     "computes_in": "Results of float32 came back rounded to it.",
     "common_spelling": "That is how the samples were written.",
     "trusted": "The features that were right in several samples. A node with another is rewritten.",

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -189,18 +190,37 @@ def _with_fewer_on_cpu(
     on_cpu: list[CpuNode],
 ) -> tuple[Target, list[CpuNode]]:
     """A target that avoids the forms which were left to the CPU, if that helps and stays right."""
-    forms = dict(target.on_cpu)
-    for node in _device_nodes([(is_on_device, with_names(part)) for is_on_device, part in parts]):
-        if any(x.is_named_as(node) or (x.op, x.name) == (node.op, "") for x in on_cpu):
-            forms[node.op] = (*forms.get(node.op, ()), frozenset(filter(_is_own, form_of(node))))
-    wiser = replace(target, on_cpu=forms)
-    with contextlib.suppress(LegatoError):
-        other = legalize(wiser)[0]
-        if [n.op for n in _device_nodes(other)] != [n.op for n in _device_nodes(parts)]:
-            failing, left = _tried(other, judges)
-            if failing is None and left is not None and len(left) < len(on_cpu):
-                return wiser, left
+    named = _device_nodes([(is_on_device, with_names(part)) for is_on_device, part in parts])
+    nodes = [node for node in named if any(_is_reported(node, each) for each in on_cpu)]
+    before = Counter(each.op for each in on_cpu)
+    while nodes:
+        wiser = _avoiding(target, nodes)
+        try:
+            other = legalize(wiser)[0]
+        except LegatoError:
+            break
+        if [node.op for node in _device_nodes(other)] == [node.op for node in named]:
+            break
+        failing, left = _tried(other, judges)
+        if failing is not None or left is None or len(left) >= len(on_cpu):
+            break
+        after = Counter(each.op for each in left)
+        helped = [node for node in nodes if not 0 < before[node.op] <= after[node.op]]
+        if helped == nodes:
+            return wiser, left
+        nodes = helped  # the others would be rewritten for nothing
     return target, on_cpu
+
+
+def _is_reported(node: Node, left: CpuNode) -> bool:
+    return left.is_named_as(node) or (left.op, left.name) == (node.op, "")
+
+
+def _avoiding(target: Target, nodes: Sequence[Node]) -> Target:
+    forms = dict(target.on_cpu)
+    for node in nodes:
+        forms[node.op] = (*forms.get(node.op, ()), frozenset(filter(_is_own, form_of(node))))
+    return replace(target, on_cpu=forms)
 
 
 def _is_own(condition: Condition) -> bool:

@@ -16,6 +16,7 @@ from legato.ir import dtypes, primitives
 from legato.legalize.targets.keys import OUTPUT_KINDS
 from legato.legalize.targets.onnxruntime_kernels import NEWEST_OPSET
 from legato.legalize.targets.target import BUILT_IN, Target
+from legato.legalize.targets.target_file import find_target, target_names
 from legato.probing import devices, objections, patterns, storage
 from legato.probing.findings import Findings
 from legato.probing.samples import Sample, every_way, one_way
@@ -56,6 +57,9 @@ def survey(
 ) -> Findings:
     opset, ir_version = objections.highest_versions(engine)
     start = base or replace(BUILT_IN["onnx"], max_opset=opset, common_spelling=True)
+    if base is None and engine.is_built_in and engine.name in target_names():
+        # How a device wants its integers is the vendor's advice, which no sample shows.
+        start = replace(start, quantization=find_target(engine.name).quantization)
     known = Findings(engine, base, only, replace(start, ir_version=ir_version), rtol)
     _find_objections(known)
     rows = [

@@ -32,7 +32,7 @@ def erf_by_tanh(g: Builder, x: Tensor) -> Tensor | None:
 @substitute("Equal")
 def equal_to_infinity(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
     for x, end in ((a, b), (b, a)) if g.in_halves and a.is_float else ():
-        if end.value is not None and end.size == 1 and np.isinf(end.value).all():
-            bound = g.const(np.sign(end.value) * _ENDLESS, x.dtype)
-            return x < bound if end.item() < 0 else bound < x
+        if end.value is not None and np.isinf(end.value).all():
+            signs = g.const(np.sign(end.value), x.dtype)
+            return x * signs > _ENDLESS
     return None

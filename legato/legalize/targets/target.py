@@ -191,7 +191,7 @@ class Target:
 def _seeks_infinity(node: Node) -> bool:
     """A device may have none, and give its largest number in its place."""
     values = (x.value for x in node.inputs if node.op == "Equal" and x.is_float)
-    return any(x is not None and x.size == 1 and np.isinf(x).all() for x in values)
+    return any(x is not None and x.size and np.isinf(x).all() for x in values)
 
 
 KEYS: dict[str, FileKey] = {f.name: f.metadata[FileKey] for f in fields(Target) if f.metadata}

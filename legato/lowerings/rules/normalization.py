@@ -190,7 +190,10 @@ def local_response_normalization(
     g: Builder, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     batch, channels, *spatial = x.shape
-    squares = (x * x).reshape(batch, 1, channels, dims.product(spatial))
+    scaled = x
+    if g.in_halves and alpha > 0:  # where a square overflows from 256 on
+        scaled, alpha = x * alpha**0.5, 1
+    squares = (scaled * scaled).reshape(batch, 1, channels, dims.product(spatial))
     pads = ((size - 1) // 2, 0, size // 2, 0)
     means = g.op("AveragePool", squares, kernel_shape=(size, 1), pads=pads, count_include_pad=1)
     return x * (g.reshape(means, x.shape) * alpha + bias) ** -beta

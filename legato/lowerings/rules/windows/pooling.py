@@ -8,7 +8,7 @@ from legato.errors import ModelError
 from legato.ir import Builder, Dim, Tensor, Window, dims, dtypes
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.aten import ATEN
-from legato.lowerings.rules.reductions import norm_root
+from legato.lowerings.rules.reductions import norm_root, unit_of
 from legato.lowerings.rules.windows import taps
 
 
@@ -63,6 +63,10 @@ def _norm(g: Builder, x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -
         raise ModelError(f"p must be positive, not {p}")
     if p == 1:
         return add_up(abs(x))
+    if g.in_halves and x.size != 0:
+        scaled = x / (unit := unit_of(g, x, range(2, x.rank)))
+        total = add_up(scaled * scaled if p == 2 else abs(scaled) ** p)
+        return (g.sqrt(total) if p == 2 else total ** (1 / p)) * unit
     return norm_root(g, add_up(x * x if p == 2 else abs(x) ** p), p)
 
 
