@@ -22,12 +22,18 @@ _READERS = traits.ALL_ELEMENTWISE | traits.MOVES
 def within_range(g: TargetBuilder, graph: Graph) -> Graph:
     """With the masks and bounds clamped. A number that is meant as it stands is refused."""
     twins: dict[Tensor, Tensor] = {}
+    results = {y.tensor for y in graph.outputs}
     for node in graph.walk():
         for x in node.inputs if node.op in _READERS else ():
-            if x is not None and x.is_stored and _is_beyond(x.numpy()):
+            if x is None or not x.is_stored:
+                continue
+            if is_beyond := _is_beyond(x.numpy()):
                 _require_mask(g, node, x)
-                if x not in twins:
-                    twins[x] = Tensor.holding(_clamped(x.numpy()), x.name)
+            # RKNN puts a much smaller number in the place of a mask's infinity.
+            is_masking = node.op in ("Add", "Where") and node.output not in results
+            is_fill = is_masking and _is_infinite(x.numpy())
+            if (is_beyond or is_fill) and x not in twins:
+                twins[x] = Tensor.holding(_clamped(x.numpy(), is_fill), x.name)
     if not twins:
         return graph
     if names := [f"'{x.name}'" for x in twins if x.name]:
@@ -44,8 +50,14 @@ def _is_beyond(value: np.ndarray) -> bool:
     return bool((abs(value[np.isfinite(value)]) > LARGEST).any())
 
 
-def _clamped(value: np.ndarray) -> np.ndarray:
-    clamped = np.where(np.isfinite(value), np.clip(value, -LARGEST, LARGEST), value)
+def _is_infinite(value: np.ndarray) -> bool:
+    return value.dtype.kind == "f" and bool(np.isinf(value).any())
+
+
+def _clamped(value: np.ndarray, infinities_too: bool) -> np.ndarray:
+    clamped = np.where(
+        np.isfinite(value) | infinities_too, np.clip(value, -LARGEST, LARGEST), value
+    )
     return lineage.derived(clamped, value)
 
 

@@ -32,6 +32,7 @@ _SIMPLIFIED = [
     ("QuantizeLinear", parse_form("after-channel-scale")),
     ("QuantizeLinear", parse_form("from=Sigmoid")),
     ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
+    *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
 ]

@@ -12,12 +12,11 @@ from legato.legalize.targets.forms import form_of
 from legato.probing.evidence import Observation
 from legato.probing.findings import Findings
 from legato.probing.samples import Sample, one_way
-from legato.probing.trials import try_node, working_nodes, works
+from legato.probing.trials import PAIR, try_node, working_nodes, works
 from legato.probing.variants import changed, in_dtype
 from legato.progress import Progress
 from legato.table.row import Row, Within, floats, given, ints
 
-_PAIR = ("QuantizeLinear", "DequantizeLinear")
 _HIGHEST_RANK = 8  # that is tried
 _LOWEST_LIMIT = 4
 _WIDE = 701  # a factor, after which float16 has lost an integer's last digits
@@ -39,12 +38,27 @@ HALF_CORNERS = [
       for op in ("LogSoftmax", "Softmax") for gap in (40, 300, 10000, 65504)),
 ]  # fmt: skip
 
+# Forms that a device was seen to get wrong, and of which the sweeps draw too few to tell why.
+RARE_FORMS = [
+    *(Row("Cast", ints(*shape, low=-4, dtype=dtype), to=dtypes.to_onnx(bool),
+          tag=f"{dtype}-{len(shape)}")
+      for dtype in ("float32", "int32", "int64") for shape in ((24,), (3, 8), (1, 2, 3, 4))),
+    *(Row("Pad", floats(*[5] * rank), [*[front] * (rank - 1), 0, *[1 - front] * rank],
+          tag=f"shifts-{rank}-{front}") for rank in (2, 3, 4) for front in (-1, 2)),
+    *(Row("Pad", floats(*[5] * rank), [*[0] * (2 * rank - 2), n, n], tag=f"corner-{rank}-{n}")
+      for rank in (2, 3, 4) for n in (1, 2)),
+    *(Row("ConvTranspose", floats(1, 2, 3, 3), np.ones((2, n, k, k), "f4"), np.ones(n, "f4"),
+          strides=[2, 2], output_padding=[1, 1], dilations=[gap] * 2, tag=f"rim-{n}-{k}-{gap}")
+      for n in (1, 3) for k, gap in ((1, 1), (2, 1), (3, 2))),
+    *(Row("Gather", floats(2, 3, 4, 3, 5), ints(count, high=2), axis=axis, tag=f"5-{axis}-{count}")
+      for axis in range(5) for count in (1, 3)),
+]  # fmt: skip
 
 # Most rows of these ops have a scale for each channel, which few devices take for an activation.
 PLAIN_PAIRS = [
     Row(op, x, np.float32(0.5), dtype(3), opset=21, tag=f"plain-{rank}-{dtype.__name__}")
     for rank in (2, 3, 4) for dtype in (np.uint8, np.int8)
-    for op, x in zip(_PAIR, (floats(*[3] * rank), ints(*[3] * rank, high=99, dtype=dtype)))
+    for op, x in zip(PAIR, (floats(*[3] * rank), ints(*[3] * rank, high=99, dtype=dtype)))
 ]  # fmt: skip
 
 
@@ -101,8 +115,8 @@ QUANTIZED_LAYERS = [
 
 
 def try_quantized_layers(known: Findings, progress: Progress) -> None:
-    """A device may take a pair only around a node. Then its refusals of lone ones tell nothing."""
-    ops = [op for op in _PAIR if known.wants(op)]
+    """A device may take a pair only around a node. Then lone ones tell nothing."""
+    ops = [op for op in PAIR if known.wants(op)]
     passes: dict[str, list[Observation]] = {op: [] for op in ops}
     for row in (row for row in PLAIN_PAIRS if row.op in ops):
         try_node(known, known.suited(Sample(row, True, False)))
@@ -113,6 +127,7 @@ def try_quantized_layers(known: Findings, progress: Progress) -> None:
     for op in (op for op in ops if passes[op]):
         is_never_alone = all(each.failure for each in known.seen[op])
         known.seen[op] = passes[op] if is_never_alone else known.seen[op] + passes[op]
+        known.placed.pop(op, None)
 
 
 def _holds_codes(known: Findings, dtype: DType) -> bool:

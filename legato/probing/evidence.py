@@ -83,25 +83,39 @@ def is_essential(op: str) -> bool:
     return op in primitives.NAMES and op not in _REPLACEABLE
 
 
-def explanations(op: str, seen: Sequence[Observation]) -> list[Explanation]:
-    """Faults that cover the failures: from the plainest failure on."""
+def explanations(
+    op: str, seen: Sequence[Observation], at_fixed_sizes: bool = False
+) -> list[Explanation]:
+    """Faults that cover the failures: from the plainest failure on.
+
+    Where all sizes are fixed, few forms differ, and a peculiarity holds only if it is so. Then
+    every pass counts in full against the cause of an error.
+    """
     working = [each for each in seen if not each.failure]
     failing = sorted(
         (each for each in seen if each.failure),
         key=lambda each: (each.is_corner, len(features(op, each.form))),
     )
     found = []
+
+    def ban(conditions: Form, first: Observation) -> None:
+        count = sum(conditions <= each.form for each in failing)
+        text = f"{first.sample}: {first.failure and first.failure.text}"
+        found.append(Explanation(conditions, count, text))
+        for group in (failing, working):
+            group[:] = [each for each in group if not conditions <= each.form]
+
     for is_last in (False, True):
-        for first in list(failing):
-            if first not in failing:
-                continue
-            conditions, precision = _likeliest(op, first, failing, working)
+        for first in (each for each in list(failing) if each in failing):
+            conditions, precision = _likeliest(op, first, failing, working, at_fixed_sizes)
             if precision >= _least_precision(op, first, is_last):
-                count = sum(conditions <= each.form for each in failing)
-                text = f"{first.sample}: {first.failure and first.failure.text}"
-                found.append(Explanation(conditions, count, text))
-                failing = [each for each in failing if not conditions <= each.form]
-                working = [each for each in working if not conditions <= each.form]
+                ban(conditions, first)
+    # A wrong result for which no broad ban can be afforded gets the narrow one of an error.
+    for first in (each for each in list(failing) if at_fixed_sizes and each in failing):
+        if first.failure and first.failure.is_silent:
+            refused = first._replace(failure=first.failure._replace(is_silent=False))
+            if conditions := _likeliest(op, refused, [refused], working, at_fixed_sizes)[0]:
+                ban(conditions, first)
     for guess in list(found):
         others = [each for each in found if each is not guess]
         if _is_needless(guess.conditions, [each.conditions for each in others], seen):
@@ -124,14 +138,19 @@ def _least_precision(op: str, failed: Observation, is_last: bool) -> float:
 
 
 def _likeliest(
-    op: str, first: Observation, failing: Sequence[Observation], passes: Sequence[Observation]
+    op: str,
+    first: Observation,
+    failing: Sequence[Observation],
+    passes: Sequence[Observation],
+    at_fixed_sizes: bool,
 ) -> tuple[Form, float]:
     """Those of a failure's conditions that cover most others and fewest working forms.
 
     Also the share of failures among what they cover.
     """
     is_silent = bool(first.failure and first.failure.is_silent)
-    working = list(_counted(first, passes))
+    counts_all = at_fixed_sizes and not is_silent
+    working = [each.form for each in passes] if counts_all else list(_counted(first, passes))
     if is_silent:  # an error has another cause
         failing = [each for each in failing if each.failure and each.failure.is_silent]
     price = (1 if is_silent else 4) * (3 if is_essential(op) and not first.is_alone else 1)
@@ -152,7 +171,9 @@ def _likeliest(
             )
             odds = penalty * math.prod(_likelihood(holders[each]) for each in chosen)
             is_peculiar = [holders[each].kind for each in chosen] == [OfNode.PECULIARITY]
-            loss = price * lost * (_PECULIAR if is_peculiar and not is_silent else 1)
+            loss = (
+                price * lost * (_PECULIAR if is_peculiar and not (is_silent or counts_all) else 1)
+            )
             if (score := odds * covered / (covered + loss + 2)) > merit:
                 best, merit = Form(holders[each] for each in chosen), score
                 precision = covered / (covered + lost)
@@ -186,6 +207,8 @@ def _suspects(op: str, failed: Observation, failing: Sequence[Observation]) -> I
     for condition in failed.form:
         if condition.kind == OfNode.SINCE and "/opset" not in failed.sample:
             continue  # any other sample has its version by chance
+        if condition.kind == OfOperand.EXTREME and not is_silent:
+            continue  # a refusal comes before the values
         if is_silent and (condition.kind, condition.value) == (OfOperand.DTYPE, "float32"):
             continue  # the other dtypes have too few samples to be cleared
         is_attribute = condition.kind in _CHOICES and is_setting(condition)

@@ -69,10 +69,10 @@ class Findings:
 
     def learn(self, op: str) -> None:
         """Draw the conclusions from what has been seen of an op."""
-        self.learned[op] = evidence.explanations(op, self.seen[op])
+        self.learned[op] = evidence.explanations(op, self.seen[op], self.start.static_shapes)
         faults = [fault.conditions for fault in self.learned[op]]
         working = [x for x in self.placed.get(op, ()) if not any(f <= x.form for f in faults)]
-        self.on_cpu[op] = evidence.explanations(op, working)
+        self.on_cpu[op] = evidence.explanations(op, working, self.start.static_shapes)
         self.trusted.pop(op, None)
         if (features := evidence.trusted(op, self.seen[op], faults)) is not None:
             self.trusted[op] = features

@@ -136,7 +136,8 @@ def _fails(known: Findings, sample: Sample) -> bool:
         is_lacking = all(each.failure and not each.failure.is_silent for each in seen)
         if is_lacking and len(seen) >= _GIVEN_UP and op not in primitives.NAMES:
             return False
-        if any(x.dtype in known.start.deny_dtypes for x in sample.row.fed.values()):
+        ends = (*sample.row.fed.values(), *(sample.expected or {}).values())
+        if any(getattr(x, "dtype", None) in known.start.deny_dtypes for x in ends):
             return False
     return try_node(known, sample)
 
@@ -237,6 +238,8 @@ def _first_samples(known: Findings, rows: list[Row], swept: dict[str, int]) -> I
             yield from (*with_settings_fed(row), *corners(row))
             if known.in_halves:
                 yield from devices.wide_integers(row)
+    rare = (row for row in devices.RARE_FORMS if known.is_brief and known.wants(row.op))
+    yield from (Sample(row, True, False) for row in rare)
     hard = (*patterns.CORNERS, *(devices.HALF_CORNERS if known.in_halves else ()))
     yield from (replace(one_way(row), is_corner=True) for row in hard if known.wants(row.op))
 

@@ -26,6 +26,7 @@ from legato.frontends.reader import qualified
 from legato.ir import Arrays, Module, Node, Tensor, dtypes, schemas, traits
 from legato.legalize.boundary import fed_as
 from legato.legalize.driver import legalized
+from legato.legalize.halves import LARGEST
 from legato.legalize.placement import placement
 from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
@@ -43,6 +44,7 @@ from legato.probing.evidence import Explanation, Failure, Observation, is_essent
 from legato.probing.findings import Findings
 from legato.probing.samples import Sample
 
+PAIR = ("QuantizeLinear", "DequantizeLinear")
 _EXACT = 2**24  # beyond which many engines round integers, whatever the op
 _ATTEMPTS = 4  # at one graph, each with what the last has taught
 
@@ -59,12 +61,20 @@ def _failure(
     except EngineError as error:
         return Failure(False, str(error))
     tolerance = _tolerance(known, module)
+    if known.in_halves:
+        got, expected = _saturated(got), _saturated(expected)
     for name, y in expected.items():
         if not hasattr(y, "dtype") or (found := difference(name, got[name], y, tolerance)).agrees:
             continue
         if not _is_rounding(known, module, given, got, name, y):
             return Failure(True, f"wrong: {found}", found)
     return None
+
+
+def _saturated(arrays: Arrays) -> Arrays:
+    """A device may give its largest numbers for the infinities."""
+    floats = {name: y for name, y in arrays.items() if getattr(y, "dtype", None) in dtypes.FLOATS}
+    return arrays | {name: np.asarray(y.clip(-LARGEST, LARGEST)) for name, y in floats.items()}
 
 
 def _tolerance(known: Findings, module: Module) -> Tolerance:
@@ -169,6 +179,10 @@ def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
     return all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")
 
 
+def _overflows(sample: Sample) -> bool:
+    return _are_finite(sample.feeds.values()) and not _are_finite((sample.expected or {}).values())
+
+
 def is_rewritten(known: Findings, sample: Sample) -> bool:
     """Whether the target so far would not leave the node as it was tried."""
     op = sample.row.op
@@ -181,7 +195,7 @@ def is_rewritten(known: Findings, sample: Sample) -> bool:
 
 def _written(known: Findings, sample: Sample, is_backward: bool) -> tuple[Module, Arrays] | None:
     """What Legato writes for the sample or its gradient, at fixed sizes if it must."""
-    if not sample.can_be_fed:
+    if not sample.can_be_fed or (known.in_halves and _overflows(sample)):
         return None
     source, feeds = (_alone(known, sample) or (sample.module,))[0], sample.feeds
     try:
@@ -236,6 +250,8 @@ def _learn(known: Findings, sample: Sample, is_backward: bool, where: str) -> bo
         return False
     found = blame(module, lambda prefix: _failure(known, prefix, feeds))
     if found is None or not known.wants(found.node.op) or _may_be_rounding(found):
+        return False
+    if known.is_brief and found.node.op in PAIR:  # which the cut has parted from its node
         return False
     fused = fused_settings(found) if sample.row in patterns.CHAINS else ()
     for suspect in (*known_causes(module, found.node), *fused):

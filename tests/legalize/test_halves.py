@@ -52,14 +52,18 @@ def test_a_formula_stays_within_float16(op, device):
     source = model_of(nodes, x, 23 if op == "RMSNormalization" else 21, ones=ONES)
     result = legato.load(source).legalize(device(op)).to_onnx()
     assert op not in op_types(result)
-    oracles.assert_close(in_halves(result, {"x": x}), oracles.on_onnxruntime(source, {"x": x}), 5e-3)
+    oracles.assert_close(
+        in_halves(result, {"x": x}), oracles.on_onnxruntime(source, {"x": x}), 5e-3
+    )
 
 
 def test_a_norm_of_tiny_numbers_does_not_vanish(device):
     x = noise(1, 12) / 1e4
     source = model_of("y = LayerNormalization<epsilon = 1e-12>(x, ones)", x, ones=ONES)
     result = legato.load(source).legalize(device("LayerNormalization")).to_onnx()
-    oracles.assert_close(in_halves(result, {"x": x}), oracles.on_onnxruntime(source, {"x": x}), 1e-2)
+    oracles.assert_close(
+        in_halves(result, {"x": x}), oracles.on_onnxruntime(source, {"x": x}), 1e-2
+    )
 
 
 def masked_softmax():
@@ -74,6 +78,19 @@ def test_a_mask_beyond_float16_is_clamped(device):
     with pytest.warns(legato.LegatoWarning, match="clamped to 65504: 'lowest'"):
         result = legato.load(source).legalize(device()).to_onnx()
     oracles.assert_close(in_halves(result, feeds), oracles.on_onnxruntime(source, feeds), 2e-3)
+
+
+@pytest.mark.parametrize("masking", ["s = Where(k, x, fill)", "s = Add(x, fills)"])
+def test_a_mask_gets_the_largest_number_for_its_infinity(masking, device):
+    keep, x = np.array([True, False, True]), noise(1, 3)
+    fills = {"fill": np.float32(-np.inf), "fills": np.where(keep, 0, -np.inf).astype(np.float32)}
+    source = model_of(f"{masking}  y = Softmax(s)", x, k=keep, **fills)
+    with pytest.warns(legato.LegatoWarning, match="clamped to 65504"):
+        result = legato.load(source).legalize(device()).to_onnx()
+    assert all(np.isfinite(onnx.numpy_helper.to_array(w)).all() for w in result.graph.initializer)
+    oracles.assert_close(
+        in_halves(result, {"x": x}), oracles.on_onnxruntime(source, {"x": x}), 2e-3
+    )
 
 
 def test_a_number_that_is_meant_as_it_stands_is_refused(device):

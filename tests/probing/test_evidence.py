@@ -117,3 +117,24 @@ def test_a_guess_that_later_ones_make_needless_is_dropped():
         *seen([["auto_pad=SAME_UPPER"]], lambda *words: False),
     ]
     assert faults("Conv", observations) == {"negative-padding"}
+
+
+def test_at_fixed_sizes_a_few_refusals_do_not_ban_a_peculiarity_that_mostly_works():
+    choices = [RANKS, DTYPES, ["depthwise", "group=1"], ["dilations>1", "pads>0"]]
+    refused = ("rank=3", "dtype=float32", "depthwise", "dilations>1")
+    observations = seen(choices, lambda *words: words == refused, REFUSED)
+    (fault,) = explanations("Conv", observations, at_fixed_sizes=True)
+    assert fault.conditions > parse_form("depthwise")
+
+
+def test_at_fixed_sizes_no_wrong_result_of_an_essential_op_goes_without_a_fault():
+    kinds = ("bool", "float16", "float32", "int8", "int32", "int64", "uint8", "uint32")
+    choices = [[f"{side}dtype={kind}" for kind in kinds] for side in ("", "out.")]
+    observations = seen(choices, lambda *words: words == ("dtype=uint8", "out.dtype=float32"))
+    (fault,) = explanations("Cast", observations, at_fixed_sizes=True)
+    assert fault.conditions == parse_form("dtype=uint8 out.dtype=float32")
+
+
+def test_a_refusal_is_not_put_down_to_the_values():
+    failing = Observation(parse_form("extreme rank=1"), REFUSED)
+    assert faults("Cast", [failing, Observation(parse_form("rank=2"))]) == {"rank=1"}

@@ -51,6 +51,19 @@ def from_carrier(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor
     return y
 
 
+@substitute("Cast")
+def from_bytes(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    """In a cast to floats, QNN takes a uint8 for a bool, and RKNN's compiler crashes."""
+    is_bytes = x.dtype.name in ("int8", "uint8") and not _is_carried(g, x.dtype)
+    if not is_bytes or x.is_stored or dtypes.from_onnx(to) not in dtypes.FLOATS:
+        return None
+    if g.accepts("Cast", x, to=dtypes.to_onnx(INT32)):
+        return g.op("Cast", x.astype(INT32), to=to)
+    if g.accepts("DequantizeLinear", x, one := g.const(1.0)):
+        return g.op("DequantizeLinear", x, one).astype(dtypes.from_onnx(to))
+    return None
+
+
 def _wrapped(g: Builder, x: Tensor, dtype: DType) -> Tensor:
     """Floats need no wrapping, as their cast is undefined beyond the range."""
     wide = x.astype(INT64 if dtype.itemsize == 4 else INT32)

@@ -21,8 +21,11 @@ _ANYWHERE = {
     OfNode.INPUTS_ABOVE, OfNode.OUTPUTS_ABOVE, OfNode.PECULIARITY,
 }  # fmt: skip
 _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set")
-_OF_NEIGHBOURS = parse_form("after-channel-scale repeated-operand")  # no node alone has these
+# No node alone has these.
+_OF_NEIGHBOURS = parse_form("after-channel-scale around-product repeated-operand")
 _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
+# Older target files could not list these as trusted.
+_ONLY_IN_FAULTS = parse_form("bare-rim far-corner no-repetition one-class rounded-size")
 
 
 def is_setting(condition: Condition) -> bool:
@@ -50,4 +53,4 @@ def features(op: str, form: Form) -> Form:
             return value != dtype and operand != "out"
         return bool(operand) if kind == OfOperand.COMPUTED else is_setting(condition)
 
-    return frozenset(filter(is_feature, form))
+    return frozenset(filter(is_feature, form)) - _ONLY_IN_FAULTS

@@ -6,6 +6,7 @@ import numpy as np
 
 from legato.ir import Node, Tensor, dims, traits
 from legato.lowerings.opsets.differences import has_short_mask
+from legato.lowerings.rules.images.resize import REPEATING
 
 Conditions = dict[str, Callable[[Node], bool]]
 
@@ -48,6 +49,16 @@ def _follows_channel_scale(node: Node) -> bool:
     """Whether its operand is a product with several stored numbers, which may be quantized."""
     product = node.inputs[0].made_by("Mul")
     return any(is_derived(x) and x.size != 1 for x in (product.inputs if product else ()))
+
+
+def _restores_shape(node: Node) -> bool:
+    """Whether it gives a product the shape that its operand had before a reshape."""
+    product = node.inputs[0].made_by("MatMul")
+    before = product.inputs[0].node if product else None
+    if before is None or before.op not in traits.RESHAPES | {"Gather"}:
+        return False
+    shape = before.inputs[0].known_shape
+    return shape is not None and shape == node.output.known_shape
 
 
 def _pads_beyond_kernel(node: Node) -> bool:
@@ -129,6 +140,13 @@ def _has_gaps(node: Node) -> bool:
     return any(dims.at_least(s - 1, k) for s, k in zip(node.attrs.get("strides", ()), kernel))
 
 
+def _has_bare_rim(node: Node) -> bool:
+    """Whether `output_padding` adds places that no tap reaches."""
+    extra = node.attrs.get("output_padding", ())
+    ends = node.attrs.get("pads", ())[len(extra) :] or [0] * len(extra)
+    return any(more > less for more, less in zip(extra, ends))
+
+
 def _indexes_a_part(node: Node) -> bool:
     pairs = list(zip(_shape(node, 0), _shape(node, 1)))
     axis = node.attrs.get("axis", 0) % max(len(pairs), 1)
@@ -166,6 +184,25 @@ def _rounds_fractions(node: Node) -> bool:
     return any(n != m and (n == 0 or dims.exact_quotient(m, n) is None) for n, m in pairs)
 
 
+def _rounds_size(node: Node) -> bool:
+    """Whether a size times its scale may be rounded, so that the sizes have another ratio."""
+    scales = node.input(1 if node.opset < 11 else 2)
+    if scales is None or scales.size == 0:
+        return node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    if scales.value is None or not (shape := _shape(node, 0)):
+        return True
+    sizes = (shape[axis] for axis in node.attrs.get("axes", range(len(shape))))
+    return any((s * n if isinstance(n, int) else s) % 1 for s, n in zip(scales.value, sizes))
+
+
+def _picks_without_repeating(node: Node) -> bool:
+    """Whether it is a nearest Resize other than the usual one, which repeats each pixel."""
+    transformation = node.attrs.get("coordinate_transformation_mode", "half_pixel")
+    settings = transformation, node.attrs.get("nearest_mode", "round_prefer_floor")
+    is_nearest = node.attrs.get("mode", "nearest") == "nearest"
+    return is_nearest and (settings not in REPEATING or _rounds_fractions(node))
+
+
 def _pads_leading_axes(node: Node) -> bool:
     pads = node.input(1)
     if pads is None or (pads.value is None and pads.content is None):
@@ -173,6 +210,15 @@ def _pads_leading_axes(node: Node) -> bool:
     amounts = pads.dims()
     half = len(amounts) // 2
     return any(n != 0 for n in (*amounts[:half][:2], *amounts[half:][:2]))
+
+
+def _may_pad_far_corner(pad: Node) -> bool:
+    """Whether the last axis grows only at its end, and another axis grows too."""
+    pads = pad.input(1)
+    if pads is None or pads.value is None or not pads.size:
+        return True
+    front, back = np.split(pads.value, 2)
+    return bool(front[-1] <= 0 < back[-1] and (np.maximum(front, back)[:-1] > 0).any())
 
 
 def _may_wrap_twice(pad: Node) -> bool:
@@ -213,6 +259,11 @@ def _known_values(node: Node, index: int) -> np.ndarray:
     """Of an operand, or none."""
     x = node.input(index)
     return np.zeros(0) if x is None or x.value is None else x.value.astype(np.float64)
+
+
+def _may_have_one_class(softmax: Node) -> bool:
+    shape = _shape(softmax, 0)
+    return not (shape and dims.at_least(shape[softmax.attrs.get("axis", -1) % len(shape)], 2))
 
 
 def _has_long_axis(node: Node) -> bool:
@@ -270,9 +321,13 @@ _POOL: Conditions = _WINDOW | {
     "pads-reach-kernel": _pads_beyond_kernel,
 }
 _PRODUCT: Conditions = {"repeated-operand": lambda node: any(map(is_repeated, node.inputs[:2]))}
-_SOFTMAX: Conditions = {"implied-axis": lambda node: "axis" not in node.attrs}
+_SOFTMAX: Conditions = {
+    "implied-axis": lambda node: "axis" not in node.attrs,
+    "one-class": _may_have_one_class,
+}
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
+_RESTORING: Conditions = {"around-product": _restores_shape}
 _VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
 _LINEAR: Conditions = {
     "nonpositive-scale": lambda node: bool((_known_values(node, 1) <= 0).any()),
@@ -291,7 +346,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "BatchNormalization": _NORM,
     "Conv": _CONV | _FILTERS,
     "ConvInteger": _CONV,
-    "ConvTranspose": _CONV,
+    "ConvTranspose": _CONV | {"bare-rim": _has_bare_rim},
     "DequantizeLinear": _LINEAR,
     "Div": {"by-sizes": _divides_by_sizes},
     "Clip": {"crossed-bounds": _may_have_crossed_bounds},
@@ -314,17 +369,23 @@ PECULIARITIES: dict[str, Conditions] = {
     "MatMul": _PRODUCT | {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
-    "Pad": {"leading-axes": _pads_leading_axes, "wraps-twice": _may_wrap_twice},
+    "Pad": {
+        "far-corner": _may_pad_far_corner,
+        "leading-axes": _pads_leading_axes,
+        "wraps-twice": _may_wrap_twice,
+    },
     "Pow": {"no-square": lambda node: set(_known_values(node, 1).flat) != {2}},
     "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
     "QuantizeLinear": _LINEAR | {"after-channel-scale": _follows_channel_scale},
-    "Reshape": {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
+    "Reshape": _RESTORING | {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,
         "shrinks": _shrinks,
         "fractional-nearest": _rounds_fractions,
+        "no-repetition": _picks_without_repeating,
+        "rounded-size": _rounds_size,
     },
     "RMSNormalization": _NORM,
     "RotaryEmbedding": {"shared-angles": _shares_angles},
@@ -334,6 +395,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "Softmax": _SOFTMAX,
     "STFT": {"complex": lambda node: _shape(node, 0)[2:] not in ((), (1,))},
     "TopK": {"many-picks": lambda node: bool((_known_values(node, 1) > _MOST_PICKS).any())},
+    "Unsqueeze": _RESTORING,
     "com.microsoft::MatMulNBits": {
         "short-block": lambda node: _blocks(node) % 1 != 0,
         "half-byte": lambda node: node.input(3) is not None and _blocks(node) % 2 == 1,

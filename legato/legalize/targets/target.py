@@ -10,7 +10,7 @@ import numpy as np
 from legato.ir import DType, Node, Tensor, dims, dtypes, primitives, schemas, traits
 from legato.ir.signatures import operand_dtypes, signature
 from legato.legalize.targets import forms, keys, onnxruntime_kernels
-from legato.legalize.targets.conditions import Form, spelled
+from legato.legalize.targets.conditions import Condition, Form, OfOperand, spelled
 from legato.legalize.targets.features import features
 from legato.legalize.targets.integer_scheme import IntegerScheme, read_settings
 from legato.legalize.targets.keys import FileKey, Operands, Span, key
@@ -108,18 +108,27 @@ class Target:
             return None
         if node.op not in self.trusted:
             return f"there is too little evidence that the target's {node.op} is right"
-        if unseen := features(node.op, forms.form_of(node)) - self.trusted[node.op]:
+        if unseen := features(node.op, self._form(node)) - self.trusted[node.op]:
             return f"there is no evidence for the target's {node.op} with {min(map(str, unseen))}"
         return None
 
     def leaves_to_cpu(self, node: Node) -> bool:
         left = self.on_cpu.get(node.op)
-        return bool(left) and any(map(forms.form_of(node).issuperset, left or ()))
+        return bool(left) and any(map(self._form(node).issuperset, left or ()))
 
     def may_misread(self, node: Node) -> bool:
         """Whether it names activations without evidence. Engines put their own in their place."""
         unseen = features(node.op, forms.form_of(node)) - self.trusted.get(node.op, frozenset())
         return "activations" in node.attrs and any(c.subject == "activations" for c in unseen)
+
+    def _form(self, node: Node) -> Form:
+        """A chip that takes a node with its pairs as one does not compute a dequantized weight."""
+        form = forms.form_of(node)
+        if not (self.static_shapes and self.quantization.get("nodes") == "all"):
+            return form
+        derived = (each.subject for each in form if each.kind == OfOperand.DERIVED)
+        weights = (x for x in derived if Condition(OfOperand.FROM, x, "DequantizeLinear") in form)
+        return form - {Condition(OfOperand.COMPUTED, x) for x in weights}
 
     def _beyond_limits(self, node: Node, opset: int) -> str | None:
         for name, legal in self.limits.get(node.op, {}).items():
@@ -150,7 +159,7 @@ class Target:
     def _fault(self, node: Node) -> str | None:
         if node.op not in self.faults:
             return None
-        form = forms.form_of(node)
+        form = self._form(node)
         found = next((fault for fault in self.faults[node.op] if fault <= form), None)
         if found is None:
             return None

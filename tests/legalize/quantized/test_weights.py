@@ -35,6 +35,10 @@ def layer(name):
 @pytest.mark.parametrize("target", ["qnn", "rknn", "tensorrt", "webnn"])
 def test_weights_stay_bytes(target, name):
     source = layer(name)
+    if (target, name) == ("rknn", "dynamic"):  # whose compiler crashes on the zero point
+        with pytest.raises(legato.LegatoError, match=r"no Cast with out\.dtype=uint8"):
+            legato.load(source).legalize(target)
+        return
     model = legato.load(source).legalize(target).to_onnx()
     stored = map(onnx.numpy_helper.to_array, model.graph.initializer)
     assert [array.nbytes for array in stored if array.nbytes > 1000] == [CODES.nbytes]

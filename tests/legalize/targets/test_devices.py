@@ -262,7 +262,7 @@ def test_every_shipped_target_takes_a_small_network(name):
 
 def test_targets_says_which_were_probed():
     listed = {row["name"]: row for row in legato_command("targets", "--json").json["targets"]}
-    assert listed["openvino"]["probed"] and "not run" in listed["rknn"]["source"]
+    assert listed["openvino"]["probed"] and "not run" in listed["webnn"]["source"]
 
 
 @pytest.mark.parametrize("pads", ["Identity(p)", "Sub(four, s)"])

@@ -22,6 +22,9 @@ common_spelling = true
 trusted.Softmax = ["axis:last", "rank=2"]
 static_shapes = true
 symbolic_value_info = false
+computes_in = "float16"
+scalar_inputs = false
+on_cpu.Conv = ["group>1"]
 max_rank = 4
 max_dim = 4096
 cast_outputs = ["reshaped"]
