@@ -40,6 +40,9 @@ def within_range(g: TargetBuilder, graph: Graph) -> Graph:
         warn(f"the target computes in float16, so these are clamped to {LARGEST:g}: {some(names)}")
     made: dict[Node, list[Node]] = {x.node: [] for x in twins if x.node is not None}
     graph = graph.substituted(twins, made)
+    for node in graph.walk():  # a later pass must not walk back to the nodes as they were
+        for y in node.results():
+            y.node = node
     added = [twins[node.output] for node in made]
     return replace(graph, initializers=[*graph.initializers, *added])
 

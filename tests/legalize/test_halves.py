@@ -80,6 +80,14 @@ def test_a_mask_beyond_float16_is_clamped(device):
     oracles.assert_close(in_halves(result, feeds), oracles.on_onnxruntime(source, feeds), 2e-3)
 
 
+def test_a_walk_back_from_the_output_meets_the_clamped_mask(device):
+    """As `quantize` walks, to give the mask a moderate fill."""
+    with pytest.warns(legato.LegatoWarning, match="clamped"):
+        graph = legato.load(masked_softmax()[0]).legalize(device()).module.graph
+    product = graph.outputs[0].tensor.node.inputs[0].node.inputs[0].node
+    assert product.inputs[1].value == -65504
+
+
 @pytest.mark.parametrize("masking", ["s = Where(k, x, fill)", "s = Add(x, fills)"])
 def test_a_mask_gets_the_largest_number_for_its_infinity(masking, device):
     keep, x = np.array([True, False, True]), noise(1, 3)
