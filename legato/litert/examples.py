@@ -22,11 +22,7 @@ def examples(module: Module, builtins: Graph) -> Iterator[Example]:
     sizes = {n for x in tensors for n in x.shape if isinstance(n, Expr)}
     poor = []
     for example in map(_example, _candidates(module, builtins)):
-        try:
-            lengths = list(map(example, sizes))
-        except ModelError:  # they do not broadcast
-            continue
-        if all(lengths):
+        if all(map(example, sizes)):
             yield example
         else:
             poor.append(example)
@@ -63,4 +59,10 @@ def _filling(builtins: Graph) -> dict[Symbol, int]:
 
 
 def _example(values: dict[Symbol, int]) -> Example:
-    return lambda dim: max(dims.at_size(dims.substituted(dim, values), 1), 0)
+    def example(dim: Dim) -> int:
+        try:
+            return max(dims.at_size(dims.substituted(dim, values), 1), 0)
+        except ModelError:  # what does not broadcast counts as vanished, and LiteRT has the say
+            return 0
+
+    return example
