@@ -26,7 +26,8 @@ class UnknownValue(UnsupportedError):
     """A rule needs the value of a tensor that is only known at run time."""
 
     def __init__(self, tensor: Tensor) -> None:
-        super().__init__(f"it needs '{tensor.name or 'an operand'}' to be a constant")
+        operand = f"'{tensor.name}'" if tensor.name else "an operand"
+        super().__init__(f"it needs {operand} to be a constant")
         self.tensor = tensor
 
 
