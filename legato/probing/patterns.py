@@ -92,6 +92,12 @@ SINGLES = [
           *_grid(dtype, *((2, 6) if block else (depth,))), axis=0, block_size=block, opset=21,
           tag=f"matrix-{dtype}-{depth}-{block}")
       for dtype in ("int8", "uint8") for depth, block in ((32, None), (32, 16), (24, 16))),
+    # Their results are all but constant.
+    *(Row(op, floats("n", *[3] * (rank - 1)), **attributes, dtype=dtype, opset=18,
+          tag=f"rank-{rank}-{dtype}")
+      for op, attributes in (("RandomNormalLike", {"mean": -2.5, "scale": 1e-9}),
+                             ("RandomUniformLike", {"low": 2.0, "high": 2.000001}))
+      for rank in (1, 2, 3, 4) for dtype in (None, 1)),
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
     *(Row("MatMul", floats(*batch, 4, 5), floats(5), tag=f"by-a-vector-{len(batch)}")
       for batch in ((), ("n",), ("n", 3), ("n", 1, 3))),

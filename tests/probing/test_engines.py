@@ -316,3 +316,13 @@ def test_a_probe_of_tract_gives_a_target_that_is_right_there(tmp_path):
     assert legato.conform(
         legato.load(source).legalize(tmp_path / "tract.toml"), feeds, engine="tract"
     )
+
+
+def test_tract_adds_up_integers_that_were_cast_from_positions():
+    pytest.importorskip("tract")
+    nodes = """a = Range(zero, five, one) b = Less(one, a) c = Cast<to = 7>(b)
+        d = CumSum(c, zero) e = Cast<to = 1>(d) y = Add(x, e)"""
+    source = parsed(f"(float[5] x) => (float[5] y) {{ {nodes} }}", 13, zero=0, one=1, five=5)
+    with Engine("tract", None, 60) as engine:
+        got = engine.run(legato.load(source).legalize("tract").module, {"x": np.ones(5, "f")})
+    assert got["y"].tolist() == [1, 1, 2, 3, 4]
