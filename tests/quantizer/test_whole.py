@@ -85,3 +85,13 @@ def test_activations_get_16_bits_where_8_lose_too_much():
     result = legato.load(source).quantize({"x": normal(128, 16)}, target="qnn")
     assert "activations get 16 bits" in str(result.quantization)
     assert error_of(result.to_onnx(), source, {"x": normal(8, 16, seed=1)}) < 0.03
+
+
+def test_a_table_stays_in_bytes_before_a_gather():
+    """QNN leaves a GatherND of codes to the CPU."""
+    text = "g (int64[1, 4] ids) => (float[1, 4, 32] y) { e = Gather (table, ids) y = Tanh (e) }"
+    source, ids = model_of(text, table=normal(160, 32)), np.arange(160).reshape(40, 4)
+    result = legato.load(source).quantize({"ids": ids}, target="qnn", activations="int16").to_onnx()
+    assert "GatherND" not in {node.op_type for node in result.graph.node}
+    assert [x.itemsize for x in stored(result).values() if x.size == 160 * 32] == [1]
+    assert error_of(result, source, {"ids": -ids[1:2]}) < 0.02
