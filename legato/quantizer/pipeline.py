@@ -64,18 +64,10 @@ def prepared(module: Module, options: QuantizeOptions, target: Target, bits: lis
         module = convert(module, Conversion(dtype=dtypes.FLOAT32))[0]
     module = with_ranks_if_needed(module, lambda each: convert(retied(each), how)[0])
     if covers_all:
-        module = legalized(with_gemms(module), _keeping_gathers(target, module))
+        module = legalized(with_gemms(module), target)
     elif target.static_shapes:
         require_fixed_shapes(module, target)
     return replace(module, graph=module.graph.pruned())
-
-
-def _keeping_gathers(target: Target, module: Module) -> Target:
-    """A lookup is to stay a Gather, since only its table is stored in bytes."""
-    faults = dict(target.faults)
-    if "Gather" in faults and not any(node.op == "GatherND" for node in module.graph.walk()):
-        faults["GatherND"] = (frozenset(),)  # which every form has, so that it is no substitute
-    return replace(target, faults=faults)
 
 
 def _refuse_quantized(module: Module) -> None:
