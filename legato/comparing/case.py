@@ -26,6 +26,13 @@ class Case:
     tolerance: Tolerance
     other: str | None = None  # what the second model is called, if there is one
 
+    def __post_init__(self) -> None:
+        self.oracle.heeds_accuracy_level = self._is_on_onnxruntime  # so that both round alike
+
+    @property
+    def _is_on_onnxruntime(self) -> bool:
+        return isinstance(self.engine, Engine) and self.engine.name.startswith("onnxruntime")
+
     @property
     def is_of_two_files(self) -> bool:
         """Whether the oracle runs both sides, so that any difference is the files' own."""
@@ -34,9 +41,10 @@ class Case:
     @property
     def oracle_title(self) -> str:
         """Its name, unless a reader would take that for another onnxruntime."""
-        is_twin = isinstance(self.engine, Engine) and self.engine.name.startswith("onnxruntime")
-        is_unclear = self.oracle.name == "onnxruntime" and (is_twin or self.oracle.is_corrected)
-        return "the oracle" if is_unclear else self.oracle.name
+        is_unclear = self._is_on_onnxruntime or self.oracle.is_corrected
+        return (
+            "the oracle" if is_unclear and self.oracle.name == "onnxruntime" else self.oracle.name
+        )
 
     def at_own_precision(self) -> Case:
         """With the default tolerance of the coarsest float type in either model, or the engine."""

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ class Oracle:
     """Its attributes tell how it got its first answer."""
 
     def __init__(self) -> None:
+        self.heeds_accuracy_level = False  # by which onnxruntime rounds a product's activations
         self.name = ""
         self.notes: list[str] = []
         self.is_corrected = False  # whether its answer may differ from stock onnxruntime's
@@ -44,7 +46,8 @@ class Oracle:
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         name, notes = "onnxruntime", list[str]()
-        corrected = _with_right_pads(module, notes.append)
+        exact = module if self.heeds_accuracy_level else _at_full_accuracy(module, notes.append)
+        corrected = _with_right_pads(exact, notes.append)
         corrections = len(notes)
         try:
             results = legalized_if_refused(
@@ -62,7 +65,8 @@ class Oracle:
         if not self.name:
             self.name, self.notes, self.is_corrected = name, notes, corrected is not module
             is_rewritten = name == "onnxruntime" and len(notes) > corrections
-            suffix = " with its pads written out" if name == "onnxruntime" and corrections else ""
+            is_padded = name == "onnxruntime" and corrected is not exact
+            suffix = " with its pads written out" if is_padded else ""
             self.place = self.place or name + (" only once rewritten" if is_rewritten else suffix)
             self.users_rules = _users_rules(corrected) if is_rewritten else []
         return results
@@ -146,6 +150,19 @@ def _users_rules(module: Module) -> list[str]:
     ops = {*(node.op for node in module.graph.walk()), *inner}
     kept = {node.op for node in _legalized(module)[0].graph.walk()}
     return sorted(filter(has_user_lowering, ops - kept))
+
+
+def _at_full_accuracy(module: Module, note: Callable[[str], object]) -> Module:
+    """Without `accuracy_level`, which allows an engine to round, but is no part of the formula."""
+    twins = {
+        node: [replace(node, attrs=node.attrs | {"accuracy_level": 0})]
+        for node in module.graph.walk()
+        if node.domain == "com.microsoft" and node.attrs.get("accuracy_level")
+    }
+    if not twins:
+        return module
+    note("the oracle is onnxruntime at accuracy_level 0, so that it rounds no activations")
+    return replace(module, graph=module.graph.substituted({}, twins))
 
 
 def _with_right_pads(module: Module, note: Callable[[str], object]) -> Module:
