@@ -91,9 +91,6 @@ ON_CODES = {
     "HARD_SWISH": ("r = HardSwish(a)", None),
     "LEAKY_RELU": ("r = LeakyRelu<alpha = 0.3>(a)", None),
     "GELU": ("r = Gelu(a)", None),
-    "LOGISTIC": ("r = Sigmoid(a)", None),
-    "TANH": ("r = Tanh(a)", None),
-    "SOFTMAX": ("r = Softmax(a)", None),
 }  # fmt: skip
 
 
@@ -106,6 +103,31 @@ def test_a_node_between_pairs_computes_in_int8(builtin, dtype, tmp_path):
     assert set(types_of(file, builtin)) - {"int32"} == {"int8"}
     assert file.ops.count("DEQUANTIZE") == 1
     assert_within(STEP, file, source)
+
+
+FIXED_LEVELS = {
+    "LOGISTIC": ("Sigmoid", 1 / 256, 0),
+    "SOFTMAX": ("Softmax", 1 / 256, 0),
+    "TANH": ("Tanh", 1 / 128, 128),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("builtin", FIXED_LEVELS)
+def test_a_kernel_with_fixed_levels_serves_a_model_that_has_those(builtin, dtype, tmp_path):
+    op, step, zero = FIXED_LEVELS[builtin]
+    source = between_pairs(f"r = {op}(a)", f"{step}, {zero}", dtype)
+    file = written(source, tmp_path)
+    assert types_of(file, builtin) == ["int8", "int8"]
+    assert_within(step, file, source)
+
+
+@pytest.mark.parametrize("factor", [0.3, 2])
+@pytest.mark.parametrize("builtin", FIXED_LEVELS)
+def test_a_result_on_other_levels_is_rounded_only_once(builtin, factor, tmp_path):
+    op, step, zero = FIXED_LEVELS[builtin]
+    source = between_pairs(f"r = {op}(a)", f"{step * factor}, {zero}")
+    assert_within(1e-6, written(source, tmp_path), source)
 
 
 def test_a_weight_with_a_zero_point_takes_the_kernel_for_uint8(tmp_path):
@@ -129,7 +151,6 @@ def test_a_pruned_channel_does_not_keep_its_layer_in_floats(tmp_path):
 
 IN_FLOATS = {
     "no kernel": ("SIN", "r = Sin(a)", f"{STEP}, 120", {}),
-    "finer steps than the kernel's": ("LOGISTIC", "r = Sigmoid(a)", "0.001, 0", {}),
     "an average in other steps": (
         "AVERAGE_POOL_2D", "r = AveragePool<kernel_shape = [2, 2]>(a)", "0.01, 128", {},
     ),
@@ -196,6 +217,29 @@ def test_a_decoded_weight_may_be_an_output(tmp_path):
 
 
 @pytest.fixture
+def four_bits(tmp_path):
+    """At that level onnxruntime rounds x to bytes."""
+    text = """(float[n, 64] x) => (float[n, 16] y) { y = com.microsoft.MatMulNBits
+        <K = 64, N = 16, bits = 4, block_size = 32, accuracy_level = 4>(x, w, scales) }"""
+    w = np.random.default_rng(0).integers(0, 256, (16, 2, 16), np.uint8)
+    source = parsed(text, 21, ["com.microsoft"], w=w, scales=abs(noise(32)))
+    onnx.save(source, path := tmp_path / "four_bits.onnx")
+    return path
+
+
+def test_check_holds_a_product_to_its_formula_whatever_its_accuracy_level(four_bits):
+    out = four_bits.with_suffix(".tflite")
+    outcome = legato_command("convert", four_bits, "-o", out, "--check")
+    assert outcome.status == 0, outcome.out
+    assert "accuracy_level 0" in outcome.out
+
+
+def test_onnxruntime_as_an_engine_may_round_as_the_accuracy_level_allows(four_bits):
+    outcome = legato_command("conform", four_bits, "--engine", "onnxruntime")
+    assert outcome.status == 0, outcome.out
+
+
+@pytest.fixture
 def layered(tmp_path):
     body = "c = Conv(a, w, bias) d = Pair(c, 0.02, 128) r = Conv(d, w)"
     source = between_pairs(body, "0.015625, 120", w=weight(4, 4, 3, 3, axis=0), bias=BIAS)
@@ -223,11 +267,12 @@ def test_retyped_ends_are_codes_and_no_float_is_left(layered, dtype, shift):
 
 
 def test_check_excuses_litert_its_rounding(tmp_path):
-    """Its TANH rounds to fixed levels first, so that some results are a step off."""
-    body = "s = HardSwish(a) c = Pair(s, 0.0137, 28) r = Tanh(c)"
-    onnx.save(between_pairs(body, "0.0113, 120"), path := tmp_path / "rough.onnx")
-    outcome = legato_command("convert", path, "-o", tmp_path / "rough.tflite", "--check")
+    """Its kernel rescales by a rounded factor, so that some results are a step off."""
+    source = between_pairs("r = LeakyRelu<alpha = 0.1>(a)", "0.0137, 28")
+    onnx.save(source, path := tmp_path / "rough.onnx")
+    outcome = legato_command("convert", path, "-o", out := tmp_path / "rough.tflite", "--check")
     assert outcome.status == 0, outcome.out
+    assert abs(File(out)({"x": X})["y"] - oracles.on_onnxruntime(source, {"x": X})[0]).max() > 0.01
 
 
 def test_check_finds_a_wrong_bias(layered, monkeypatch):

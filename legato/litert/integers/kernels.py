@@ -23,6 +23,7 @@ RESCALING = CLAMPING | {
     "ABS", "ADD", "BATCH_MATMUL", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "MEAN", "MUL",
     "PRELU", "SUB", "SUM",
 }  # fmt: skip
+# Their results have these levels. To reach others from there would round twice.
 FIXED_RESULTS = {
     "LOGISTIC": Grid(1 / 256, -128, INT8),
     "SOFTMAX": Grid(1 / 256, -128, INT8),

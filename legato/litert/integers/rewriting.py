@@ -211,9 +211,8 @@ class _Rewriter:
         if not result:
             return False
         pairs = zip(operands, grids)
-        if name in kernels.FIXED_RESULTS:  # whose steps must be about as fine as those wanted
-            wanted, result = result, kernels.FIXED_RESULTS[name]
-            fits = 0.9 * result.scale <= wanted.scale
+        if name in kernels.FIXED_RESULTS:
+            fits = result == kernels.FIXED_RESULTS[name]
         elif name in kernels.AVERAGING:
             fits = grids == [result]
         else:
