@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +11,7 @@ import legato
 from legato.litert.integers import layers
 from tests import oracles
 from tests.commandline import legato_command
-from tests.litert.running import File, written
+from tests.litert.running import File, assert_right, written
 from tests.quantizer import networks
 from tests.textual import noise, parsed
 
@@ -208,6 +209,29 @@ def test_weights_alone_stay_bytes_and_compute_exactly(tmp_path):
     assert file.size < 1.2 * 2 * 200 * 200
     assert types_of(file, "GATHER")[0] == "int8"
     assert_within(1e-5, file, source, {"x": np.array([3, 199, -1])})
+
+
+@pytest.mark.parametrize("depth", [32, 200, 256])
+def test_weights_of_four_bits_make_the_file_smaller(depth, tmp_path):
+    text = f"(float[n, {depth}] x) => (float[n, 300] y) {{ y = MatMul(x, w) }}"
+    small = legato.load(parsed(text, 21, w=noise(depth, 300))).quantize(
+        weights="int4", target="litert"
+    )
+    file = written(source := small.to_onnx(), tmp_path)
+    assert file.size < 0.42 * 4 * depth * 300
+    assert "TRANSPOSE" not in file.ops
+    assert_right(file, source, {"x": noise(3, depth)})
+
+
+@pytest.mark.parametrize(("axis", "blocks"), [(0, (2, 6, 7)), (-1, (5, 6, 2))])
+def test_signed_blocks_are_decoded_along_any_axis(axis, blocks, tmp_path):
+    text = f"""(float[5, 6, 7] x) => (float[5, 6, 7] y) {{
+        w = DequantizeLinear<axis = {axis}, block_size = 4>(codes, scales) y = Mul(x, w) }}"""
+    codes = np.random.default_rng(0).integers(-8, 8, (5, 6, 7))
+    scales, x = abs(noise(*blocks)), noise(5, 6, 7)
+    source = parsed(text, 21, codes=codes.astype(ml_dtypes.int4), scales=scales)
+    expected = x * codes * scales.repeat(4, axis)[:5, :6, :7]
+    np.testing.assert_allclose(written(source, tmp_path)({"x": x})["y"], expected, rtol=1e-6)
 
 
 def test_a_decoded_weight_may_be_an_output(tmp_path):

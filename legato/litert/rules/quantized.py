@@ -1,8 +1,8 @@
-"""QuantizeLinear and DequantizeLinear of bytes. `integers/` then gives their scales to tensors."""
+"""QuantizeLinear and DequantizeLinear. `integers/` then gives their scales to tensors."""
 
 import numpy as np
 
-from legato.ir import Node, Tensor
+from legato.ir import Node, Tensor, dims
 from legato.ir.dtypes import FLOAT32, INT32, INT64
 from legato.legalize.targets.peculiarities import is_derived
 from legato.litert.integers import kernels
@@ -27,7 +27,27 @@ def _has_builtin(node: Node) -> bool:
         and (codes.dtype in (INT8, UINT8) or is_stored_bias)
         and real.dtype == scale.dtype == FLOAT32
         and (scale.size == 1 or (scale.rank == 1 and is_derived(x)))
-        and bool(((scale.value >= np.finfo(FLOAT32).tiny) & (scale.value < np.inf)).all())
+        and _are_steps(scale.value)
+    )
+
+
+def _are_steps(scales: np.ndarray) -> bool:
+    return bool(((scales >= np.finfo(FLOAT32).tiny) & (scales < np.inf)).all())
+
+
+def _has_small_blocks(node: Node) -> bool:
+    """Whether it decodes a stored weight of 4 bits, with a stored scale for each block."""
+    x, *parameters = node.reads()
+    axis, block_size = node.attrs.get("axis", 1), node.attrs.get("block_size")
+    if not block_size or any(each.value is None for each in node.reads()):
+        return False
+    if x.dtype.name not in ("int4", "uint4") or not -x.rank <= axis < x.rank or x.size == 0:
+        return False
+    blocks = dims.replaced(x.shape, axis, -(-x.shape[axis] // block_size))
+    return (
+        all(each.shape == blocks for each in parameters)
+        and node.output.dtype == parameters[0].dtype == FLOAT32
+        and _are_steps(parameters[0].numpy())
     )
 
 
@@ -54,11 +74,14 @@ def quantize(
     return g.builtin("QUANTIZE", x, scale.reshape(), zero.reshape(), dtype=dtype)
 
 
-@translates("DequantizeLinear", fits=_has_builtin)
+@translates("DequantizeLinear", fits=lambda node: _has_builtin(node) or _has_small_blocks(node))
 def dequantize(
     g: Translator, x: Tensor, scale: Tensor, zero: Tensor | None = None, **attrs: int
 ) -> Tensor | None:
-    if not _has_builtin(g.typed("DequantizeLinear", x, scale, zero, **attrs)):
+    node = g.typed("DequantizeLinear", x, scale, zero, **attrs)
+    if _has_small_blocks(node):
+        return _by_blocks(g, x, scale, zero, attrs.get("axis", 1), attrs["block_size"])
+    if not _has_builtin(node):
         return None
     zero, axis = g.const(0, x.dtype) if zero is None else zero, attrs.get("axis", 1)
     if x.dtype == INT32:  # a bias, which its layer rounds again
@@ -69,6 +92,23 @@ def dequantize(
     if x.value is None:
         return None
     return g.builtin("DEQUANTIZE", x, scale, zero, dtype=FLOAT32, axis=axis % x.rank)
+
+
+def _by_blocks(
+    g: Translator, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int
+) -> Tensor:
+    """Each block is stored as a row of bytes, which is a channel with a scale of its own."""
+    codes, steps = (np.moveaxis(each.numpy(), axis, -1) for each in (x, scale))
+    length = codes.shape[-1]
+    block_size = min(block_size, length)
+    padded = steps.shape[-1] * block_size
+    widths = [(0, 0)] * (x.rank - 1) + [(0, padded - length)]
+    rows = np.pad(codes.astype(INT8), widths).reshape(-1, block_size)
+    if zero is not None:
+        rows = rows - np.moveaxis(zero.numpy(), axis, -1).astype(INT8).reshape(-1, 1)
+    operands = g.const(rows), g.const(steps.ravel()), g.const(0, INT8)
+    y = g.builtin("DEQUANTIZE", *operands, dtype=FLOAT32, axis=0).reshape(*codes.shape[:-1], padded)
+    return g.moveaxis(y if padded == length else g.narrow(y, -1, 0, length), -1, axis)
 
 
 def _decoded(g: Translator, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
