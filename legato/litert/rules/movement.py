@@ -26,13 +26,18 @@ def narrowed(g: Translator, x: Tensor) -> Tensor:
     return g.lengths(x.dims()) if x.rank else g.length(x.dims()[0])
 
 
+def _before_reshapes(x: Tensor) -> Tensor:
+    while source := made_by(x, *_RESHAPES):
+        x = source.inputs[0]
+    return x
+
+
 def _by_constant(g: Translator, x: Tensor, shape: Shape) -> Tensor | None:
     """A RESHAPE to a stored shape, which XNNPACK needs. That has room for one symbolic size."""
     symbolic = sum(isinstance(n, Expr) for n in shape)
     if symbolic > 1 or (symbolic and 0 in shape):
         return None
-    while source := made_by(x, *_RESHAPES):
-        x = source.inputs[0]
+    x = _before_reshapes(x)
     if x.shape == shape:
         return x
     if not shape:  # an empty tensor cannot be stored
@@ -53,9 +58,7 @@ def reshape(g: Translator, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> T
         if not allowzero:
             own = (*x.shape, *[0] * len(wanted))[: len(wanted)]
             sizes = g.where(g.equal(sizes, 0), g.lengths(own), sizes)
-    while source := made_by(x, *_RESHAPES):
-        x = source.inputs[0]
-    return g.builtin("RESHAPE", x, sizes, shape=wanted)
+    return g.builtin("RESHAPE", _before_reshapes(x), sizes, shape=wanted)
 
 
 @translates("Squeeze")
