@@ -24,6 +24,12 @@ class LiteRT(Engine):
         super().__init__(name, python, time_limit)
         self.precision, self._target = dtypes.FLOAT32, find_target(self.target)
 
+    def run(self, module: Module, feeds: Arrays) -> Arrays:
+        """A file takes float32 in the place of bfloat16."""
+        short = {name: x for name, x in feeds.items() if x.dtype == dtypes.BFLOAT16}
+        wide = {name: x.astype(dtypes.FLOAT32) for name, x in short.items()}
+        return super().run(module, feeds | wide)
+
     def saved(self, module: Module, feeds: Arrays, folder: str) -> tuple[Path, Arrays]:
         path = Path(folder, "model.tflite")
         try:

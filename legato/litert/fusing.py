@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from legato.ir import Graph, Node, Tensor
-from legato.litert.translator import made_by
+from legato.litert.translator import HIGHEST_RANK, made_by
 
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _ACTIVATION = "fusedActivationFunction"
@@ -45,9 +45,15 @@ def _fused(graph: Graph, readers: Counter[Tensor]) -> Graph:
                     break
         elif node.op_type == "FULLY_CONNECTED" and not node.attrs["keepNumDims"]:
             flat = made_by(node.inputs[0], "RESHAPE")  # it flattens its input by itself
-            if flat and flat.inputs[0].shape[-1:] == flat.output.shape[-1:]:
+            if flat and _keeps_rows(flat):
                 node.inputs = (flat.inputs[0], *node.inputs[1:])
     return graph.pruned()
+
+
+def _keeps_rows(reshape: Node) -> bool:
+    """Whether its operand has the same rows, at a rank that XNNPACK takes."""
+    x = reshape.inputs[0]
+    return x.shape[-1:] == reshape.output.shape[-1:] and x.rank <= HIGHEST_RANK
 
 
 def _take_over(node: Node, maker: Node, inputs: tuple[Tensor, ...], **options: str) -> None:

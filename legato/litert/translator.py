@@ -18,6 +18,7 @@ from legato.litert.table import entries
 from legato.lowerings.lowerer import Lowerer
 
 DOMAIN = "litert"
+HIGHEST_RANK = 6  # of the layers and softmaxes that XNNPACK takes
 LONGEST = 2**31 - 1  # of an axis, since sizes are int32
 
 

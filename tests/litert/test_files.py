@@ -207,3 +207,17 @@ def test_legalize_takes_litert_for_the_target_of_such_a_file(tmp_path):
     assert outcome.status == 0
     assert "not run" not in outcome.out
     assert File(out).ops == ["GELU"]
+
+
+@pytest.mark.parametrize("call", ["Softmax<axis = 3>(x)", "MatMul(x, w)"])
+def test_a_rank_beyond_those_of_xnnpack_is_flattened(call, tmp_path):
+    text = f"(float[n, 2, 1, 2, 2, 2, 3] x) => (float[n, 2, 1, 2, 2, 2, 3] y) {{ y = {call} }}"
+    source = parsed(text, w=noise(3, 3))
+    assert_right(written(source, tmp_path), source, {"x": noise(2, 2, 1, 2, 2, 2, 3)})
+
+
+def test_check_feeds_float32_where_the_model_has_bfloat16(tmp_path):
+    source = parsed("(bfloat16[n] x) => (bfloat16[n] y) { y = Mul(x, x) }")
+    onnx.save(source, path := tmp_path / "short.onnx")
+    outcome = legato_command("convert", path, "-o", tmp_path / "short.tflite", "--check")
+    assert outcome.status == 0, outcome.out

@@ -6,7 +6,7 @@ from legato.ir import Tensor, dims, shapes, traits
 from legato.ir.dtypes import BOOL, FLOAT32, INT32
 from legato.legalize.targets.peculiarities import is_derived
 from legato.litert.table import translates
-from legato.litert.translator import Translator, made_by
+from legato.litert.translator import HIGHEST_RANK, Translator, made_by
 from legato.quantized.linear import along
 
 _EXACT_DEPTH = 2**24 // 2**16  # products of two bytes, whose sum float32 holds
@@ -81,6 +81,11 @@ def _bounds(x: Tensor) -> tuple[float, float]:
 @translates(*traits.SOFTMAXES, transposes=True)
 def softmax(g: Translator, x: Tensor, *, op_type: str, axis: int = -1) -> Tensor:
     rows = g.moveaxis(x, axis, -1)
-    if op_type == "Softmax":
-        return g.moveaxis(g.builtin("SOFTMAX", rows, beta=1.0), -1, axis)
-    return g.moveaxis(g.builtin("LOG_SOFTMAX", rows), -1, axis)
+    if op_type == "LogSoftmax":
+        y = g.builtin("LOG_SOFTMAX", rows)
+    elif x.rank <= HIGHEST_RANK:
+        y = g.builtin("SOFTMAX", rows, beta=1.0)
+    else:
+        matrix = rows.reshape(dims.product(rows.shape[:-1]), rows.shape[-1])
+        y = g.builtin("SOFTMAX", matrix, beta=1.0).reshape(*rows.shape)
+    return g.moveaxis(y, -1, axis)
