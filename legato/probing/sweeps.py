@@ -428,8 +428,8 @@ def _recurrent(d: Dice, op: str) -> Row:
     return _row(
         op, floats(*x, 2), *weights, d.maybe(floats(count, 2 * width), 0.8), lengths,
         *[d.maybe(floats(*state, 3), 0.6)] * states, peepholes, direction=direction,
-        hidden_size=3, outputs=d.pick(1, 1 + states), layout=is_batch_first,
-        linear_before_reset=d.maybe(1) if op == "GRU" else None,
+        outputs=d.pick(1, 1 + states), layout=is_batch_first,
+        linear_before_reset=d.maybe(1) if op == "GRU" else None, hidden_size=d.maybe(3, 0.85),
     )  # fmt: skip
 
 

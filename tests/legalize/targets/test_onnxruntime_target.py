@@ -132,3 +132,10 @@ def test_same_padding_with_a_long_stride_pads_nothing(way, length):
     legal = legato.load(model).legalize("onnxruntime").to_onnx()
     x = np.arange(21, dtype=np.float32).reshape(1, 1, 21)
     assert oracles.on_onnxruntime(legal, {"x": x})[0].ravel().tolist() == [10, 87, 164]
+
+
+def test_a_recurrent_layer_without_its_size_loads():
+    text = "(float[1, 1, 2] x) => (float[1, 1, 1, 3] y) { y = RNN(x, w, r) }"
+    w, x = noise(1, 3, 2), noise(1, 1, 2, seed=1)
+    legal = legato.load(parsed(text, w=w, r=noise(1, 3, 3))).legalize("onnxruntime").to_onnx()
+    oracles.assert_close(oracles.on_onnxruntime(legal, {"x": x}), [np.tanh(x @ w.mT)[None]], 1e-5)
