@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from legato.autodiff import registry as gradients
-from legato.lowerings import registry as lowerings
 from tests.commandline import MPIEXEC, legato_command
 
 ROOT = Path(__file__).parents[1]
@@ -31,11 +30,6 @@ def beside_the_samples(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "samples", tmp_path / "samples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gradients, "_users", {})
-    rules = lowerings._all_rules()
-    before = {op: list(each) for op, each in rules.items()}
-    yield
-    rules.clear()
-    rules.update(before)
 
 
 def run_line(line):
