@@ -2,7 +2,7 @@
 
     python benchmarks/four_bits.py [TOOL ...] [--folder FOLDER]
 
-It needs `nncf`, `tokenizers`, and `smollm` of `models.py`. All tools have blocks of 32, and those
+It needs the `bench` extra, and `smollm` of `models.py`. All tools have blocks of 32, and those
 that calibrate get 32 texts of 128 tokens from Python's language reference. The error is the mean KL
 divergence of the next token from the float model's, on onnxruntime. It is taken on 8 other texts,
 in which paragraphs of that reference alternate with those of Python's licence.
@@ -10,16 +10,15 @@ in which paragraphs of that reference alternate with those of Python's licence.
 
 import argparse
 import os
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
+from calibration import paragraphs
 from catalog import Feeds, model_file, onnxruntime_session
 from reporting import MarkdownTable
 from timing import in_new_process
@@ -28,27 +27,18 @@ SOURCE = model_file("smollm")
 BLOCK, LENGTH, CALIBRATED, TESTED = 32, 128, 32, 8
 
 
-def _paragraphs(text: str, random: np.random.Generator) -> list[str]:
-    distinct = sorted({" ".join(part.split()) for part in text.split("\n\n")})
-    prose = [part for part in distinct if len(part) > 80 and part[0].isalnum()]
-    return random.permutation(prose).tolist()
-
-
 def texts() -> tuple[np.ndarray, np.ndarray]:
     """The tokens to calibrate on, and those to test on."""
     from tokenizers import Tokenizer
 
-    random = np.random.default_rng(0)
-    licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(encoding="utf-8")
-    reference = _paragraphs("\n\n".join(topics.values()), random)
-    mixed = [part for pair in zip(reference[1::2], _paragraphs(licence, random)) for part in pair]
+    calibration, test = paragraphs()
     tokenizer = Tokenizer.from_file(str(SOURCE.with_name("tokenizer.json")))
 
-    def rows(paragraphs: list[str], count: int) -> np.ndarray:
-        ids = tokenizer.encode("\n\n".join(paragraphs)).ids
+    def rows(parts: list[str], count: int) -> np.ndarray:
+        ids = tokenizer.encode("\n\n".join(parts)).ids
         return np.reshape(ids[: count * LENGTH], (count, LENGTH))
 
-    return rows(reference[::2], CALIBRATED), rows(mixed, TESTED)
+    return rows(calibration, CALIBRATED), rows(test, TESTED)
 
 
 def feeds(ids: np.ndarray) -> list[Feeds]:

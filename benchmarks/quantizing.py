@@ -2,8 +2,8 @@
 
     python benchmarks/quantizing.py [NAME ...] [--qnn] [--tested N] [--folder FOLDER]
 
-It needs `nncf`, `timm`, `scikit-image`, `scikit-learn`, and `minilm` of `models.py`. Legato runs at
-its defaults. Each other tool shows its default, and the setting that does best on the test
+It needs the `bench` extra, and `minilm` of `models.py`. Legato runs at its
+defaults. Each other tool shows its default, and the setting that does best on the test
 samples; every setting's error goes to standard error. Files run on onnxruntime with one thread.
 
 With `--qnn` they run on the emulator of Qualcomm's chip that has only integers, and all settings
