@@ -8,6 +8,7 @@ from pathlib import Path
 from legato.convert.precision.converter import named
 from legato.data.opening import Source
 from legato.errors import LegatoError, UnsupportedError, about
+from legato.frontends.atomic import require_writable
 from legato.ir import Graph, Module, Node
 from legato.legalize.driver import legalized
 from legato.legalize.targets.target_file import find_target
@@ -16,17 +17,19 @@ from legato.progress import Progress
 from legato.quantized.formats import FORMATS
 from legato.quantizer import border, pipeline
 from legato.quantizer.blame import Switchboard
+from legato.quantizer.engine import run_errors, run_time
 from legato.quantizer.measuring import Yardstick
 from legato.quantizer.options import COLLAPSE, QuantizeOptions
 from legato.quantizer.page import write_page
 from legato.quantizer.rewrite import Rewrite
 from legato.quantizer.samples import read_samples, reading_for
-from legato.quantizer.speed import run_time
 from legato.quantizer.summary import Quantization
 from legato.quantizer.whole.masks import with_moderate_fills
 
 _NARROW_ENOUGH = 0.1  # above this error, a target's wider activations are taken by default
 _WORTH_FLOATS = 2 / 3  # of the error, at most, for falling back to products only
+# An error on onnxruntime counts if it is above so many times ours, plus so much.
+_ENGINE_MARGIN, _FLOAT_NOISE = 1.1, 1e-4
 _NO_DATA = "only the weights are quantized, since there is no --data"
 _NOT_MEASURED = "the error was not measured; give --data or --validate"
 
@@ -50,6 +53,8 @@ class Quantizer:
         for flag, value in (("--max-error", options.max_error), ("--report", options.report)):
             if data is None and validate is None and value is not None:
                 raise LegatoError(f"{flag} needs --data or --validate")
+        if options.report is not None:
+            require_writable(Path(options.report))
         self.source, self.options, self.progress = source, options, progress
         self.target = find_target(options.target)
         self.widths = pipeline.widths(options, self.target, data is not None)
@@ -103,11 +108,9 @@ class Quantizer:
         widened: list[str] = []
         while True:
             job, result, summary = self._attempt()
-            summary.measured_on, summary.kept = self.held_out.count, left_out
-            # Legalizing keeps the names of outputs, but may drop that of an inner tensor.
-            has_names = result.graph.by_name().keys() >= set(yardstick.names)
-            summary.errors = yardstick.errors(
-                yardstick.program(result if has_names else job.result())
+            summary.kept = left_out
+            self._measure(
+                result if yardstick.can_measure(result) else job.result(), summary, yardstick
             )
             error = max(summary.errors.values())
             is_coarse = not error <= (self.options.max_error or _NARROW_ENOUGH)
@@ -157,6 +160,26 @@ class Quantizer:
         )
         return job, replace(result, weight_files=self.source.weight_files), summary
 
+    def _measure(self, result: Module, summary: Quantization, yardstick: Yardstick) -> None:
+        summary.measured_on = yardstick.samples.count
+        summary.errors = yardstick.errors(yardstick.program(result))
+        if yardstick.selections:
+            picks = some([f"'{name}'" for name in yardstick.selections])
+            summary.notes.append(f"the error is that with the float model's selection in {picks}")
+        if self.target.name != "onnxruntime":
+            return
+        try:
+            there = run_errors(result, yardstick)
+        except UnsupportedError:  # `_time` tells whose fault that is
+            return
+        exact = max(summary.errors.values())
+        if max(there.values()) > _ENGINE_MARGIN * exact + _FLOAT_NOISE:
+            summary.errors = there
+            summary.notes.append(
+                "the error is that on onnxruntime, whose kernels round more than the file says; "
+                f"in exact arithmetic, as in the layers' errors, it is {exact:.3g}"
+            )
+
     def _next_to_leave(
         self, switchboard: Switchboard, summary: Quantization, limit: float
     ) -> list[int]:
@@ -177,7 +200,7 @@ class Quantizer:
             return f"no layer can be quantized within --max-error {self.options.max_error}"
         if self.kept:
             return "--keep leaves nothing to quantize"
-        return "it has no weights to quantize: no product, recurrent layer or table stores any"
+        return "it has no weights to quantize: no layer or large table stores finite ones"
 
     def _collapse(self, summary: Quantization) -> str:
         worst = [layer.name for layer in summary.worst_layers()]

@@ -13,7 +13,8 @@ from legato.legalize.targets.target import Target
 from legato.progress import Progress
 from legato.quantizer.options import QuantizeOptions
 from legato.quantizer.samples import Samples, without_padding
-from legato.quantizer.sweep import Sweep
+from legato.quantizer.selections import selections
+from legato.quantizer.sweep import Sweep, downstream
 
 
 class Draft:
@@ -87,9 +88,16 @@ class Rewrite:
         return self.sweep()
 
     @cached_property
-    def rough(self) -> Sweep:
-        """Over the model as it has been quantized so far."""
+    def _rough(self) -> Sweep:
         return self.sweep()
+
+    @cached_property
+    def _selected(self) -> set[Tensor]:
+        return downstream(self.module.graph.nodes, set(selections(self.module.graph)))
+
+    def rough(self, x: Tensor) -> Sweep:
+        """Over the model as it has been quantized so far, unless that picks other rows for x."""
+        return self.exact if x in self._selected else self._rough
 
     def vectors(self, sweep: Sweep, x: Tensor) -> Iterator[np.ndarray]:
         """For each batch, a matrix with a row for each vector along the last axis, less padding."""
@@ -99,14 +107,14 @@ class Rewrite:
 
     def rows(self, x: Tensor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The `vectors` of the float model, and those of the model so far."""
-        return zip(self.vectors(self.exact, x), self.vectors(self.rough, x))
+        return zip(self.vectors(self.exact, x), self.vectors(self.rough(x), x))
 
     def replace(self, old: Sequence[Node], draft: Draft) -> None:
         """The draft takes the place of the last old node, and makes its results."""
         self.replacements.append(Replacement(old, draft))
         self._closed.update(old)
         if self.samples is not None and old[-1] in self.module.graph.nodes:
-            self.rough.replace(old, draft.nodes)
+            self._rough.replace(old, draft.nodes)
 
     def result(self) -> Module:
         nodes: dict[Node, Sequence[Node]] = {}

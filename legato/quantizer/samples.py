@@ -97,6 +97,8 @@ def _chosen(
         if calibrated and total < FEWEST:
             raise InputError(f"calibration needs at least {FEWEST} samples, and it has {total}")
         first = next(pieces)
+        if calibrated and first.count == total and _are_all_equal(first):
+            raise InputError(f"its {total} samples are all the same; calibration needs real ones")
         for note in first.notes:
             progress.note(note)
         size, small = (_batch_size(first, reading, n) for n in (_BATCH_TOKENS, _MEASURED_TOKENS))
@@ -114,6 +116,13 @@ def _chosen(
         progress.count("reading samples", total, total)
     calibration, held_out = parts
     return calibration, held_out
+
+
+def _are_all_equal(data: Dataset) -> bool:
+    """As dummy data are. The error on them would be tiny, however bad the result."""
+    samples = (data.batch(np.array([number]))[0] for number in range(data.count))
+    first = next(samples)
+    return all(np.array_equal(first[name], each[name]) for each in samples for name in first)
 
 
 def _batch_size(data: Dataset, reading: Reading, most_tokens: int) -> int:

@@ -34,12 +34,12 @@ class Sweep:
         before = [node for node in self._nodes[:place] if node not in old]
         after = [*new, *self._nodes[place + 1 :]]
         self._nodes = before + after
-        stale = _downstream(after, {y for node in old for y in node.results()})
+        stale = downstream(after, {y for node in old for y in node.results()})
         self._held = {x: spool for x, spool in self._held.items() if x not in stale}
 
     def _advance(self, wanted: Tensor) -> None:
         nodes, read = _upstream(self._nodes, [wanted], self._held)
-        varying = _downstream(nodes, set(self._held))
+        varying = downstream(nodes, set(self._held))
         made = [y for node in nodes for y in node.results() if y not in self._held]
         storable = [y for y in made if y in varying and y.known_dtype in dtypes.ORDINARY]
         ends = [y.tensor for y in self._module.graph.outputs]
@@ -61,7 +61,7 @@ class Sweep:
         fed: dict[Tensor, Spool],
         results: list[Tensor],
     ) -> Program:
-        inputs = {x: _input(f"x{i}", spool) for i, (x, spool) in enumerate(fed.items())}
+        inputs = {x: input_for(f"x{i}", spool) for i, (x, spool) in enumerate(fed.items())}
         stored = {
             x: Tensor.holding(x.stored, x.name)
             for x in read
@@ -72,7 +72,7 @@ class Sweep:
         return Program(replace(self._module, graph=graph))
 
 
-def _input(name: str, spool: Spool) -> Tensor:
+def input_for(name: str, spool: Spool) -> Tensor:
     """With a symbol for each size that differs between batches."""
     if len(set(map(len, spool.shapes))) > 1:
         return Tensor(spool.dtype, None, name)
@@ -92,7 +92,7 @@ def _upstream(
     return live[::-1], read
 
 
-def _downstream(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:
+def downstream(nodes: list[Node], sources: set[Tensor]) -> set[Tensor]:
     reached = set(sources)
     for node in nodes:
         if not reached.isdisjoint(node.reads()):

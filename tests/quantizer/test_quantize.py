@@ -82,6 +82,8 @@ def test_a_label_is_measured_by_its_scores():
     [
         ((), {"x": normal(7, 16)}, "at least 8 samples, and it has 7"),
         ((), {"x": np.where(np.eye(16) > 0, np.nan, normal(16, 16))}, "holds nan at sample 0"),
+        ((), {"x": np.zeros((16, 16), np.float32)}, "16 samples are all the same"),
+        (("--report", "missing/report.html"), ROWS, "there is no folder"),
         (("--activations", "int8"), None, "needs --data"),
         (("--max-error", "0.1"), None, "needs --data or --validate"),
         (("--report", "report.html"), None, "needs --data or --validate"),
@@ -93,6 +95,32 @@ def test_a_label_is_measured_by_its_scores():
 def test_bad_input_gets_a_clear_message(quantize, flags, data, message):
     outcome = quantize(*flags, data=data)
     assert outcome.status == 2 and message in outcome.err
+
+
+def test_samples_that_give_only_nan_are_refused(quantize):
+    text = "g (float[n, 16] x) => (float[n, 4] y) { logs = Log (x) y = MatMul (logs, w) }"
+    outcome = quantize(model=model_of(text, w=normal(16, 4)), data={"x": -abs(ROWS["x"])})
+    assert outcome.status == 2 and "only NaN in 'y'" in outcome.err
+
+
+def test_the_error_includes_what_onnxruntime_rounds(quantize):
+    """It rounds the float input of a MatMul with a weight in bytes, which an outlier spoils."""
+    w, x = normal(16, 16), ROWS["x"].copy()
+    w[0], x[:, 0] = 0, 100
+    text = "g (float[n, 16] x, float[n] unused) => (float[n, 16] y) { y = MatMul (x, w) }"
+    model = model_of(text, w=w)
+    outcome = quantize("--activations", "float", "--json", model=model, data={"x": x})
+    summary, feeds = json.loads(outcome.out), {"x": x, "unused": x[:, 1]}
+    assert summary["error"] == pytest.approx(error_of(onnx.load("out.onnx"), model, feeds), 0.2)
+    assert summary["time_ratio"] > 0
+
+
+def test_the_same_command_gives_the_same_file(quantize, tmp_path):
+    model, data, files = networks.residual_network(), {"x": normal(16, 3, 12, 12)}, set()
+    for _ in range(2):
+        assert quantize("--target", "onnx", model=model, data=data).status == 0
+        files.add((tmp_path / "out.onnx").read_bytes())
+    assert len(files) == 1
 
 
 def test_a_quantized_file_is_refused(quantize):

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
+
 from legato.errors import UnsupportedError
 from legato.ir import Tensor
 from legato.messages import some
@@ -36,7 +38,7 @@ def four_bit_weights(job: Rewrite) -> None:
     if job.samples is None:
         job.notes.append("each weight was rounded alone; with --data the error would be smaller")
     elif unfitted:
-        why = "since they share a weight or lie within If or Loop"
+        why = "since they share a weight, lie within If or Loop, or got no finite rows"
         job.notes.append(f"rounded without the samples, {why}: {some(unfitted)}")
 
 
@@ -55,8 +57,12 @@ def _require_four_bits(job: Rewrite, found: list[Matrix], spellings: list[Spelli
 
 
 def _can_be_fitted(job: Rewrite, matrix: Matrix) -> bool:
-    """A fit suits only one reader."""
-    return len(matrix.readers) == 1 and _has_samples(job, matrix)
+    """A fit suits only one reader. An expert may get no rows, and one NaN would spoil it all."""
+    if len(matrix.readers) > 1 or not _has_samples(job, matrix):
+        return False
+    batches = job.vectors(job.exact, matrix.products[0].inputs[0])
+    are_finite = [np.isfinite(rows).all() for rows in batches if rows.size]
+    return bool(are_finite) and all(are_finite)
 
 
 def _has_samples(job: Rewrite, matrix: Matrix) -> bool:

@@ -85,11 +85,11 @@ def _examples(job: Rewrite, layer: Layer, operand: Grid) -> Iterator[Examples]:
     x, y = layer.product.inputs[0], layer.nodes[-1].output
     if layer.is_conv:
         random = np.random.default_rng(0)
-        for rough, exact in zip(job.rough.values(x), job.exact.values(y)):
+        for rough, exact in zip(job.rough(x).values(x), job.exact.values(y)):
             if exact.size:
                 rough, exact = np.moveaxis(rough, 1, -1), np.moveaxis(exact, 1, -1)
                 yield layer.windows(operand.rounded(rough), exact, random)
     else:
-        for rough, exact in zip(job.vectors(job.rough, x), job.vectors(job.exact, y)):
+        for rough, exact in zip(job.vectors(job.rough(x), x), job.vectors(job.exact, y)):
             aside = rough[:, operand.outliers] @ layer.filters[:, operand.outliers].T
             yield operand.rounded(rough)[None], (exact - aside)[None]
