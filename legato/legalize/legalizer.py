@@ -74,6 +74,8 @@ class Legalizer(TargetBuilder):
             return upgrade(self, node)
         if node.op == "Mul" and (product := self.quantized.rescaled(node)) is not None:
             return [product]
+        if node.op == "DequantizeLinear" and node.op in self.target.faults:
+            self.quantized.write_zero_point(node)
         is_new = node.proto is None or bool(self._under_way)
         if is_new and self._lacks_onnxruntime_kernel(node):
             for through_floats in (False, True):

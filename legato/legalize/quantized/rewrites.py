@@ -81,6 +81,18 @@ class QuantizedRewrites:
             return False
         return max(g.opsets_for(node), default=0) > g.opset
 
+    def write_zero_point(self, node: Node) -> None:
+        """Give a DequantizeLinear its zeros, in place, if the target takes it only with them.
+
+        That is no rewrite, so the pairs around it stay as they are.
+        """
+        g, (x, scale) = self.g, node.inputs[:2]
+        if node.input(2) is not None or node.is_legacy or not scale.is_static or g.is_legal(node):
+            return
+        zeros = np.zeros(scale.static_shape, x.dtype)
+        if g.accepts(node.op, x, scale, g.const(zeros), **node.attrs):
+            node.inputs = (x, scale, g.initializer(f"{x.name or 'codes'}_zero_point", zeros))
+
     def _takes(self, node: Node) -> bool:
         return self.g.is_legal(node) or self.awaits_opset(node)
 

@@ -105,6 +105,16 @@ def reshape_of_nonempty(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int 
     return g.assume(g.op("Reshape", x, g.sizes(wanted)), wanted)
 
 
+@substitute("Reshape", "Unsqueeze")
+def between_negations(
+    g: Builder, x: Tensor, *operands: Tensor, op_type: str, **attrs: Any
+) -> Tensor | None:
+    """They keep a compiler from fusing a product with the reshapes around it."""
+    if not x.is_float or x.made_by("MatMul") is None:
+        return None
+    return -g.op(op_type, -x, *operands, **attrs)
+
+
 @substitute("Expand")
 def expand_axis_by_axis(g: Builder, x: Tensor, shape: Tensor) -> Tensor | None:
     wanted = shapes.expand(x, shape)

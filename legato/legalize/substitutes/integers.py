@@ -59,9 +59,29 @@ def from_bytes(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor |
         return None
     if g.accepts("Cast", x, to=dtypes.to_onnx(INT32)):
         return g.op("Cast", x.astype(INT32), to=to)
-    if g.accepts("DequantizeLinear", x, one := g.const(1.0)):
-        return g.op("DequantizeLinear", x, one).astype(dtypes.from_onnx(to))
+    one = g.const(1.0)
+    for grid in ((one,), (one, g.const(0, x.dtype))):
+        if g.accepts("DequantizeLinear", x, *grid):
+            return g.op("DequantizeLinear", x, *grid).astype(dtypes.from_onnx(to))
     return None
+
+
+@substitute("Cast")
+def through_int32(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    """Nothing is lost on an engine that computes int64 with 32 bits anyway."""
+    is_narrow = dtypes.from_onnx(to) == INT64 and INT64 in g.target.narrow_dtypes
+    if not is_narrow or x.dtype in (INT32, INT64):
+        return None
+    is_harmless = g.retyper.may_move(g.source_node, INT64, INT32)
+    return g.op("Cast", x.astype(INT32), to=to) if is_harmless else None
+
+
+@substitute("Cast")
+def apart_from_cast(g: Builder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    """QNN merges two casts into one that rounds. It drops a sum with 0 between them, but no Max."""
+    if x.dtype != INT32 or x.made_by("Cast") is None:
+        return None
+    return g.op("Cast", g.op("Max", x, g.const(dtypes.lowest(INT32), INT32)), to=to)
 
 
 def _wrapped(g: Builder, x: Tensor, dtype: DType) -> Tensor:
