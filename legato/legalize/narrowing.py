@@ -42,6 +42,13 @@ def _cancels(node: Node, offset: Tensor) -> bool:
     return node.op == "Sub" or (node.op == "Add" and bool((offset.numpy() < 0).any()))
 
 
+def _before_offset(x: Tensor) -> Tensor:
+    """Without a constant that was just added to it, which makes it large and no coarser."""
+    total = x.made_by("Add")
+    varying = [each for each in total.inputs if each.value is None] if total else []
+    return varying[0] if len(varying) == 1 else x
+
+
 class _Needs:
     """The tensors and the nodes of a typed graph that need `wide`, each with the cause."""
 
@@ -160,6 +167,7 @@ class _Needs:
             unit = unit.reshape(sizes.shape if unit.size > 1 else ())
             tolerated = unit * max(math.sqrt(eps), 1e-3)
         else:
+            other = _before_offset(other) if _cancels(node, offset) else other
             scale = 1 if other.value is not None else max(self.sizes[other].most, 1)
             tolerated = np.asarray(scale * (_FINEST_STEP if _cancels(node, offset) else 2))
         if not (most := np.where(sizes * eps > tolerated, sizes, 0).max(initial=0)):

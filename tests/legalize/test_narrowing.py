@@ -136,3 +136,10 @@ def test_an_engine_that_computes_in_32_bits_gets_only_what_fits(legalize_for):
         legalize_for(target, model_of("int64", "int64[3]", body, 1000003))
     with pytest.raises(UnsupportedError, match=r"'c' .* float32"):
         legalize_for(target, model_of("double", "double[3]", "y = Sub(x, c)", 1.7e9))
+
+
+@pytest.mark.parametrize("c", [1e9, 2.0**52])
+def test_an_offset_that_is_added_and_taken_off_again_needs_its_width(legalize_for, c):
+    model = model_of("double", "double[3]", "a = Add(x, c) y = Sub(a, c)", c)
+    with pytest.raises(UnsupportedError, match="apart"):
+        legalize_for(NO_FLOAT64, model)

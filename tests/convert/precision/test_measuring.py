@@ -28,7 +28,7 @@ def test_a_value_below_the_normal_halves_is_kept():
 
 
 def test_a_node_that_magnifies_rounding_is_kept_with_what_feeds_it():
-    found = kept("a = Add(x, k)  b = Sub(a, k)  y = Relu(b)", noise(2, 8), k=1000)
+    found = kept("a = Mul(x, k)  b = Sub(a, x)  y = Relu(b)", 99 * noise(2, 8), k=1.001)
     ((reason, nodes),) = found.items()
     assert "'n1' (Sub) would be off by" in reason and nodes == ["n0", "n1"]
 
