@@ -53,6 +53,7 @@ def legalize(
         "Give -o OUT, or --dry-run.": out is None and not dry_run,
         "--dry-run writes nothing to --check.": check and dry_run,
         "--input is for --engine and --check.": inputs and not (check or flags["engine"]),
+        "--split writes ONNX parts, and no .tflite.": flags["split"] and out and is_litert(out),
     }
     options.refuse_misuse(misuses)
     written = None if dry_run else out
