@@ -124,7 +124,7 @@ def test_a_random_rewrite_passes_its_check(tmp_path):
 
 
 def test_rounding_does_not_excuse_a_conversion_to_halves(tmp_path):
-    text = "(float[16] x) => (float[16] y) { a = Add(x, w)  y = Sub(a, v) }"
+    text = "(float[16] x) => (float[16] y) { a = Mul(x, w)  b = Mul(x, v)  y = Sub(a, b) }"
     w = np.full(16, 1000, np.float32)
     source = legato.load(parsed(text, w=w, v=w + 1))
     source.convert(dtype="float16").save(tmp_path / "out.onnx")
