@@ -23,10 +23,10 @@ def trial(
     arrays = {mapping[x]: array.astype(x.dtype) for x, array in given.items()}
     wanted, path = {y}, []
     for node in reversed(nodes):
-        if any(x in wanted and x not in given and not _is_known(x) for x in node.results()):
+        if any(x in wanted and x not in given and not x.is_known for x in node.results()):
             path.append(node)
             wanted.update(node.reads())
-    known = set(filter(_is_known, wanted - given.keys()))
+    known = {x for x in wanted - given.keys() if x.is_known}
     if not wanted <= {*given, *known, *(x for node in path for x in node.results())}:
         return None
     try:
@@ -36,10 +36,6 @@ def trial(
         return _computed(g.nodes, mapping[y], arrays)
     except (LegatoError, IndexError):  # the nodes do not fit these sizes or values
         return None
-
-
-def _is_known(x: Tensor) -> bool:
-    return x.value is not None or x.content is not None
 
 
 def _value_at(x: Tensor, size: int) -> np.ndarray:

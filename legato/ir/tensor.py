@@ -160,6 +160,11 @@ class Tensor:
         """Whether the value may be put in the tensor's place."""
         return self.value is not None and not self.pinned
 
+    @property
+    def is_known(self) -> bool:
+        """Whether its elements are constants or dimensions."""
+        return self.value is not None or self.content is not None
+
     def made_by(self, op: str) -> Node | None:
         return self.node if self.node and self.node.op == op and not self.node.is_legacy else None
 

@@ -190,7 +190,7 @@ def _casts_of_data(graph: Graph) -> list[Node]:
     """The Casts to int64 of what follows from the inputs' values or a Range, and is no size."""
     data = {x for x in graph.inputs if x.value is None}
     for node in graph.nodes:
-        reads_data = node.op not in ("Shape", "Size") and not data.isdisjoint(node.reads())
+        reads_data = node.op not in traits.SIZE_READERS and not data.isdisjoint(node.reads())
         if reads_data or node.op == "Range":
             data.update(node.results())
     casts = (node for node in graph.nodes if node.op == "Cast" and node.inputs[0] in data)

@@ -17,10 +17,6 @@ def parameters(node: Node) -> list[Tensor]:
     return [x for x in given if x is not None]
 
 
-def is_known(x: Tensor) -> bool:
-    return x.value is not None or x.content is not None
-
-
 def slice_starts(node: Node) -> dict[int, tuple[Dim, int]]:
     """By axis, the first position that a Slice takes, and its step."""
     return {axis: (_clamped(start, size, step), step) for axis, size, start, _, step in _cuts(node)}

@@ -40,7 +40,6 @@ from legato.runtime.parameters import (
     NUMBERS,
     SIZES,
     exact_shape,
-    is_known,
     parameters,
 )
 from legato.runtime.shortcuts import SHORTCUTS
@@ -261,7 +260,7 @@ class Specializer(Lowerer):
         if node.op in ("Range", "Expand"):
             node.output.pinned = True
         if node.inputs and not all(x.is_static and x.content is None for x in node.reads()):
-            if all(map(self.is_sized, node.reads())) and all(map(is_known, parameters(node))):
+            if all(map(self.is_sized, node.reads())) and all(x.is_known for x in parameters(node)):
                 node.output.known_shape = exact_shape(node)
             self._settle(node)
 
@@ -324,7 +323,7 @@ class Specializer(Lowerer):
             return True
         if node.op in traits.CONTROL_FLOW:
             return not all(map(self._fits_in_table, node.subgraphs()))
-        return not all(map(is_known, parameters(node)))
+        return not all(x.is_known for x in parameters(node))
 
     def _fits_in_table(self, body: Graph) -> bool:
         tensors = [*body.tensors(), *(output.tensor for output in body.outputs)]
@@ -359,7 +358,7 @@ class Specializer(Lowerer):
         candidates = parameters(node) or node.inputs
         if node.op == "Loop" and node.refusal is None:
             candidates = node.inputs[:2] if self._fits_in_table(node.attrs["body"]) else ()
-        unknown = [x for x in candidates if x is not None and not is_known(x) and self.is_sized(x)]
+        unknown = [x for x in candidates if x is not None and not x.is_known and self.is_sized(x)]
         if isinstance(node.refusal, UnknownValue) and node.refusal.tensor in unknown:
             return [node.refusal.tensor]
         return [x for x in unknown if x.size <= LARGEST_PARAMETER]

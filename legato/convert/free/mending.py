@@ -115,8 +115,7 @@ class Mender(Folder):
 
     def _is_for_old_size(self, sizes: Tensor) -> bool:
         """Whether it is a known shape that does not follow the batch."""
-        is_known = sizes.value is not None or sizes.content is not None
-        return is_known and not sizes.is_float and not any(map(self._holds, sizes.dims()))
+        return sizes.is_known and not sizes.is_float and not any(map(self._holds, sizes.dims()))
 
     def _repeats_one_row(self, x: Tensor) -> bool:
         """Whether its first axis has the old size, with the same values for each sample."""

@@ -14,14 +14,9 @@ _RESHAPES = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 _NOTHING = (1, 1, 1)  # the bounds of an empty slice. XNNPACK reads a stop of 0 as "the end"
 
 
-def _is_known(x: Tensor) -> bool:
-    """Whether its elements are constants or dimensions."""
-    return x.value is not None or x.content is not None
-
-
 def narrowed(g: Translator, x: Tensor) -> Tensor:
     """Sizes or bounds in int32, where the largest ones still mean "the end"."""
-    if not _is_known(x):
+    if not x.is_known:
         return x if x.dtype == INT32 else x.clip(-LONGEST, LONGEST).astype(INT32)
     return g.lengths(x.dims()) if x.rank else g.length(x.dims()[0])
 
@@ -51,7 +46,7 @@ def reshape(g: Translator, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> T
     wanted = shapes.reshape(x, shape, allowzero=allowzero)
     if (y := _by_constant(g, x, wanted)) is not None:
         return y
-    if _is_known(shape):
+    if shape.is_known:
         sizes = g.lengths([n if g.can_compute(n) else -1 for n in wanted])
     else:
         sizes = shape.astype(INT32)
@@ -110,7 +105,7 @@ def expand(g: Translator, x: Tensor, shape: Tensor) -> Tensor:
 
 @translates("Tile")
 def tile(g: Translator, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = repeats.dims() if _is_known(repeats) else [dims.unknown() for _ in x.shape]
+    counts = repeats.dims() if repeats.is_known else [dims.unknown() for _ in x.shape]
     shape = [n * count for n, count in zip(x.shape, counts)]
     return g.builtin("TILE", x, narrowed(g, repeats), shape=shape) if x.rank else x
 
@@ -144,7 +139,7 @@ def split(
 
 def _spread(g: Translator, values: Tensor, axes: Tensor, rank: int, rest: int) -> Tensor:
     """An int32 vector with `values` at some axes, and `rest` at the others."""
-    if axes.value is None or not _is_known(values):
+    if axes.value is None or not values.is_known:
         return g.op("ScatterElements", g.int32([rest] * rank), axes, narrowed(g, values))
     given = dict(zip(shapes.distinct_axes(axes.ints(), rank), values.dims()))
     return g.lengths([given.get(axis, rest) for axis in range(rank)])
@@ -203,7 +198,7 @@ def pad(
 ) -> Tensor:
     """LiteRT has no negative pads, so those are a slice afterwards."""
     shape, rank = shapes.pad(x, pads), x.rank
-    if _is_known(pads):
+    if pads.is_known:
         added = [dims.maximum(n, 0) for n in pads.dims()]
         cropped = [more - n for more, n in zip(added, pads.dims())]
         padded = [n + a + b for n, a, b in zip(x.shape, added, added[rank:])]
