@@ -31,7 +31,7 @@ from legato.runtime.codegen import (
 from legato.runtime.kernels import pointwise
 
 SAME, ADJACENT, EVERY_OTHER, STRIDED = range(4)  # how an operand moves along the inner axis
-_SUM_BLOCK = 4096  # long sums are taken in blocks, which keeps their rounding error small
+SUM_BLOCK = 4096  # long sums are taken in blocks, which keeps their rounding error small
 _HALVES = ("float16", "bfloat16")
 
 
@@ -107,10 +107,10 @@ class _Operand(NamedTuple):
 
 
 @dataclass
-class _Point:
+class Point:
     """Evaluates the formula on some lanes of one row, each instruction once."""
 
-    loop: _Loop
+    loop: LoopWriter
     rows: list[Pointer]
     known: dict[int, Value]
     column: Value
@@ -118,7 +118,7 @@ class _Point:
     mask: Value | None = None
     tap: Value | None = None
 
-    def but(self, **changes: Any) -> _Point:
+    def but(self, **changes: Any) -> Point:
         """What the new point evaluates is not known to this one."""
         return replace(self, known=dict(self.known), **changes)
 
@@ -213,7 +213,7 @@ class _Point:
         return label.value
 
 
-class _Loop:
+class LoopWriter:
     def __init__(self, k: Kernel, spec: LoopSpec) -> None:
         self.k, self.spec = k, spec
         self.power = functools.partial(pointwise.power, k)
@@ -255,9 +255,19 @@ class _Loop:
             position.value += count * (stop - start)
             starts = self._outer_pointers(row // self.middle)
             start, stop = maximum(start, k.column_start), minimum(stop, k.column_stop)
-            for i in k.range(first, first + count):
-                rows = [at + i * operand.middle for at, operand in zip(starts, self.operands)]
-                self._row(_Point(self, rows, {}, k.constant(0)), start, stop)
+            self.do_rows(starts, first, first + count, start, stop)
+
+    def do_rows(self, starts: list[Pointer], i: Value, end: Value, *columns: Value) -> None:
+        """Those from `i` to `end` of the middle axis."""
+        for index in self.k.range(i, end):
+            self._row(self.row(starts, index), *columns)
+
+    def row(self, starts: list[Pointer], i: Value) -> Point:
+        rows = [at + i * operand.middle for at, operand in zip(starts, self.operands)]
+        row = Point(self, rows, {}, self.k.constant(0))
+        for index in self.once_a_row:
+            row[index]
+        return row
 
     def _outer_pointers(self, index: Value) -> list[Pointer]:
         k, rest = self.k, self.k.variable(index)
@@ -269,7 +279,7 @@ class _Loop:
                 offset.value += coordinate * entry[1 + i]
         return [operand.pointer + offset.value for operand, offset in zip(self.operands, offsets)]
 
-    def _sweep(self, row: _Point, start: Value, stop: Value, do: Callable[[_Point], None]) -> None:
+    def _sweep(self, row: Point, start: Value, stop: Value, do: Callable[[Point], None]) -> None:
         """Go along a row in wide steps, and then through the rest under a mask."""
         k = self.k
         edge = start + (maximum(stop - start, 0) & -self.wide)
@@ -289,35 +299,33 @@ class _Loop:
             return lanes, lanes
         return (4 * lanes, 2 * lanes) if cpu.vector_bytes() == 64 else (2 * lanes, lanes)
 
-    def _row(self, row: _Point, start: Value, stop: Value) -> None:
-        for index in self.once_a_row:
-            row[index]
+    def _row(self, row: Point, start: Value, stop: Value) -> None:
         if self.spec.combine and self.spec.strides[0] == SAME and self.place is None:
             self._reduce_row(row, start, stop, self.spec.combine)
         else:
             self._sweep(row, start, stop, self._put)
 
-    def _put(self, point: _Point) -> None:
+    def _put(self, point: Point) -> None:
         value = point[self.spec.result]
         offset = self.k.constant(0) if self.place is None else point[self.place]
         if self.spec.combine:
             value = pointwise.OPS[self.spec.combine](point.load(0, offset), value)
         point.store(_to_memory(value, self.dtype), offset)
 
-    def _reduce_row(self, row: _Point, start: Value, stop: Value, op: str) -> None:
+    def _reduce_row(self, row: Point, start: Value, stop: Value, op: str) -> None:
         k, combine, nothing = self.k, pointwise.OPS[op], identity(op, np.dtype(self.dtype))
         total = k.variable(nothing, self.dtype, self.lanes)
-        for block in k.range(start, stop, _SUM_BLOCK):
+        for block in k.range(start, stop, SUM_BLOCK):
             wide = k.variable(nothing, self.dtype, self.wide)
 
-            def add(point: _Point, wide: Variable = wide) -> None:
+            def add(point: Point, wide: Variable = wide) -> None:
                 value = point[self.spec.result]
                 if point.mask is None:
                     wide.value = combine(wide.value, value)
                 else:
                     total.value = combine(total.value, where(point.mask, value, nothing))
 
-            self._sweep(row, block, minimum(block + _SUM_BLOCK, stop), add)
+            self._sweep(row, block, minimum(block + SUM_BLOCK, stop), add)
             lanes = range(0, wide.value.lanes, self.lanes)
             parts = [wide.value.shuffle(range(i, i + self.lanes)) for i in lanes]
             total.value = combine(total.value, functools.reduce(combine, parts))
@@ -326,4 +334,4 @@ class _Loop:
 
 
 def loop(k: Kernel, spec: LoopSpec) -> None:
-    _Loop(k, spec).write()
+    LoopWriter(k, spec).write()
