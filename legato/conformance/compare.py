@@ -21,7 +21,7 @@ from legato.inputs.feeding import required_inputs
 from legato.inputs.generate import Draw, describe, generate_inputs
 from legato.inputs.sizes import axes_of, symbols
 from legato.ir import Arrays, Module, dtypes
-from legato.ir.feeds import checked_feeds
+from legato.ir.feeds import FeedCheck
 from legato.messages import some
 
 VARIANTS = 3  # sets of generated inputs, for a model with symbolic dimensions
@@ -176,7 +176,7 @@ def telling_inputs(module: Module, given: Mapping[str, Any] | None) -> list[Arra
 
 
 def _fed(module: Module, feeds: Mapping[str, Any]) -> Piece:
-    return Piece(module, checked_feeds({str(x.name): x for x in module.graph.inputs}, feeds))
+    return Piece(module, FeedCheck({str(x.name): x for x in module.graph.inputs})(feeds))
 
 
 def _twin(other: Module, feeds: Mapping[str, Any], outputs: list[str]) -> Piece:

@@ -19,7 +19,7 @@ from legato.convert.samples import Samples
 from legato.data.metadata import with_normalized_inputs
 from legato.errors import LegatoError, UnsupportedError, warn
 from legato.ir import Arrays, DType, Graph, Module, dtypes, schemas
-from legato.ir.feeds import checked_feeds, require_known
+from legato.ir.feeds import FeedCheck, require_known
 from legato.legalize.driver import carry_out, plan
 from legato.legalize.legality import Request
 from legato.legalize.targets.target import BUILT_IN
@@ -198,7 +198,7 @@ def _in_dtype(
         from legato.convert.precision.measuring import measured
 
         inputs = {str(x.name): x for x in graph.inputs}
-        feeds = checked_feeds(inputs, {name: x for name, x in samples.items() if name in inputs})
+        feeds = FeedCheck(inputs)({name: x for name, x in samples.items() if name in inputs})
         wide = measured(module, dtype, wide, feeds, converted)
     wide |= {node: f"it stays in float64, since {cause}" for node, cause in exact.items()}
     return converted(module, wide, how.io_dtype), _by_reason(graph, wide)

@@ -1,6 +1,7 @@
 """Whether users' arrays fit the inputs that they are to feed: by name, type, range and shape."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from legato.ir import Tensor, dims, dtypes
 from legato.messages import some
 
 _NAMES_SHOWN = 12
+_SHAPES_REMEMBERED = 16
 
 
 def require_known(kind: str, names: Iterable[str], known: Mapping[str, Any]) -> None:
@@ -19,20 +21,39 @@ def require_known(kind: str, names: Iterable[str], known: Mapping[str, Any]) -> 
             raise InputError(f"there is no {kind} '{name}'; the {kind}s are {listed}")
 
 
-def checked_feeds(inputs: Mapping[str, Tensor], feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The feeds in the order of the inputs, or an `InputError` that says why they do not fit."""
-    if feeds.keys() != inputs.keys():
-        require_known("input", feeds, inputs)
-        if missing := [n for n, x in inputs.items() if n not in feeds and x.default is None]:
-            raise InputError(f"input '{missing[0]}' is missing")
-    return {name: _checked(x, feeds[name]) for name, x in inputs.items() if name in feeds}
+class FeedCheck:
+    """Made once for a model's inputs, since a language model is fed dozens for each token."""
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        self._inputs = inputs
+        tests: dict[object, Callable[[tuple[int, ...]], bool]] = {}
+        self._expected = []
+        for name, x in inputs.items():
+            sizes = tuple(n if isinstance(n, int) else None for n in x.known_shape or ())
+            shape = None if x.known_shape is None else sizes
+            if shape not in tests:  # inputs that are alike are mostly fed alike
+                fits = functools.partial(shape_fits, declared=x.known_shape)
+                tests[shape] = functools.lru_cache(_SHAPES_REMEMBERED)(fits)
+            self._expected.append((name, x.known_dtype, tests[shape]))
+
+    def __call__(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The feeds in the order of the inputs, or an `InputError` that says why they misfit."""
+        inputs, expected, fed = self._inputs, self._expected, {}
+        if feeds.keys() != inputs.keys():
+            require_known("input", feeds, inputs)
+            if missing := [n for n, x in inputs.items() if n not in feeds and x.default is None]:
+                raise InputError(f"input '{missing[0]}' is missing")
+            expected = [each for each in expected if each[0] in feeds]
+        for name, dtype, fits in expected:
+            given = feeds[name]
+            is_typed = type(given) is np.ndarray and dtype is not None and given.dtype == dtype
+            is_ready = is_typed and given.flags.c_contiguous and fits(given.shape)
+            fed[name] = given if is_ready else _checked(inputs[name], given)
+        return fed
 
 
 def _checked(x: Tensor, given: Any) -> np.ndarray:
     """An array that kernels may read: of the declared type, native byte order and row-major."""
-    is_ready = type(given) is np.ndarray and given.dtype is x.known_dtype
-    if is_ready and given.flags.c_contiguous and shape_fits(given.shape, x.known_shape):
-        return given
     is_numpy = isinstance(given, np.ndarray | np.generic)
     try:
         array = np.asarray(given, None if is_numpy else x.known_dtype)

@@ -52,27 +52,28 @@ class Memory:
             self._earlier = {size: earlier.get(size, [])[-len(x) :] + x for size, x in lent.items()}
             self._lent = {}
 
-    def output(self, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-        """A new array. Fresh pages are slow, so it reuses those of a result that was dropped."""
+    def outputs(self, shape: tuple[int, ...], dtype: DType, count: int) -> list[np.ndarray]:
+        """New arrays. Fresh pages are slow, so it reuses those of results that were dropped."""
         size = math.prod(shape) * dtype.itemsize
         if size < _RECYCLED:
-            return np.empty(shape, dtype)
+            return [np.empty(shape, dtype) for _ in range(count)]
         size = _rounded(size)
         earlier, lent = self._earlier.get(size, []), self._lent.setdefault(size, [])
-        index = next((i for i in range(len(earlier)) if _references(earlier, i) == _UNUSED), None)
-        memory = np.empty(size + CACHE_LINE, np.uint8) if index is None else earlier.pop(index)
-        lent.append(memory)
+        unused = [i for i, n in enumerate(_references(earlier)) if n == _UNUSED][:count]
+        taken = [earlier.pop(index) for index in reversed(unused)]
+        taken += [np.empty(size + CACHE_LINE, np.uint8) for _ in range(count - len(taken))]
+        lent += taken
         del lent[:-_MOST_LENT]
-        return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
+        return [np.ndarray(shape, dtype, x, -address(x) % CACHE_LINE) for x in taken]
 
 
 def _rounded(size: int) -> int:
     return size + -size % (1 << max(size.bit_length() - _SIZE_BITS, 0))
 
 
-def _references(arrays: list[np.ndarray], index: int) -> int:
-    return sys.getrefcount(arrays[index])
+def _references(arrays: list[np.ndarray]) -> list[int]:
+    return list(map(sys.getrefcount, arrays))
 
 
 # Every view of an array refers to it, so it is unused when only the list does.
-_UNUSED = _references([np.empty(0)], 0)
+(_UNUSED,) = _references([np.empty(0)])

@@ -15,7 +15,7 @@ import numpy as np
 
 from legato.errors import LegatoError, UnsupportedError
 from legato.ir import Graph, Module, dtypes, primitives, schemas
-from legato.ir.feeds import checked_feeds, require_known
+from legato.ir.feeds import FeedCheck, require_known
 from legato.lowerings.lowerer import Lowerer, without_carried_lists
 from legato.runtime.execute.threads import default_threads, use_numba_from_now
 from legato.runtime.routine import Commons, Resources, Routine
@@ -47,6 +47,7 @@ class Program:
         module = without_carried_lists(module)
         self.graph = module.graph
         self.inputs = {str(x.name): x for x in self.graph.inputs}
+        self._checked = FeedCheck(self.inputs)
         self.outputs = {str(output.name): output for output in self.graph.outputs}
         self._all_outputs = tuple(str(output.name) for output in self.graph.outputs)
         cores, commons = default_threads(), Commons()
@@ -71,7 +72,7 @@ class Program:
         names = tuple(outputs or self._all_outputs)
         if outputs or into:
             require_known("output", [*names, *(into or ())], self.outputs)
-        fed = checked_feeds(self.inputs, feeds)
+        fed = self._checked(feeds)
         arrays = list(fed.values())
         updates = _updates(arrays, [into.get(name) for name in names]) if into else ()
         if updates:  # no other run may see arrays that are half updated

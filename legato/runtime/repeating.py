@@ -74,7 +74,7 @@ class Repeater:
 
         places = itertools.count(FIRST_NUMBER)
         held = [(kind.dtype, list(itertools.islice(places, kind.rank))) for kind in kinds]
-        held += zip(stage.dtypes, registers.shapes)
+        held += ((dtype, shape) for (_, dtype), shape in zip(stage.outputs, registers.shapes))
         arrays = [_Typed(dtype, _addresses(handle.registers, shape)) for dtype, shape in held]
         for x, shape in zip(self._constants, self._constant_shapes):
             arrays.append(_Typed(x.dtype, _addresses(shape, range(x.ndim))))

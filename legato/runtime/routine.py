@@ -14,7 +14,7 @@ import numpy as np
 
 from legato.errors import LegatoError, UnsupportedError
 from legato.host.memory import collector_paused
-from legato.ir import Module
+from legato.ir import DType, Module
 from legato.runtime.execute.binding import SizeProgram
 from legato.runtime.fingerprint import ArrayNames
 from legato.runtime.memory import Memory
@@ -73,6 +73,14 @@ class _Choice(NamedTuple):
     hold: Share
 
 
+_Key = tuple[list[tuple[int, ...]], list[DType], list[bytes]]  # shapes, dtypes, decisive values
+
+
+def _differ_in_sizes(a: _Key, b: _Key) -> bool:
+    """And in no rank or dtype."""
+    return a[1] == b[1] and list(map(len, a[0])) == list(map(len, b[0]))
+
+
 class Routine:
     """It is made from its source only when no stage that it has, or finds on disk, will do."""
 
@@ -88,7 +96,7 @@ class Routine:
         self._source = functools.cache(source)
         self._choices: list[_Choice] = []
         # It outlives the cache, which one run of a model with many stages would overflow.
-        self._latest: tuple[object, Any] = (None, None)
+        self._latest: tuple[_Key | None, Any] = (None, None)
         self._repeaters: weakref.WeakKeyDictionary[Stage, Repeater | None]
         self._repeaters = weakref.WeakKeyDictionary()
 
@@ -133,12 +141,17 @@ class Routine:
     def _choice(self, arrays: Sequence[np.ndarray]) -> _Choice:
         """Bound to the arrays' sizes."""
         values = [arrays[index].tobytes() for index in self.decisive]
-        key = [(array.shape, array.dtype) for array in arrays], values
+        shapes = [array.shape for array in arrays]
+        key = shapes, [array.dtype for array in arrays], values
         latest_key, choice = self._latest
         if key != latest_key:
+            if latest_key and not values and _differ_in_sizes(key, latest_key):
+                signature = Signature.resized(choice.kinds, shapes)
+            else:
+                signature = Signature.of(arrays, self.decisive)
             self._latest = None, choice
             with self.resources.commons.lock:
-                choice = self._bound(Signature.of(arrays, self.decisive), choice)
+                choice = self._bound(signature, choice)
             self._latest = key, choice
         return choice
 

@@ -50,6 +50,11 @@ class Signature(NamedTuple):
                 kinds[index] = Kind(array.dtype, array.ndim, value=array.tobytes())
         return cls(tuple(kinds), np.array(numbers, np.int64))
 
+    @classmethod
+    def resized(cls, kinds: tuple[Kind, ...], shapes: Sequence[Sequence[int]]) -> "Signature":
+        """Of arrays that are known to be of these kinds, and of which none is decisive."""
+        return cls(kinds, np.fromiter(itertools.chain(*shapes), np.int64))
+
     def declared(self, inputs: Sequence[Tensor]) -> list[Dim | None]:
         """What the graph says of each number. An int stands for any size that is not symbolic.
 

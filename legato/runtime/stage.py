@@ -84,7 +84,6 @@ class Stage:
     and those of the rest."""
 
     plan: Plan
-    dtypes: Sequence[DType]  # of the plan's outputs
     constants: Arrays
     loops: Sequence[SteppedLoop]
     rest: Continuation | None
@@ -94,15 +93,21 @@ class Stage:
         """Adapt it to the sizes of the runs to come. False if a number overflows."""
         if (sizes := self.plan.bind(numbers)) is None:
             return False
-        self._arena, shapes = sizes
-        self.outputs = list(zip(shapes, self.dtypes))
+        self._arena, self._outputs = sizes
         return True
+
+    @property
+    def outputs(self) -> list[tuple[tuple[int, ...], DType]]:
+        """The plan's, as it is bound."""
+        return [(shape, dtype) for shape, dtype, count in self._outputs for _ in range(count)]
 
     def run(
         self, inputs: Sequence[np.ndarray], memory: Memory, timings: list[Timing] | None
     ) -> Arrays:
         """All but the rest."""
-        arrays = [*inputs, *[memory.output(shape, dtype) for shape, dtype in self.outputs]]
+        arrays = list(inputs)
+        for shape, dtype, count in self._outputs:
+            arrays += memory.outputs(shape, dtype, count)
         bases = [0, memory.arena(self._arena), *map(address, arrays)]
         self.plan.run(bases, timings)
         arrays += map(_read_only, self.constants)

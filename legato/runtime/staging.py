@@ -118,7 +118,6 @@ class Staging:
         ]  # fmt: skip
         return Stage(
             plan=self._plan(nodes, outputs, updated, threads, watch),
-            dtypes=[y.dtype for y in outputs],
             constants=[x.numpy() for x in constants],
             loops=loops,
             rest=calls[-1] if parts.later else None,

@@ -89,6 +89,7 @@ class StepTable:
         length += spare
         if length > len(self._offsets):
             require_memory(length * WORD)
+            length += length // 2  # or a cache that grows would move them for each token
             self._offsets, self._prepared = aligned_empty((length,), np.int64), None
             self._patching[[_Patching.FIRST_NEST, _Patching.OFFSETS]] = 0, self._offsets.ctypes.data
         address = self._patching.ctypes.data

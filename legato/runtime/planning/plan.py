@@ -1,6 +1,7 @@
 """A plan: a table of steps for a range of sizes, ready to run."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from legato.errors import InputError, about_node
 from legato.host.memory import require_memory
-from legato.ir import Tensor
+from legato.ir import DType, Tensor
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call
 from legato.runtime.codegen.control import leaves
@@ -31,6 +32,9 @@ class Timing(NamedTuple):
     origins: Sequence[str]  # that of the most work first
     flops: int
     seconds: float
+
+
+Outputs = tuple[tuple[int, ...], DType, int]  # so many neighbours of one shape and dtype
 
 
 class Registers(NamedTuple):
@@ -78,6 +82,8 @@ class Plan:
         self._places: dict[Size, int] = {}  # of the sizes that are reported
         self._arena = self._place(draft.layout.size)
         self._shapes = [tuple(map(self._place, y.shape)) for y in outputs]
+        alike = itertools.groupby(zip(self._shapes, (y.dtype for y in outputs)))
+        self._outputs = [(shape, dtype, len(list(each))) for (shape, dtype), each in alike]
         self._output_bytes = self._place(sum(y.size * y.dtype.itemsize for y in outputs))
         self._faults = [
             x._replace(sizes=tuple(map(self._place, x.sizes))) for x in draft.work.errors
@@ -108,14 +114,15 @@ class Plan:
     def _place(self, size: Size) -> int:
         return self._places.setdefault(size, len(self._places))
 
-    def bind(self, numbers: np.ndarray) -> tuple[int, list[tuple[int, ...]]] | None:
-        """Returns the arena's size and the outputs' shapes, or None if any overflows."""
+    def bind(self, numbers: np.ndarray) -> tuple[int, list[Outputs]] | None:
+        """Returns the arena's size and the outputs, or None if any overflows."""
         sizes = self._table.bind(numbers)
         if sizes is None:
             return None
         self._sizes = sizes
         require_memory(sizes[self._arena] + sizes[self._output_bytes])
-        return sizes[self._arena], [tuple([sizes[i] for i in shape]) for shape in self._shapes]
+        outputs = [(tuple([sizes[i] for i in x]), dtype, n) for x, dtype, n in self._outputs]
+        return sizes[self._arena], outputs
 
     def run(self, bases: Sequence[int], timings: list[Timing] | None = None) -> None:
         error, seconds = self._table.run(bases, self.threads, timed=timings is not None)
