@@ -44,10 +44,10 @@ from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size
 
 SIDES = (2, 4)
-_LINE = cpu.CACHE_LINE // FLOAT32.itemsize
+LINE = cpu.CACHE_LINE // FLOAT32.itemsize
 _LARGEST = 6  # side of a patch
 # A pixel drowns a window if it is so many times as large as all in there, and as 1.
-_DROWNING = 2.0**10
+DROWNING = 2.0**10
 
 # Costs, in multiply-adds for each element.
 _READ_COST = 2  # to read a weight from the cache
@@ -114,17 +114,17 @@ class Winograd(NamedTuple):
     @property
     def v_stride(self) -> int:
         """The elements of V for each square. Its last line sums the squares of the patch."""
-        return _odd_lines(self.planes * _whole_lines(self.channels) + _LINE)
+        return odd_lines(self.planes * whole_lines(self.channels) + LINE)
 
     @property
     def m_stride(self) -> int:
         """The elements of M for each square. Its last line is 0 if the outputs are finite."""
-        return _odd_lines(self.planes * _whole_lines(self.outputs) + _LINE)
+        return odd_lines(self.planes * whole_lines(self.outputs) + LINE)
 
     @property
     def u_stride(self) -> int:
         """The elements of U for each plane."""
-        return _odd_lines(gemm.packed_size(self.channels, self.outputs, FLOAT32))
+        return odd_lines(gemm.packed_size(self.channels, self.outputs, FLOAT32))
 
     def weight_call(self, w: Filters, u: Any) -> Call:
         """Fill U, over tiles of channels by whole panels."""
@@ -138,19 +138,19 @@ class Winograd(NamedTuple):
 
     def input_call(self, x: Images, v: Any, scale: Size) -> Call:
         """Fill V. Everything outside the images counts as zero."""
-        layout = self.v_stride, _whole_lines(self.channels), self.channels
+        layout = self.v_stride, whole_lines(self.channels), self.channels
         sizes = scale, self.side, self.down, self.across, *layout
         return Call(kernel(winograd_input), [*sizes, x, v, Nest(((self.channels, 0),))])
 
     def product_call(self, v: Any, u: Any, m: Any, scale: Size) -> Call:
         v_rows, m_rows = (Nest(((self.squares, step),)) for step in (self.v_stride, self.m_stride))
-        a = gemm.Matrix(v, Nest(), _whole_lines(self.channels), v_rows, Nest(((self.channels, 1),)))
+        a = gemm.Matrix(v, Nest(), whole_lines(self.channels), v_rows, Nest(((self.channels, 1),)))
         b = gemm.PackedMatrix(u, Nest(), self.u_stride, self.outputs)
-        c = gemm.Destination(m, Nest(), _whole_lines(self.outputs), m_rows)
+        c = gemm.Destination(m, Nest(), whole_lines(self.outputs), m_rows)
         return gemm.call(FLOAT32, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
     def output_call(self, m: Any, y: Images, scale: Size) -> Call:
-        layout = self.m_stride, _whole_lines(self.outputs), self.outputs
+        layout = self.m_stride, whole_lines(self.outputs), self.outputs
         sizes = scale, self.side, self.down, self.across, *layout
         return Call(kernel(winograd_output), [*sizes, m, y])
 
@@ -178,9 +178,9 @@ class Winograd(NamedTuple):
             yield from ((rows * self.across, columns) for columns in sorted(widths))
 
     def _time(self, tile: tuple[int, int], threads: int) -> float:
-        squares, columns = tile[0], min(tile[1], _whole_lines(self.outputs))
+        squares, columns = tile[0], min(tile[1], whole_lines(self.outputs))
         weights = self.planes * self.channels * columns
-        transformed = self.planes * squares * (_whole_lines(self.channels) + columns)
+        transformed = self.planes * squares * (whole_lines(self.channels) + columns)
         spills = transformed * FLOAT32.itemsize > _CACHE_BYTES
         streams = weights * FLOAT32.itemsize > _CACHE_BYTES
         product = weights * (squares + (_STREAM_COST if streams else _READ_COST))
@@ -200,19 +200,19 @@ def choose(
     if 0 in (batch, height, width, channels, outputs):
         return None
     reading = _READ_COST if constant else _WEIGHT_COST
-    direct = 9 * channels * _whole_lines(outputs) * (batch * height * width + reading) / threads
+    direct = 9 * channels * whole_lines(outputs) * (batch * height * width + reading) / threads
     candidates = [Winograd(side, batch, height, width, channels, outputs) for side in SIDES]
     best = min(candidates, key=lambda candidate: candidate.cost(threads, constant))
     return best if best.cost(threads, constant) < 0.9 * direct else None
 
 
-def _whole_lines(size: int) -> int:
-    return math.ceil(size / _LINE) * _LINE
+def whole_lines(size: int) -> int:
+    return math.ceil(size / LINE) * LINE
 
 
-def _odd_lines(size: int) -> int:
+def odd_lines(size: int) -> int:
     """A stride of an odd number of cache lines visits all of a cache's sets."""
-    return _whole_lines(size) | _LINE
+    return whole_lines(size) | LINE
 
 
 # The transforms along one axis, for the points 0, 1, -1, (2, -2) and infinity.
@@ -311,7 +311,7 @@ def winograd_input(k: Kernel) -> None:
             for c in k.range(0, channels, lanes):
                 for mask in k.masks(channels - c, lanes):
                     energy.value += transform(side + 2, pixels, planes + c, c, mask)
-            (planes + (square_stride - _LINE)).store(energy.value)
+            (planes + (square_stride - LINE)).store(energy.value)
 
 
 def winograd_output(k: Kernel) -> None:
@@ -340,7 +340,7 @@ def winograd_output(k: Kernel) -> None:
             planes, probe = source + square * square_stride, k.variable(0, FLOAT32, lanes)
             for j in k.range(k.column_start, stop, lanes):
                 probe.value += transform(side + 2, planes, pixels, j)
-            (planes + (square_stride - _LINE)).store(probe.value)
+            (planes + (square_stride - LINE)).store(probe.value)
 
 
 def winograd_mending(k: Kernel) -> None:
@@ -350,9 +350,9 @@ def winograd_mending(k: Kernel) -> None:
     v, v_stride, m, m_stride = k.pointer(FLOAT32), k.integer(), k.pointer(FLOAT32), k.integer()
     zeros, lanes = k.pointer(FLOAT32), cpu.lanes(FLOAT32)
     for square in k.range(k.band_start * scale, k.band_stop * scale):
-        energy = (v + (square + 1) * v_stride + -_LINE).load(lanes)
-        is_spoiled = ((m + (square + 1) * m_stride + -_LINE).load(lanes) != 0).any()
-        with k.when(is_spoiled | (energy > _DROWNING**2).any()):
+        energy = (v + (square + 1) * v_stride + -LINE).load(lanes)
+        is_spoiled = ((m + (square + 1) * m_stride + -LINE).load(lanes) != 0).any()
+        with k.when(is_spoiled | (energy > DROWNING**2).any()):
             corner = image, y, x = _corner(square, side, down, across)
             pixels = _patch(k, source, corner, _LARGEST, zeros)
             rows, columns = minimum(target.height - y, side), minimum(target.width - x, side)
@@ -384,7 +384,7 @@ def _drowns(
         for at in k.range(i * _LARGEST, i * _LARGEST + columns):
             window = (magnitudes[at + y * _LARGEST + x] for y in range(3) for x in range(3))
             quietest.value = minimum(quietest.value, functools.reduce(maximum, window))
-    return loudest.value > _DROWNING * quietest.value
+    return loudest.value > DROWNING * quietest.value
 
 
 def _direct_sums(k: Kernel, pixels: Pointer, w: Filters, output: Value, channels: Value) -> Pointer:

@@ -7,7 +7,7 @@ from typing import Any
 
 from legato.ir import Window
 from legato.runtime.kernels import dots
-from legato.runtime.ops import depthwise, winograd
+from legato.runtime.ops import depthwise, winograd, winograd_1d
 from legato.runtime.ops.products import multiply
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
@@ -76,7 +76,7 @@ def conv(work: Worklist, x: Formula, w: Formula, attrs: dict[str, Any]) -> Formu
 def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     """`x` is (batch, group, channel, ...) and `w` is (group, filter, channel, ...)."""
     counts: Any = window.output(x.shape[3:])
-    if result := winograd.convolve(work, x, w, window):
+    if result := winograd.convolve(work, x, w, window) or winograd_1d.convolve(work, x, w, window):
         return result
     # A weight gradient has a whole image for its kernel. Only the speed depends on this guess.
     fewest = max(typical(math.prod(counts)), 0 if w.buffer.is_computed else _MOST_TAPS)
