@@ -19,7 +19,7 @@ from legato.quantized.codes import is_integer
 from legato.quantized.linear import along
 from legato.runtime import recipes
 from legato.runtime.encodings import BLOCKS, PACKERS, WEIGHT, EncodedWeight
-from legato.runtime.kernels.dots import LEFT_BYTES, bias_of
+from legato.runtime.kernels.dots import LEFT_BYTES, bias_of, per_word
 from legato.runtime.translating.integers import CONV, MATMUL
 
 if TYPE_CHECKING:
@@ -29,6 +29,9 @@ OPS = {WEIGHT, MATMUL, CONV}
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _MANY_CHANNELS = 16
 _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
+_BOUNDS = {"Relu", "Max", "Min"}
+_ARITHMETIC = {*_BOUNDS, "Add", "Sub", "Mul", "Cast"}
+_FARTHEST = 8  # ops between integers and the next quantizer
 
 
 class _Sums(NamedTuple):
@@ -187,30 +190,79 @@ def _between_quantizers(g: Specializer, x: Tensor, w: Tensor, *bias: Tensor, nod
 
 
 def _fills_vectors(w: Tensor, conv: Node) -> bool:
-    """Whether it is depthwise, or has so many channels that bytes are quicker than floats."""
-    filters, channels = w.static_shape[:2]
-    return channels >= _MANY_CHANNELS or (channels, conv.attrs.get("group", 1)) == (1, filters)
+    """Whether bytes are quicker than floats: it is depthwise, reads a picture or many channels."""
+    (filters, channels), groups = w.static_shape[:2], conv.attrs.get("group", 1)
+    is_picture = groups == 1 and channels <= per_word(LEFT_BYTES)
+    return channels >= _MANY_CHANNELS or is_picture or (channels, groups) == (1, filters)
+
+
+def _quantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
+    """Between layers, bytes have the sign that the CPU takes. Their readers look past the flip."""
+    point = zero[0] if zero else None
+    is_foreign = point is not None and point.dtype in _BYTES and point.dtype != LEFT_BYTES
+    if not (is_foreign and _is_made_of_integers(x)) or node.attrs.get("output_dtype"):
+        return _requantized(g, x, scale, *zero, node=node)
+    codes = g.op("QuantizeLinear", x, scale, _flipped(zero[0]), **node.attrs)
+    y = _flipped(codes)
+    g.remember((_flipped, y), codes)
+    return y
+
+
+def _dequantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
+    codes = g.recall((_flipped, x))
+    if codes is None or not zero or zero[0] is None or zero[0].dtype != x.dtype:
+        return None
+    return g.op("DequantizeLinear", codes, scale, _flipped(zero[0]), **node.attrs)
+
+
+def _is_made_of_integers(x: Tensor, depth: int = _FARTHEST) -> bool:
+    """By a little arithmetic, so that it holds no NaN, whose code would depend on the sign."""
+    if x.known_dtype is not None and not x.is_float:
+        return True
+    if x.is_constant:
+        return bool(np.isfinite(x.numpy()).all())
+    if x.node is None or x.node.op not in _ARITHMETIC or not depth:
+        return False
+    return all(_is_made_of_integers(each, depth - 1) for each in x.node.reads())
 
 
 def _requantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
     """A product's sums reach the next scale by one factor, and not by a division as well."""
-    is_rectified = x.made_by("Relu") is not None
-    sums = g.recall((_Sums, x.behind({"Relu"})))
+    bounding: list[Node] = []
+    while x.node and x.node.op in _BOUNDS and all(map(_is_number, x.node.inputs[1:])):
+        bounding.insert(0, x.node)
+        x = x.node.inputs[0]
+    sums = g.recall((_Sums, x))
     if sums is None or not scale.is_constant or scale.size != 1 or scale.dtype != FLOAT32:
         return None
     if not 0 < scale.item() < math.inf or scale.item() == 1 or node.attrs.get("precision"):
         return None
-    steps = _Sums(sums.total, sums.factor / scale.reshape(), sums.bias / scale.reshape()).scaled()
-    steps = g.op("Relu", steps) if is_rectified else steps
+    step = scale.reshape()
+    steps = _Sums(sums.total, sums.factor / step, sums.bias / step).scaled()
+    for each in bounding:
+        steps = g.op(each.op, steps, *(bound / step for bound in each.inputs[1:]))
     return g.op("QuantizeLinear", steps, g.const(1.0), *zero, **node.attrs)
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.is_constant and x.size == 1
+
+
+def _flipped(x: Tensor) -> Tensor:
+    """Bytes of the other sign, with the same differences between them."""
+    return (x.astype(INT32) + _flip(x)).astype(_BYTES[x.dtype == np.int8])
+
+
+def _flip(x: Tensor) -> int:
+    return 128 if x.dtype == np.int8 else -128
 
 
 def _as_left(g: Specializer, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     """The same differences, between bytes of the sign that the CPU takes and an int32."""
     if x.dtype == LEFT_BYTES:
         return x, zero
-    shift = 128 if x.dtype == np.int8 else -128
-    return (x.astype(INT32) + shift).astype(LEFT_BYTES), zero + shift
+    codes = g.recall((_flipped, x))
+    return _flipped(x) if codes is None else codes, zero + _flip(x)
 
 
 def _is_zero(x: Tensor) -> bool:
@@ -272,7 +324,8 @@ _REWRITES: dict[str, Any] = {
     "Transpose": _transposed,
     "Gather": _looked_up,
     "MaxPool": _pooled,
-    "QuantizeLinear": _requantized,
+    "QuantizeLinear": _quantized,
+    "DequantizeLinear": _dequantized,
     "MatMul": _between_quantizers,
     "Conv": _between_quantizers,
     "MatMulInteger": _matmul,

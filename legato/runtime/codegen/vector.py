@@ -177,6 +177,10 @@ class Value:
         a, b = unify(self, sign)
         return a._intrinsic("copysign", b)
 
+    def saturating_add(self, other: Operand) -> Value:
+        """Of signed integers."""
+        return self._intrinsic("sadd.sat", self.like(other))
+
     # Conversions
 
     def astype(self, dtype: DTypeLike) -> Value:

@@ -91,7 +91,7 @@ class Destination(NamedTuple):
     batches: Offsets
     plane: Integer
     rows: Offsets
-    finish: Data = 0  # the table of `finish.py`, if its sums are to go through one
+    finish: Data = 0  # the table of `finish.py` or `requantize.py`, if its sums go through one
 
 
 class _Scratch(NamedTuple):
@@ -143,16 +143,19 @@ def call(
     scale: Size = 1,
     along_depth: bool = False,
     unit: Amx | None = None,
+    requantizes: bool = False,
 ) -> Call:
     """The product. `scratch` is `scratch_bytes` for each worker, best aligned to a cache line.
 
     A tile's bands, times `scale`, range over the flattened `(b, i)`. With `along_depth` they range
     over the flattened `(b, k)` instead, and the tile's share of the sum is added to C. Its columns
     range over `j`, from a multiple of `panel_width`. Ranges that go past the end are cut short.
-    A `unit` multiplies narrow operands, unless they are small.
+    A `unit` multiplies narrow operands, unless they are small. If it `requantizes`, C holds bytes,
+    B is packed, and the depth is within `single_pass`.
     """
     element, dtype = np.dtype(dtype), dots.word(dtype)
-    packed, a_stride = isinstance(b, PackedMatrix), _depth_stride(a) * dtype.itemsize
+    packed = isinstance(b, PackedMatrix)
+    a_stride = 0 if requantizes else _depth_stride(a) * dtype.itemsize
     n = b.n if isinstance(b, PackedMatrix) else b.columns.size
     has_outliers = isinstance(b, PackedMatrix) and b.has_outliers
     if isinstance(b, PackedMatrix):
@@ -163,7 +166,12 @@ def call(
         along_depth=along_depth, packed=packed, copies_a=a_stride >= _FAR_STRIDE,
         a=a, b=b, c=c, scratch=_Scratch(scratch, *_scratch_tables(dtype)),
     )  # fmt: skip
-    return Call(kernel(gemm, element.name, has_outliers, unit), [arguments])
+    return Call(kernel(gemm, element.name, has_outliers, unit, requantizes), [arguments])
+
+
+def single_pass(unit: Amx | None) -> int:
+    """The depth up to which the sums for a packed B leave the registers only once."""
+    return amx.DEPTH if unit else _DEPTH
 
 
 def _depth_stride(a: Matrix) -> int:
@@ -291,9 +299,13 @@ def _even_step(size: Value, limit: int | Value) -> Value:
     return (size + pieces - 1) // pieces
 
 
-def gemm(k: Kernel, element: str, has_outliers: bool, unit: Amx | None) -> None:
+def gemm(
+    k: Kernel, element: str, has_outliers: bool, unit: Amx | None, requantizes: bool = False
+) -> None:
     dtype = dots.word(element)
     args = k.record(_Arguments, dtype)
+    if requantizes:
+        args = args._replace(c=args.c._replace(data=args.c.data.view(element)))
     planes, m, n, depth, scratch = args.planes, args.m, args.n, args.depth, args.scratch
     along_depth, packed, copies_a = args.along_depth != 0, args.packed != 0, args.copies_a != 0
     copy, multiply = k.function(copy_block), k.function(multiply_panel)

@@ -13,13 +13,14 @@ Offsets, strides and the depth count words, which `dots.py` describes.
 Nothing needs to be aligned, and C must not overlap A or B.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
 from legato.runtime.codegen import Kernel, Pointer, Value, Variable, cpu, minimum, where
-from legato.runtime.kernels import dots, finish, outliers
+from legato.runtime.kernels import dots, finish, outliers, requantize
 
 HEIGHT = 6  # rows in a block of registers
 # With so few registers a panel is two vectors wide. The sums of one or two rows are then too few to
@@ -50,12 +51,15 @@ class Panel(NamedTuple):
 
 
 class CornerOfC(NamedTuple):
-    """`C[i, j]` is `data[rows[i] + j]`. Nothing past the panel's columns is read or written."""
+    """`C[i, j]` is `data[rows[i] + j]`. Nothing past the panel's columns is read or written.
+
+    If it holds bytes, they are the requantized sums of the whole depth.
+    """
 
     data: Pointer
     rows: Pointer
     adds: Value  # whether the product is added to what C holds
-    finish: Pointer  # the table of `finish.py`, or null
+    finish: Pointer  # the table of `finish.py` or `requantize.py`, or null
     column: Value  # the panel's first, for that
 
 
@@ -106,12 +110,13 @@ def _multiply_block(
     is taken in the order of the depth. Step `d` prefetches `ahead[d * pace]`, which need not exist.
     """
     (element, height, vectors), lanes = shape, cpu.lanes(a.data.dtype)
-    block = [(i, v) for i in range(height) for v in range(vectors)]
     sums = k.sums(height, vectors, a.data.dtype)
     sources = [a.data + a.rows[i] for i in range(height)]
     targets = [c.data + c.rows[i] for i in range(height)]
-    for i, v in block:
-        (targets[i] + v * lanes).prefetch(write=True)
+    for target, column in itertools.product(
+        targets, range(0, vectors * lanes, cpu.lanes(c.data.dtype))
+    ):
+        (target + column).prefetch(write=True)
 
     _add_outliers(k, sums, sources, a.depth, b)
     for d in k.range(b.depth):
@@ -163,6 +168,8 @@ def _add_step(
 
 def store(k: Kernel, sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Value | None) -> None:
     """`edge` masks the last vector of each row."""
+    if c.data.dtype == dots.LEFT_BYTES:
+        return _store_bytes(sums, targets, c, edge)
     lanes, vectors = cpu.lanes(c.data.dtype), len(sums[0])
     block, masks = [(i, v) for i in range(len(sums)) for v in range(vectors)], {vectors - 1: edge}
     with k.when(c.adds):
@@ -171,3 +178,19 @@ def store(k: Kernel, sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Val
     finish.apply(k, c.finish, sums, c.column)
     for i, v in block:
         (targets[i] + v * lanes).store(sums[i][v].value, masks.get(v))
+
+
+def _store_bytes(sums: Sums, targets: list[Pointer], c: CornerOfC, edge: Value | None) -> None:
+    """Rows that do not fill a vector of bytes share one."""
+    lanes, vectors = sums[0][0].value.lanes, len(sums[0])
+    columns = [requantize.Columns.at(c.finish, c.column + v * lanes, lanes) for v in range(vectors)]
+    levels, width, mask = requantize.Levels.at(c.finish), vectors * lanes, edge
+    if edge is not None:
+        mask = edge.shuffle([*[lanes] * (width - lanes), *range(lanes)], edge.like(True))
+    stacked = requantize.TOGETHER // vectors
+    for first in range(0, len(sums), stacked):
+        rows = sums[first : first + stacked]
+        scaled = [each.scaled(total.value) for row in rows for each, total in zip(columns, row)]
+        codes = levels.in_order((scaled * requantize.TOGETHER)[: requantize.TOGETHER])
+        for i, target in enumerate(targets[first : first + stacked]):
+            target.store(codes.shuffle(range(i * width, (i + 1) * width)), mask)

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from legato.ir.dtypes import FLOAT32, INT32
+from legato.ir.dtypes import FLOAT32
 from legato.runtime.alignment import aligned
 from legato.runtime.codegen import Call, kernel
 from legato.runtime.kernels import depthwise, dots
+from legato.runtime.kernels.requantize import PIECE
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task
@@ -20,19 +21,23 @@ from legato.runtime.planning.views import Axis, View, joined, offsets
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, is_fixed
 
+_MOST_TAPS = 81  # of bytes, whose kernel is written out for each
+
 
 def by_taps(work: Worklist, reads: View, w: View) -> Formula:
     depth = len(w.axes) - 2
     shape = (reads.shape[0], *w.shape[:2], *reads.shape[3:-depth])
-    w = _with_taps_first(work, w)
     left, taps = replace(reads, axes=reads.axes[:-depth]), joined(*reads.axes[-depth:])
     is_channels_last = w.shape[1] == 1 and reads.axes[1] == ((w.shape[0], 1),)
-    if is_channels_last and reads.buffer.dtype in (FLOAT32, dots.LEFT_BYTES):
+    is_bytes = reads.buffer.dtype == dots.LEFT_BYTES
+    if is_channels_last and is_bytes and w.shape[0] >= PIECE and views.length(taps) <= _MOST_TAPS:
+        packed = work.shared(_packed_bytes, w.buffer.array, w.offset, w.axes)
+        return _by_kernel(work, left, taps, View.of(packed))
+    w = _with_taps_first(work, w)
+    if is_channels_last and reads.buffer.dtype == FLOAT32:
         return _by_kernel(work, left, taps, w)
     right = replace(w, axes=(*w.axes[:2], *[()] * (depth - 1))).expand(shape)
     weights = formulas.tap(right, offsets(joined(*w.axes[2:])))
-    if w.buffer.dtype == INT32 and reads.buffer.dtype == dots.LEFT_BYTES:
-        weights = weights.astype(np.dtype(np.int8))
     return _sum_of_products(formulas.tap(left.expand(shape), offsets(taps)), weights)
 
 
@@ -59,11 +64,12 @@ def _with_taps_first(work: Worklist, w: View) -> View:
 
 
 def _copied(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
-    """Each byte gets a word of its own."""
-    weights = View(View.of(array).buffer, offset, axes).numpy().copy()
-    if weights.itemsize == 1:
-        weights = dots.as_signed(weights).view(np.uint8).astype(INT32)
-    return aligned(weights)
+    return aligned(dots.as_signed(View(View.of(array).buffer, offset, axes).numpy().copy()))
+
+
+def _packed_bytes(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
+    weights = _copied(array, offset, axes)
+    return aligned(depthwise.pack_bytes(weights.reshape(len(weights), -1).T))
 
 
 def _sum_of_products(x: Formula, w: Formula) -> Formula:
@@ -77,7 +83,6 @@ def _by_kernel(work: Worklist, x: View, taps: Axis, w: View) -> Formula:
     views.require_within(x.place, itertools.chain(*x.axes, taps), x.buffer.dtype)
     y = View.new(w.buffer.dtype, x.shape, (0, *range(3, len(x.axes)), 1, 2))
     pixels, count = offsets(joined(x.axes[0], *x.axes[3:])), views.length(taps)
-    compiled = kernel(depthwise.depthwise, x.buffer.dtype.name)
     channels, origin = x.shape[1], work.origin
 
     def task(target: View, finish: View | None = None) -> Task:
@@ -87,9 +92,12 @@ def _by_kernel(work: Worklist, x: View, taps: Axis, w: View) -> Formula:
                 pixels=pixels, taps=offsets(taps), w=w.place, y=target.place,
                 places=offsets(target.axes[0]), finish=finish.place if finish else 0,
             )  # fmt: skip
+            if y.buffer.dtype == FLOAT32:
+                return [Call(kernel(depthwise.depthwise), [arguments])]
+            compiled = kernel(depthwise.depthwise_bytes, int(count), target.buffer.dtype.name)
             return [Call(compiled, [arguments])]
 
-        can_finish = finish is None and y.buffer.dtype == FLOAT32 and is_fixed(channels)
+        can_finish = finish is None and is_fixed(channels)
         return Task(
             kind="depthwise", origin=origin, reads=[Access(x.buffer), Access(w.buffer)],
             write=Access(target.buffer, views.dense_bands(target.buffer, target.axes[0])),

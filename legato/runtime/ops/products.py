@@ -209,6 +209,7 @@ def _task(
 
     def calls(bands: Size) -> list[Call]:
         options: Any = {"planes": planes, "scale": extent // bands, "along_depth": along_depth}
+        options["requantizes"] = c.data.buffer.dtype != dtype
         return [gemm.call(element, matrix(a), right, c, Place(scratch), unit=unit, **options)]
 
     return Task(
@@ -245,8 +246,10 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
         into = result(target, target.place)._replace(finish=table.place)
         return _task(work, a, b, right, into, False, write=dense(target, 2), **fields)
 
-    can_finish = dtype == FLOAT32 and batches == planes == 1 and c.is_whole and is_fixed(n)
-    finisher = Finisher(n, finished) if can_finish else None
+    is_bytes = a.buffer.element == dots.LEFT_BYTES and is_packed
+    can_finish = dtype == FLOAT32 or (is_bytes and depth <= gemm.single_pass(work.amx()))
+    is_matrix = batches == planes == 1 and c.is_whole and is_fixed(n)
+    finisher = Finisher(n, finished) if can_finish and is_matrix else None
     into = result(c, c.place)
     work.add(_task(work, a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields))
 

@@ -1,13 +1,19 @@
-"""Drops each loop that the kernel before it can do in registers, as `kernels/finish.py` says."""
+"""Drops each loop that the kernel before it can do in registers.
 
+`kernels/finish.py` and `kernels/requantize.py` say what that is.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from legato.ir.dtypes import FLOAT32
-from legato.runtime.kernels import finish
+from legato.ir import DType
+from legato.ir.dtypes import FLOAT32, INT32
+from legato.runtime.kernels import finish, requantize
+from legato.runtime.kernels.dots import LEFT_BYTES
 from legato.runtime.planning.loops import Loop, LoopTask
 from legato.runtime.planning.tasks import Task, Turn
 from legato.runtime.planning.views import Buffer, Level, View, axis_of, coalesced
@@ -15,7 +21,8 @@ from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import divides
 
 _FARTHEST = 16  # tasks between the two
-_AFFINE, _BOUNDS = ("Add", "Mul"), ("Relu", "Max.number", "Min.number")
+_BOUNDS = {"Relu": np.maximum, "Max.number": np.maximum, "Min.number": np.minimum}
+_CLIP = f"(({'|'.join(_BOUNDS)}) )*"
 
 
 def with_finishes(work: Worklist) -> list[Task]:
@@ -62,27 +69,33 @@ def _merged(work: Worklist, task: Task, loop: Loop) -> Task | None:
     rows = axis_of(outer, 0)
     target = View(loop.target.buffer, loop.target.offset, (rows, coalesced([(columns, 1)])))
     ops, constants = tuple(op for op, _ in steps), [constant for _, constant in steps]
-    return task.finisher.task(target, View.of(work.shared(_table, ops, columns, *constants)))
+    chain, make = _CHAINS[sums.dtype]
+    if not re.fullmatch(chain, "".join(f"{op} " for op in ops)):
+        return None
+    table = work.shared(make, ops, columns, *constants)
+    return None if table is None else task.finisher.task(target, View.of(table))
 
 
 def _steps(loop: Loop, source: int, columns: int) -> list[tuple[str, Any]] | None:
-    """The formula as a chain of ops, each with a constant, in which no bound precedes a sum."""
+    """The formula as a chain of ops from the sums, each with a constant.
+
+    An op's name is followed by its dtype, unless that is float32.
+    """
     instructions = loop.recipe.instructions
     steps: list[tuple[str, Any]] = []
     at = instructions[loop.recipe.result]
-    while at.dtype == FLOAT32.name and at.op in (*_AFFINE, *_BOUNDS):
+    while at.args:
         args = [instructions[arg] for arg in at.args]
-        if at.op in _AFFINE and args[0].op == "Load" and args[0].source != source:
+        if at.op in ("Add", "Mul") and args[0].op == "Load" and args[0].source != source:
             args.reverse()
-        constant = np.zeros((), FLOAT32) if at.op == "Relu" else None
-        if at.op != "Relu" and args[1].op == "Load":
+        constant = np.zeros((), FLOAT32) if len(args) == 1 else None
+        if len(args) == 2 and args[1].op == "Load":
             constant = _by_column(loop, args[1].source, columns)
-        if constant is None or (at.op in _BOUNDS and any(op in _AFFINE for op, _ in steps)):
+        if constant is None or (at.op in _BOUNDS and constant.size != 1):
             return None
-        steps.insert(0, (at.op, constant))
+        steps.insert(0, (at.op if at.dtype == FLOAT32.name else f"{at.op}:{at.dtype}", constant))
         at = args[0]
-    is_chain = (at.op, at.source, at.dtype) == ("Load", source, FLOAT32.name)
-    return steps if is_chain else None
+    return steps if (at.op, at.source) == ("Load", source) else None
 
 
 def _by_column(loop: Loop, source: int, columns: int) -> np.ndarray | None:
@@ -97,7 +110,7 @@ def _by_column(loop: Loop, source: int, columns: int) -> np.ndarray | None:
     return array if (np.abs(array) < 2.0**32).all() else None
 
 
-def _table(ops: tuple[str, ...], columns: int, *constants: np.ndarray) -> np.ndarray:
+def _finish_table(ops: tuple[str, ...], columns: int, *constants: np.ndarray) -> np.ndarray:
     scales, shifts, bounds = np.ones(columns), np.full(columns, -0.0), np.array([-np.inf, np.inf])
     for op, constant in zip(ops, (each.ravel() for each in constants)):
         if op == "Add":
@@ -105,5 +118,41 @@ def _table(ops: tuple[str, ...], columns: int, *constants: np.ndarray) -> np.nda
         elif op == "Mul":
             scales, shifts = scales * constant, shifts * constant
         else:
-            bounds = (np.minimum if op == "Min.number" else np.maximum)(bounds, constant)
+            bounds = _BOUNDS[op](bounds, constant)
     return finish.table(scales, shifts, *bounds)
+
+
+def _requantize_table(
+    ops: tuple[str, ...], columns: int, *constants: np.ndarray
+) -> np.ndarray | None:
+    """None if the constants are not those of a quantizer."""
+    offsets, scales, shifts = np.zeros(columns, np.int64), np.ones(columns), np.zeros(columns)
+    zero, bounds, rounding = np.zeros(1), np.array([-np.inf, np.inf]), ops.index("Round")
+    for index, (op, constant) in enumerate(zip(ops, (each.ravel() for each in constants))):
+        if index > rounding and (constant.size != 1 or constant % 1 != 0):
+            return None
+        if op.endswith(":int32"):
+            offsets = offsets + constant if op.startswith("Add") else offsets - constant
+        elif op == "Mul":
+            scales = scales * constant
+        elif op == "Add" and index < rounding:
+            shifts = shifts + constant
+        elif op == "Add":
+            zero, bounds = constant, bounds + constant
+        elif op in _BOUNDS:
+            bounds = _BOUNDS[op](bounds, np.rint(constant))
+    limits, levels = np.iinfo(LEFT_BYTES), np.concatenate([zero, bounds])
+    fits_int32 = (np.abs(scales) * 2.0**31 + np.abs(shifts) < 0.99 * 2.0**31).all()
+    if not (fits_int32 and limits.min <= levels.min() and levels.max() <= limits.max):
+        return None
+    return requantize.table(offsets, scales, shifts, *levels.astype(int))
+
+
+# By the dtype of the sums: a pattern of the ops that may follow, and what makes their table.
+_CHAINS: dict[DType, tuple[str, Callable[..., np.ndarray | None]]] = {
+    FLOAT32: (f"(Add |Mul )*{_CLIP}", _finish_table),
+    INT32: (
+        f"((Add|Sub):int32 )*Cast (Mul )?(Add )?{_CLIP}Round (Add )?{_CLIP}Cast:{LEFT_BYTES} ",
+        _requantize_table,
+    ),
+}

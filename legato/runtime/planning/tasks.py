@@ -47,7 +47,7 @@ class Sharing(NamedTuple):
 
 
 class Finisher(NamedTuple):
-    """Of a task whose result is a whole matrix of float32, which its kernel could `finish`."""
+    """Of a task whose result is a whole matrix, which its kernel could `finish` or `requantize`."""
 
     columns: int
     task: Callable[[View, View], Task]  # the same, into another matrix and with a table

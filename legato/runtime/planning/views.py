@@ -46,7 +46,7 @@ class Buffer:
     slot: int | None = None  # an input or output, whose address is given at each run
     fill: float | None = None  # what it must hold before the first write
     is_input: bool = False
-    source: Buffer | None = None  # whose memory it reads as words
+    source: Buffer | None = None  # whose memory it reads as another type
     narrow: DType | None = None  # the type of the elements that share each of its words
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -60,7 +60,7 @@ class Buffer:
 
     @property
     def owner(self) -> Buffer:
-        return self.source or self
+        return self.source.owner if self.source else self
 
     @property
     def is_computed(self) -> bool:

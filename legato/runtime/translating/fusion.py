@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from legato.ir import Node, Tensor, traits
+from legato.ir.dtypes import INT32
 from legato.runtime.kernels import pointwise
+from legato.runtime.kernels.dots import LEFT_BYTES
 from legato.runtime.planning.formulas import Formula
 
 ELEMENTWISE = {op.partition(".")[0] for op in pointwise.OPS} | {"Cast", "BitCast", "Pow"}
@@ -78,3 +80,11 @@ def is_activation(formula: Formula) -> bool:
         return False
     size = math.prod(formula.shape)
     return sum(view.footprint == size for view in formula.views) == 1
+
+
+def is_requantization(formula: Formula) -> bool:
+    """Bytes that are made of sums, whose kernel may be able to store them in their place."""
+    if formula.op != "Cast" or formula.dtype != LEFT_BYTES:
+        return False
+    computed = [view.buffer.dtype for view in formula.views if view.buffer.is_computed]
+    return computed == [INT32]

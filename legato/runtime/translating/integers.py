@@ -1,5 +1,8 @@
 """Products of bytes with exact 32-bit sums."""
 
+import operator
+from collections.abc import Sequence
+
 import numpy as np
 
 from legato.ir import Node, Window
@@ -8,13 +11,14 @@ from legato.runtime.kernels import dots
 from legato.runtime.ops import convolution, products
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.views import View
-from legato.runtime.planning.worklist import Worklist
-from legato.runtime.sizes import Size, divides
+from legato.runtime.planning.views import Buffer, View
+from legato.runtime.planning.worklist import Worklist, is_by_planes
+from legato.runtime.sizes import Size, ceil_div, divides
 from legato.runtime.translating.translator import Translator, translation
 
 MATMUL, CONV = "legato::ByteMatMul", "legato::ByteConv"
 _PER_WORD = dots.per_word(dots.LEFT_BYTES)
+_UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
 
 
 @translation(MATMUL)
@@ -44,11 +48,44 @@ def conv(translator: Translator, node: Node) -> Formula:
     if padded is None or not (is_folded or _is_in_words(padded, 2)):
         fill = formulas.load(translator.stored(zero).reshape(()))
         source = convolution.grouped(work, translator[x], 1, groups)
-        padded = work.pad(source, before, after, fill, (0, *spatial, 1, 2))
+        channels = w.numpy().shape[1]
+        fills_words = not is_folded and (channels < _PER_WORD or not extra)
+        if fills_words and is_by_planes(translator[x]):
+            padded = _turned_in_words(work, source, before[1:], after[1:], fill)
+        else:
+            padded = work.pad(source, before, after, fill, (0, *spatial, 1, 2))
     filters = _weights(work, w.numpy(), 1, extra)
     filters = filters.reshape((groups, w.shape[0] // groups, *filters.shape[1:]))
     counts: tuple[Size, ...] = window.output(x.shape[2:])
     return convolution.correlate(work, padded, filters, window, counts, None)
+
+
+def _turned_in_words(
+    work: Worklist, x: Formula, before: Sequence[Size], after: Sequence[Size], fill: Formula
+) -> View:
+    """Planes `(batch, group, channel, ...)` with a border, and with the channels last.
+
+    Bytes would be moved one by one, so vectors along the rows join four planes into words first.
+    """
+    count, order = ceil_div(x.shape[2], _PER_WORD), (0, *range(3, len(x.shape)), 1, 2)
+    planes = [
+        work.move(x, operator.methodcaller("narrow", 2, first, count, _PER_WORD))
+        for first in range(min(x.shape[2], _PER_WORD))
+    ]
+    words = work.pad(
+        _word(work.compatible(planes)), before, after, _word([fill] * _PER_WORD), order
+    )
+    shape = (*words.shape[:2], count * _PER_WORD, *words.shape[3:])
+    return View.dense(Buffer(x.dtype, words.buffer.nbytes, source=words.buffer), shape, order)
+
+
+def _word(parts: Sequence[Formula]) -> Formula:
+    """Of bytes, the lowest first."""
+    word, *others = (part.astype(_UINT8).astype(_UINT32) for part in parts)
+    for index, byte in enumerate(others, 1):
+        shift = formulas.constant(8 * index, _UINT32, word.shape)
+        word = formulas.apply("BitwiseXor", word, formulas.apply("BitShift.LEFT", byte, shift))
+    return word
 
 
 def _is_in_words(x: View, axis: int) -> bool:

@@ -134,6 +134,9 @@ class Translator:
     @translation(*fusion.ELEMENTWISE)
     def elementwise(self, node: Node) -> Formula:
         op, y = node.op, node.output.shape
+        for x in node.inputs:
+            if fusion.is_requantization(self[x]):
+                self.stored(x)
         args = self.work.compatible([self.broadcast(x, y) for x in node.inputs])
         last = node.inputs[-1]
         if op in ("Max", "And") and node.inputs[0] is last:  # where `--recompute` begins again

@@ -103,6 +103,16 @@ def test_a_convolution_of_bytes_is_exact(tiles):
     np.testing.assert_array_equal(y, convolved(x.astype(int) + 3, w.astype(int) - 120, pad=1))
 
 
+@pytest.mark.parametrize("depth", [200, 1200])
+def test_requantized_sums(tiles, depth):
+    a, b = any_bytes("uint8", 20, depth), any_bytes("int8", depth, 41, seed=1)
+    text = f"(uint8[20, {depth}] a) => (y) {{ y = QLinearMatMul(a, s, z, b, s, zb, s, z) }}"
+    (y,) = Watched(parsed(text, b=b, s=np.float32(2**-12), z=np.uint8(130), zb=np.int8(0))).run(a=a)
+    np.testing.assert_array_equal(
+        y, (np.rint((a.astype(int) - 130) @ b / 2**12) + 130).clip(0, 255)
+    )
+
+
 def test_a_convolution_of_bfloat16_with_a_bias(tiles):
     x, w, bias = whole(2, 64, 8, 8), whole(48, 64, 3, 3, seed=1), whole(48, seed=2)
     text = "(bfloat16[n, 64, 8, 8] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w, bias) }"

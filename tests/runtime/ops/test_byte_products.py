@@ -75,7 +75,8 @@ def test_the_largest_products_do_not_saturate(left, right):
 @pytest.mark.parametrize(
     ("channels", "filters", "side", "groups", "stride", "pad"),
     [(3, 20, 5, 1, 2, 2), (8, 9, 1, 1, 1, 0), (12, 10, 3, 2, 1, 1), (37, 37, 3, 37, 2, 1),
-     (6, 12, 2, 6, 1, 0), (60, 33, 3, 3, 1, 1), (24, 40, 3, 1, 2, 1)],
+     (6, 12, 2, 6, 1, 0), (60, 33, 3, 3, 1, 1), (24, 40, 3, 1, 2, 1), (1, 8, 3, 1, 1, 1),
+     (9, 12, 2, 3, 1, 0), (112, 112, 2, 112, 1, 0), (80, 80, 5, 80, 1, 2), (5, 5, 3, 5, 1, 1)],
 )  # fmt: skip
 def test_a_convolution_is_exact(left, right, channels, filters, side, groups, stride, pad):
     w = any_bytes(right, filters, channels // groups, side, side)
@@ -125,9 +126,11 @@ def test_a_float_op_between_quantizers_is_computed_in_bytes(left, right, op):
     assert model.products == BYTE_PRODUCT
 
 
-@pytest.mark.parametrize(("channels", "groups", "side"), [(24, 24, 3), (24, 1, 1), (3, 1, 3)])
+@pytest.mark.parametrize(
+    ("channels", "groups", "side"), [(24, 24, 3), (24, 1, 1), (3, 1, 3), (6, 1, 1)]
+)
 def test_few_filters_between_quantizers(channels, groups, side):
-    """They stay bytes, unless the channels are too few."""
+    """They stay bytes, unless the channels are too few, and yet more than a picture's."""
     w, sw = any_bytes("int8", 24, channels // groups, side, side), np.float32(0.002)
     x, sx, zx = any_bytes("uint8", 2, channels, 7, 6), np.float32(0.03), np.uint8(100)
     text = f"""(uint8{list(x.shape)} x) => (y) {{
@@ -140,7 +143,7 @@ def test_few_filters_between_quantizers(channels, groups, side):
     steps = convolved(x.astype(float) - zx, w * float(sw), groups, pad=1) + zx
     assert np.abs(model.run(x=x)[0] - steps.clip(0, 255)).max() <= 0.5001
     if groups == 1:
-        assert (model.products == BYTE_PRODUCT) == (channels > 3)
+        assert (model.products == BYTE_PRODUCT) == (channels != 6)
 
 
 def test_dynamic_quantization_is_computed_in_bytes():
