@@ -95,6 +95,11 @@ class Pointer:
         name = self.code.let(f"{instruction}, align {self.dtype.itemsize}")
         return Value(self.code, name, self.dtype)
 
+    def atomic_store(self, value: Operand) -> None:
+        """Unlike an exchange, it does not wait for the line to come from another core."""
+        stored = self._to_stored(value)
+        self.code.do(f"store atomic {stored}, {self} release, align {self.dtype.itemsize}")
+
     def atomic_add(self, value: Operand) -> Value:
         """Add to an integer, and return what it was before."""
         return self._atomic("add", value)

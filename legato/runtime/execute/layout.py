@@ -9,11 +9,12 @@ import numpy as np
 from legato.runtime.codegen import Address, Call, Compiled, Nest, Words
 from legato.runtime.codegen.control import leaves
 from legato.runtime.execute.binding import Assembler, SizeProgram
-from legato.runtime.execute.worker import Record
+from legato.runtime.execute.worker import WORKER_WORDS, Record, RunWord
 from legato.runtime.sizes import Guards, Size, ceil_div, is_fixed, larger, smaller
 
 WORD = 8  # bytes
-WORDS_SLOT, NESTS_SLOT = -1, -2  # a table's own slots count down from 0
+WORDS_SLOT, NESTS_SLOT, RUN_SLOT = -1, -2, -3  # a table's own slots count down from 0
+ROUND = Address(RUN_SLOT, WORD * RunWord.ROUND, WORD * WORKER_WORDS)  # of a step that has several
 
 
 class Grid(NamedTuple):
@@ -49,7 +50,8 @@ class Step(NamedTuple):
     calls: Sequence[Call]
     grid: Grid
     jump: int = 0  # the position of the step that follows, if a kernel asks for it
-    jump_cost: int = 0  # of a round, if that is backwards
+    jump_cost: Size = 0  # of the rounds that it ends
+    rounds: Size = 1  # for which the calls are made on a tile, before the next tile
 
 
 class NestField(IntEnum):
@@ -65,7 +67,7 @@ class Image(NamedTuple):
 
     words: np.ndarray
     step_count: int
-    held: list[np.ndarray | Compiled]  # what the slots below `NESTS_SLOT` point to
+    held: list[np.ndarray | Compiled]  # what the slots below `RUN_SLOT` point to
     program: SizeProgram
     patches: np.ndarray  # pairs: a word, and the register that it is to hold
     nests: np.ndarray  # where each is described, the fixed ones first
@@ -108,7 +110,7 @@ class _Writer:
     def _slot(self, held: np.ndarray | Compiled) -> int:
         if id(held) not in self._slots:
             self.held.append(held)
-            self._slots[id(held)] = NESTS_SLOT - len(self.held)
+            self._slots[id(held)] = RUN_SLOT - len(self.held)
         return self._slots[id(held)]
 
     def add_step(self, position: int, step: Step) -> None:
@@ -128,6 +130,7 @@ class _Writer:
             Record.PARTS: grid.part_count,
             Record.JUMP: step.jump,
             Record.JUMP_COST: step.jump_cost,
+            Record.ROUNDS: step.rounds,
         }
         self.words[start : start + len(Record)] = [fields[field] for field in Record]
 

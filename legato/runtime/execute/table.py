@@ -15,9 +15,9 @@ from legato.runtime.alignment import aligned_empty
 from legato.runtime.codegen import Compiled, Integer, Kernel, Offsets, Pointer, Value, kernel
 from legato.runtime.codegen.abi import Status, Tile
 from legato.runtime.execute import worker
-from legato.runtime.execute.layout import WORD, Image, NestField, Step, image
+from legato.runtime.execute.layout import RUN_SLOT, WORD, Image, NestField, Step, image
 from legato.runtime.execute.threads import callable_at, launch, yield_address
-from legato.runtime.execute.worker import FUEL, LINE, RunWord
+from legato.runtime.execute.worker import FUEL, LINE, WORKER_WORDS, RunWord
 from legato.runtime.sizes import Guards
 
 _YIELD = yield_address()
@@ -115,13 +115,14 @@ class StepTable:
     def _prepare(self, slots: int, threads: int) -> None:
         """One allocation, in this order: the run, the workers' tiles, and the bases."""
         held = [x.address if isinstance(x, Compiled) else x.ctypes.data for x in self.image.held]
-        own = [*reversed(held), self._offsets.ctypes.data, self.image.words.ctypes.data]
-        tiles = RunWord.OFFERS + threads * LINE
+        own = [*reversed(held), 0, self._offsets.ctypes.data, self.image.words.ctypes.data]
+        tiles = RunWord.OFFERS + threads * WORKER_WORDS
         first_base = tiles + (threads + 1) * len(Tile) + len(own)
         state = aligned_empty((first_base + slots,), np.int64)
         state.fill(0)
         self._start = start = state.ctypes.data
         state[first_base - len(own) : first_base] = own
+        state[first_base + RUN_SLOT] = start
         state[RunWord.WORDS] = self.image.words.ctypes.data
         state[RunWord.STEP_COUNT] = self.image.step_count
         state[[RunWord.THREADS, RunWord.YIELD, RunWord.FUEL]] = threads, _YIELD, FUEL

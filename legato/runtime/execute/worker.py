@@ -17,6 +17,7 @@ from legato.runtime.codegen import Kernel, Pointer, Value, maximum, minimum, whe
 from legato.runtime.codegen.abi import Status, Tile
 
 LINE = 8  # words in a cache line
+WORKER_WORDS = 2 * LINE
 FUEL = 2**30  # the work after which a loop pauses, so that Python can see a Ctrl-C
 _SPINS_BEFORE_YIELDING = 2000
 _NONE_LEFT = 2**20  # so that claims which come too late do not borrow from the position
@@ -41,10 +42,11 @@ class Record(IntEnum):
     PARTS = 10
     JUMP = 11  # the position of the step that follows, if a kernel asks for it
     JUMP_COST = 12  # in fuel
+    ROUNDS = 13  # times that each tile is done before the next
 
 
 class RunWord(IntEnum):
-    """The words of a run. The status follows, and then a line for each worker's offer."""
+    """The words of a run. The status follows, and then two lines for each worker."""
 
     WORDS = 0  # the address of the table, which begins with its records
     STEP_COUNT = 1
@@ -58,7 +60,8 @@ class RunWord(IntEnum):
     FUEL = LINE + 3
     LAST_TIME = LINE + 4
     STATUS = 2 * LINE
-    OFFERS = 3 * LINE
+    OFFERS = 3 * LINE  # the first worker's
+    ROUND = 4 * LINE  # that it is in
 
 
 def worker(k: Kernel) -> None:
@@ -102,7 +105,7 @@ def _record(run: Pointer, position: Value) -> Pointer:
 
 
 def _offer_to(run: Pointer, owner: Value) -> Pointer:
-    return run + RunWord.OFFERS + owner * LINE
+    return run + RunWord.OFFERS + owner * WORKER_WORDS
 
 
 def _left(offer: Value) -> Value:
@@ -120,14 +123,14 @@ def _offer(k: Kernel, run: Pointer, position: Value) -> None:
     with k.when(position >= _end(run)):
         run[RunWord.POSITION] = position
         for owner in k.range(threads):
-            _offer_to(run, owner).atomic_exchange(_ENDED << _HALF | _NONE_LEFT)
+            _offer_to(run, owner).atomic_store(_ENDED << _HALF | _NONE_LEFT)
         k.leave()
     parts = _record(run, position)[Record.PARTS]
     run[RunWord.DONE] = 0
     for owner in k.range(threads):
         share = parts * (owner + 1) // threads - parts * owner // threads
         with k.when(share > 0):  # the step could end before an empty one is written
-            _offer_to(run, owner).atomic_exchange(position << _HALF | (share + _NONE_LEFT))
+            _offer_to(run, owner).atomic_store(position << _HALF | (share + _NONE_LEFT))
 
 
 def _await_offer(k: Kernel, run: Pointer) -> None:
@@ -175,6 +178,8 @@ def _do_part(k: Kernel, run: Pointer, position: Value, part: Value, tile: Pointe
         tile[Tile.BAND_STOP] = first + minimum(band + height, bands)
         tile[Tile.COLUMN_START] = column
         tile[Tile.COLUMN_STOP] = minimum(column + width, record[Record.COLUMNS])
-        for call in k.range(record[Record.CALL_COUNT]):
-            with k.when((run + RunWord.STATUS + Status.ERROR).atomic_load() == 0):
-                k.call(bases[calls[2 * call]], words + calls[2 * call + 1], tile)
+        for count in k.range(record[Record.ROUNDS]):
+            run[RunWord.ROUND + tile[Tile.WORKER] * WORKER_WORDS] = count
+            for call in k.range(record[Record.CALL_COUNT]):
+                with k.when((run + RunWord.STATUS + Status.ERROR).atomic_load() == 0):
+                    k.call(bases[calls[2 * call]], words + calls[2 * call + 1], tile)

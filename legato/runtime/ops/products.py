@@ -39,6 +39,7 @@ _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out al
 _PART_DEPTH = 512
 _SMALL_RESULT = 2**17
 _SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
+_CACHED_FACTOR = 2**16  # a B that leaves half of a small L2 free
 _RECURRENT_FACTOR, _RECURRENT_ROWS = 2**19, 3  # the largest B, and the fewest rows for a thread
 _PACKING_ROWS, _PACKING_SIZES = 384, range(2**16, 2**25)  # of A and of B, to pack that ahead
 _PACKING_COST = 8  # elementwise operations for each element
@@ -234,11 +235,12 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     is_packed = isinstance(right, gemm.PackedMatrix)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
+    is_recurrent = is_packed and _is_recurrent(work, a.shape, n)
     fields: dict[str, Any] = {
         "origin": work.origin,
         "reads": [dense(a, 2), Access(right.data.buffer.owner)],
         "tiles": tiles(work, a.shape, n, is_packed, dtype),
-        "sharing": sharing or Sharing(follows=is_attention or is_small),
+        "sharing": sharing or Sharing(follows=is_attention or is_small or is_recurrent),
     }
 
     def finished(matrix: View, table: View) -> Task:
@@ -275,12 +277,14 @@ def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DT
 def _is_recurrent(work: Worklist, a: Sequence[Size], n: Size) -> bool:
     """Whether each thread had better keep some rows of a Loop's state, and read all of B.
 
-    Tiles of columns would pass the state between the cores' caches twice in every round. Wider
-    vectors than AVX2's are too quick for the shared cache to feed them B.
+    Tiles of columns would pass the state between the cores' caches twice in every round. A B that
+    does not fit a core's own cache needs several rows to hide the wait for it.
     """
     batches, planes, m, depth = a
-    is_cached = work.is_in_loop and typical(batches * planes * depth * n) <= _RECURRENT_FACTOR
-    return IS_NARROW and is_cached and m >= _RECURRENT_ROWS * work.threads
+    size = typical(batches * planes * depth * n)
+    if not work.is_in_loop or size > _RECURRENT_FACTOR:
+        return False
+    return size <= _CACHED_FACTOR or m >= _RECURRENT_ROWS * work.threads
 
 
 def _even_height(

@@ -12,13 +12,14 @@ from legato.errors import InputError, about_node
 from legato.host.memory import require_memory
 from legato.ir import DType, Tensor
 from legato.runtime.alignment import aligned
-from legato.runtime.codegen import Call
+from legato.runtime.codegen import Address, Call
 from legato.runtime.codegen.control import leaves
 from legato.runtime.execute.binding import SizeProgram
-from legato.runtime.execute.layout import Step, image
+from legato.runtime.execute.layout import ROUND, Step, image
 from legato.runtime.execute.table import StepTable
 from legato.runtime.planning.arena import Layout
 from legato.runtime.planning.finishing import with_finishes
+from legato.runtime.planning.recurrences import with_rounds
 from legato.runtime.planning.schedule import PlannedStep, grids, schedule
 from legato.runtime.planning.tasks import Turn
 from legato.runtime.planning.views import Place
@@ -50,7 +51,8 @@ class Draft:
 
     def __init__(self, work: Worklist) -> None:
         self.work = work
-        self.steps = _with_fills(schedule(with_finishes(work), work.threads), work)
+        steps = _with_fills(schedule(with_finishes(work), work.threads), work)
+        self.steps = with_rounds(steps, work.threads)
         self.grids = grids(self.steps, work.threads)
         self.layout = Layout(self.steps, self.grids, work.threads)
         if is_fixed(self.layout.size):
@@ -62,16 +64,21 @@ class Draft:
         result = []
         for step, grid, first in zip(self.steps, self.grids, firsts):
             with about_node(first.origin):
-                calls = [self._placed(*x) for task in step.tasks for x in task.calls(step.bands)]
+                calls = [x for task in step.tasks for x in task.calls(step.bands)]
+                calls = [self._placed(call, step) for call in calls]
             is_jump = isinstance(first, Turn) and first.target is not None
             jump = (labels[first.target], first.cost) if is_jump else ()  # type: ignore[attr-defined]
-            result.append(Step(calls, grid, *jump))
+            rounds = step.rounds.count if step.rounds else 1
+            result.append(Step(calls, grid, *jump)._replace(rounds=rounds))
         return result
 
-    def _placed(self, kernel: object, args: Sequence[object]) -> Call:
-        flat = leaves(args, stop=Place)
-        placed = [self.layout.address(x) if isinstance(x, Place) else x for x in flat]
-        return Call(kernel, placed)  # type: ignore[arg-type]
+    def _placed(self, call: Call, step: PlannedStep) -> Call:
+        def address(place: Place) -> Address:
+            is_counter = step.rounds and place.buffer.owner is step.rounds.counter
+            return ROUND if is_counter else self.layout.address(place)
+
+        flat = leaves(call.args, stop=Place)
+        return Call(call.kernel, [address(x) if isinstance(x, Place) else x for x in flat])
 
 
 class Plan:
@@ -91,7 +98,7 @@ class Plan:
         self._flops = [self._place(sum(x.flops for x in step.tasks)) for step in draft.steps]
         tasks = [task for step in draft.steps for task in step.tasks]
         self._work = self._place(sum(n * x for x, n in Counter(x.work for x in tasks).items()))
-        self.has_loop = any(isinstance(task, Turn) and task.cost for task in tasks)
+        self.has_loop = any(isinstance(task, Turn) and task.cost != 0 for task in tasks)
         self._origins = list(map(_origins, draft.steps))
         self._image = image(draft.table_steps(), guards, list(self._places))
         self._places.clear()

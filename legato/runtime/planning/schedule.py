@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from legato.runtime.execute.layout import Grid
-from legato.runtime.planning.tasks import Access, Task, Turn
+from legato.runtime.planning.tasks import Access, Rounds, Task, Turn
 from legato.runtime.planning.views import Buffer
 from legato.runtime.planning.worklist import PARTS_PER_THREAD
 from legato.runtime.sizes import (
@@ -44,6 +44,7 @@ class PlannedStep:
         self.tasks, self.bands = [task], task.bands
         self.order = order  # steps run sorted by it, so a new one fits between any two
         self.leader = task if task.tiles else None  # whose tiles are used
+        self.rounds: Rounds | None = None  # of a Loop that is nothing but this step
 
     @property
     def columns(self) -> Size:
@@ -125,7 +126,8 @@ class PlannedStep:
         if chains != 0 and self.leader:
             return self._leader_grid()._replace(parts=1 if chains == 1 else most, chains=chains)
         least = _PART_WORK if are_awake else 2 * _PART_WORK
-        is_split = smaller(floor_div(self.work, least), int(threads > 1 or most is not None))
+        work = self.work * self.rounds.count if self.rounds and self.leader else self.work
+        is_split = smaller(floor_div(work, least), int(threads > 1 or most is not None))
         if self.leader:
             grid = self._leader_grid()
             return grid._replace(parts=larger((most or grid.units) * is_split, 1))

@@ -53,6 +53,11 @@ class Finisher(NamedTuple):
     task: Callable[[View, View], Task]  # the same, into another matrix and with a table
 
 
+class Rounds(NamedTuple):
+    count: Size
+    counter: Buffer
+
+
 ALONE = Sharing(follows=False, leads=False)
 
 
@@ -94,7 +99,8 @@ class Turn(Task):
 
     label: object = None
     target: object = None  # the label that it jumps to, if its kernel says so
-    cost: int = 0  # of a round, if that is backwards
+    cost: Size = 0  # of the rounds that it ends
+    rounds: Rounds | None = None  # if it begins a Loop whose count is known
     opened: Sequence[Buffer] = ()  # whose lives begin here at the latest
 
     @property

@@ -9,6 +9,7 @@ Loop:  state = initial                  If:  unless the condition holds, jump to
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ from legato.runtime.encodings import WEIGHT
 from legato.runtime.kernels import jumps
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import ALONE, Access, Turn
+from legato.runtime.planning.tasks import ALONE, Access, Rounds, Turn
 from legato.runtime.planning.updates import write_in_place
 from legato.runtime.planning.views import Buffer, View
 from legato.runtime.planning.worklist import Worklist
-from legato.runtime.sizes import typical
+from legato.runtime.sizes import Size, typical
 from legato.runtime.translating.translator import Translator, translation
 
 _ROUND_COST = 2**10  # the work that any round amounts to
@@ -53,6 +54,8 @@ def loop(outer: Translator, node: Node) -> Sequence[Formula]:
         updates += zip(results[1:], state)
         write_in_place(work, [(new, old) for new, old in updates if not _is_load_of(new, old)])
 
+    if _is_load_of(*updates[0]) and (known := _known_count(node)) is not None:
+        work.tasks[first] = replace(work.tasks[first], rounds=Rounds(known, counter.buffer))  # type: ignore[call-arg]
     tasks = work.tasks[first:]
     cost = _ROUND_COST + sum(typical(task.work) for task in tasks)
     carried = {x.buffer for x in (counter, going, *state)}
@@ -87,6 +90,13 @@ def branch(outer: Translator, node: Node) -> Sequence[Formula]:
     add(1)
     _turn(work, None, [], label=end)
     return [result and formulas.load(result) for result in results]  # type: ignore[misc]
+
+
+def _known_count(node: Node) -> Size | None:
+    """The rounds of a Loop whose body keeps its condition, if the sizes decide them."""
+    count, condition = node.input(0), node.input(1)
+    starts = condition is None or (condition.is_constant and condition.item())
+    return count.dims()[0] if starts and count is not None and count.is_known else None
 
 
 def _scalar(outer: Translator, x: Tensor | None, dtype: dtypes.DType, default: Any) -> View:
