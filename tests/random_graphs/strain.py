@@ -21,7 +21,7 @@ _MARGIN = 4096
 @contextlib.contextmanager
 def poisoned_memory():
     """Arenas and outputs start as NaN, and nothing may be written around an arena."""
-    margins, new_output = [], Memory.output
+    margins, new_outputs = [], Memory.outputs
 
     def arena(self, size):
         memory = np.full(size + 2 * _MARGIN, _POISON, np.uint8)
@@ -29,12 +29,13 @@ def poisoned_memory():
         margins.extend([memory[:start], memory[start + size :]])
         return memory.ctypes.data + start
 
-    def output(self, shape, dtype):
-        array = new_output(self, shape, dtype)
-        array.reshape(-1).view(np.uint8).fill(_POISON)
-        return array
+    def outputs(self, shape, dtype, count):
+        arrays = new_outputs(self, shape, dtype, count)
+        for array in arrays:
+            array.reshape(-1).view(np.uint8).fill(_POISON)
+        return arrays
 
-    with mock.patch.multiple(Memory, arena=arena, output=output):
+    with mock.patch.multiple(Memory, arena=arena, outputs=outputs):
         yield
     assert all((margin == _POISON).all() for margin in margins), "a write missed the arena"
 
