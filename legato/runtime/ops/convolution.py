@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from legato.ir import Window
 from legato.runtime.kernels import dots
-from legato.runtime.ops import depthwise, winograd, winograd_1d
+from legato.runtime.ops import depthwise, planes, winograd, winograd_1d
 from legato.runtime.ops.products import multiply
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
@@ -81,9 +83,16 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     # A weight gradient has a whole image for its kernel. Only the speed depends on this guess.
     fewest = max(typical(math.prod(counts)), 0 if w.buffer.is_computed else _MOST_TAPS)
     is_gradient = w.buffer.array is None and typical(math.prod(w.shape[3:])) > fewest
+    zero = View.of(np.zeros((), x.dtype))
+    if is_gradient and (result := _gradient_by_planes(work, x, w, window, zero)):
+        return result
+    keeps_planes = keeps_its_planes(x, w.shape)
+    if keeps_planes and planes.fits(x, window):
+        return by_planes(work, x, w, window, zero)
     before, after = window.before, border_after(window, x.shape[3:])
-    if _keeps_its_planes(x, w, window) and any(n != 0 for n in (*before, *after)):
-        padded = work.pad(x, before, after, formulas.constant(0, x.dtype, ()), in_one_step=True)
+    is_fold = keeps_planes and w.is_weight and window.strides[-1] == 1
+    if is_fold and any(n != 0 for n in (*before, *after)):
+        padded = work.pad(x, before, after, formulas.load(zero), in_one_step=True)
     else:
         padded = with_border(work, x, before, after, is_gradient)
     y = correlate(work, padded, w, window, counts, None, is_gradient)
@@ -91,12 +100,37 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula:
     return formulas.load(work.copy(y)) if 1 < typical(y.shape[1]) < _FEW_CHANNELS else y
 
 
-def _keeps_its_planes(x: Formula, w: View, window: Window) -> bool:
+def keeps_its_planes(x: Formula, filters: Sequence[Size]) -> bool:
     """A depthwise convolution can run along the rows of a row-major input, and turn nothing."""
-    is_depthwise = w.is_weight and w.shape[0] != 1 and w.shape[1:3] == (1, 1)
-    width = x.shape[-1]  # if it were free, some sizes would need other kernels
-    has_long_rows = window.strides[-1] == 1 and is_fixed(width) and width >= _LONG_ROW
-    return is_depthwise and has_long_rows and is_by_planes(x, 3)
+    is_depthwise = filters[0] != 1 and filters[1] == filters[2] == 1
+    return is_depthwise and _has_long_rows(x) and is_by_planes(x, 3)
+
+
+def _has_long_rows(x: Formula) -> bool:
+    """If their length were free, some sizes would need other kernels."""
+    return is_fixed(x.shape[-1]) and x.shape[-1] >= _LONG_ROW
+
+
+def by_planes(work: Worklist, x: Formula, w: View, window: Window, fill: View) -> Formula:
+    weights = replace(w, axes=((), *w.axes[:2], *w.axes[3:])).expand((*x.shape[:3], *w.shape[3:]))
+    y = planes.folded(work, "Mul", x, window, fill, weights)
+    return y.moved(lambda view: replace(view, axes=(*view.axes[:2], *view.axes[3:])))
+
+
+def _gradient_by_planes(
+    work: Worklist, x: Formula, w: View, window: Window, zero: View
+) -> Formula | None:
+    """That of a depthwise convolution's weights, for which the images are the channels of `x`."""
+    counts, spatial = window.output(x.shape[3:]), range(3, len(x.shape))
+    forward = replace(window, kernel=counts, strides=window.dilations, dilations=window.strides)
+    if not (x.shape[0] == w.shape[1] == 1 and w.shape[0] != 1 and _has_long_rows(x)):
+        return None
+    if not (planes.fits(x, forward) and planes.is_row_major(formulas.load(w), window.rank)):
+        return None
+    images = x.moved(lambda view: view.transpose((0, 2, 1, *spatial)))
+    slopes = formulas.load(w.transpose((1, 2, 0, *spatial)))
+    total = work.reduce("Add", planes.weight_gradients(work, images, slopes, forward, zero), [1])
+    return work.move(total, lambda view: view.reshape((1, w.shape[0], *counts)))
 
 
 def is_folded(groups: Size, filters: Size) -> bool:
@@ -137,11 +171,11 @@ def correlate(
         )
         rows = views.axis_of(loops, 0)
         result_rows = coalesced((level.size, stride) for level, stride in zip(loops, strides))
-    planes, columns = coalesced([(groups, filters)]), coalesced([(filters, 1)])
+    by_group, columns = coalesced([(groups, filters)]), coalesced([(filters, 1)])
     multiply(
         work,
         replace(x, axes=((), group, rows, joined(channel, *taps))),
         replace(w, axes=((), w.axes[0], joined(*w.axes[2:]), w.axes[1])),
-        replace(target, axes=((), planes, result_rows, columns)),
+        replace(target, axes=((), by_group, result_rows, columns)),
     )
     return formulas.load(target)

@@ -4,15 +4,21 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from legato.ir import Window, dtypes
 from legato.runtime.codegen import Nest
+from legato.runtime.kernels.loop import identity
+from legato.runtime.ops import planes
 from legato.runtime.ops.convolution import border_after, positions_and_taps
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import View, joined, offsets
 from legato.runtime.planning.worklist import Worklist, is_by_planes
+from legato.runtime.sizes import is_fixed
 
 WINDOW_SUMS = "legato::WindowSums"  # an AveragePool before its division
+_FEWEST_COLUMNS = 4  # of a result, for vectors to run along its rows
 
 
 class _Windows:
@@ -35,10 +41,16 @@ class _Windows:
         fill = formulas.constant(border, x.dtype, ())
         return self.tapped(self.work.pad(x, before, self.after, fill, in_one_step=is_by_planes(x)))
 
+    def folded(self, op: str) -> Formula:
+        x, border, width = self.x, identity(op, self.x.dtype), self.counts[-1]
+        is_wide = not is_fixed(width) or width >= _FEWEST_COLUMNS
+        if is_wide and x.dtype == dtypes.FLOAT32 and planes.fits(x, self.window):
+            return planes.folded(self.work, op, x, self.window, View.of(np.array(border, x.dtype)))
+        return formulas.fold(op, self.taps, self.values(border))
+
 
 def window_sums(work: Worklist, x: Formula, attrs: dict[str, Any]) -> Formula:
-    windows = _Windows(work, x, attrs)
-    return formulas.fold("Add", windows.taps, windows.values(0))
+    return _Windows(work, x, attrs).folded("Add")
 
 
 def max_pool(
@@ -46,10 +58,10 @@ def max_pool(
 ) -> list[Formula]:
     """The maxima and, if asked for, their indices."""
     windows, sizes = _Windows(work, x, attrs), x.shape[2:]
+    if not with_indices:
+        return [windows.folded("Max")]
     values, window, shape = windows.values(dtypes.lowest(x.dtype)), windows.window, windows.shape
     maxima = formulas.fold("Max", windows.taps, values)
-    if not with_indices:
-        return [maxima]
     places = View.counting(sizes)
     if attrs.get("storage_order"):
         places = View.counting(sizes[::-1]).transpose(range(window.rank)[::-1])

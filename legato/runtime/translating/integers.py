@@ -8,7 +8,7 @@ import numpy as np
 from legato.ir import Node, Window
 from legato.runtime import recipes
 from legato.runtime.kernels import dots
-from legato.runtime.ops import convolution, products
+from legato.runtime.ops import convolution, planes, products
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import Buffer, View
@@ -37,6 +37,11 @@ def conv(translator: Translator, node: Node) -> Formula:
     """The third input is what the border holds."""
     (x, w, zero), work = node.inputs, translator.work
     window, groups = Window.for_conv(x.shape[2:], w.shape[2:], **node.attrs), node.attrs["group"]
+    shape = (groups, w.shape[0] // groups, *w.shape[1:])
+    source = convolution.grouped(work, translator[x], 1, groups)
+    if convolution.keeps_its_planes(source, shape) and planes.fits(source, window):
+        widened = View.of(work.shared(_widened, w.numpy())).reshape(shape)
+        return convolution.by_planes(work, source, widened, window, translator.stored(zero))
     is_folded = convolution.is_folded(groups, w.shape[0] // groups)
     extra = 0 if is_folded else -w.numpy().shape[1] % _PER_WORD
     before, after = (0, *window.before), (extra, *convolution.border_after(window, x.shape[2:]))
@@ -68,13 +73,11 @@ def _turned_in_words(
     Bytes would be moved one by one, so vectors along the rows join four planes into words first.
     """
     count, order = ceil_div(x.shape[2], _PER_WORD), (0, *range(3, len(x.shape)), 1, 2)
-    planes = [
+    parts = [
         work.move(x, operator.methodcaller("narrow", 2, first, count, _PER_WORD))
         for first in range(min(x.shape[2], _PER_WORD))
     ]
-    words = work.pad(
-        _word(work.compatible(planes)), before, after, _word([fill] * _PER_WORD), order
-    )
+    words = work.pad(_word(work.compatible(parts)), before, after, _word([fill] * _PER_WORD), order)
     shape = (*words.shape[:2], count * _PER_WORD, *words.shape[3:])
     return View.dense(Buffer(x.dtype, words.buffer.nbytes, source=words.buffer), shape, order)
 
@@ -94,6 +97,10 @@ def _is_in_words(x: View, axis: int) -> bool:
     others = (*outer, *(f for i, each in enumerate(x.axes) if i != axis for f in each))
     steps = [size, x.offset, x.buffer.size, *(step for _, step in others)]
     return stride == 1 and x.buffer.array is None and all(divides(_PER_WORD, n) for n in steps)
+
+
+def _widened(weights: np.ndarray) -> np.ndarray:
+    return dots.as_signed(weights).astype(np.int32)
 
 
 def _weights(work: Worklist, array: np.ndarray, axis: int, extra: int) -> View:
