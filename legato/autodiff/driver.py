@@ -124,11 +124,11 @@ class Differentiator(Lowerer):
 
     def _pull_back(self, node: Node, dys: Sequence[Tensor | None]) -> tuple[Gradients, bool]:
         """The gradients of a node's inputs, and whether they may be infinite."""
+        is_carried = poles.carries_pole(node) and not self._unbounded.isdisjoint(dys)
         if whole := whole_rule(node):
             rule, found = whole
-            return self._wanted(rule(self, found, node.output, *dys)), False
+            return self._wanted(rule(self, found, node.output, *dys)), is_carried
         gradients = with_zeros_kept(node, dys[0], self._wanted(self._by_rule(node, dys)))
-        is_carried = poles.carries_pole(node) and not self._unbounded.isdisjoint(dys)
         # No Relu on the way back has made a zero of a divisor that does not vary, such as a count.
         is_by_count = node.op == "Div" and node.inputs[1] not in self.varying
         return gradients, is_carried or (poles.has_pole(node) and not is_by_count)

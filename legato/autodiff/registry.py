@@ -40,7 +40,8 @@ def gradient(*ops: str, domain: str = "") -> Callable[[Function], Function]:
 
 def gradient_of_whole(last: str, *inner: str, pattern: Pattern) -> Callable[[Function], Function]:
     """Register `rule(g, found, y, dy)` for a formula whose parts' slopes give NaN where its own is
-    finite. It returns pairs of a tensor and its gradient. It spans the ops `last` and `inner`.
+    finite, or take longer. It returns pairs of a tensor and its gradient. It spans the ops `last`
+    and `inner`.
     """
 
     def register(function: Function) -> Function:

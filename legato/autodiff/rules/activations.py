@@ -4,6 +4,7 @@ import math
 
 from legato.autodiff.driver import Differentiator
 from legato.autodiff.registry import gradient
+from legato.autodiff.rules.elementwise import erf_slope
 from legato.ir import Builder, Node, Tensor
 from legato.lowerings.rules import activations
 from legato.lowerings.rules.arithmetic import blend, clamp, widened
@@ -59,15 +60,19 @@ def celu(g: Builder, node: Node, dy: Tensor) -> Tensor:
 @gradient("Gelu")
 def gelu(g: Builder, node: Node, dy: Tensor) -> Tensor:
     x, approximate = widened(node.inputs[0]), node.attrs.get("approximate", "none")
+    if approximate == "none":
+        u = x * math.sqrt(0.5)
+        return widened(dy) * 0.5 * gated_slope(g, u, g.erf(u) + 1)
     gate = activations.gelu_gate(g, x, approximate)
-    if approximate == "tanh":
-        # Beyond this the gate is shut or open, and x^3 would magnify an engine's error in it.
-        x = clamp(g, x, -10, 10)
-        inner = activations.GELU_LINEAR + 3 * activations.GELU_CUBIC * (x * x)
-        density = gate * (1 - gate) * inner
-    else:
-        density = g.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return widened(dy) * (gate + x * density)
+    # Beyond this the gate is shut or open, and x^3 would magnify an engine's error in it.
+    x = clamp(g, x, -10, 10)
+    inner = activations.GELU_LINEAR + 3 * activations.GELU_CUBIC * (x * x)
+    return widened(dy) * (gate + x * (gate * (1 - gate) * inner))
+
+
+def gated_slope(g: Builder, u: Tensor, gate: Tensor) -> Tensor:
+    """The slope of `x * gate`, where `gate` is `1 + erf(u)` and `u` is a multiple of `x`."""
+    return gate + u * erf_slope(g, u)
 
 
 @gradient("Swish")

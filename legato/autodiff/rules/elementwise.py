@@ -107,6 +107,10 @@ def where(g: Builder, node: Node, dy: Tensor) -> tuple[None, Tensor, Tensor]:
     return None, g.where(condition, dy, 0), g.where(condition, 0, dy)
 
 
+def erf_slope(g: Builder, x: Tensor) -> Tensor:
+    return g.exp(math.log(2 / math.sqrt(math.pi)) - x * x)
+
+
 def _unary(op: str, pull_back: Callable[[Builder, Tensor, Tensor, Tensor], Tensor]) -> None:
     """Register `dx = pull_back(g, x, y, dy)` for `y = op(x)`."""
     gradient(op)(lambda g, node, dy: pull_back(g, node.inputs[0], node.output, dy))
@@ -119,7 +123,7 @@ _unary("Exp", lambda g, x, y, dy: dy * y)
 _unary("Expm1", lambda g, x, y, dy: dy * g.exp(x))
 _unary("Log", lambda g, x, y, dy: dy / x)
 _unary("Log1p", lambda g, x, y, dy: dy / (1 + x))
-_unary("Erf", lambda g, x, y, dy: dy * g.exp(math.log(2 / math.sqrt(math.pi)) - x * x))
+_unary("Erf", lambda g, x, y, dy: dy * erf_slope(g, x))
 _unary("Sigmoid", lambda g, x, y, dy: dy * (y * (1 - y)))
 
 _unary("Sin", lambda g, x, y, dy: dy * g.cos(x))

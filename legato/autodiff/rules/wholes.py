@@ -1,10 +1,11 @@
-"""Gradients of functions that ONNX lacks, and that exporters spell with parts which overflow."""
+"""Gradients of functions that exporters spell out, in parts that overflow or take longer."""
 
 from legato.autodiff.guards import Gradients
-from legato.autodiff.poles import ZERO
+from legato.autodiff.poles import ZERO, follows_pole
 from legato.autodiff.registry import gradient_of_whole
+from legato.autodiff.rules.activations import gated_slope
 from legato.ir import Builder, Tensor
-from legato.ir.match import KNOWN, Match, op, through, var
+from legato.ir.match import KNOWN, SCALAR, Match, op, through, var
 from legato.lowerings.rules.arithmetic import widened
 
 _X, _A, _B = var("x"), var("a"), var("b")
@@ -67,3 +68,18 @@ def safe_softmax(g: Builder, found: Match, y: Tensor, dy: Tensor) -> Gradients:
     x, y, dy = found["x"], widened(y), widened(dy)
     axis = found.node("softmax").attrs.get("axis", -1) % x.rank - x.rank
     return [(x, y * (dy - g.sum(dy * y, axis, keepdims=True)))]
+
+
+_GATE = (1 + op("Erf", (_X * SCALAR | _X / SCALAR).named("u"))).named("gate")
+_FACTOR = SCALAR.named("factor")
+# After a pole, each part keeps its own rule, and with it its guard.
+_GELU = (_X * _GATE | (_X * _FACTOR) * _GATE | _X * (_GATE * _FACTOR)).given(
+    lambda found: not follows_pole(found["x"].node)
+)
+
+
+@gradient_of_whole("Mul", "Add", "Div", "Erf", pattern=_GELU)
+def gelu(g: Builder, found: Match, y: Tensor, dy: Tensor) -> Gradients:
+    """One slope takes fewer passes over memory than a cotangent for each use of `x`."""
+    dy = dy * found["factor"] if "factor" in found else dy
+    return [(found["x"], dy * gated_slope(g, found["u"], found["gate"]))]
