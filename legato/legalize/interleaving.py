@@ -35,7 +35,10 @@ def interleaved(g: Builder, node: Node) -> Tensor | None:
         after=spread(window.after),
     )
     y = convolve(g, g.moveaxis(x, 0, -1).reshape(1, *spread(x.shape[1:])), w, wide, 1)
-    return g.moveaxis(y.reshape(w.shape[0], *counts, samples), -1, 0)
+    # Flatten keeps this Transpose from merging with the next. Merged, they take twice as long,
+    # since the threads take turns within each cache line of the result.
+    y = g.op("Flatten", g.moveaxis(y.reshape(w.shape[0], *counts, samples), -1, 0), axis=1)
+    return y.reshape(samples, w.shape[0], *counts)
 
 
 def _is_of_a_filter(window: Window, count: dims.Dim) -> bool:

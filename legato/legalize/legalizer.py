@@ -12,6 +12,7 @@ from legato.legalize.interleaving import interleaved
 from legato.legalize.legality import Request, TargetBuilder
 from legato.legalize.quantized.rewrites import PAIR, QuantizedRewrites
 from legato.legalize.quantized.weights import holds_codes
+from legato.legalize.quick_gradients import quicker
 from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.targets import onnxruntime_kernels
 from legato.legalize.widening import Results, widened
@@ -82,6 +83,9 @@ class Legalizer(TargetBuilder):
                 if results := widened(self, node, self._is_legal_with_kernel, through_floats):
                     return results
         if is_new and self.target.onnxruntime_only and (y := interleaved(self, node)) is not None:
+            return [y]
+        may_be_quicker = is_new and self.target.onnxruntime_only and not self._under_way
+        if may_be_quicker and (y := quicker(self, node)) is not None:
             return [y]
         may_change = is_new or (self.target.onnxruntime_only and not self.is_spared(node))
         if may_change and onnxruntime_kernels.crashes_optimizer(node):
