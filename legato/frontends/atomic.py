@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import io
 import os
 import secrets
 import shutil
@@ -27,7 +28,7 @@ def require_writable(path: Path, source: Path | None = None) -> None:
     folder = real_path(path).parent
     if path.is_dir():
         raise LegatoError(f"cannot write {path}: it is a folder")
-    if not folder.is_dir():
+    if not is_special(path) and not folder.is_dir():  # Windows' NUL is in no folder
         raise LegatoError(f"cannot write {path}: there is no folder {folder}")
     if not os.access(path if is_special(path) else folder, os.W_OK):
         raise LegatoError(f"cannot write {path}: Permission denied")
@@ -41,7 +42,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     try:
         if not is_special(path):
             _remove_dead_drafts(path)
-        with path.open("wb") if is_special(path) else _replacing(real_path(path)) as file:
+        with _streaming(path) if is_special(path) else _replacing(real_path(path)) as file:
             yield file
     except OSError as error:
         raise LegatoError(f"cannot write {path}: {error.strerror}") from None
@@ -61,6 +62,20 @@ def discard(path: Path) -> None:
 
 def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+class _Stream(io.FileIO):
+    """The null device claims to have a position, which stays 0. zipfile would rely on it."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def tell(self) -> int:
+        raise io.UnsupportedOperation("a device has no position")
+
+
+def _streaming(path: Path) -> BinaryIO:
+    return io.BufferedWriter(_Stream(path, "w"))
 
 
 @contextlib.contextmanager

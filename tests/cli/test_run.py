@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -37,6 +38,12 @@ def test_arrays_in_any_layout_give_the_same_result():
     np.savez("in.npz", x=np.asfortranarray(X).astype(">f4"), i=IDS.astype(">i8"))
     assert_right(outcome := run("in.npz"))
     assert "cast" not in outcome.err
+
+
+@pytest.mark.parametrize("command", ["run", "convert"])
+def test_the_result_may_go_to_the_null_device(command):
+    outcome = legato_command(command, "m.onnx", "-o", os.devnull)
+    assert outcome.status == 0, outcome.err
 
 
 def test_npy_and_pb_files_are_taken_by_name_or_in_order():
