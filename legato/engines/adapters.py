@@ -42,6 +42,17 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+@contextlib.contextmanager
+def _working_in(folder: str) -> Iterator[None]:
+    """As `contextlib.chdir`, which an engine's Python may be too old for."""
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
 def _import_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
@@ -119,7 +130,9 @@ def opencv() -> tuple[str, Callable[..., Any]]:
     cv2.setNumThreads(1)
 
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
-        net = cv2.dnn.readNetFromONNX(path)
+        folder, name = os.path.split(path)
+        with _working_in(folder):  # on Windows it opens only paths in ASCII
+            net = cv2.dnn.readNetFromONNX(name)
         for name, x in feeds.items():  # an array of three axes would be taken for an image
             net.setInput(cv2.Mat(x, wrap_channels=False) if x.ndim == 3 else x, name)
         return net.forward(outputs)
@@ -163,12 +176,8 @@ def mnn() -> tuple[str, Callable[..., Any]]:
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as folder:
             converted = os.path.join(folder, "model.mnn")
             flags = ["-f", "ONNX", "--modelFile", path, "--MNNModel", converted, "--bizCode", "x"]
-            before = os.getcwd()
-            os.chdir(folder)  # it keeps weights in a file of a fixed name in the working directory
-            try:
+            with _working_in(folder):  # where it keeps weights, in a file of a fixed name
                 _tools.mnnconvert(["mnnconvert", *flags])
-            finally:
-                os.chdir(before)
             if not os.path.exists(converted):
                 raise RuntimeError("its converter refused the model")
             module = MNN.nn.load_module_from_file(converted, list(feeds), outputs)
@@ -182,12 +191,18 @@ def litert() -> tuple[str, Callable[..., Any]]:
     """It takes a .tflite file. Without outputs to give, it only loads that."""
     from ai_edge_litert import __version__, interpreter
 
+    def load(path: str) -> Any:
+        if os.name == "nt" and not path.isascii():  # it reads the name in the wrong code page
+            with open(path, "rb") as file:
+                return interpreter.Interpreter(model_content=file.read(), num_threads=1)
+        return interpreter.Interpreter(path, num_threads=1)
+
     def read(loaded: Any, y: dict[str, Any]) -> np.ndarray:
         is_empty = 0 in y["shape"]
         return np.zeros(y["shape"], y["dtype"]) if is_empty else loaded.get_tensor(y["index"])
 
     def run(path: str, feeds: dict[str, np.ndarray], outputs: list[str]) -> Any:
-        loaded = interpreter.Interpreter(path, num_threads=1)
+        loaded = load(path)
         loaded.allocate_tensors()  # as Android's does, at the stored sizes
         if not outputs:
             return []

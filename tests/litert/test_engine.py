@@ -30,6 +30,11 @@ def test_check_runs_the_file_on_litert(model):
     assert "runs on litert" in outcome.out
 
 
+def test_the_name_of_the_file_may_have_accents(model):
+    out = model.with_name("modèle.tflite")
+    assert legato_command("convert", model, "-o", out, "--check").status == 0
+
+
 @pytest.mark.usefixtures("wrong_sine")
 def test_check_and_conform_name_the_first_wrong_node(model):
     converting = ("convert", model, "-o", model.with_suffix(".tflite"), "--check")

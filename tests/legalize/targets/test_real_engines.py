@@ -1,6 +1,7 @@
 """What is written for a shipped target is right on its engine, where the source is not."""
 
 import importlib.util
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import pytest
 
 import legato
 from legato.engines.process import Engine, EngineError
+from legato.frontends import files
 from legato.legalize.targets.target_file import find_target
 from tests import oracles
 from tests.textual import noise, parsed
@@ -47,6 +49,17 @@ def engine(request):
 
 def assert_right(engine, model, feeds, expected):
     oracles.assert_close(list(engine.run(model.module, feeds).values()), expected, 1e-4)
+
+
+@pytest.mark.parametrize("inline_limit", [0, files.INLINE_LIMIT])
+def test_the_temporary_folder_may_have_accents(engine, inline_limit, tmp_path, monkeypatch):
+    """On Windows it holds the user's name."""
+    (folder := tmp_path / "José").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(files, "INLINE_LIMIT", inline_limit)
+    x, w = noise(2, 64), noise(64, 64)
+    model = legato.load(parsed("(float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=w))
+    assert_right(engine, model, {"x": x}, [x @ w])
 
 
 @pytest.mark.parametrize("case", HARD)
