@@ -15,6 +15,11 @@ def require_tokenizers():
     return pytest.importorskip("tokenizers", exc_type=ImportError)
 
 
+def require_image_processors():
+    """Those of transformers import tokenizers."""
+    require_tokenizers()
+
+
 def save(folder, model, words=WORDS):
     """With the tokenizer beside it. As in published ones, that pads to a fixed length."""
     tokenizers = require_tokenizers()

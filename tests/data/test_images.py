@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import legato
+from tests import language
 from tests.classifier import model_of, normal
 from tests.commandline import legato_command
 
@@ -41,6 +42,7 @@ def test_the_scaling_is_imagenets_or_the_configs_and_travels_with_the_file(job, 
     assert "ImageNet's scaling" in outcome.err
     usual = expected_loss([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     assert outcome.json["losses"] == [pytest.approx(usual, rel=1e-5)]
+    language.require_image_processors()
     config = {"size": {"height": 16, "width": 16}, "image_mean": [0.5] * 3, "image_std": [0.1] * 3}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     assert "preprocessor_config.json" in legato_command(*command).err

@@ -108,6 +108,7 @@ def photos(tmp_path):
     ],
 )
 def test_an_image_processor_prepares_the_pictures(family, settings, photos, tmp_path):
+    language.require_image_processors()
     processor = getattr(transformers, f"{family}ImageProcessorPil")(**settings)
     processor.save_pretrained(tmp_path)
     model = image_model("3, h, w", more=", int64[n, h, w] pixel_mask" * (family == "Detr"))
@@ -119,6 +120,7 @@ def test_an_image_processor_prepares_the_pictures(family, settings, photos, tmp_
     ("shape", "mode"), [("3, 8, 8", "RGB"), ("8, 8, 3", "RGB"), ("1, 8, 8", "L")]
 )
 def test_an_input_of_bytes_gets_a_processors_pixels_unscaled(shape, mode, photos, tmp_path):
+    language.require_image_processors()
     write(
         tmp_path, preprocessor_config={"feature_extractor_type": "ViTFeatureExtractor", "size": 8}
     )
@@ -131,6 +133,7 @@ def test_an_input_of_bytes_gets_a_processors_pixels_unscaled(shape, mode, photos
     ("name", "message"), [("ViT", "comes out as .*224.* has the shape"), ("Own", "has no OwnImage")]
 )
 def test_a_processor_that_cannot_feed_the_model_is_refused(name, message, photos, tmp_path):
+    language.require_image_processors()
     write(tmp_path, preprocessor_config={"image_processor_type": f"{name}ImageProcessor"})
     with pytest.raises(legato.LegatoError, match=message):
         fed(image_model("3, 8, 8"), tmp_path, tmp_path / "photos")

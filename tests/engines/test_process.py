@@ -24,6 +24,8 @@ def run(path, feeds):
         with open(__file__ + ".pids", "w") as file:
             print(os.getpid(), child.pid, file=file)
         time.sleep(600)
+    if x[0] == 5:
+        time.sleep(600)
     if x[0] == 3:
         raise ValueError("no such op")
     return [] if x[0] == 4 else [-x.astype("float64")]
@@ -54,6 +56,14 @@ def test_it_goes_on_after_a_failure(moody, mood, said):
             engine.run(MODULE, {"x": np.full(3, mood, np.float32)})
         y = engine.run(MODULE, {"x": noise(3)})["y"]
     np.testing.assert_array_equal(y, -noise(3), strict=True)
+
+
+def test_it_goes_on_after_a_hang(moody):
+    with Engine(moody, time_limit=2) as engine:
+        with pytest.raises(EngineError, match="no answer in 2 s"):
+            engine.run(MODULE, {"x": np.full(3, 5, np.float32)})
+        engine.time_limit = 60
+        np.testing.assert_array_equal(engine.run(MODULE, {"x": noise(3)})["y"], -noise(3))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks for the processes in /proc")

@@ -45,13 +45,13 @@ def test_symbolic_value_info_is_dropped_for_a_target_that_says_so(legalize_for, 
     assert bool(legalize_for("symbolic_value_info = false", declared).graph.value_info) == stays
 
 
-@pytest.mark.skipif(os.name == "nt", reason="it reads the quotes as a POSIX shell does")
 @pytest.mark.parametrize("name", ["batch size", "a*b", "$n"])
 def test_a_suggested_size_is_one_word_of_a_shell(legalize_for, name):
     model = parsed(f'(float["{name}"] x) => (float[?] y) {{ y = Relu(x) }}')
     with pytest.raises(legato.LegatoError) as refusal:
         legalize_for("static_shapes = true", model)
-    assert str(refusal.value).endswith(f"--dim '{name}=N'")
+    quote = '"' if os.name == "nt" else "'"
+    assert str(refusal.value).endswith(f"--dim {quote}{name}=N{quote}")
 
 
 def test_a_shape_that_is_listed_as_an_input_is_stored_if_the_target_needs_that(legalize_for):

@@ -190,6 +190,7 @@ def test_a_released_run_goes_on_with_its_own_preparation_and_stores_that(older_r
     train(2)
     tuned, history = train(3)  # from a checkpoint of this version
     assert [*history.losses, legato.evaluate(tuned, data).loss] == pytest.approx(losses, rel=1e-4)
+    language.require_image_processors()
     with pytest.warns(legato.LegatoWarning):
         assert train(1, resume=False)[1].losses != pytest.approx(losses[:1], rel=1e-2)
 
