@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from legato.runtime.codegen import Address
 from legato.runtime.codegen.cpu import CACHE_LINE
 from legato.runtime.execute.layout import Grid
@@ -21,6 +23,10 @@ from legato.runtime.sizes import Size, divides, is_fixed, larger, round_up, smal
 
 ARENA_SLOT = 1
 FIRST_SLOT = 2  # of the inputs and outputs
+# A core's prefetchers run far past the end of a product's result, and take those lines away from
+# the cores that are using them. So nothing lies right above it, or above a worker's own memory.
+_MARGIN = 2**18  # bytes
+_SHORT_RESULTS = range(2**16, 2**22 + 1)  # in bytes: a larger one is seldom at its end
 
 
 def _aligned(size: Size) -> Size:
@@ -45,16 +51,19 @@ class _Space:
         self._blocks: dict[Buffer, _Block] = {}
         self._below: dict[Buffer, list[Buffer]] = {}
 
-    def take(self, buffer: Buffer) -> None:
-        size, alive = _aligned(max(typical(buffer.nbytes), 1)), self._alive
+    def take(self, *buffers: Buffer) -> None:
+        """Each right above the one before."""
+        sizes, alive = [_aligned(max(typical(x.nbytes), 1)) for x in buffers], self._alive
         ends = [0, *(block.end for block in alive)]
         gaps = ((block.start - end, i) for i, (end, block) in enumerate(zip(ends, alive)))
-        _, index = min((gap for gap in gaps if gap[0] >= size), default=(0, len(alive)))
-        self._below[buffer] = [alive[index - 1].buffer] if index else []
-        if index < len(alive):
-            self._below[alive[index].buffer].append(buffer)
-        self._blocks[buffer] = _Block(ends[index], ends[index] + size, buffer)
-        alive.insert(index, self._blocks[buffer])
+        _, first = min((gap for gap in gaps if gap[0] >= sum(sizes)), default=(0, len(alive)))
+        for index, (buffer, size) in enumerate(zip(buffers, sizes), first):
+            self._below[buffer] = [alive[index - 1].buffer] if index else []
+            if index < len(alive):
+                self._below[alive[index].buffer].append(buffer)
+            start = alive[index - 1].end if index else 0
+            self._blocks[buffer] = _Block(start, start + size, buffer)
+            alive.insert(index, self._blocks[buffer])
 
     def give(self, buffer: Buffer) -> None:
         start = operator.attrgetter("start")
@@ -96,8 +105,9 @@ class Layout:
         for source, heir in reversed(self._heir.items()):  # each gets the last of its line
             self._heir[source] = self._root(heir)
         local, lasting = self._split(grids, threads)
-        shared_bytes = self._share(lasting)
-        self.size = shared_bytes + threads * self._give_to_workers(local, shared_bytes)
+        self._margin = _MARGIN if threads > 1 else 0
+        own_bytes = threads * self._give_to_workers(local)
+        self.size = own_bytes + self._share(lasting, own_bytes)
 
     def _overwrite(self, step: PlannedStep, task: Task) -> None:
         target = task.write.buffer
@@ -143,7 +153,7 @@ class Layout:
                 local[step][buffer] = buffer.nbytes // step.bands * heights[step]
         return local, lasting
 
-    def _share(self, buffers: Sequence[Buffer]) -> Size:
+    def _share(self, buffers: Sequence[Buffer], base: Size) -> Size:
         born, dead = defaultdict(list), defaultdict(list)
         for buffer in buffers:
             born[self._uses[buffer][0][0]].append(buffer)
@@ -151,24 +161,33 @@ class Layout:
         space = _Space()
         for step in self._steps:
             for buffer in born[step]:
-                space.take(buffer)
+                margins = self._margins(buffer)
+                space.take(buffer, *margins)
+                dead[step] += margins
             for buffer in dead[step]:
                 space.give(buffer)
         starts, size = space.offsets()
-        self._addresses |= {buffer: Address(ARENA_SLOT, start) for buffer, start in starts.items()}
+        self._addresses |= {x: Address(ARENA_SLOT, base + start) for x, start in starts.items()}
         return size
 
-    def _give_to_workers(self, local: dict[PlannedStep, dict[Buffer, Size]], start: Size) -> Size:
+    def _margins(self, buffer: Buffer) -> list[Buffer]:
+        """What should be left unused above a buffer, during the step that writes it."""
+        is_product = self._uses[buffer][0][1].flops != 0
+        if self._margin and is_product and typical(buffer.nbytes) in _SHORT_RESULTS:
+            return [Buffer(np.dtype(np.uint8), self._margin)]
+        return []
+
+    def _give_to_workers(self, local: dict[PlannedStep, dict[Buffer, Size]]) -> Size:
         """Returns how much each worker needs."""
         packing = {
             task.scratch: None for step in self._steps for task in step.tasks if task.scratch
         }
         packing_bytes = _aligned(_largest(buffer.nbytes for buffer in packing))
         needs = (sum(map(_aligned, sizes.values())) for sizes in local.values())
-        each = packing_bytes + _largest(needs)
-        self._addresses |= dict.fromkeys(packing, Address(ARENA_SLOT, start, each))
+        each = packing_bytes + _largest(needs) + (self._margin if packing else 0)
+        self._addresses |= dict.fromkeys(packing, Address(ARENA_SLOT, 0, each))
         for step, sizes in local.items():
-            offset = start + packing_bytes
+            offset = packing_bytes
             for buffer, size in sizes.items():
                 band_bytes = buffer.nbytes // step.bands
                 self._addresses[buffer] = Address(ARENA_SLOT, offset, each, -band_bytes)
