@@ -123,7 +123,7 @@ class _Writer:
             Record.COLUMNS: grid.columns,
             Record.HEIGHT: grid.height,
             Record.WIDTH: grid.width,
-            Record.DOWN: ceil_div(grid.bands // grid.chains, grid.height),
+            Record.ACROSS: ceil_div(grid.columns, grid.width),
             Record.CHAIN_TILES: grid.chain_tiles,
             Record.UNITS: grid.units,
             Record.UNIT_TILES: 1 if grid.chains == 1 else grid.chain_tiles,

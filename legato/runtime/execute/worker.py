@@ -27,7 +27,7 @@ _IDLE = -1
 
 
 class Record(IntEnum):
-    """The words that describe a step. Tiles go down each strip of columns, chain after chain."""
+    """The words that describe a step. Tiles go along each range of bands, chain after chain."""
 
     CALLS = 0  # where its pairs are: the slot of a kernel, and where that's arguments are
     CALL_COUNT = 1
@@ -35,7 +35,7 @@ class Record(IntEnum):
     COLUMNS = 3
     HEIGHT = 4
     WIDTH = 5
-    DOWN = 6  # tiles in a strip
+    ACROSS = 6  # tiles side by side
     CHAIN_TILES = 7
     UNITS = 8  # that parts are made of: chains, or else tiles
     UNIT_TILES = 9
@@ -168,12 +168,12 @@ def _do_part(k: Kernel, run: Pointer, position: Value, part: Value, tile: Pointe
     calls, bases = words + record[Record.CALLS], Pointer.at(tile[Tile.BASES], np.int64)
     units, parts, each = record[Record.UNITS], record[Record.PARTS], record[Record.UNIT_TILES]
     bands, height, width = record[Record.BANDS], record[Record.HEIGHT], record[Record.WIDTH]
-    down, chain_tiles = maximum(record[Record.DOWN], 1), maximum(record[Record.CHAIN_TILES], 1)
+    across, chain_tiles = maximum(record[Record.ACROSS], 1), maximum(record[Record.CHAIN_TILES], 1)
     tile[Tile.PART] = part
     for index in k.range(part * units // parts * each, (part + 1) * units // parts * each):
         number = nth_tile(index, units * each)
         first, within = number // chain_tiles * bands, number % chain_tiles
-        band, column = within % down * height, within // down * width
+        band, column = within // across * height, within % across * width
         tile[Tile.BAND_START] = first + band
         tile[Tile.BAND_STOP] = first + minimum(band + height, bands)
         tile[Tile.COLUMN_START] = column

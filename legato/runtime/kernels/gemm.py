@@ -57,7 +57,7 @@ _COPY_ROWS = 384  # of A in scratch at a time
 _STRIP = 48  # A is copied in strips of this many rows: whole blocks and whole vectors
 
 _TILE_ROWS = 528
-_TILE_BYTES = 384 << 10  # of C, so that it is still in L2 for whatever comes next
+TILE_BYTES = 384 << 10  # of C, so that it is still in L2 for whatever comes next
 # Costs, in multiply-adds: to read an element from beyond L2, to pack one, and to start a tile.
 _READ_COST, _PACK_COST, _TILE_COST = 4, 16, 20_000
 _ROW_COST = 60_000  # to start on a piece of a row of a large C, which no prefetcher foresees
@@ -254,7 +254,7 @@ def blocking(
 
     Large tiles read their operands less often; small ones stay in the cache and share out evenly.
     """
-    width, capacity = panel_width(dtype), _TILE_BYTES // np.dtype(dtype).itemsize
+    width, capacity = panel_width(dtype), TILE_BYTES // np.dtype(dtype).itemsize
     batches, m, n = max(batches, 1), max(m, 1), max(n, 1)
     width *= SPREADS.get(m, 1)
     heights = {min(size, m) for size in _cuts(m, _TILE_ROWS, HEIGHT, threads)}
@@ -278,7 +278,7 @@ def blocking(
 
 def tallest(columns: int, dtype: DTypeLike) -> int:
     """The most rows that a tile of so many columns should have."""
-    return max(min(_TILE_ROWS, _TILE_BYTES // (columns * np.dtype(dtype).itemsize)), HEIGHT)
+    return max(min(_TILE_ROWS, TILE_BYTES // (columns * np.dtype(dtype).itemsize)), HEIGHT)
 
 
 def _cuts(size: int, limit: int, multiple: int, threads: int) -> set[int]:

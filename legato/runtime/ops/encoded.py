@@ -40,6 +40,7 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
     views.require_within(a.place, (*a.axes[2], *a.axes[3]), FLOAT32)
     m, depth = a.shape[2:]
     scratch = Buffer(np.dtype(np.uint8), encoded.SCRATCH_BYTES)
+    tiles = products.tiles(work, (1, 1, m, depth), n, False, FLOAT32)
 
     def calls(bands: Size) -> list[Call]:
         left, result = products.matrix(a), products.result(rows, rows.place)
@@ -50,7 +51,7 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
         kind=f"product with {header.format.element}", origin=work.origin, calls=calls,
         reads=[products.dense(a, 2), Access(b.buffer)], write=products.dense(rows, 2), bands=m,
         work=products.work_of(m, depth, n), flops=2 * m * depth * n, scratch=scratch,
-        tiles=products.tiles(work, (1, 1, m, depth), n, False, FLOAT32),
+        tiles=products.by_own_rows(work, tiles, m, depth, FLOAT32),
         sharing=Sharing(follows=False),
     )  # fmt: skip
     work.add(task)

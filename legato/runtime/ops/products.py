@@ -44,6 +44,8 @@ _RECURRENT_FACTOR, _RECURRENT_ROWS = 2**19, 3  # the largest B, and the fewest r
 _PACKING_ROWS, _PACKING_SIZES = 384, range(2**16, 2**25)  # of A and of B, to pack that ahead
 _PACKING_COST = 8  # elementwise operations for each element
 _PACKED_TOGETHER = 32  # rows of B, each of which is a stream to prefetch
+# The fewest rows that a thread keeps to itself: 48, and an eighth of B's shorter side.
+_OWN_ROWS, _SIDE_PER_OWN_ROW = 48, 8
 _BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
 
 
@@ -271,7 +273,29 @@ def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DT
     if is_attention:  # leave the cache room for a softmax
         fitting = larger(floor_div(_BLOCK_BYTES, larger(n, depth) * dtype.itemsize), _FEWEST_ROWS)
         height = smaller(height, _even_rows(m, fitting))
-    return Tiles(height, width, n)
+    found = Tiles(height, width, n)
+    return by_own_rows(work, found, m, depth, dtype) if is_packed and batches == 1 else found
+
+
+def by_own_rows(work: Worklist, narrow: Tiles, m: Size, depth: Size, dtype: DType) -> Tiles:
+    """Given enough rows, each thread keeps its own from step to step, and reads all of a weight.
+
+    That can be fetched ahead, unlike rows that another core has only just written.
+    """
+    n, panel, threads = narrow.columns, gemm.panel_width(dtype), work.threads
+    if not narrow.are_narrow or threads == 1:
+        return narrow
+    down = round_up(ceil_div(m, gemm.tallest(panel, dtype)), threads)
+    height = round_up(ceil_div(m, down), 2)
+    across = ceil_div(height * n * dtype.itemsize, gemm.TILE_BYTES)
+    width = round_up(ceil_div(n, across), panel)
+    fewest = max(_OWN_ROWS, min(typical(depth), typical(n)) // _SIDE_PER_OWN_ROW)
+    has_many = smaller(floor_div(m, fewest * threads), 1)
+
+    def either(own: Size, other: Size) -> Size:
+        return has_many * own + (-has_many + 1) * other
+
+    return Tiles(either(height, narrow.height), either(width, narrow.width), n)
 
 
 def _is_recurrent(work: Worklist, a: Sequence[Size], n: Size) -> bool:

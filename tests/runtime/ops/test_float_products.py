@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from legato.runtime.kernels.microkernel import IS_NARROW
+from legato.runtime.sizes import actual
 from tests import oracles
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
@@ -41,3 +42,20 @@ def test_a_depthwise_convolution_runs_along_long_rows(width):
     model = Watched(parsed(text, w=w))
     oracles.assert_close(model.run(x=x), [np.einsum("bcyxij,cij->bcyx", windows, w[:, 0])])
     assert ("transposition" in model.kinds) == (width == 9)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_threads_share_many_rows_and_else_the_columns(threads, dtype):
+    w, bias = noise(384, 1000).astype(dtype).astype(np.float32), noise(1000)
+    text = "(float[m, 384] x) => (y) { p = MatMul(x, w)  s = Add(p, bias)  y = Tanh(s) }"
+    model, heights = Watched(parsed(text, w=w / 16, bias=bias), threads), []
+
+    def note(nodes, draft):
+        heights.extend(actual(grid.height) for grid in draft.grids)
+
+    model.session.program.resources.on_plan = note
+    for rows in (300, 17, 95, 96, 145, 1023):
+        x = noise(rows, 384)
+        oracles.assert_close(model.run(x=x), [np.float32(np.tanh(np.float64(x) @ w / 16 + bias))])
+    assert heights == [300 // threads]  # and one plan served them all
