@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from legato.runtime.codegen import cpu
+from legato.runtime.codegen.listing import Raw
 from legato.runtime.codegen.vector import Value, fma, libm, maximum, minimum, where
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -44,17 +46,35 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).bitcast(np.float32)
 
 
+def _has_scaling(x: Value) -> bool:
+    return cpu.vector_bytes() == 64 and x.lanes % cpu.lanes(x.dtype) == 0
+
+
+def _scaled(x: Value, exponent: Value, mask: Value) -> Value:
+    """`x * 2**exponent`, or 0 outside the mask, by AVX-512's one instruction for that."""
+    if x.lanes > cpu.lanes(x.dtype):
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (_scaled(*(y.shuffle(half) for y in (x, exponent, mask))) for half in halves)
+        return low.shuffle(range(x.lanes), high)
+    bits, rounding = Raw("i16", x.code.let(f"bitcast {mask} to i16")), Raw("i32", "4")  # as usual
+    operands = x, exponent, x.like(0), bits, rounding
+    name = x.code.call_external(x.type, "llvm.x86.avx512.mask.scalef.ps.512", *operands)
+    return Value(x.code, name, x.dtype, x.lanes)
+
+
 @_float32_only
 def exp(x: Value) -> Value:
     vanishes = x < -104.0  # computing these would make denormals, which are slow
-    x = where(vanishes, 0, minimum(x, 89.0))
+    x = minimum(x, 89.0) if _has_scaling(x) else where(vanishes, 0, minimum(x, 89.0))
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     exact, small = fma(whole, -_LN2_HIGH, x), whole * -_LN2_LOW
     rest = exact + small
+    mantissa = fma(_polynomial(rest, _EXP), rest * rest, small) + exact + 1
+    if _has_scaling(x):
+        return _scaled(mantissa, whole, ~vanishes)
     exponent = shifted.bitcast(np.int32) - int(np.float32(_ROUNDER).view(np.int32))
     half = exponent >> 1  # in two steps, since the exponents at both ends have no normal float
-    mantissa = fma(_polynomial(rest, _EXP), rest * rest, small) + exact + 1
     y = mantissa * _power_of_two(half) * _power_of_two(exponent - half)
     return where(vanishes, 0, y)
 

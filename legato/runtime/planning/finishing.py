@@ -44,6 +44,8 @@ def _touched(task: Task) -> list[Buffer]:
 
 def _maker(tasks: Sequence[Task], loop: LoopTask) -> int | None:
     """The task that makes the loop's operand, if that could as well write the loop's result."""
+    if loop.kind == "softmax":  # whose formula is only its operand
+        return None
     read = {x.buffer for x in loop.reads}
     for index in range(len(tasks))[: -_FARTHEST - 1 : -1]:
         task = tasks[index]

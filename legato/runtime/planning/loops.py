@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,7 +139,7 @@ class Loop(NamedTuple):
         for place, factors, dtype in zip(self.places, nests, types):
             views.require_within(place, factors, dtype)
 
-    def calls(self, bands: Size) -> list[Call]:
+    def calls(self, bands: Size, write: Callable[..., None] = loops.loop) -> list[Call]:
         *outer, middle, inner = [Level(1, (0,) * len(self.places)), *self.levels]
         kinds = (step if step in range(loops.STRIDED) else loops.STRIDED for step in inner.strides)
         recipe = self.recipe
@@ -150,7 +150,7 @@ class Loop(NamedTuple):
         all_taps = [None, *(operand.taps for operand in recipe.operands)]
         for place, *steps, taps in zip(self.places, inner.strides, middle.strides, all_taps):
             args += [place, *steps, taps or 0]
-        return [Call(kernel(loops.loop, spec), args + recipe.parameters)]
+        return [Call(kernel(write, spec), args + recipe.parameters)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -29,6 +29,7 @@ _WAKING = 8  # times that, in a step that will surely be shared
 _TILE_BYTES = 2**17  # that the loops of a step touch in one tile
 _LARGEST_BAND_BYTES = 2**20  # of a shared buffer, past which it would leave the cache anyway
 _SMALL_BYTES = 2**20  # a result that may be made long before it is needed
+_MOVABLE = ("loop", "transposition")  # the kinds of tasks that may do so
 _FARTHEST_MOVE = 64  # tasks by which a larger one may be made early
 _LARGEST_STEP = 32  # tasks
 _DEEPEST = 16  # numbers in a step's order
@@ -189,7 +190,7 @@ def _schedule_between_turns(tasks: Iterable[Task], threads: int) -> list[Planned
         waits = [last_write.get(access.buffer) for access in task.reads]
         step = _latest(*waits, last_read.get(task.write.buffer), teams.get(task.sharing.team))
         target = task.write.buffer
-        is_small = task.kind == "loop" and typical(target.nbytes) <= _SMALL_BYTES
+        is_small = task.kind in _MOVABLE and typical(target.nbytes) <= _SMALL_BYTES
         is_free = is_small or target.slot is not None  # to make it early costs no memory
         may_move = step and (is_free or position - opened[step] < _FARTHEST_MOVE)
         if not (step and may_move and step.admit(task, threads)):

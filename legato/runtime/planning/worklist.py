@@ -102,7 +102,7 @@ class Worklist:
         recipe = LoopRecipe(widened(formula, self.add_loop))
         loops = recipe.loops()
         view, strides = views.laid_out(formula.dtype, len(formula.shape), loops)
-        self.add_loop(Loop(recipe, view.place, merged(_with_target(loops, strides))))
+        self.add_loop(Loop(recipe, view.place, merged(with_target(loops, strides))))
         return view
 
     def store_here(self, formula: Formula) -> View:
@@ -213,7 +213,7 @@ class Worklist:
             kept.append(loops[-1])
         view, strides = views.laid_out(dtype, len(formula.shape), kept)
         steps = iter(strides)
-        loops = merged(_with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
+        loops = merged(with_target(loops, [next(steps) if x in kept else 0 for x in loops]))
         if loops[0].strides[0] != 0:
             bands = _free_bands(loops)
             overwrites = bands == view.buffer.size and all(x.strides[0] != 0 for x in loops[:-1])
@@ -296,7 +296,7 @@ def _cropped(width: Size) -> Size:
     return 0 if width >= 0 else width
 
 
-def _with_target(loops: Sequence[Level], strides: Sequence[Size]) -> list[Level]:
+def with_target(loops: Sequence[Level], strides: Sequence[Size]) -> list[Level]:
     return [level._replace(strides=(s, *level.strides)) for level, s in zip(loops, strides)]
 
 

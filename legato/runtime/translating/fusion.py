@@ -10,9 +10,13 @@ from legato.ir.dtypes import INT32
 from legato.runtime.kernels import pointwise
 from legato.runtime.kernels.dots import LEFT_BYTES
 from legato.runtime.planning.formulas import Formula
+from legato.runtime.planning.short_loops import SHORT_LOOP
+from legato.runtime.sizes import typical
+from legato.runtime.translating.softmax import SOFTMAX
 
 ELEMENTWISE = {op.partition(".")[0] for op in pointwise.OPS} | {"Cast", "BitCast", "Pow"}
-_FORMULA_READERS = {*ELEMENTWISE, *traits.FOLDS, *traits.GATHERS, *traits.SCATTERS, "Pad", "Concat"}
+_FORMULA_READERS = {*ELEMENTWISE, *traits.FOLDS, *traits.GATHERS, *traits.SCATTERS}
+_FORMULA_READERS |= {"Pad", "Concat", SOFTMAX}
 
 CHEAP = 3  # a cost that is less than a trip through the cache
 _MODEST = 4 * CHEAP
@@ -71,7 +75,10 @@ def is_fusible(node: Node) -> bool:
 def is_cheap_outer_product(formula: Formula) -> bool:
     """Such as a causal mask, which is quadratic only if it is stored."""
     size = math.prod(formula.shape)
-    return formula.cost <= _MODEST and all(view.footprint != size for view in formula.views)
+    picked = (part.view for part in formula.parts if part.op == "Pick" and part.view)
+    if formula.cost > _MODEST or any(typical(view.footprint) < SHORT_LOOP for view in picked):
+        return False  # so short a row is gathered lane by lane
+    return all(view.footprint != size for view in formula.views)
 
 
 def is_activation(formula: Formula) -> bool:

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from legato.errors import ModelError, UnsupportedError, about_node
-from legato.ir import Node, Tensor, dims, dtypes, inference, needed, shapes, traits, users
+from legato.ir import Node, Tensor, dims, dtypes, inference, needed, traits, users
 from legato.ir.simplify import permutation
 from legato.runtime import recipes
 from legato.runtime.codegen import Words
 from legato.runtime.encodings import WEIGHT
 from legato.runtime.kernels import dots
 from legato.runtime.kernels.loop import identity
-from legato.runtime.ops import convolution, encoded, pooling, products, transposed
+from legato.runtime.ops import convolution, encoded, pooling, products, softmax, transposed
 from legato.runtime.parameters import slice_starts
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
@@ -27,6 +27,7 @@ from legato.runtime.planning.worklist import Worklist, across, axis_order, picki
 from legato.runtime.sizes import Size, typical
 from legato.runtime.translating import fusion
 from legato.runtime.translating.recompute import Backward, recompute_scores
+from legato.runtime.translating.softmax import SOFTMAX, reduced_axes, with_softmaxes
 
 LISTED = "legato::Sizes"  # a tensor whose content is its value
 _SCATTERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
@@ -61,7 +62,7 @@ class Translator:
     ) -> None:
         """Compute each tensor of `outputs` into its slot. The caller takes `kept` as formulas."""
         nodes, self.attention = recompute_scores(nodes)
-        self.nodes = nodes = needed(nodes, [*outputs, *kept])[0] if self.attention else nodes
+        self.nodes = nodes = needed(with_softmaxes(nodes), [*outputs, *kept])[0]
         self.demands = fusion.demands(nodes, [*outputs, *kept])
         self.users = users(nodes)
         for position, node in enumerate(nodes):
@@ -155,13 +156,15 @@ class Translator:
 
     @translation(*traits.FOLDS)
     def reduction(self, node: Node) -> Formula:
-        x, axes, y, op = node.inputs[0], node.input(1), node.output, traits.FOLDS[node.op]
+        x, y, op = node.inputs[0], node.output, traits.FOLDS[node.op]
         if x.size == 0:
             return formulas.constant(identity(op, x.dtype), x.dtype, y.shape)
-        given = None if axes is None or axes.size == 0 else axes.ints()
-        chosen = shapes.reduced_axes(x.rank, given, node.attrs.get("noop_with_empty_axes", 0))
-        result = self.work.reduce(op, self[x], chosen)
+        result = self.work.reduce(op, self[x], reduced_axes(node))
         return self.work.move(result, lambda view: view.reshape(y.shape))
+
+    @translation(SOFTMAX)
+    def softmax(self, node: Node) -> Formula:
+        return softmax.softmax(self.work, self[node.inputs[0]], node.attrs["axis"])
 
     @translation(*traits.RESHAPES, "Identity")
     def reshape(self, node: Node) -> Formula:
