@@ -1,11 +1,12 @@
 """What the microkernel does with one word of A and one of B.
 
 A word of a wide type is one element. Narrow elements that are adjacent in depth share a word of 32
-bits, whose products are summed at once: two bfloat16 into a float32, or four bytes into an int32.
-Those of A are `LEFT_BYTES`, those of B are signed, and no sum saturates.
+bits, whose products are summed at once: two bfloat16 into a float32, or two int16 or four bytes
+into an int32. The bytes of A are `LEFT_BYTES`, those of B are signed, and no sum saturates.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ from legato.runtime.codegen.listing import Raw
 
 _HAS_ARM_DOT = cpu.has_arm_dot()
 LEFT_BYTES = np.dtype(np.int8 if _HAS_ARM_DOT else np.uint8)
-_WORDS = {BFLOAT16: FLOAT32, LEFT_BYTES: INT32}
+SHORTS = np.dtype(np.int16)
+_WORDS = {BFLOAT16: FLOAT32, LEFT_BYTES: INT32, SHORTS: INT32}
 
 
 def has_quick_bfloat16() -> bool:
@@ -30,6 +32,11 @@ def has_quick_bfloat16() -> bool:
 
 def has_vnni() -> bool:
     return cpu.has("avx512vnni") or (cpu.vector_bytes() == 32 and cpu.has("avxvnni"))
+
+
+def has_pairs() -> bool:
+    """Whether words of `SHORTS` can be multiplied."""
+    return _pair_instruction() is not None
 
 
 def word(dtype: DTypeLike) -> DType:
@@ -65,9 +72,13 @@ class Pass(NamedTuple):
 def passes(dtype: DTypeLike) -> list[Pass]:
     if dtype == BFLOAT16.name:
         return [Pass(functools.partial(_dot, "x86.avx512bf16.dpbf16ps.512", "bfloat", 2))]
+    bits = 8 * cpu.vector_bytes()
+    if dtype == SHORTS.name and has_vnni():
+        return [Pass(functools.partial(_dot, f"x86.avx512.vpdpwssd.{bits}", "i16", 2))]
+    if dtype == SHORTS.name:
+        return [Pass(add_pairs, *[operator.methodcaller("bitcast", SHORTS)] * 2)]
     if dtype != LEFT_BYTES.name:
         return [Pass(fma)]
-    bits = 8 * cpu.vector_bytes()
     if _HAS_ARM_DOT:
         return [Pass(functools.partial(_dot, "aarch64.neon.sdot.v4i32.v16i8", "i8", 4))]
     if has_vnni():

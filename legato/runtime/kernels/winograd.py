@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import dims
+from legato.ir import DType, dims
 from legato.ir.dtypes import FLOAT32
 from legato.runtime.codegen import (
     Call,
@@ -142,12 +142,12 @@ class Winograd(NamedTuple):
         sizes = scale, self.side, self.down, self.across, *layout
         return Call(kernel(winograd_input), [*sizes, x, v, Nest(((self.channels, 0),))])
 
-    def product_call(self, v: Any, u: Any, m: Any, scale: Size) -> Call:
+    def product_call(self, v: Any, u: Any, m: Any, scale: Size, element: DType = FLOAT32) -> Call:
         v_rows, m_rows = (Nest(((self.squares, step),)) for step in (self.v_stride, self.m_stride))
         a = gemm.Matrix(v, Nest(), whole_lines(self.channels), v_rows, Nest(((self.channels, 1),)))
         b = gemm.PackedMatrix(u, Nest(), self.u_stride, self.outputs)
         c = gemm.Destination(m, Nest(), whole_lines(self.outputs), m_rows)
-        return gemm.call(FLOAT32, a, b, c, scratch=0, planes=self.planes, scale=scale)
+        return gemm.call(element, a, b, c, scratch=0, planes=self.planes, scale=scale)
 
     def output_call(self, m: Any, y: Images, scale: Size) -> Call:
         layout = self.m_stride, whole_lines(self.outputs), self.outputs
@@ -218,7 +218,7 @@ def odd_lines(size: int) -> int:
 # The transforms along one axis, for the points 0, 1, -1, (2, -2) and infinity.
 
 
-def _from_input(d: Sequence[Value]) -> list[Value]:
+def from_input(d: Sequence[Value]) -> list[Value]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
     even_1, odd_1 = fma(-4, d[2], d[4]), fma(-4, d[1], d[3])
@@ -238,7 +238,7 @@ def _from_filter(side: int, g: Sequence[Value]) -> list[Value]:
     return [g[0] * 0.25, *at_1, fma(1 / 12, g[1], even), fma(-1 / 12, g[1], even), g[2]]
 
 
-def _to_output(m: Sequence[Value]) -> list[Value]:
+def to_output(m: Sequence[Value]) -> list[Value]:
     even_1, odd_1 = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + even_1, odd_1 - m[3]]
@@ -247,7 +247,7 @@ def _to_output(m: Sequence[Value]) -> list[Value]:
     return [first, fma(2, odd_2, odd_1), fma(4, even_2, even_1), last]
 
 
-def _both_axes(
+def both_axes(
     transform: Callable[[Sequence[Value]], list[Value]], size: int, read: Callable[[int], Value]
 ) -> Iterator[Value]:
     """Transform a square of `size`. Both it and the result are numbered row by row."""
@@ -266,13 +266,13 @@ def _each_side(k: Kernel, chosen: Value) -> Iterator[int]:
 Corner = tuple[Value, Value, Value]
 
 
-def _corner(square: Value, side: int | Value, down: Value, across: Value) -> Corner:
+def corner_of(square: Value, side: int | Value, down: Value, across: Value) -> Corner:
     """The image, y and x of a square's first output."""
     row = square // across
     return row // down, row % down * side, square % across * side
 
 
-def _patch(k: Kernel, source: Images, corner: Corner, size: int, zeros: Pointer) -> Pointer:
+def patch(k: Kernel, source: Images, corner: Corner, size: int, zeros: Pointer) -> Pointer:
     """The addresses of the pixels under a square, row by row."""
     (image, first_y, first_x), pixels = corner, k.array(np.int64, size * size)
     x = first_x - source.left + k.iota(size)
@@ -280,7 +280,7 @@ def _patch(k: Kernel, source: Images, corner: Corner, size: int, zeros: Pointer)
         y = first_y - source.top + i
         row = (source.data + image * source.image_stride + y * source.y_stride).address
         inside = (y >= 0) & (y < source.height) & (x >= 0) & (x < source.width)
-        addresses = row + x * source.x_stride * FLOAT32.itemsize
+        addresses = row + x * source.x_stride * source.data.dtype.itemsize
         (pixels + i * size).store(where(inside, addresses, zeros.address))
     return pixels
 
@@ -299,14 +299,14 @@ def winograd_input(k: Kernel) -> None:
             energies[:] = energies[1], fma(pixel, pixel, energies[0])
             return pixel
 
-        for vector in _both_axes(_from_input, size, read):
+        for vector in both_axes(from_input, size, read):
             at.store(vector)
             at += plane_stride
         return energies[0] + energies[1]
 
     for side in _each_side(k, chosen):
         for square in k.range(k.band_start * scale, k.band_stop * scale):
-            pixels = _patch(k, source, _corner(square, side, down, across), side + 2, zeros)
+            pixels = patch(k, source, corner_of(square, side, down, across), side + 2, zeros)
             planes, energy = target + square * square_stride, k.variable(0, FLOAT32, lanes)
             for c in k.range(0, channels, lanes):
                 for mask in k.masks(channels - c, lanes):
@@ -321,7 +321,7 @@ def winograd_output(k: Kernel) -> None:
 
     def transform(size: int, at: Pointer, pixels: list[Pointer], j: Value) -> Value:
         """Returns NaN where a result is not finite, and else 0."""
-        planes = _both_axes(_to_output, size, lambda i: (at + i * plane_stride + j).load(lanes))
+        planes = both_axes(to_output, size, lambda i: (at + i * plane_stride + j).load(lanes))
         results = list(planes)
         probe = where(k.first(stop - j, lanes), sum(results[1:], results[0]) * 0, 0)
         for mask in k.masks(stop - j, lanes):
@@ -332,7 +332,7 @@ def winograd_output(k: Kernel) -> None:
 
     for side in _each_side(k, chosen):
         for square in k.range(k.band_start * scale, k.band_stop * scale):
-            image, y, x = _corner(square, side, down, across)
+            image, y, x = corner_of(square, side, down, across)
             rows = [minimum(y + i, target.height - 1) * target.y_stride for i in range(side)]
             columns = [minimum(x + i, target.width - 1) * target.x_stride for i in range(side)]
             origin = target.data + image * target.image_stride
@@ -353,8 +353,8 @@ def winograd_mending(k: Kernel) -> None:
         energy = (v + (square + 1) * v_stride + -LINE).load(lanes)
         is_spoiled = ((m + (square + 1) * m_stride + -LINE).load(lanes) != 0).any()
         with k.when(is_spoiled | (energy > DROWNING**2).any()):
-            corner = image, y, x = _corner(square, side, down, across)
-            pixels = _patch(k, source, corner, _LARGEST, zeros)
+            corner = image, y, x = corner_of(square, side, down, across)
+            pixels = patch(k, source, corner, _LARGEST, zeros)
             rows, columns = minimum(target.height - y, side), minimum(target.width - x, side)
             with k.when(is_spoiled | _drowns(k, pixels, channels, side + 2, rows, columns)):
                 first = target.data + image * target.image_stride
@@ -418,7 +418,7 @@ def winograd_weights(k: Kernel) -> None:
         side: int, filters: Pointer, at: Pointer, step: Value, mask: Value | None
     ) -> None:
         along_axis = functools.partial(_from_filter, side)
-        for vector in _both_axes(along_axis, 3, lambda i: (filters + i * width).load(lanes)):
+        for vector in both_axes(along_axis, 3, lambda i: (filters + i * width).load(lanes)):
             (at + 2 * width).prefetch(level=2, write=True)
             at.store(vector, mask)
             at += step

@@ -55,7 +55,7 @@ def _strides(view: View, *axes: int) -> list[Any]:
     return [view.stride(axis) for axis in axes]
 
 
-def _images(view: View, pads: Any) -> Images:
+def images(view: View, pads: Any) -> Images:
     fields: Any = view.place, *view.shape[2:], *_strides(view, 0, 2, 3), *pads
     return Images(*fields)
 
@@ -99,7 +99,7 @@ def _task(
 ) -> Task:
     """Its bands are rows of squares. Each worker keeps one tile's V and M."""
     u = (_prepared if w.is_weight else _transformed)(work, chosen, w)
-    source, target = _images(x, pads), _images(y, (0, 0))
+    source, target = images(x, pads), images(y, (0, 0))
     height, columns = larger(floor_div(tile[0], chosen.across), 1), tile[1]
     private = [Buffer(FLOAT32, chosen.squares * n) for n in (chosen.v_stride, chosen.m_stride)]
     v, m = map(Place, private)

@@ -8,7 +8,7 @@ import numpy as np
 from legato.ir import Node, Window
 from legato.runtime import recipes
 from legato.runtime.kernels import dots
-from legato.runtime.ops import convolution, planes, products
+from legato.runtime.ops import byte_winograd, convolution, planes, products
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.views import Buffer, View
@@ -37,32 +37,41 @@ def conv(translator: Translator, node: Node) -> Formula:
     """The third input is what the border holds."""
     (x, w, zero), work = node.inputs, translator.work
     window, groups = Window.for_conv(x.shape[2:], w.shape[2:], **node.attrs), node.attrs["group"]
+    array, fill = w.numpy(), translator.stored(zero).reshape(())
+    if groups == 1 and (chosen := byte_winograd.choose(work, translator[x], array, window)):
+        image = _channels_last(translator, node, Window.of(window.kernel), 0).reshape(x.shape)
+        return byte_winograd.convolve(work, chosen, image, array, window, fill)
     shape = (groups, w.shape[0] // groups, *w.shape[1:])
     source = convolution.grouped(work, translator[x], 1, groups)
     if convolution.keeps_its_planes(source, shape) and planes.fits(source, window):
-        widened = View.of(work.shared(_widened, w.numpy())).reshape(shape)
-        return convolution.by_planes(work, source, widened, window, translator.stored(zero))
-    is_folded = convolution.is_folded(groups, w.shape[0] // groups)
-    extra = 0 if is_folded else -w.numpy().shape[1] % _PER_WORD
-    before, after = (0, *window.before), (extra, *convolution.border_after(window, x.shape[2:]))
-    spatial = range(3, x.rank + 1)
-    padded = None
-    if all(n == 0 for n in (*before, *after)):
-        translator.stored(x)
-        padded = work.plain(convolution.grouped(work, translator[x], 1, groups), spatial)
-    if padded is None or not (is_folded or _is_in_words(padded, 2)):
-        fill = formulas.load(translator.stored(zero).reshape(()))
-        source = convolution.grouped(work, translator[x], 1, groups)
-        channels = w.numpy().shape[1]
-        fills_words = not is_folded and (channels < _PER_WORD or not extra)
-        if fills_words and is_by_planes(translator[x]):
-            padded = _turned_in_words(work, source, before[1:], after[1:], fill)
-        else:
-            padded = work.pad(source, before, after, fill, (0, *spatial, 1, 2))
-    filters = _weights(work, w.numpy(), 1, extra)
-    filters = filters.reshape((groups, w.shape[0] // groups, *filters.shape[1:]))
+        widened = View.of(work.shared(_widened, array)).reshape(shape)
+        return convolution.by_planes(work, source, widened, window, fill)
+    extra = 0 if convolution.is_folded(*shape[:2]) else -array.shape[1] % _PER_WORD
+    padded, filters = (
+        _channels_last(translator, node, window, extra),
+        _weights(work, array, 1, extra),
+    )
+    filters = filters.reshape((*shape[:2], *filters.shape[1:]))
     counts: tuple[Size, ...] = window.output(x.shape[2:])
     return convolution.correlate(work, padded, filters, window, counts, None)
+
+
+def _channels_last(translator: Translator, node: Node, window: Window, extra: int) -> View:
+    """A convolution's input by groups, with the window's border and some `extra` channels."""
+    (x, w, zero), work, groups = node.inputs, translator.work, node.attrs["group"]
+    before, after = (0, *window.before), (extra, *convolution.border_after(window, x.shape[2:]))
+    is_folded, spatial = convolution.is_folded(groups, w.shape[0] // groups), range(3, x.rank + 1)
+    if all(n == 0 for n in (*before, *after)):
+        translator.stored(x)
+        view = work.plain(convolution.grouped(work, translator[x], 1, groups), spatial)
+        if is_folded or _is_in_words(view, 2):
+            return view
+    fill = formulas.load(translator.stored(zero).reshape(()))
+    source = convolution.grouped(work, translator[x], 1, groups)
+    fills_words = not is_folded and (w.shape[1] < _PER_WORD or w.shape[1] % _PER_WORD == 0)
+    if fills_words and is_by_planes(translator[x]):
+        return _turned_in_words(work, source, before[1:], after[1:], fill)
+    return work.pad(source, before, after, fill, (0, *spatial, 1, 2))
 
 
 def _turned_in_words(
