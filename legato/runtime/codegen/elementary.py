@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf and the sigmoid, as arithmetic on whole vectors.
+"""exp, log, tanh, erf, sin, cos and the sigmoid, as arithmetic on whole vectors.
 
 In float32 they are within a few units in the last place, and keep NaN, infinity and the sign of
 zero. float64 goes to the C library, lane by lane.
@@ -25,6 +25,13 @@ _TANH_OVER = (1.0, 0.13379717, 0.0034940336, 2.0583466e-05, 1.33190525e-08)
 _TANH_UNDER = (1.0, 0.46713033, 0.025871068, 0.0003283091, 7.762011e-07)
 _ERF_OVER = (1.1283791, 0.1904074, 0.05274885, 0.0037656582, 0.00028488392, 2.0500834e-06)
 _ERF_UNDER = (1.0, 0.5020769, 0.1141095, 0.014969299, 0.001162546, 3.8091737e-05)
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # Taylor's, of sin(x) / x
+
+# 1 / 2π in pieces whose products with any float32 are exact in float64, and then the rest.
+_TURN_DIGITS = ("28BE60D", "B939105", "4A7F09D", "5F47D4D", "377036D", "8A5664F10E4107F")
+*_TURN_PIECES, _TURN_REST = (
+    float.fromhex(f"0x0.{digits}p-{28 * i}") for i, digits in enumerate(_TURN_DIGITS)
+)
 
 
 def _float32_only(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -107,6 +114,29 @@ def tanh(x: Value) -> Value:
 @_float32_only
 def erf(x: Value) -> Value:
     return _saturating(x, _ERF_OVER, _ERF_UNDER, 3.92)
+
+
+def _sine(x: Value, ahead: float) -> Value:
+    """Of an angle that is so many turns `ahead`. Whole turns drop out exactly, in float64."""
+    wide = x.astype(np.float64)
+    turns = fma(wide, _TURN_REST, ahead)
+    for piece in _TURN_PIECES:
+        product = wide * piece
+        turns += product - product.round()
+    turns -= turns.round()
+    mirrored = where(abs(turns) > 0.25, turns.like(0.5).copysign(turns) - turns, turns)
+    angle = mirrored * math.tau
+    return (angle * _polynomial(angle * angle, _SINE)).astype(np.float32)
+
+
+@_float32_only
+def sin(x: Value) -> Value:
+    return where(x == 0, x, _sine(x, 0))
+
+
+@_float32_only
+def cos(x: Value) -> Value:
+    return _sine(x, 0.25)
 
 
 def sigmoid(x: Value) -> Value:

@@ -56,7 +56,7 @@ def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: function(x if x.dtype.kind == "f" else x.astype(np.float64)).astype(x.dtype)
 
 
-LANE_BY_LANE = {"Pow", "Sin", "Cos", "Atan", "Mod", "Mod.1"}
+LANE_BY_LANE = {"Pow", "Atan", "Mod", "Mod.1"}
 OPS: dict[str, Callable[..., Value]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -80,8 +80,8 @@ OPS: dict[str, Callable[..., Value]] = {
     "Erf": _on_floats(elementary.erf),
     "Tanh": elementary.tanh,
     "Sigmoid": elementary.sigmoid,
-    "Sin": functools.partial(libm, "sin"),
-    "Cos": functools.partial(libm, "cos"),
+    "Sin": elementary.sin,
+    "Cos": elementary.cos,
     "Atan": functools.partial(libm, "atan"),
     "Less": operator.lt,
     "LessOrEqual": operator.le,

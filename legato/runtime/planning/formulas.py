@@ -20,6 +20,7 @@ from legato.runtime.sizes import Size, typical
 
 # In vector instructions, roughly. Other ops cost 1.
 _COSTS = {"Div": 4, "Sqrt": 6, "Exp": 16, "Log": 24, "Tanh": 18, "Erf": 20, "Sigmoid": 22}
+_COSTS |= {"Sin": 72, "Cos": 72}
 _COSTS |= dict.fromkeys(LANE_BY_LANE, 200)
 _COSTS |= {"Load": 0, "Pick": 8}
 
