@@ -101,3 +101,10 @@ def test_rknn_gets_the_zero_point_of_a_quantized_bias():
     result = legalized("rknn", text, {"x": noise(1, 2)}, **weights)
     (decoder,) = (node for node in result.graph.node if node.op_type == "DequantizeLinear")
     assert len(decoder.input) == 3
+
+
+def test_qnn_gets_the_pads_of_a_large_strided_depthwise_kernel_as_a_node():
+    conv = "Conv<group = 4, strides = [2, 2], pads = [2, 2, 2, 2]>"
+    text = f"(float[1, 4, 8, 8] x) => (y) {{ y = {conv}(x, w) }}"
+    result = legalized("qnn", text, {"x": noise(1, 4, 8, 8)}, w=noise(4, 1, 5, 5))
+    assert has_link(result, "Pad", "Conv") and op_types(result) == {"Pad", "Conv"}
