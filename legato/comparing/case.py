@@ -10,7 +10,7 @@ import numpy as np
 from legato.comparing.cutting import Piece
 from legato.comparing.difference import Difference, Tolerance, as_array, coarsest, difference
 from legato.comparing.nudging import is_within_nudges, is_within_steps, off_where_steady
-from legato.comparing.oracle import Oracle
+from legato.comparing.oracle import Oracle, is_onnxruntime
 from legato.comparing.runners import Runner
 from legato.engines.process import Engine, EngineError
 from legato.errors import about
@@ -26,13 +26,6 @@ class Case:
     tolerance: Tolerance
     other: str | None = None  # what the second model is called, if there is one
 
-    def __post_init__(self) -> None:
-        self.oracle.heeds_accuracy_level = self._is_on_onnxruntime  # so that both round alike
-
-    @property
-    def _is_on_onnxruntime(self) -> bool:
-        return isinstance(self.engine, Engine) and self.engine.name.startswith("onnxruntime")
-
     @property
     def is_of_two_files(self) -> bool:
         """Whether the oracle runs both sides, so that any difference is the files' own."""
@@ -41,7 +34,7 @@ class Case:
     @property
     def oracle_title(self) -> str:
         """Its name, unless a reader would take that for another onnxruntime."""
-        is_unclear = self._is_on_onnxruntime or self.oracle.is_corrected
+        is_unclear = is_onnxruntime(self.engine) or self.oracle.is_corrected
         return (
             "the oracle" if is_unclear and self.oracle.name == "onnxruntime" else self.oracle.name
         )

@@ -11,12 +11,12 @@ from legato.comparing.cutting import Piece
 from legato.comparing.difference import SHARES, Tolerance, as_array, gaps
 from legato.comparing.runners import Runner
 from legato.errors import LegatoError
-from legato.ir import Arrays, DType, Tensor, dtypes, traits, users
+from legato.ir import Arrays, DType, Node, Tensor, dtypes, traits, users
+from legato.quantized.formats import DEQUANTIZERS, FORMATS, QUANTIZERS, ROUNDING
 
 # The sizes of the nudges, as shares of the tolerance. The first is about ten roundings.
 _NUDGES = (0.01, 0.03, *[0.1] * 6)
 _STEP_NUDGES = (5e-4, 1e-3, *[2e-3] * 6)  # which move the last of 256 levels by up to half a step
-_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}  # of their results
 _MARGIN = 4  # how many times further than a nudge a difference may go, and still be rounding
 _OWN_MARGIN = 16  # the same for one element, whose few nudges may all be small by chance
 _LARGEST_SETTING = 8  # a smaller weight may be an exponent or set a shape, and is left alone
@@ -94,9 +94,9 @@ def is_within_steps(
     A result that is rounded may be one more step off.
     """
     nodes = [node for node in piece.module.graph.nodes if node.op != "Constant"]
-    scales = (node.inputs[_SCALES[node.op]] for node in nodes if node.op in _SCALES)
+    scales = (x for x in map(_result_scale, nodes) if x is not None)
     steps = {str(x.name): x.stored for x in scales if x.stored is not None}
-    if not steps or all(node.op == "QuantizeLinear" for node in nodes):  # it is exact alone
+    if not steps or all(node.op in QUANTIZERS for node in nodes):  # they are exact alone
         return False
     nearer = {k: _nearer(got[k], y, _step_of(piece.tensors[k])) for k, y in expected.items()}
     nudges = _with_other_steps(piece, runner, steps)
@@ -110,13 +110,19 @@ def _is_explained(movements: Iterator[tuple[dict[str, _Movement], bool]]) -> boo
     )
 
 
+def _result_scale(node: Node) -> Tensor | None:
+    """The input that holds it, if the node rounds its result to codes."""
+    places = FORMATS[node.op].result if node.op in FORMATS else ()
+    return node.input(places[0]) if places else None
+
+
 def _step_of(y: Tensor) -> float:
     """Between the levels to which the model has rounded it, or else 0."""
     node = y.behind(traits.VIEWS | traits.CASTS).node
-    if node is not None and node.op == "DequantizeLinear":
+    if node is not None and node.op in DEQUANTIZERS & ROUNDING:
         codes, scale = node.inputs[0], node.inputs[1].stored
         return _step_of(codes) * scale.item() if scale is not None and scale.size == 1 else 0
-    return int(node is not None and node.op in _SCALES)
+    return int(node is not None and _result_scale(node) is not None)
 
 
 def _nearer(got: np.ndarray, expected: np.ndarray, step: float) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from legato.engines.adapters import ORACLE
-from legato.engines.process import EngineError, Worker
+from legato.engines.process import Engine, EngineError, Worker
 from legato.errors import LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends import files, writer
 from legato.ir import Arrays, Module, Node, dims
@@ -34,10 +34,13 @@ class OracleError(UnsupportedError):
 
 
 class Oracle:
-    """Its attributes tell how it got its first answer."""
+    """Its attributes tell how it got its first answer.
 
-    def __init__(self) -> None:
-        self.heeds_accuracy_level = False  # by which onnxruntime rounds a product's activations
+    If the engine that it `judges` is onnxruntime too, both round a product's activations alike.
+    """
+
+    def __init__(self, judges: object = None) -> None:
+        self._heeds_accuracy_level = is_onnxruntime(judges)
         self.name = ""
         self.notes: list[str] = []
         self.is_corrected = False  # whether its answer may differ from stock onnxruntime's
@@ -46,7 +49,7 @@ class Oracle:
 
     def run(self, module: Module, feeds: Arrays) -> Arrays:
         name, notes = "onnxruntime", list[str]()
-        exact = module if self.heeds_accuracy_level else _at_full_accuracy(module, notes.append)
+        exact = module if self._heeds_accuracy_level else _at_full_accuracy(module, notes.append)
         corrected = _with_right_pads(exact, notes.append)
         corrections = len(notes)
         try:
@@ -70,6 +73,10 @@ class Oracle:
             self.place = self.place or name + (" only once rewritten" if is_rewritten else suffix)
             self.users_rules = _users_rules(corrected) if is_rewritten else []
         return results
+
+
+def is_onnxruntime(engine: object) -> bool:
+    return isinstance(engine, Engine) and engine.name.startswith("onnxruntime")
 
 
 def on_onnxruntime(module: Module, feeds: Arrays) -> Arrays:

@@ -74,9 +74,10 @@ class Comparison:
         }
 
     def case(self, feeds: Mapping[str, Any]) -> Case:
+        oracle = Oracle(self.engine)
         if self.against is None:
             piece = _fed(self.model, feeds)
-            return Case(piece, piece, self.engine or Runtime(), Oracle(), self.tolerance)
+            return Case(piece, piece, self.engine or Runtime(), oracle, self.tolerance)
         other, name = self.against, self.report.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own
@@ -89,7 +90,7 @@ class Comparison:
             ours = ours.cut(shared)
         with about(name):
             theirs = _twin(other, {**feeds, **ours.feeds}, shared)
-        return Case(ours, theirs, self.engine or Oracle(), Oracle(), self.tolerance, name)
+        return Case(ours, theirs, self.engine or Oracle(), oracle, self.tolerance, name)
 
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)

@@ -55,8 +55,8 @@ class Judge:
         ours = self.fed(module)
         theirs = ours if source is None else self.fed(source)
         other = None if source is None else "the source"
-        case = Case(ours, theirs, runner or self.engine, Oracle(), self.tolerance, other)
-        case = case.at_own_precision()
+        runs = runner or self.engine
+        case = Case(ours, theirs, runs, Oracle(runs), self.tolerance, other).at_own_precision()
         try:
             got = case.got()
         except EngineError as error:
