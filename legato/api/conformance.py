@@ -23,7 +23,7 @@ from legato.conformance.gradients import check_gradients, check_step
 from legato.conformance.report import Report
 from legato.conformance.suite import Tallies, run_suite
 from legato.conformance.transforms import check_mode, check_slices
-from legato.engines.process import Engine
+from legato.engines.process import Engine, checked_time_limit
 from legato.errors import LegatoError, about
 from legato.frontends import files
 from legato.inputs.generate import generate_inputs
@@ -99,8 +99,8 @@ class ConformOptions:
             raise LegatoError(
                 "--engine is held to the oracle, so it cannot go with --grad or --against"
             )
-        if self.engine is None and not (self.engine_python is None and self.time_limit is None):
-            raise LegatoError("--engine-python and --time-limit go with --engine")
+        if self.engine is None and self.engine_python is not None:
+            raise LegatoError("--engine-python goes with --engine")
         if self.target is not None and (self.grad or has_other):
             raise LegatoError(
                 "--target holds a model's rewrite to it, so it cannot go with --grad or --against"
@@ -114,6 +114,7 @@ class Conforming(contextlib.ExitStack):
         super().__init__()
         self.options, self.tolerance = options, Tolerance(options.rtol, options.atol)
         self.other = None if options.against is None else load_with_data(options.against)[0]
+        self.time_limit = checked_time_limit(options.time_limit)
         self.engine: Engine | None = None
         if options.target is not None:
             target = find_target(options.target)  # a wrong name is no model's fault
@@ -135,6 +136,7 @@ class Conforming(contextlib.ExitStack):
             model, dims = source.legalize(target), {}
             other, inputs = _with_border_of([model], source, inputs)
         how = {"given": inputs, "dims": dims, "every_node": self.options.every_node}
+        how["time_limit"] = self.time_limit
         with about(model.source):
             comparison = _comparison(model, other, self.engine, tolerance=self.tolerance, **how)
             report = comparison.report

@@ -96,7 +96,7 @@ class Legalizing:
             if options.target is None and not self._can_be_legal(start):
                 start = with_any_sources(start)
             self._falls_back = engine.falls_back and not self._can_be_legal(start)
-            trials = telling_inputs(source, options.inputs)
+            trials = telling_inputs(source, options.inputs, engine.time_limit)
             judges = [Judge(engine, tolerance, feeds) for feeds in trials]
             return fit(source, self._for_target, start, judges, progress)
 

@@ -129,7 +129,8 @@ def engine_settings(function: Any) -> Any:
     )
     limit = click.option(
         "--time-limit", type=float, metavar="SECONDS",
-        help="For the engine to load and run one model.  [default: 120, in a probe 10]",
+        help="For the engine to run a model, or the oracle one with a Loop."
+        "  [default: 120, in a probe 10]",
     )  # fmt: skip
     return python(limit(function))
 

@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from legato.comparing.cutting import Piece
-from legato.comparing.difference import Difference, Tolerance, as_array, coarsest, difference
+from legato.comparing.difference import (
+    Difference,
+    Tolerance,
+    as_array,
+    coarsest,
+    difference,
+    structure,
+)
 from legato.comparing.nudging import is_within_nudges, is_within_steps, off_where_steady
 from legato.comparing.oracle import Oracle, is_onnxruntime
 from legato.comparing.runners import Runner
@@ -108,6 +115,9 @@ class Case:
 
     def _is_same_type(self, got: np.ndarray, expected: np.ndarray) -> bool:
         """In rank and dtype. A length is no part of it, since a rounded value may decide that."""
+        is_regrouped = structure(got) != structure(expected)
         got, expected = as_array(got), as_array(expected)
+        if is_regrouped and got.shape == expected.shape:
+            return False
         is_mixed = self.other is not None and {got.dtype, expected.dtype} <= dtypes.FLOATS
         return got.ndim == expected.ndim and (got.dtype == expected.dtype or is_mixed)

@@ -14,7 +14,7 @@ import numpy as np
 
 from legato.ir import DType, dims, dtypes
 from legato.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from legato.messages import require_number
+from legato.messages import require_number, some
 
 # The error that is allowed by default, as a share of an element's magnitude.
 SHARES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
@@ -118,6 +118,8 @@ def difference(
     name: str, got: Any, expected: Any, tolerance: Tolerance, mixed: bool = False
 ) -> Difference:
     """NaN and infinity must match in place. If `mixed`, floats may differ in width."""
+    if (ours := structure(got)) != (theirs := structure(expected)) and ours and theirs:
+        return Difference.total(name, f"it holds {some(ours)} where {some(theirs)} was expected")
     got, expected = as_array(got), as_array(expected)
     if got.shape != expected.shape:
         shapes = dims.show(got.shape), dims.show(expected.shape)
@@ -138,6 +140,14 @@ def difference(
     return Difference(
         name, error, relative, bound, share_off, index, got.item(index), expected.item(index)
     )
+
+
+def structure(value: Any) -> list[str]:
+    """What `as_array` drops: the keys of a map, and the shapes in a sequence."""
+    if isinstance(value, dict):
+        return [f"key {key}" for key in sorted(value)]
+    parts = value if isinstance(value, list) else []
+    return [text for part in parts for text in structure(part) or [dims.show(np.shape(part))]]
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from legato.engines.adapters import ORACLE
-from legato.engines.process import Engine, EngineError, Worker
-from legato.errors import LegatoError, LegatoWarning, UnsupportedError
+from legato.engines.process import TIME_LIMIT, Engine, EngineError, TimeLimitError, Worker
+from legato.errors import InputError, LegatoError, LegatoWarning, UnsupportedError
 from legato.frontends import files, writer
 from legato.ir import Arrays, Module, Node, dims
 from legato.legalize.driver import carry_out, plan
@@ -39,7 +39,8 @@ class Oracle:
     If the engine that it `judges` is onnxruntime too, both round a product's activations alike.
     """
 
-    def __init__(self, judges: object = None) -> None:
+    def __init__(self, judges: object = None, time_limit: float = TIME_LIMIT) -> None:
+        self._time_limit = time_limit
         self._heeds_accuracy_level = is_onnxruntime(judges)
         self.name = ""
         self.notes: list[str] = []
@@ -54,7 +55,7 @@ class Oracle:
         corrections = len(notes)
         try:
             results = legalized_if_refused(
-                corrected, lambda variant: on_onnxruntime(variant, feeds), notes.append
+                corrected, lambda each: on_onnxruntime(each, feeds, self._time_limit), notes.append
             )
         except UnsupportedError as refusal:
             name, cause = "onnx.reference", " ".join(str(refusal).split())
@@ -79,11 +80,36 @@ def is_onnxruntime(engine: object) -> bool:
     return isinstance(engine, Engine) and engine.name.startswith("onnxruntime")
 
 
-def on_onnxruntime(module: Module, feeds: Arrays) -> Arrays:
-    """The model as it is, in a long-lived process of its own, since a signal may end it."""
+def has_loop(module: Module) -> bool:
+    return "Loop" in _ops(module)
+
+
+def _ops(module: Module) -> set[str]:
+    inner = (op for function in module.functions.values() for op in functions.ops_within(function))
+    return {*(node.op for node in module.graph.walk()), *inner}
+
+
+def require_end(module: Module, feeds: Arrays, time_limit: float) -> None:
+    """Tries a model with a Loop on onnxruntime, whose process can be ended and ours not."""
+    if has_loop(module):
+        with contextlib.suppress(UnsupportedError):
+            legalized_if_refused(module, lambda each: on_onnxruntime(each, feeds, time_limit), str)
+
+
+def on_onnxruntime(module: Module, feeds: Arrays, time_limit: float = TIME_LIMIT) -> Arrays:
+    """The model as it is, in a long-lived process of its own, since a signal may end it.
+
+    The time limit is for a model with a Loop. Any other ends.
+    """
+    seconds = time_limit if has_loop(module) else None
     try:
         with serialized(module) as model:
-            reply = _worker().ask({"model": model, "feeds": dict(feeds)})
+            reply = _worker().ask({"model": model, "feeds": dict(feeds)}, seconds)
+    except TimeLimitError:
+        raise InputError(
+            f"onnxruntime gave no result in {time_limit:g} s, so a Loop may never end on these "
+            "inputs; give others by --input, or more time by `conform --time-limit`"
+        ) from None
     except EngineError as error:
         raise OracleError(str(error)) from None
     if "error" in reply:
@@ -153,10 +179,8 @@ def _users_rules(module: Module) -> list[str]:
     """The ops for which a user's rule goes into the model that is legalized for onnxruntime."""
     if not has_user_rules():
         return []
-    inner = (op for function in module.functions.values() for op in functions.ops_within(function))
-    ops = {*(node.op for node in module.graph.walk()), *inner}
     kept = {node.op for node in _legalized(module)[0].graph.walk()}
-    return sorted(filter(has_user_lowering, ops - kept))
+    return sorted(filter(has_user_lowering, _ops(module) - kept))
 
 
 def _at_full_accuracy(module: Module, note: Callable[[str], object]) -> Module:

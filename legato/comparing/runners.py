@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from legato.comparing.oracle import require_end
+from legato.engines.process import TIME_LIMIT
 from legato.ir import Arrays, Module
 from legato.runtime.program import Program
 
@@ -12,8 +14,12 @@ class Runner(Protocol):
     def run(self, module: Module, feeds: Arrays) -> Arrays: ...
 
 
+@dataclass(frozen=True)
 class Runtime:
+    time_limit: float = TIME_LIMIT  # for onnxruntime to show that a Loop ends
+
     def run(self, module: Module, feeds: Arrays) -> Arrays:
+        require_end(module, feeds, self.time_limit)
         program = Program(module)
         return dict(zip(program.outputs, program.run(feeds, list(program.outputs))))
 

@@ -10,12 +10,13 @@ import numpy as np
 from legato.comparing.case import Case
 from legato.comparing.cutting import Piece, with_names
 from legato.comparing.difference import Tolerance
-from legato.comparing.oracle import Oracle
+from legato.comparing.oracle import Oracle, has_loop
 from legato.comparing.runners import Runner, Runtime
-from legato.conformance.coverage import Coverage
+from legato.conformance.corners import at_thresholds, corners
+from legato.conformance.coverage import Coverage, holds_nan
 from legato.conformance.report import Report
 from legato.conformance.trial import run_trial
-from legato.engines.process import Engine
+from legato.engines.process import TIME_LIMIT, Engine
 from legato.errors import InputError, LegatoError, ModelError, about, warn
 from legato.inputs.feeding import required_inputs
 from legato.inputs.generate import Draw, describe, generate_inputs
@@ -55,6 +56,7 @@ class Comparison:
     dims: Mapping[str, int] | None = None  # for those that are generated
     tolerance: Tolerance = field(default_factory=Tolerance)
     every_node: bool = False  # whether to compare the nodes even if the outputs agree
+    time_limit: float = TIME_LIMIT  # for onnxruntime, on a model with a Loop
     coverage: Coverage = field(default_factory=Coverage, init=False)
 
     def __post_init__(self) -> None:
@@ -74,10 +76,11 @@ class Comparison:
         }
 
     def case(self, feeds: Mapping[str, Any]) -> Case:
-        oracle = Oracle(self.engine)
+        limit = self.time_limit
+        oracle = Oracle(self.engine, limit)
         if self.against is None:
             piece = _fed(self.model, feeds)
-            return Case(piece, piece, self.engine or Runtime(), oracle, self.tolerance)
+            return Case(piece, piece, self.engine or Runtime(limit), oracle, self.tolerance)
         other, name = self.against, self.report.against
         own = {x.name for x in self.model.graph.inputs}
         foreign = {x.name for x in other.graph.inputs} - own
@@ -86,11 +89,13 @@ class Comparison:
         if not shared:
             raise LegatoError(f"{name} has no tensor named as any output: {some(ours.outputs)}")
         if lacking := [key for key in ours.outputs if key not in shared]:
-            self.note(f"not compared, since {name} has no such tensors: {some(lacking)}")
+            self.leave_unchecked(f"{some(lacking)}, of which {name} has no tensor")
             ours = ours.cut(shared)
+        if lost := [str(y.name) for y in other.graph.outputs if y.name not in ours.outputs]:
+            self.leave_unchecked(f"{some(lost)}, which only {name} gives")
         with about(name):
             theirs = _twin(other, {**feeds, **ours.feeds}, shared)
-        return Case(ours, theirs, self.engine or Oracle(), oracle, self.tolerance, name)
+        return Case(ours, theirs, self.engine or Oracle(None, limit), oracle, self.tolerance, name)
 
     def add(self, title: str, feeds: Mapping[str, Any]) -> None:
         case = self.case(feeds)
@@ -108,13 +113,16 @@ class Comparison:
         # An engine that is handed the model as it is does not use the rules.
         is_independent = isinstance(self.engine, Engine) and not self.against
         for op in () if is_independent else case.oracle.users_rules:
-            if (text := f"your rule for {op}, which the oracle uses too") not in report.unchecked:
-                report.unchecked.append(text)
+            self.leave_unchecked(f"your rule for {op}, which the oracle uses too")
         for note in case.oracle.notes:
             self.note(f"{case.other}: {note}" if case.other else note)
         if isinstance(case.engine, Oracle):
             for note in case.engine.notes:
                 self.note(f"{self.report.model}: {note}")
+
+    def leave_unchecked(self, what: str) -> None:
+        if what not in self.report.unchecked:
+            self.report.unchecked.append(what)
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:
@@ -141,18 +149,33 @@ class Comparison:
         self.report.unchecked += self.coverage.unchecked(self.given is not None)
 
     def _further_inputs(self) -> Iterator[tuple[str, Arrays]]:
-        graph = self.model.graph
-        if any(node.op == "Loop" for node in graph.walk()):
+        if has_loop(self.model):
             return  # on other values it may never end
-        types = (x.known_dtype for x in graph.tensors())
-        for draw in self.coverage.draws(is_half=not dtypes.HALVES.isdisjoint(types)):
+        graph, coverage = self.model.graph, self.coverage
+        usual = next(generated_inputs(self.model, self._sizes(), self.against))
+        for kind, feeds in corners(graph, usual):
+            if (expected := self._expected(feeds)) and not any(map(holds_nan, expected.values())):
+                yield f"generated {kind}: {describe(feeds)}", feeds
+        is_half = not dtypes.HALVES.isdisjoint(x.known_dtype for x in graph.tensors())
+        for draw in coverage.draws(is_half):
             with contextlib.suppress(LegatoError):  # the model does not take these values
                 feeds = generate_inputs(self.model, self._sizes(), draw=draw)
                 expected = self.case(feeds).expected()
                 if draw.span is None:
                     yield f"generated anew {describe(feeds)}", feeds
-                elif self.coverage.gains_by(expected):
+                elif coverage.gains_by(expected):
                     yield "generated from {} to {}: {}".format(*draw.span, describe(feeds)), feeds
+        if is_half or not coverage.dull():
+            return
+        for feeds in at_thresholds(graph, (self.against or self.model).graph, usual):
+            if coverage.gains_by(self._expected(feeds)):
+                yield f"generated at the model's thresholds: {describe(feeds)}", feeds
+
+    def _expected(self, feeds: Arrays) -> Arrays:
+        """Nothing, if the model does not take these values."""
+        with contextlib.suppress(LegatoError):
+            return self.case(feeds).expected()
+        return {}
 
     def run(self) -> Report:
         """It stops at the first inputs that show a difference."""
@@ -163,9 +186,12 @@ class Comparison:
         return self.report
 
 
-def telling_inputs(module: Module, given: Mapping[str, Any] | None) -> list[Arrays]:
+def telling_inputs(
+    module: Module, given: Mapping[str, Any] | None, time_limit: float
+) -> list[Arrays]:
     """Inputs on which to judge a rewrite of a model. It warns of what they leave unchecked."""
-    comparison, found = Comparison(module, Report("the model"), given=given), []
+    comparison = Comparison(module, Report("the model"), given=given, time_limit=time_limit)
+    found = []
     for _, feeds in comparison.enough_inputs():
         case = comparison.case(feeds)
         comparison.coverage.see(case.theirs, case.expected())

@@ -38,9 +38,9 @@ class Coverage:
 
     def gains_by(self, results: Arrays) -> bool:
         """Whether they hold a new value for a dull output, and no NaN in any other."""
-        dull = self._dull()
+        dull = self.dull()
         arrays = {name: as_array(results[name]) for name in self._values if name in results}
-        if any(_holds_nan(y) for name, y in arrays.items() if name not in dull):
+        if any(holds_nan(y) for name, y in arrays.items() if name not in dull):
             return False
         return any(_two_values(arrays[name]) - self._values[name] for name in dull & arrays.keys())
 
@@ -50,7 +50,7 @@ class Coverage:
             if not self._floats and 0 < self._counts.total() < _LEAST_LABELS:
                 yield Draw(seed)
         for seed, span in enumerate((*_SPANS, *_WIDE_SPANS), _MOST_REDRAWS + 1):
-            if self._blank() or (self._dull() and not (is_half and span in _WIDE_SPANS)):
+            if self._blank() or (self.dull() and not (is_half and span in _WIDE_SPANS)):
                 yield Draw(seed, span)
 
     def unchecked(self, is_given: bool) -> list[str]:
@@ -58,7 +58,7 @@ class Coverage:
 
         A user's own inputs need only bring out one, since a model may never fill the others.
         """
-        blank, dull = self._blank(), self._dull()
+        blank, dull = self._blank(), self.dull()
         said = {name: self._described(name) for name in self._values if name in dull}
         if blank and (not is_given or dull == self._values.keys()):
             causes = some([text for name, text in said.items() if name in blank])
@@ -71,7 +71,7 @@ class Coverage:
     def _blank(self) -> set[str]:
         return {name for name, values in self._values.items() if not values}
 
-    def _dull(self) -> set[str]:
+    def dull(self) -> set[str]:
         """Those that were always the same, as a single number is unless it is a fraction."""
         return {
             name
@@ -89,13 +89,14 @@ def _is_fraction(value: Any) -> bool:
     return isinstance(value, float) and 0 < value % 1 < 1
 
 
-def _holds_nan(array: np.ndarray) -> bool:
+def holds_nan(value: Any) -> bool:
+    array = as_array(value)
     return array.dtype in dtypes.FLOATS and bool(np.isnan(array).any())
 
 
 def _two_values(array: np.ndarray) -> set[Any]:
     """The first and one that differs from it, as far as there are such. NaN is no value."""
-    values = array[~np.isnan(array)] if _holds_nan(array) else array.ravel()
+    values = array[~np.isnan(array)] if holds_nan(array) else array.ravel()
     if not values.size:
         return set()
     return {values.item(0), values.item(int(np.argmax(values != values[0])))}
@@ -109,10 +110,10 @@ def _decided(piece: Piece, results: Arrays) -> list[str]:
     graph = piece.module.graph
     fed = {x: as_array(piece.feeds[str(x.name)]) for x in graph.inputs if x.name in piece.feeds}
     varying = {x for x, array in fed.items() if _two_values(array)}
-    poisoned = {x for x, array in fed.items() if _holds_nan(array)}
+    poisoned = {x for x, array in fed.items() if holds_nan(array)}
     for node in (node for node in graph.nodes if node.op not in traits.SIZES_ONLY):
         reads = node.inputs[:1] if node.op == "CastLike" else node.reads()
-        for reached in (varying, poisoned):
+        for reached in (varying,) if node.op == "IsNaN" else (varying, poisoned):
             reached.update(() if reached.isdisjoint(reads) else node.results())
     decided = varying - poisoned
     names = [name for name in piece.outputs if name in results and piece.tensors[name] in decided]

@@ -175,7 +175,10 @@ class Reports:
     @property
     def summary(self) -> str:
         counts = "{agree} agree, {differ} differ, {refused} could not be compared"
-        return f"of {len(self.outcomes)} models, {counts.format(**self.tally)}"
+        reports = (each for _, each in self.outcomes if isinstance(each, Report) and each)
+        partial = sum(bool(each.unchecked) for each in reports)
+        but = f"; in {partial} that agree, something was not checked" if partial else ""
+        return f"of {len(self.outcomes)} models, {counts.format(**self.tally)}{but}"
 
     def __str__(self) -> str:
         return "\n".join([*(str(each) for _, each in self.outcomes), self.summary])

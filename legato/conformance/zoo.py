@@ -15,13 +15,19 @@ from legato.frontends.arrays import read_arrays
 from legato.inputs.feeding import read_inputs
 
 STORED = "the stored outputs"
+_USUAL = "model.onnx"
 _DATA_SET = r"test_data_set_(\d+)"
 
 
+def _onnx_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.suffix.lower() == ".onnx")
+    return sorted(file for file in files if not (file.name.startswith(".") or file.is_dir()))
+
+
 def model_in(folder: Path) -> Path:
-    models = sorted(file for file in folder.glob("*.onnx") if not file.name.startswith("."))
-    if folder / "model.onnx" in models:
-        return folder / "model.onnx"
+    models = _onnx_files(folder)
+    if folder / _USUAL in models:
+        return folder / _USUAL
     if len(models) != 1:
         raise ModelError(f"{folder}: it must hold one .onnx file, and holds {len(models)}")
     return models[0]
@@ -31,17 +37,26 @@ def models_under(path: Path) -> list[Path]:
     """A model itself, or the .onnx files and zoo folders in a folder, however deep."""
     if not path.is_dir():
         return [path]
-    found = []
-    for folder, inner, names in os.walk(path):
-        if _numbered(Path(folder), _DATA_SET):
-            found.append(Path(folder))
+    found, seen = list[Path](), set[Path]()
+    for name, inner, _ in os.walk(path, _raise, followlinks=True):
+        if (real := (folder := Path(name)).resolve()) in seen:  # by way of a link
             inner.clear()
             continue
-        inner[:] = (name for name in inner if not name.startswith("."))
-        found += (Path(folder, x) for x in names if x.endswith(".onnx") and not x.startswith("."))
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        models = _onnx_files(folder)
+        if _numbered(folder, _DATA_SET):  # which are for the one that `model_in` takes
+            others = models if folder / _USUAL in models else []
+            models = [folder, *(model for model in others if model.name != _USUAL)]
+        found += models
     if not found:
         raise ModelError(f"{path}: it holds no .onnx file")
     return sorted(found)
+
+
+def _raise(error: OSError) -> None:
+    """A folder that cannot be read would be left out without a word."""
+    raise ModelError(f"cannot read {error.filename}: {error.strerror}")
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
@@ -87,9 +102,10 @@ def run_data_sets(comparison: Comparison, folder: Path) -> Report:
 def _stored_trial(comparison: Comparison, feeds: Mapping[str, object], files: list[Path]) -> Trial:
     case = comparison.case(feeds).at_own_precision()
     names, folder = case.ours.outputs, files[0].parent.name
-    if len(files) > len(names):
-        raise InputError(f"{folder} holds {len(files)} outputs, and the model has {len(names)}")
-    got, expected = case.got(), dict(zip(names, map(_read_tensor, files)))
+    stored = {int(file.stem.removeprefix("output_")): file for file in files}
+    if (count := max(stored) + 1) > len(names):
+        raise InputError(f"{folder} holds {count} outputs, and the model has {len(names)}")
+    got, expected = case.got(), {names[i]: _read_tensor(file) for i, file in stored.items()}
     trial = Trial.of(f"{STORED} of {folder}", case.differences(got, expected))
     if not trial.agrees:
         trial.is_rounding = case.is_rounding(got, expected)

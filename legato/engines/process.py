@@ -45,6 +45,16 @@ class EngineError(UnsupportedError):
     """The engine refused a model, crashed on it, or took too long."""
 
 
+class TimeLimitError(EngineError):
+    """It took too long."""
+
+
+def checked_time_limit(seconds: float | None) -> float:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise LegatoError(f"--time-limit must be a positive number of seconds, not {seconds}")
+    return seconds or TIME_LIMIT
+
+
 class Worker:
     """A process that runs `worker.py`. It ends with `stop`, with this object, or with Legato."""
 
@@ -85,7 +95,7 @@ class Worker:
         except (OSError, EOFError, pickle.UnpicklingError):
             self.stop()
             if is_late.is_set():
-                raise EngineError(f"it gave no answer in {seconds:g} s") from None
+                raise TimeLimitError(f"it gave no answer in {seconds:g} s") from None
             raise _crash(process.returncode) from None
         except BaseException:  # its late reply must not be taken for that to the next request
             self.stop()
@@ -127,12 +137,8 @@ class Engine:
         if not self.is_built_in and not os.path.isfile(self.name):
             choices = [] if self.name.endswith(".py") else [*ADAPTERS, "FILE.py"]
             raise LegatoError(f"there is no engine '{self.name}'{suggestion(self.name, choices)}")
-        if time_limit is not None and not 0 < time_limit < math.inf:
-            raise LegatoError(
-                f"--time-limit must be a positive number of seconds, not {time_limit}"
-            )
         self.python = sys.executable if python is None else os.fspath(python)
-        self.time_limit = time_limit or TIME_LIMIT
+        self.time_limit = checked_time_limit(time_limit)
         self.precision: DType = dtypes.FLOAT16 if self.name in NPUS else dtypes.FLOAT64  # at best
         self.falls_back = self.name == "qnn"  # whether another engine runs what it leaves
         self.rescales_roughly = self.name == "litert"  # its kernels for codes, by a few bits

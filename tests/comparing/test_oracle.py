@@ -103,7 +103,7 @@ def test_the_reference_answers_if_onnxruntime_dies(monkeypatch):
             return os.abort, ()
 
     ask = oracle.Worker.ask
-    monkeypatch.setattr(oracle.Worker, "ask", lambda w, r: ask(w, r and {"model": Fatal()}))
+    monkeypatch.setattr(oracle.Worker, "ask", lambda w, r, *_: ask(w, r and {"model": Fatal()}))
     report = legato.conform(parsed(NEG))
     assert report and report.oracle == "onnx.reference" and "it crashed" in str(report)
 

@@ -1,5 +1,7 @@
 """`conform` on folders and with a target, and `legalize --check`."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -79,3 +81,34 @@ def test_parts_are_run_in_turn_and_held_to_their_source(tmp_path):
     parts = right.legalize(target, split=True).save(tmp_path / "parts")
     assert len(parts) == 3 and check_legalized(tmp_path, parts, right)
     assert not check_legalized(tmp_path, parts, other)
+
+
+def test_no_model_of_a_folder_is_passed_over(folder):
+    (folder / "inner" / "b.onnx").rename(folder / "inner" / "model.onnx")
+    (data := folder / "inner" / "test_data_set_0").mkdir()
+    onnx.save_tensor(onnx.numpy_helper.from_array(noise(3), "x"), data / "input_0.pb")
+    for name in ("B.ONNX", "inner/small.onnx"):
+        (folder / name).write_text("no model")
+    assert legato.conform(folder).tally == {"agree": 2, "differ": 0, "refused": 2}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a link needs privileges")
+def test_a_linked_folder_is_entered_once(folder):
+    (folder / "inner").rename(elsewhere := folder.parent / "elsewhere")
+    (folder / "link").symlink_to(elsewhere)
+    (elsewhere / "back").symlink_to(folder)
+    assert legato.conform(folder).tally["agree"] == 2
+
+
+def test_the_tally_tells_what_was_not_checked(folder):
+    onnx.save(parsed("(float[2] x) => (bool[2] y) { y = Less(x, x) }"), folder / "dull.onnx")
+    assert "in 1 that agree, something was not checked" in legato.conform(folder).summary
+
+
+def test_a_stored_output_is_known_by_its_number(tmp_path):
+    text = "(float[3] x) => (float[3] y, float[3] z) { y = Abs(x)  z = Neg(x) }"
+    onnx.save(parsed(text), tmp_path / "model.onnx")
+    (data := tmp_path / "test_data_set_0").mkdir()
+    for name, array in {"input_0": noise(3), "output_1": -noise(3)}.items():
+        onnx.save_tensor(onnx.numpy_helper.from_array(array), data / f"{name}.pb")
+    assert legato.conform(tmp_path)

@@ -127,9 +127,8 @@ def test_an_output_that_stays_blank_is_refused(body, state):
 
 
 def test_an_output_that_stays_constant_is_said_to_be_unchecked():
-    assert (
-        "not checked: output 'y' (always False)" in legato.conform(model("y = IsNaN(x)")).headline
-    )
+    report = legato.conform(model("y = Less(x, x)"))
+    assert "not checked: output 'y' (always False)" in report.headline
 
 
 @pytest.mark.parametrize("body", ["y = Slice(x, zero, zero)", "y = Shape(x)", "y = Sin(x)"])
@@ -188,3 +187,18 @@ def test_a_users_rule_on_both_sides_is_not_checked(tmp_path, monkeypatch):
     assert said in legato_command("legalize", path, "-o", tmp_path / "o.onnx", "--check").out
     with pytest.warns(legato.LegatoWarning, match=said):
         legato.load(path).legalize(engine="onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("y = SplitToSequence(x)", "y = SequenceConstruct(x)"),
+        tuple(f"y = ai.onnx.ml.ZipMap<classlabels_int64s = [1, {n}]>(x)" for n in (2, 3)),
+    ],
+)
+def test_sequences_and_maps_are_more_than_their_elements(right, wrong):
+    right, wrong = (
+        parsed(f"(float[3, 2] x) => (y) {{ {body} }}", domains=["ai.onnx.ml"])
+        for body in (right, wrong)
+    )
+    assert legato.conform(right, against=right) and not legato.conform(wrong, against=right)

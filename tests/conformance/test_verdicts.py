@@ -56,7 +56,12 @@ def test_a_random_node_without_a_twin_is_refused():
 
 def test_an_output_that_the_other_model_lacks_is_said_to_be_left_out():
     report = legato.conform(model("y = Neg(x)  z = Sin(x)", "y, z"), against=model("y = Neg(x)"))
-    assert report and "has no such tensors: z" in str(report)
+    assert report and "not checked: z, of which the other model has no" in report.headline
+
+
+def test_an_output_that_was_lost_is_said_to_be_unchecked():
+    report = legato.conform(model("y = Neg(x)"), against=model("y = Neg(x)  z = Sin(x)", "y, z"))
+    assert "not checked: z, which only the other model gives" in report.headline
 
 
 def test_a_model_that_does_not_run_though_no_node_is_wrong_is_an_error(monkeypatch):

@@ -64,6 +64,7 @@ def conform(
         "--suite takes no MODEL, and no option but --only, --engine, --target.": is_overdone,
         "--only goes with --suite.": only and not suite,
         "--reduce takes one MODEL.": reduce and len(found) > 1,
+        "--reduce and --report need a file each.": reduce and reduce == page,
     }
     options.refuse_misuse(misuses)
     _require_outputs(found, reduce, page, has_twin=bool(flags["against"] or flags["target"]))

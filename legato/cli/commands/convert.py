@@ -122,7 +122,7 @@ def _checked(
     border["normalize"] = plain
     if has_cache:  # the old names tell what a decoder's inputs are
         border["rename"] = {}
-    if any(border.values()) or has_cache:
+    if any(border.values()) or has_cache or how["outputs"]:
         with warnings.catch_warnings(action="ignore", category=LegatoWarning):  # given already
             cut = cut.convert(outputs=how["outputs"], **border)
         inputs = given and samples.for_result(cut.module.graph, border["rename"])
