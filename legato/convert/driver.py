@@ -146,6 +146,7 @@ def _with_new_border(module: Module, job: Request, how: Conversion) -> Module:
     if how.retype:
         if how.codes:
             codes.warn_of_casts(module.graph, how.retype, how.normalize or ())
+        converter.require_narrow_ends(module, how.retype, "leave it out of --retype")
         retyping = codes.RetypingToCodes if how.codes else border.Retyping
         module = carry_out(module, job, functools.partial(retyping, wanted=how.retype))[0]
     if how.rename:
@@ -190,7 +191,8 @@ def _in_dtype(
     module = carry_out(module, job)[0]  # which gives it types
     graph, is_half = module.graph, dtype in dtypes.HALVES
     if how.io_dtype:
-        converter.require_narrow_ends(module, dtype)
+        remedy = "leave out --io-dtype, and give the others their type by --retype"
+        converter.require_narrow_ends(module, converter.float_ends(graph, dtype), remedy)
     exact = {} if dtype == dtypes.FLOAT64 else keeping_width(graph, dtypes.FLOAT64, dtypes.FLOAT32)
     wide = _too_fine_for(dtype, graph) if is_half else {}
     wide |= converter.named(graph, how.keep or ())

@@ -55,6 +55,8 @@ def _check_operands(node: Node, values: dict[Tensor, np.ndarray]) -> None:
         _check_indices(node, value)
     if node.op in traits.DIVISIONS and value is not None and not x.is_float and not value.all():
         raise ModelError(f"this {node.op} divides an integer by 0")
+    if node.op in ("ArgMax", "ArgMin") and x.shape[node.attrs.get("axis", 0)] == 0:
+        raise ModelError(f"this {node.op} has no element to choose")
     if node.op in traits.WINDOWS and 0 in (node.output.known_shape or ())[2:] and 0 not in x.shape:
         raise ModelError(f"the kernel of this {node.op} is larger than {dims.show(x.shape[2:])}")
 

@@ -123,7 +123,7 @@ class Magnitudes:
             return Magnitude()
         most, is_fed = self._most(node, given), any(each.is_fed for each in given)
         if node.output.known_dtype in dtypes.INTEGERS and most < math.inf:
-            most = min(most, dtypes.highest(node.output.dtype))
+            most = min(max(most, _of_constants(node, given)), dtypes.highest(node.output.dtype))
         blamed = max(given, key=lambda each: each.of_cause)
         if node.output.is_float and self._dtype in dtypes.INTEGERS:  # or layers would pile up
             most = min(most, max(blamed.of_cause, 1) * (self._fed if is_fed else 1))
@@ -145,3 +145,17 @@ class Magnitudes:
         if op == "BitShift" and node.attrs["direction"] == "LEFT":
             return sizes[0] * 2 ** min(sizes[1], 64)
         return sizes[0]
+
+
+def _of_constants(node: Node, given: list[Magnitude]) -> float:
+    """What an integer power, product or long sum comes to by its constants, if 1 or 2 is fed."""
+    x, y, first = node.inputs[0], node.output, given[0].of_cause
+    if node.op == "Mul":
+        return first * given[1].of_cause
+    if node.op == "Pow" and node.inputs[1].value is not None:
+        return 2 ** min(math.log2(max(first, 2)) * given[1].most, 64)
+    if node.op == "ReduceSum" and x.is_static and y.is_static:
+        return first * int(x.size) / max(int(y.size), 1)
+    if node.op == "CumSum" and x.is_static and node.inputs[1].value is not None:
+        return first * x.static_shape[node.inputs[1].item()]
+    return 0

@@ -17,11 +17,12 @@ from legato.lowerings.typed import typed
 _LARGEST_FACTOR = 2**15  # of a fed integer; a layer's width is less, and a hash's multiplier more
 _ENDLESS = 1e20  # an offset from here on stands for infinity
 _FINEST_STEP = 0.25  # between neighbouring numbers, from which on whole units are at risk
+_LEAST_UNIT = 4e-3  # at which a scaler that divides first is held to 1e-3 of its deviation
 _MANY_PERIODS = 2**8
 _COMPARISONS = traits.INEQUALITIES | {"Equal"}
 _OFFSETTING = _COMPARISONS | {"Add", "Clip", "Max", "Min", "Sub"}
 _FACTORS = traits.PRODUCTS | {"Div", "Mul"}
-_OPENED = ("BatchNormalization", "Gemm", "Scan", "Sum")
+_OPENED = ("BatchNormalization", "Gemm", "ReduceSumSquare", "Scan", "Sum")
 
 
 def _named(x: Tensor, size: float) -> str:
@@ -168,7 +169,10 @@ class _Needs:
             tolerated = unit * max(math.sqrt(eps), 1e-3)
         else:
             other = _before_offset(other) if _cancels(node, offset) else other
-            scale = 1 if other.value is not None else max(self.sizes[other].most, 1)
+            # Seconds that were just divided into hours are still read in seconds.
+            is_rescaled = other.made_by("Div") or other.made_by("Mul")
+            least = _LEAST_UNIT if is_rescaled and self.wide == dtypes.FLOAT64 else 1
+            scale = 1 if other.value is not None else max(self.sizes[other].most, least)
             tolerated = np.asarray(scale * (_FINEST_STEP if _cancels(node, offset) else 2))
         if not (most := np.where(sizes * eps > tolerated, sizes, 0).max(initial=0)):
             return None

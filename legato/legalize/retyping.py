@@ -41,6 +41,7 @@ class Retyper:
         self.g = g
         self.obstacles: dict[str, str] = {}  # by origin, why a node could not be narrowed
         self._widths = Widths(g.module)
+        self.settled: set[str] = set()  # origins whose nodes the pass has judged one by one
         self.is_casting = False  # whether the node being emitted is a cast at a border
         self._sources: dict[Tensor, Tensor] = {}  # what each cast back was made from
         self._weights: dict[tuple[Tensor, DType], Tensor] = {}
@@ -55,6 +56,8 @@ class Retyper:
 
     def may_move(self, node: Node, dtype: DType, other: DType) -> bool:
         """Whether the model's constants leave it free to compute in another dtype."""
+        if node.origin in self.settled:
+            return True
         if cause := self._widths.objection(node.origin, dtype, other):
             self.obstacles[node.origin] = cause
         return not cause

@@ -121,3 +121,22 @@ def test_start_trusts_an_inferred_shape_over_a_declared_one():
 @pytest.mark.filterwarnings("error")
 def test_there_is_no_warning_if_no_input_is_stored():
     converted(fuse=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "c", "retype", "is_refused"),
+    [
+        ("int64", 2**33, {"y": "int32"}, True),
+        ("double", 1_700_000_003.0, {"x": "float32"}, True),
+        ("int64", 2**33, {"x": "int32"}, False),
+        ("int64", 50256, {"y": "int32"}, False),
+        ("double", 1_700_000_003.0, {"y": "float32"}, False),
+    ],
+)
+def test_retype_is_refused_where_a_constant_shows_a_loss(dtype, c, retype, is_refused):
+    model = legato.load(parsed(f"({dtype}[3] x) => ({dtype}[3] y) {{ y = Sub(x, c) }}", c=c))
+    if is_refused:
+        with pytest.raises(legato.LegatoError, match=r"cannot be \w+32: .*'c'.*--retype"):
+            model.convert(retype=retype)
+    else:
+        assert model.convert(retype=retype)

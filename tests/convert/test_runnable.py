@@ -12,7 +12,7 @@ from tests.textual import noise, parsed
 CONSTANTS = {
     "zero": 0, "one": 1, "five": 5, "last": [-1], "table": noise(2000, 2), "pairs": [[0, 0, 5]],
     "early": -6, "w": noise(1, 1, 6), "wide": [[[5]]], "new": noise(1, 1, 1), "six": noise(6),
-    "yes": True,
+    "yes": True, "fifth": [5], "far": [9],
 }  # fmt: skip
 POSITIONS = "n = Size(x)  r = Range(zero, n, one)"
 BODY = "body = b (int64 i, bool c) => (bool d, float[] e) { d = Identity(c)  e = %s }"
@@ -29,6 +29,7 @@ CASES = {  # a length at which it fails, and one at which it runs
     f"{POSITIONS}  a = Add(r, five)  u = Unsqueeze(a, last)  y = GatherND(table, u)": (1996, 1995),
     "n = Size(x)  d = Sub(n, five)  y = Div(n, d)": (5, 6),
     "y = Conv(x, w)": (5, 6),
+    "s = Slice(x, fifth, far, last)  y = ArgMax<axis = 2>(s)": (5, 6),
     "y = local.Pick(x, five)": (5, 6),
     f"y = Loop(five, yes) <{BODY % 'Add(x, six)'}>": (5, 6),
     f"y = Loop(five, yes) <{BODY % 'Gather<axis = 2>(x, five)'}>": (5, 6),

@@ -1,7 +1,7 @@
 """`--dtype`: another floating-point type, but float32 where a half would not do."""
 
 import fnmatch
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from legato.convert.border import Retyping
 from legato.convert.precision.delicate import Reasons
@@ -50,13 +50,30 @@ def unmovable(graph: Graph, dtype: DType) -> Reasons:
     return found
 
 
-def require_narrow_ends(module: Module, dtype: DType) -> None:
-    """For `--io-dtype`, where no node in a wider type can make up for what the border loses."""
-    graph, widths = module.graph, Widths(module)
-    ends = [(x.name, x) for x in graph.inputs] + [(y.name, y.tensor) for y in graph.outputs]
-    for name, x in ends:
-        if x.is_float and (cause := widths.objection_at_end(str(name), x.dtype, dtype)):
-            remedy = "leave out --io-dtype, and give the others their type by --retype"
+def _ends(graph: Graph) -> list[tuple[str, Tensor]]:
+    inputs = [(str(x.name), x) for x in graph.inputs]
+    return inputs + [(str(y.name), y.tensor) for y in graph.outputs]
+
+
+def float_ends(graph: Graph, dtype: DType) -> dict[str, DType]:
+    """What `--io-dtype` asks for."""
+    return {name: dtype for name, x in _ends(graph) if x.is_float}
+
+
+def require_narrow_ends(module: Module, wanted: Mapping[str, DType], remedy: str) -> None:
+    """No node in a wider type can make up for what the border loses.
+
+    A change between floats and integers is meant, and an integer that is fed loses nothing.
+    """
+    widths = Widths(module)
+    for name, x in _ends(module.graph):
+        if (dtype := wanted.get(name)) is None or x.known_dtype is None:
+            continue
+        are_floats = x.is_float and dtype in dtypes.FLOATS
+        are_integers = {x.dtype, dtype} <= dtypes.INTEGERS and x not in module.graph.inputs
+        if (are_floats or are_integers) and (
+            cause := widths.objection_at_end(name, x.dtype, dtype)
+        ):
             raise UnsupportedError(f"'{name}' cannot be {dtype}: {cause}; {remedy}")
 
 
@@ -84,14 +101,12 @@ class Converter(Retyping):
         job: Request,
         dtype: DType,
         io_dtype: bool,
-        wide: Container[Node],
-        exact: Container[Node],
+        wide: Collection[Node],
+        exact: Collection[Node],
     ) -> None:
-        graph = module.graph
-        ends = [(x.name, x) for x in graph.inputs] + [(y.name, y.tensor) for y in graph.outputs]
-        border = {str(name): dtype for name, x in ends if io_dtype and x.is_float}
-        super().__init__(module, job, border)
+        super().__init__(module, job, float_ends(module.graph, dtype) if io_dtype else {})
         self.dtype, self._wide, self._exact = dtype, wide, exact
+        self.retyper.settled = {node.origin for node in (*wide, *exact)}  # as an inlined function
         self._moving: Node | None = None  # the source node whose twin is being emitted
 
     def _changes(self, node: Node) -> dict[DType, DType]:

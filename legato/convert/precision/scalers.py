@@ -19,15 +19,30 @@ _SINGULAR = frozenset({"Log", "Pow", "Reciprocal", "Sqrt"})  # at 0, as is a div
 
 def scalers(nodes: list[Node], deep: set[Tensor]) -> Iterator[Node]:
     """`deep` holds the tensors that come after a learned layer."""
+    readers = users(nodes)
     for node in nodes:
         data = [x for x in node.inputs if x is not None and x.is_float and x.value is None]
         if len(data) != 1:
             continue
         mean, deviation = _statistics(node)
         is_large = max(np.max(mean, initial=0), np.max(deviation, initial=0)) > ROOMY
-        is_fine = node.op not in ("Add", "Sub") and np.any(mean > _FAR * deviation)
+        if node.op in ("Add", "Sub"):  # with its deviation right behind it, `narrowing` can judge
+            is_divided = any(_divides(reader) for reader in readers[node.output])
+            is_fine = not is_divided and _is_measured(mean)
+        else:
+            is_fine = bool(np.any(mean > _FAR * deviation))
         if (data[0] not in deep and (is_large or is_fine)) or _shifts_far(node, data[0], deep):
             yield node
+
+
+def _divides(node: Node) -> bool:
+    return node.op in ("Div", "Mul") and any(x.value is not None for x in node.inputs)
+
+
+def _is_measured(offsets: np.ndarray) -> bool:
+    """Whether one is far from 0 and has more digits than a half, as the data near it may have."""
+    far = offsets[(offsets > _FAR) & (offsets <= ROOMY)]
+    return bool((far.astype(dtypes.FLOAT16) != far).any())
 
 
 def _sizes(x: Tensor | None) -> np.ndarray:

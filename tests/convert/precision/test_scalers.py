@@ -94,3 +94,27 @@ def test_timestamps_stay_in_float64_until_their_start_is_subtracted(body, dtype)
     np.testing.assert_allclose(run(result.to_onnx(), mean + z * [10, 1]), z, atol=1e-2)
     with pytest.raises(legato.LegatoError, match=f"'x' cannot be {dtype}: .*1700000003"):
         model.convert(dtype=dtype, io_dtype=True)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y = MatMul(c, folded)",
+        "i = Identity(c)  y = Div(i, deviation)",
+        "q = Mul(c, c)  y = Div(q, variance)",
+    ],
+)
+def test_a_mean_keeps_its_digits_wherever_the_deviation_comes(rest):
+    model = built(f"c = Sub(x, mean)  {rest}", *FEATURES["coordinates"])
+    half, x = legato.load(model).convert(dtype="float16").to_onnx(), np.float32([[37.79, -122.41]])
+    np.testing.assert_allclose(run(half, x), run(model, x), 1e-2)
+
+
+def test_a_scaler_in_a_function_is_kept_and_the_rest_of_it_converted():
+    text = """(float[n, 2] x) => (float[n, 2] y) { y = my.Scale(x, m, d) }
+        <domain: "my", opset_import: ["": 18]>
+        Scale (a, b, c) => (r) { s = Sub(a, b)  t = Div(s, c)  r = Tanh(t) }"""
+    mean, deviation = map(np.float32, FEATURES["coordinates"])
+    model, x = parsed(text, domains=["my"], m=mean, d=deviation), np.float32([[37.79, -122.41]])
+    half = legato.load(model).convert(dtype="float16").to_onnx()
+    np.testing.assert_allclose(run(half, x), np.tanh((x - mean) / deviation), 1e-2)
