@@ -9,10 +9,10 @@ from legato.convert.folding import input_axis, with_sizes
 from legato.convert.free.length import LengthMender
 from legato.convert.free.mending import RECURRENT, Mender
 from legato.convert.free.second_size import check_freed
-from legato.convert.free.traced import refuse_traced_scale, refuse_traced_size
+from legato.convert.free.traced import kept_sizes, refuse_traced_scale, refuse_traced_size
 from legato.errors import LegatoError, ModelError, UnsupportedError, warn
 from legato.ir import Dim, Graph, Module, Shape, Tensor, dims, dtypes
-from legato.messages import shell_word
+from legato.messages import shell_word, some
 
 _TRIAL_SIZES = (7, 13)
 _LENGTH_NAMES = re.compile("seq|len|time|frame|token|step", re.IGNORECASE)
@@ -86,6 +86,7 @@ def _as_batch(g: Mender, shapes: dict[Tensor, Shape], is_sure: bool) -> Module:
         with_sizes(freed, {str(g.batch): size})
     sizes, is_by_sample = (g.fixed_size, g.fixed_size + 1), is_sure and not g.mixes_samples
     check_freed(g.module, freed, g.batch, sizes, is_by_sample)
+    _warn_of_kept_sizes(g, freed)
     return freed
 
 
@@ -95,6 +96,15 @@ def _as_length(g: LengthMender, shapes: dict[Tensor, Shape]) -> Module:
     refuse_traced_scale(freed.graph, g.batch, g.fixed_size)
     other = g.fixed_size - 1 if g.tables else 2 * g.fixed_size
     check_freed(g.module, freed, g.batch, (g.fixed_size, other), is_by_sample=False)
+    _warn_of_kept_sizes(g, freed)
     if g.tables:
         warn(f"'{g.batch}' is bounded by the positions that are stored: {', '.join(g.tables)}")
     return freed
+
+
+def _warn_of_kept_sizes(g: Mender, freed: Module) -> None:
+    if numbers := list(kept_sizes(freed.graph, g.batch, g.fixed_size)):
+        remedy = "if one stands for that size, export the model with the axis dynamic"
+        warn(
+            f"'{g.batch}' was {g.fixed_size}, and these stay as they are: {some(numbers)}; {remedy}"
+        )

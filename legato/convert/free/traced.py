@@ -17,14 +17,18 @@ _TOTALS = traits.MATRIX_PRODUCTS | frozenset(
     """ArgMax ArgMin CumSum Einsum GlobalAveragePool GlobalLpPool ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
 )
+# They share out a whole, or give places, along the axis.
+_RANGING = traits.SOFTMAXES | {"LpNormalization", "TopK"}
 _LOSSES = frozenset(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"))
 _ARITHMETIC = traits.ELEMENTWISE | {"Clip", "Mean", "Sum"}
 _PASSING = _ARITHMETIC | traits.MOVES | traits.CASTS | {"ReduceMean"}
 _SCALING = traits.VIEWS | {"Cast", "Div", "Flatten", "Mul", "Neg"}
+_LINEAR = _SCALING | traits.PRODUCTS | {"Add", "Sub"}
 # They are told the size of their result.
 _SIZED = traits.RESIZES | {"CenterCropPad", "ConvTranspose", "GridSample", "MaxUnpool"}
 _COMMON = 16  # models are full of whole numbers up to this, which have nothing to do with a size
 _USUAL_DIVISORS = (1, 2, 3, 5, 6, 8, 10)  # as of means, HardSwish and attention
+_MOST_MULTIPLE = 1000  # of a count or its reciprocal; beyond it, a match says little
 _CUTTING = frozenset(("Gather", "Slice", "Split"))
 # PyTorch's notes name an adaptive pool, or show the axis that it adds to one of one dimension.
 _ADAPTIVE = re.compile(r"adaptive|pool2d\S*\(args = \(%unsqueeze", re.IGNORECASE)
@@ -64,6 +68,15 @@ def refuse_traced_scale(graph: Graph, length: Expr, old: int) -> None:
                 _refuse_divisors(node, divisors)
 
 
+def kept_sizes(graph: Graph, size: Expr, old: int) -> Iterator[str]:
+    """The numbers that equal the old size or its reciprocal, but show no other sign of it."""
+    for node in graph.walk() if old > 2 else ():
+        sizes = (n for y in node.results() for n in y.known_shape or () if isinstance(n, Expr))
+        is_on_axis = node.op in _ARITHMETIC and any(size.atoms <= n.atoms for n in sizes)
+        if is_on_axis and (value := _first_of(node, node.inputs, [old, 1 / old])):
+            yield f"{value:g} in node '{node.origin}'"
+
+
 def _refuse_divisors(node: Node, divisors: list[float]) -> None:
     """A small whole number counts only if it divides, and not the sum of a few things."""
     if any(x.behind(_SCALING).made_by("ReduceSum") for x in node.inputs):
@@ -85,7 +98,9 @@ class _Search:
         self.marks_plain_pools = marks_plain_pools  # with `ceil_mode`, which adaptive ones lack
         # For what comes of a sum along the axis: the numbers of terms that it may be divided by.
         self.counts: dict[Tensor, set[int]] = defaultdict(set)
-        # What has the old size from an Expand or a Tile, and that node.
+        # For what is linear in a plain sum along the axis: the length of that.
+        self._sums: dict[Tensor, int] = {}
+        # What has the old size from an Expand, a Tile or a Resize, and that node.
         self.repeats: dict[Tensor, Node] = {}
         # The nodes whose padding no window needs and no Slice cuts off, so far.
         self.unused_paddings: list[Node] = []
@@ -109,6 +124,7 @@ class _Search:
 
     def visit(self, node: Node) -> None:
         self._follow_counts(node)
+        self._follow_sums(node)
         self._follow_repeats(node)
         self._follow_paddings(node)
         if node.op == "Concat" and node.output.known_shape:
@@ -134,10 +150,33 @@ class _Search:
                 _refuse_numbers(earlier, _operands(earlier), counts)
         elif node.op == "ReduceSum":
             counts |= {count * self._before(terms) for count in counts}
+        elif node.op in _RANGING:
+            return self._start_count(node)
         elif node.op not in _PASSING:
             return
         for y in node.results():
             self.counts[y] = counts
+
+    def _start_count(self, node: Node) -> None:
+        lengths = self._lengths(node.inputs[0])
+        if lengths and (axis := node.attrs.get("axis", -1) % node.inputs[0].rank) in lengths:
+            self.counts[node.outputs[-1]] = {lengths[axis]} - {1, 2}
+
+    def _follow_sums(self, node: Node) -> None:
+        """A sum that is scaled by a number is most often a mean, however that was spelled."""
+        count = next(filter(None, map(self._sums.get, node.inputs)), None)
+        if node.op == "ReduceSum" and self._follows(terms := _terms(node)):
+            count = self.old if self._before(terms) % self.old == 0 else self._before(terms)
+        elif node.op in ("Div", "Mul") and count:
+            numbers = [_number(x) for x in node.inputs]
+            if not (number := numbers[1] or numbers[0]):
+                return
+            if _may_average(1 / number if node.op == "Div" else number, count):
+                raise _traced(node, f"the constant {number:g}")
+        elif node.op not in _LINEAR:
+            return
+        if count and count > 2 and not self._lengths(node.output):
+            self._sums[node.output] = count
 
     def _follow_repeats(self, node: Node) -> None:
         """Up to where the copies meet the freed axis, and so were mended."""
@@ -145,7 +184,10 @@ class _Search:
         for y in node.results():
             if self.old == 1 or not self._with_old_size(y) or self._lengths(y):
                 continue
-            is_copied = node.op in ("Expand", "Tile") and x is not None and x.value is None
+            is_copied = (
+                node.op in ("Expand", "Resize", "Tile") and x is not None and x.value is None
+            )
+            is_copied &= node.op != "Resize" or node.inputs[0].shape[-1] == 1
             if is_copied and self._with_old_size(y) > self._with_old_size(node.inputs[0]):
                 self.repeats[y] = node
             elif origin:
@@ -248,17 +290,59 @@ def _may_fill_up(before: int, after: int, length: int) -> bool:
     """Whether a padding is more likely to reach a fixed length than to be a border or a shift."""
     added, total = before + after, before + length + after
     if before == after:
-        return before > 1 and total.bit_count() == 1
+        return before > 1 and (total.bit_count() == 1 or before == length)
     return added > 3 or (added > 1 and (total % 8 == 0 or total % 10 == 0))
 
 
 def _check_positions(node: Node, axis: int, length: int) -> None:
-    """Those that the model computes, as by clipping them to the last."""
+    """Those that it stores or computes, as by clipping them to the last, or that it resizes to."""
     if node.op in traits.GATHERS and axis == node.attrs.get("axis", 0) % node.inputs[0].rank:
         for earlier in _behind(node.inputs[1], _ARITHMETIC | traits.VIEWS):
             _refuse_numbers(earlier, _operands(earlier), {length})
+    if (last := _last_stored_index(node, axis)) * 2 > length:
+        raise _traced(node, f"the index {last}")
+    if node.op == "Resize" and (scale := _scale(node, axis)) and _is_ratio(scale, length):
+        raise _traced(node, f"the scale {scale:g}")
     if node.op == "ReverseSequence" and axis == node.attrs.get("time_axis", 0):
         _refuse_numbers(node, node.inputs[1:], {length})
+
+
+def _last_stored_index(node: Node, axis: int) -> int:
+    """Into an axis of its first input. Those of a Gather have been mended."""
+    is_indexing = node.op in (traits.GATHERS | traits.SCATTERS) - {"Gather"}
+    if not is_indexing or (indices := node.inputs[1].value) is None:
+        return 0
+    if node.op.endswith("ND"):
+        column = axis - node.attrs.get("batch_dims", 0)
+        return int(indices[..., column].max(initial=0)) if 0 <= column < indices.shape[-1] else 0
+    is_along = axis == node.attrs.get("axis", 0) % node.inputs[0].rank
+    return int(indices.max(initial=0)) if is_along else 0
+
+
+def _scale(resize: Node, axis: int) -> float | None:
+    scales, rank = resize.input(2), resize.inputs[0].rank
+    if scales is None or scales.value is None:
+        return None
+    axes = (each % rank for each in resize.attrs.get("axes") or range(rank))
+    return dict(zip(axes, scales.value.tolist())).get(axis)
+
+
+def _is_whole(number: float) -> bool:
+    return number <= _MOST_MULTIPLE and math.isclose(number, round(number), rel_tol=1e-6)
+
+
+def _is_ratio(number: float, length: int) -> bool:
+    """Whether it is some whole number over the length, and no number that one would write."""
+    is_plain = any(map(_is_whole, (number * 16, number * 100, number * 3, 1 / number)))
+    return _is_whole(number * length) and not is_plain
+
+
+def _may_average(factor: float, count: int) -> bool:
+    """Whether it divides by a multiple or a share of the count, or by a little more."""
+    if _is_whole(factor) or any(math.isclose(factor * n, 1, rel_tol=1e-6) for n in _USUAL_DIVISORS):
+        return math.isclose(factor * count, 1, rel_tol=1e-6)
+    share = factor * count
+    return _is_whole(share) or _is_whole(1 / share) or count <= 1 / factor <= count + 1.001
 
 
 def _terms(node: Node) -> Dim:
@@ -309,17 +393,29 @@ def _with_reciprocals(numbers: list[float]) -> list[float]:
     return [*numbers, *(1 / n for n in numbers)]
 
 
+def _number(x: Tensor | None) -> float | None:
+    """The size of a constant that is one number throughout."""
+    array = None if x is None else x.stored if x.value is None else x.value
+    if array is None or not array.size or array.dtype.kind in "bO":
+        return None
+    value = abs(float(array.flat[0]))
+    return value if math.isfinite(value) and (array == array.flat[0]).all() else None
+
+
 def _refuse_any(node: Node, operands: tuple[Tensor, ...], numbers: list[float]) -> None:
+    if (value := _first_of(node, operands, numbers)) is not None:
+        raise _traced(node, f"the constant {value:g}")
+
+
+def _first_of(node: Node, operands: tuple[Tensor, ...], numbers: list[float]) -> float | None:
     """An operand that is one of the numbers throughout."""
     for x in operands if numbers else ():
-        array = None if x is None else x.stored if x.value is None else x.value
-        if array is None or not array.size or array.dtype.kind in "bO":
+        if (value := _number(x)) is None:
             continue
-        value = abs(float(array.flat[0]))
         if node.op == "Pow" and (value >= 1 or value == 0.5):  # unlike that of a geometric mean
             continue
-        rtol = 4e-3 if array.itemsize == 2 else 1e-5
+        rtol = 4e-3 if x.dtype.itemsize == 2 else 1e-5
         is_count = any(math.isclose(value, n, rel_tol=rtol) for n in numbers)
-        is_count &= value != 1 or 1 in numbers
-        if is_count and (array == array.flat[0]).all():
-            raise _traced(node, f"the constant {array.flat[0]:g}")
+        if is_count and (value != 1 or 1 in numbers):
+            return value
+    return None

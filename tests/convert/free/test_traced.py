@@ -14,7 +14,8 @@ def built(body, n):
     numbers = {"n": n, "less": n - 1, "share": 1 / n, "root": n**-0.5, "count": 3 * n, "ten": 10}
     numbers |= {"log": np.log(n), "eight": 8, "two": 2, "ramp": np.linspace(0, 1, n)}
     numbers |= {"hann": np.hanning(n), "down": np.arange(n)[::-1], "up": np.arange(n) * 3}
-    numbers |= {"unbiased": n / (n - 1), "zeros": np.zeros((1, 3, n))}
+    numbers |= {"unbiased": n / (n - 1), "zeros": np.zeros((1, 3, n)), "more": n + 1}
+    numbers |= {"double": 2 * n, "percent": 100 / n, "layer": np.ones((1, 2)), "one": [[[0]]]}
     rest = np.zeros((1, 3, 24 - n), np.float32)
     constants = {name: np.float32(x) for name, x in numbers.items()} | {
         "last": [2], "channels": [1], "zero": [0], "whole": [1, 3, n], "twice": [1, 3, 2 * n],
@@ -23,6 +24,7 @@ def built(body, n):
         "axis": 2, "few": [2], "fill": [0, 0, 0, 0, 0, 24 - n], "rest": rest,
         "centred": [0, 0, 8 - n // 2] * 2, "causal": [0, 0, 4, 0, 0, 0], "border": [0, 0, 3] * 2,
         "shift": [0, 0, 1, 0, 0, 0], "long": noise(3, 3, 3), "ahead": [4], "far": [2**62],
+        "final": [[[n - 1]]], "place": [[0, 0, n - 1]], "start": [[[1]]], "mirror": [0, 0, n] * 2,
     }  # fmt: skip
     used = {name: x for name, x in constants.items() if re.search(rf"\b{name}[,)]", body)}
     body = body.replace("@", str(n))
@@ -40,6 +42,17 @@ REFUSED = {
     f"{SUM}  f = Cast<to = 1>(steps)  y = Div(s, f)": "Div",
     "m = ReduceMean(x, last)  y = Mul(m, unbiased)": "Mul",
     "y = Mul(x, root)": "Mul",
+    f"{SUM}  y = Div(s, more)": "Div",
+    f"{SUM}  y = Div(s, double)": "Div",
+    f"{SUM}  y = Mul(s, percent)": "Mul",
+    f"{SUM}  m = MatMul(s, layer)  y = Div(m, n)": "Div",
+    "s = Softmax(x)  y = Mul(s, n)": "Mul",
+    "v, i = TopK(x, few)  y = Sub(steps, i)": "Sub",
+    "y = GatherElements<axis = 2>(x, final)": "index 7",
+    "y = ScatterElements<axis = 2>(x, final, one)": "index 7",
+    "y = GatherND(x, place)": "index 7",
+    'p = GlobalAveragePool(x)  y = Resize(p, "", "", whole)': "Resize",
+    "y = Pad(x, mirror)": "padding of this Pad",
     "y = Concat<axis = 2>(x, zeros)": "Concat",
     "y = AveragePool<kernel_shape = [4], strides = [4]>(x)": "AveragePool",
     "f = Slice(x, zero, channels, last)  y = Tile(f, copies)": "Tile",
@@ -117,6 +130,23 @@ def test_pytorchs_pool_to_a_size_is_told_from_its_plain_one(is_adaptive, dynamo,
         oracles.assert_close(oracles.on_onnxruntime(freed, {"x": x}), [expected])
 
 
+def test_a_scale_to_a_fixed_length_is_told_from_a_plain_one():
+    def freed(scale):
+        text = '(float[1,3,28] x) => (y) { y = Resize(x, "", s) }'
+        return legato.load(parsed(text, s=np.float32([1, 1, scale]))).convert(free="x:2=time")
+
+    assert all(map(freed, (0.25, 1.5, 2, 1 / 7)))
+    with pytest.raises(legato.LegatoError, match="of this Resize may follow from the old size"):
+        freed(20 / 28)
+
+
+@pytest.mark.parametrize("axis", ["x:0", "x:1=time"])
+def test_a_number_that_only_equals_the_old_size_is_named(axis):
+    model = legato.load(parsed("(float[8,8] x) => (y) { y = Div(x, s) }", s=np.float32(8)))
+    with pytest.warns(legato.LegatoWarning, match="stay as they are: 8 in node 'n0'"):
+        model.convert(free=axis)
+
+
 def test_a_scale_that_a_fixed_axis_explains_is_kept():
     model, x = (
         parsed("(float[1,8,8] x) => (y) { y = Mul(x, s) }", s=np.float32(8**-0.5)),
@@ -133,7 +163,7 @@ def test_a_traced_batch_is_refused(size):
         legato.load(parsed(text, count=np.float32(3 * size))).convert(free="x:0")
 
 
-@pytest.mark.filterwarnings("ignore:.*is bounded")
+@pytest.mark.filterwarnings("ignore:.*is bounded", "ignore:.*stay as they are")
 @pytest.mark.parametrize(
     "body",
     [
@@ -145,6 +175,8 @@ def test_a_traced_batch_is_refused(size):
         "s = ReduceSum(x, channels)  y = Div(s, eight)",
         "d = Div(x, eight)  y = Softmax(d)",
         "y, i = TopK(x, few)",
+        "y = GatherElements<axis = 2>(x, start)",
+        f"{SUM}  y = Div(s, two)",
         "y = Add(x, up)",
         f"{POOL}  y = Conv(p, w)",
         "y = Pad(x, border)",
