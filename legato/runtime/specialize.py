@@ -31,7 +31,7 @@ from legato.ir.tensor import UnknownValue
 from legato.lowerings import registry
 from legato.lowerings.lowerer import Lowerer, refusal
 from legato.lowerings.rules.control.lists import PACKED, ROWS
-from legato.lowerings.rules.windows.transposed_convolution import check_operands
+from legato.lowerings.rules.windows.transposed_convolution import check_operands, spoils_padding
 from legato.runtime import quantized, recipes
 from legato.runtime.encodings import WEIGHT, EncodedWeight
 from legato.runtime.ops.pooling import WINDOW_SUMS
@@ -98,6 +98,8 @@ class Specializer(Lowerer):
             return None
         if node.op in NATIVE and _reads_only_weights(node):
             return "its formula is folded once for all plans"
+        if node.op == "ConvTranspose" and spoils_padding(node.inputs[1]):
+            return "its kernel multiplies the weights with a border of zeros"
         if node.op in NATIVE or (primitives.is_primitive(node) and node.op not in SHORTCUTS):
             return super().refuses(node) or _foreign_kind(node)
         return f"the runtime has no kernel for this {node.op_type}"

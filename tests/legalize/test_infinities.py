@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import legato
 from legato.errors import UnsupportedError
 from tests import oracles
 from tests.textual import noise, op_types, parsed
@@ -113,3 +114,35 @@ def test_a_quotient_of_small_halves_does_not_overflow(legalize_for):
     model = parsed("(float16[1] x, float16[1] z) => (float16[1] y) { y = Div(x, z) }")
     written, small = legalize_for('deny = ["Div"]', model), np.float16([1e-5])
     assert ReferenceEvaluator(written).run(None, {"x": small, "z": small})[0] == 1
+
+
+@pytest.mark.parametrize(
+    "x", [[[np.inf, 0], [0, 2]], [[1, np.inf], [np.inf, 1]], [[1, 2], [3, np.nan]]]
+)
+def test_a_determinant_that_is_not_finite(legalize_for, x):
+    model = parsed("(float[2,2] x) => (float y) { y = Det(x) }")
+    assert_same(legalize_for('deny = ["Det"]', model), model, x=np.float32(x))
+
+
+def test_a_fed_slope_that_is_not_finite(legalize_for):
+    model = parsed("(float[4] x, float[4] s) => (float[4] y) { y = PRelu(x, s) }")
+    feeds = {"x": np.float32([1, -1, 2, -3]), "s": np.float32([np.inf, np.inf, np.nan, 0.5])}
+    assert_same(legalize_for('deny = ["PRelu"]', model), model, **feeds)
+    with pytest.warns(legato.LegatoWarning, match="PRelu is inexact"):
+        legalize_for('allow = ["Relu", "Neg", "Mul", "Sub"]', model)
+
+
+@pytest.mark.parametrize(
+    "settings", ["strides=[1,1]", "strides=[2,3], group=2, pads=[1,0,2,1], output_padding=[1,2]"]
+)
+def test_an_infinite_tap_of_a_transposed_convolution_spares_the_border(legalize_for, settings):
+    w, x = noise(4, 2, 3, 3), noise(2, 4, 3, 4)
+    w[0, 0, 0, 0] = np.inf
+    text = f"(float[n,4,h,v] x) => (float[n,?,?,?] y) {{ y = ConvTranspose<{settings}>(x, w) }}"
+    model = parsed(text, w=w)
+    assert_same(legalize_for('deny = ["ConvTranspose"]', model), model, x=x)
+    got, expected = (
+        legato.Session(model).run(None, {"x": x}),
+        oracles.on_onnxruntime(model, {"x": x}),
+    )
+    np.testing.assert_allclose(got[0], expected[0], 1e-4, 1e-5)

@@ -3,10 +3,10 @@
 import math
 
 from legato.ir import Builder, Tensor
-from legato.legalize.infinities import INFINITY
+from legato.legalize.infinities import INFINITY, NAN
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
-from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA, spoils_zeros
+from legato.lowerings.rules.activations import SELU_ALPHA, SELU_GAMMA, spoils_zeros, stored_slope
 
 substitute("Relu")(lambda g, x: g.op("Clip", x, g.const(0, x.dtype)))
 substitute("Abs")(lambda g, x: None if x.dtype.kind == "u" else g.maximum(x, -x))
@@ -17,6 +17,12 @@ substitute("LeakyRelu")(lambda g, x, alpha=0.01: _relu(x) - alpha * _relu(-x))
 @substitute("PRelu")
 def parametric_by_relus(g: Builder, x: Tensor, slope: Tensor) -> Tensor | None:
     return _relu(x) - slope * _relu(-x) if x.is_float and not spoils_zeros(slope) else None
+
+
+@substitute("PRelu", inexact="where the slope is infinite or NaN", spreads=[INFINITY, NAN])
+def computed_slope_by_relus(g: Builder, x: Tensor, slope: Tensor) -> Tensor | None:
+    is_open = x.is_float and stored_slope(slope) is None
+    return _relu(x) - slope * _relu(-x) if is_open else None
 
 
 def _relu(x: Tensor) -> Tensor:

@@ -45,15 +45,24 @@ def leaky_slope(x: Tensor, slope: Operand) -> Tensor:
     return blend(x > 0, 1, slope, x.dtype)
 
 
+def stored_slope(slope: Tensor) -> np.ndarray | None:
+    return slope.behind(traits.VIEWS | traits.CASTS | {"DequantizeLinear"}).stored
+
+
 def spoils_zeros(slope: Tensor) -> bool:
-    """Whether the file gives it an infinity or NaN, which no mask takes out again."""
-    stored = slope.behind(traits.VIEWS).stored
-    return stored is not None and not np.isfinite(stored).all()
+    """Whether it may hold an infinity or NaN, which no mask takes out again."""
+    stored = stored_slope(slope)
+    return slope.is_float and (stored is None or not np.isfinite(stored).all())
 
 
 @lowering("PRelu")
 def parametric_relu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
-    factor = g.where(x < 0, slope, 1) if spoils_zeros(slope) else leaky_slope(x, slope)
+    if not spoils_zeros(slope):
+        factor = leaky_slope(x, slope)
+    elif stored_slope(slope) is None:  # at 0 it keeps the left side's slope
+        factor = g.where(x > 0, 1, slope)
+    else:
+        factor = g.where(x < 0, slope, 1)
     return g.assume(x * factor, x.shape)
 
 

@@ -77,7 +77,7 @@ def det(g: Builder, x: Tensor) -> Tensor:
     """Gaussian elimination, with masks in place of swaps.
 
     Each pivot is the largest element left. So zero pivots come last, which makes the gradient
-    right for singular matrices too.
+    right for singular matrices too. Where picks the lines, as a product would spread an infinity.
     """
     if x.rank < 2:
         raise ModelError(f"Det takes matrices, not the shape {dims.show(x.shape)}")
@@ -94,10 +94,12 @@ def det(g: Builder, x: Tensor) -> Tensor:
 
     def eliminate(_: Tensor, a: Tensor, rows: Tensor, columns: Tensor, y: Tensor) -> list[Tensor]:
         left = rows[:, :, None] * columns[:, None]
-        best = g.op("ArgMax", (abs(a) * left + (left - 1)).reshape(count, n * n), axis=1)
+        size = g.where((left > 0) & (abs(a) > 0), abs(a), left - 1)  # a NaN waits its turn
+        best = g.op("ArgMax", size.reshape(count, n * n), axis=1)
         (row, row_sign), (column, column_sign) = choose(rows, best / n), choose(columns, best % n)
-        across, down = row[:, None] @ a, a @ column[:, :, None]
-        pivot = across @ column[:, :, None]
+        in_row, in_column = row[:, :, None] > 0, column[:, None] > 0
+        across = g.sum(g.where(in_row, a, 0), 1, keepdims=True)
+        down, pivot = (g.sum(g.where(in_column, b, 0), 2, keepdims=True) for b in (a, across))
         a = a - down / g.where(g.equal(pivot, 0), 1, pivot) * across
         return [a, rows - row, columns - column, y * pivot.reshape(count) * row_sign * column_sign]
 

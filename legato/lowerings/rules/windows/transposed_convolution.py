@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from legato.errors import ModelError
-from legato.ir import Builder, Dim, Tensor, Window, dims
+from legato.ir import Builder, Dim, Tensor, Window, dims, traits
 from legato.ir.phases import Phases
 from legato.lowerings.registry import in_float32, lowering
 from legato.lowerings.rules.windows import taps
@@ -119,6 +121,27 @@ def by_phase(
     return y
 
 
+def spoils_padding(w: Tensor) -> bool:
+    """Whether the file gives the weights an infinity or NaN, whose product with a 0 is NaN."""
+    stored = w.behind(traits.VIEWS | traits.CASTS).stored
+    return stored is not None and not np.isfinite(stored).all()
+
+
+def _by_scattering(
+    g: Builder, x: Tensor, w: Tensor, window: Window, group: int, sizes: Sequence[Dim]
+) -> Tensor:
+    """Slower than `by_phase`, but no tap meets a padding."""
+    batch, channels, count = x.shape[0], w.shape[0] // group, dims.product(x.shape[2:])
+    filters = w.reshape(group, channels, dims.product(w.shape[1:])).mT
+    products = filters @ x.reshape(batch, group, channels, count)
+    columns = products.reshape(batch, group * filters.shape[1], count)
+    whole = [(n - 1) * s + e for n, s, e in zip(x.shape[2:], window.strides, window.extents)]
+    spacing = {"strides": window.strides, "dilations": window.dilations}
+    y = g.op("Col2Im", columns, g.sizes(whole), g.sizes(window.kernel), **spacing)
+    after = [n + before - full for n, before, full in zip(sizes, window.before, whole)]
+    return g.pad(y, [-n for n in window.before], after)
+
+
 def check_operands(x: Tensor, w: Tensor, bias: Tensor | None, group: int) -> None:
     channels = dims.same(x.shape[1], w.shape[0], "the input's and the weights' channel counts")
     if group < 1 or (isinstance(channels, int) and channels % group):
@@ -134,5 +157,8 @@ def conv_transpose(
 ) -> Tensor:
     window, sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **attrs)
     check_operands(x, w, bias, group)
-    y = by_phase(g, x, w, window, group, sizes, keeps_infinities=True)
+    if spoils_padding(w):
+        y = _by_scattering(g, x, w, window, group, sizes)
+    else:
+        y = by_phase(g, x, w, window, group, sizes, keeps_infinities=True)
     return y if bias is None else y + taps.per_channel(bias, window.rank)
