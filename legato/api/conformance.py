@@ -135,8 +135,8 @@ class Conforming(contextlib.ExitStack):
             source = model.convert(dims=dims) if dims else model
             model, dims = source.legalize(target), {}
             other, inputs = _with_border_of([model], source, inputs)
-        how = {"given": inputs, "dims": dims, "every_node": self.options.every_node}
-        how["time_limit"] = self.time_limit
+        every_node, limit = self.options.every_node, self.time_limit
+        how = {"given": inputs, "dims": dims, "every_node": every_node, "time_limit": limit}
         with about(model.source):
             comparison = _comparison(model, other, self.engine, tolerance=self.tolerance, **how)
             report = comparison.report

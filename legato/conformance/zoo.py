@@ -38,7 +38,7 @@ def models_under(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found, seen = list[Path](), set[Path]()
-    for name, inner, _ in os.walk(path, _raise, followlinks=True):
+    for name, inner, _ in os.walk(path, onerror=_raise, followlinks=True):
         if (real := (folder := Path(name)).resolve()) in seen:  # by way of a link
             inner.clear()
             continue
