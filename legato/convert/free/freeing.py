@@ -43,7 +43,8 @@ def _freed(module: Module, name: str, places: list[str]) -> Module:
     batch, axes = dims.named(name), [input_axis(module.graph, place) for place in places]
     size = _common_size(places, [x.shape[axis] for x, axis in axes])
     if any(dims.name_of(n) == name for x in module.graph.inputs for n in x.known_shape or ()):
-        raise ModelError(f"it has a dimension '{name}' already; choose a name by {places[0]}=NAME")
+        flag = shell_word(f"{places[0]}=NAME")
+        raise ModelError(f"it has a dimension '{name}' already; choose a name by {flag}")
     shapes: dict[Tensor, Shape] = {}
     for x, axis in axes:
         shapes[x] = dims.replaced(shapes.get(x, x.shape), axis, batch)
