@@ -46,7 +46,8 @@ _PACKING_COST = 8  # elementwise operations for each element
 _PACKED_TOGETHER = 32  # rows of B, each of which is a stream to prefetch
 # The fewest rows that a thread keeps to itself: 48, and an eighth of B's shorter side.
 _OWN_ROWS, _SIDE_PER_OWN_ROW = 48, 8
-_BLOCK_BYTES, _FEWEST_ROWS = 2**17, 192  # for a tile of a batched product
+_LIGHT_BYTES = 640 << 10
+_BLOCK_BYTES, _FEWEST_ROWS = 2**17, 256  # for a tile of a batched product
 
 
 def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
@@ -237,12 +238,14 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     is_packed = isinstance(right, gemm.PackedMatrix)
     is_attention = batches != 1 and not is_packed  # most likely
     is_small = typical(planes * depth * n) <= _SMALL_FACTOR
-    is_recurrent = is_packed and _is_recurrent(work, a.shape, n)
+    is_by_rows = is_packed and (
+        _is_recurrent(work, a.shape, n) or _is_light(work, a.shape, n, dtype)
+    )
     fields: dict[str, Any] = {
         "origin": work.origin,
         "reads": [dense(a, 2), Access(right.data.buffer.owner)],
         "tiles": tiles(work, a.shape, n, is_packed, dtype),
-        "sharing": sharing or Sharing(follows=is_attention or is_small or is_recurrent),
+        "sharing": sharing or Sharing(follows=is_attention or is_small or is_by_rows),
     }
 
     def finished(matrix: View, table: View) -> Task:
@@ -265,6 +268,8 @@ def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DT
         return Tiles(_even_height(batches, m, n, n, work.threads, dtype, multiple=1), n, n)
     usual = (typical(size) for size in (batches, m, n, depth))
     height, width = gemm.blocking(*usual, is_packed, work.threads, dtype)
+    if is_packed and _is_light(work, a, n, dtype) and (width < typical(n) or not is_fixed(m)):
+        return Tiles(_even_height(1, m, n, typical(n), work.threads, dtype, multiple=2), n, n)
     is_attention = batches != 1 and not is_packed
     if is_attention or planes != 1 or width >= typical(n):
         width = n
@@ -296,6 +301,17 @@ def by_own_rows(work: Worklist, narrow: Tiles, m: Size, depth: Size, dtype: DTyp
         return has_many * own + (-has_many + 1) * other
 
     return Tiles(either(height, narrow.height), either(width, narrow.width), n)
+
+
+def _is_light(work: Worklist, a: Sequence[Size], n: Size, dtype: DType) -> bool:
+    """Whether a weight is so small for its rows that each tile may well read all of it.
+
+    Tiles of whole rows let the product share a step with the norms and products around it.
+    """
+    batches, planes, m, depth = a
+    if not batches == planes == 1 or typical(depth * n) * dtype.itemsize > _LIGHT_BYTES:
+        return False
+    return min(typical(m) // work.threads, gemm.tallest(typical(n), dtype)) >= _OWN_ROWS
 
 
 def _is_recurrent(work: Worklist, a: Sequence[Size], n: Size) -> bool:

@@ -59,3 +59,16 @@ def test_threads_share_many_rows_and_else_the_columns(threads, dtype):
         x = noise(rows, 384)
         oracles.assert_close(model.run(x=x), [np.float32(np.tanh(np.float64(x) @ w / 16 + bias))])
     assert heights == [300 // threads]  # and one plan served them all
+
+
+def test_small_weights_share_a_step_with_the_norm_before_them():
+    q, k = noise(384, 384) / 20, noise(384, 200, seed=1) / 20
+    text = """(float[b, t, 384] x) => (y, z) {
+        n = LayerNormalization(x, ones)  y = MatMul(n, q)  z = MatMul(n, k) }"""
+    model, steps = Watched(parsed(text, q=q, k=k, ones=np.ones(384, np.float32))), []
+    model.session.program.resources.on_plan = lambda nodes, draft: steps.extend(draft.steps)
+    for shape in [(3, 77), (2, 16), (5, 301)]:
+        x = np.float64(noise(*shape, 384))
+        unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        oracles.assert_close(model.run(x=np.float32(x)), [np.float32(unit @ w) for w in (q, k)])
+    assert len(steps) == 1
