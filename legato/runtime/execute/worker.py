@@ -87,17 +87,22 @@ def worker(k: Kernel) -> None:
                 duty.value = following(k, run, duty.value)
             _offer(k, run, duty.value)
             duty.value = _IDLE
-        for turn in k.range(threads):
-            owner = (k.worker + turn) % threads
-            offer = _offer_to(run, owner)
-            with k.loop(lambda: _left(offer.atomic_load()) > 0):  # noqa: B023
+        turn = k.variable(0)
+        with k.loop(lambda: (turn.value < threads) & (duty.value == _IDLE)):
+            owner = (k.worker + turn.value) % threads
+            offer, done, position = _offer_to(run, owner), k.variable(0), k.variable(0)
+            with k.loop(lambda: _left(offer.atomic_load()) > 0):
                 claim = offer.atomic_add(-1)
                 with k.when(_left(claim) > 0):
-                    position = claim >> _HALF
-                    parts = _record(run, position)[Record.PARTS]
-                    do_part(k, run, position, parts * (owner + 1) // threads - _left(claim), tile)
-                    with k.when((run + RunWord.DONE).atomic_add(1) == parts - 1):
-                        duty.value = following(k, run, position)
+                    position.value = claim >> _HALF
+                    end = _record(run, position.value)[Record.PARTS] * (owner + 1) // threads
+                    do_part(k, run, position.value, end - _left(claim), tile)
+                    done.value += 1
+            with k.when(done.value > 0):  # once, as each time takes the line from another core
+                total = (run + RunWord.DONE).atomic_add(done.value) + done.value
+                with k.when(total == _record(run, position.value)[Record.PARTS]):
+                    duty.value = following(k, run, position.value)
+            turn.value += 1
 
 
 def _record(run: Pointer, position: Value) -> Pointer:
