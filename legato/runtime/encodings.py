@@ -132,8 +132,16 @@ def _codes(
         from legato.quantized.bits import packed_array
 
         fields = packed_array(fields, bits)
-    factors = [scales] if offsets is None else [scales, offsets]
-    return encoded.pack(f"int{bits}", _words(fields), depth, factors, block)
+    return encoded.pack(f"int{bits}", _words(fields), depth, _factors(scales, offsets), block)
+
+
+def _factors(scales: np.ndarray, offsets: np.ndarray | None) -> list[np.ndarray]:
+    """As halves if they are exactly that, which spares a tenth of a 4-bit matrix."""
+    factors = [x.astype(FLOAT32, copy=False) for x in (scales, offsets) if x is not None]
+    for dtype in (BFLOAT16, FLOAT16):
+        if all(_is_exactly(x[:1], dtype) and _is_exactly(x, dtype) for x in factors):
+            return [x.astype(dtype) for x in factors]
+    return factors
 
 
 def _linear(
@@ -174,8 +182,7 @@ def _blocks(
         codes = _unpacked(packed, bits, K).astype(np.int8) - middle
         return _codes(codes, scales, offsets, block_size)
     signed = packed ^ np.uint8(0x88 if bits == 4 else 0x80)
-    factors = [scales] if offsets is None else [scales, offsets]
-    return encoded.pack(f"int{bits}", _words(signed), K, factors, block_size)
+    return encoded.pack(f"int{bits}", _words(signed), K, _factors(scales, offsets), block_size)
 
 
 def _gguf(x: np.ndarray, *, format: str, shape: tuple[int, int], **_: int) -> np.ndarray:

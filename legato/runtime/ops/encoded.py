@@ -9,15 +9,17 @@ from legato.ir.dtypes import FLOAT32
 from legato.runtime import encodings
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import encoded
+from legato.runtime.kernels.microkernel import panel_width
 from legato.runtime.ops import products
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Sharing, Task
+from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
 from legato.runtime.planning.views import Buffer, Place, View
 from legato.runtime.planning.worklist import Worklist
-from legato.runtime.sizes import Size
+from legato.runtime.sizes import Size, ceil_div, round_up, typical
 
 _WORTH_HALVING = 2**18  # elements: fewer stay in the cache as they are
+_LEAST_SHARED, _LONGEST_STREAM = 2**17, 2**21  # elements, for a few rows: in all, and in a tile
 
 
 def packed(work: Worklist, b: Tensor) -> tuple[np.ndarray, bool] | None:
@@ -40,7 +42,6 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
     views.require_within(a.place, (*a.axes[2], *a.axes[3]), FLOAT32)
     m, depth = a.shape[2:]
     scratch = Buffer(np.dtype(np.uint8), encoded.SCRATCH_BYTES)
-    tiles = products.tiles(work, (1, 1, m, depth), n, False, FLOAT32)
 
     def calls(bands: Size) -> list[Call]:
         left, result = products.matrix(a), products.result(rows, rows.place)
@@ -51,8 +52,17 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
         kind=f"product with {header.format.element}", origin=work.origin, calls=calls,
         reads=[products.dense(a, 2), Access(b.buffer)], write=products.dense(rows, 2), bands=m,
         work=products.work_of(m, depth, n), flops=2 * m * depth * n, scratch=scratch,
-        tiles=products.by_own_rows(work, tiles, m, depth, FLOAT32),
-        sharing=Sharing(follows=False),
+        tiles=_tiles(work, m, depth, n), sharing=Sharing(follows=False),
     )  # fmt: skip
     work.add(task)
     return formulas.load(c)
+
+
+def _tiles(work: Worklist, m: Size, depth: Size, n: int) -> Tiles:
+    """A few rows only stream the weight. Their tiles are long, since each starts with a wait."""
+    size = typical(depth * n)
+    if typical(m) <= encoded.FEW_ROWS and size >= _LEAST_SHARED:
+        count = round_up(ceil_div(size, _LONGEST_STREAM), work.threads)
+        return Tiles(m, min(round_up(ceil_div(n, count), panel_width(FLOAT32)), n), n)
+    tiles = products.tiles(work, (1, 1, m, depth), n, False, FLOAT32)
+    return products.by_own_rows(work, tiles, m, depth, FLOAT32)

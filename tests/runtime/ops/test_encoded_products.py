@@ -9,6 +9,7 @@ import legato
 from legato.autodiff.options import StepOptions
 from legato.autodiff.step import StepGraph
 from legato.quantized.gguf import BLOCK_TYPES
+from legato.runtime import encodings
 from tests import oracles
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
@@ -57,6 +58,31 @@ def test_matmul_n_bits(bits, zeros, depth, n, block):
     weights = (levels - points.repeat(block, 1)) * scales.repeat(block, 1)
     model = parsed(text, domains=["com.microsoft"], **stored)
     check(model, weights[:, :depth].T, f"int{max(bits, 4)}")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_scales_are_halved_only_if_nothing_is_lost(dtype, has_zeros):
+    """It is also deep enough for several passes, and large enough to be shared for one row."""
+    depth, n, random = 1632, 210, np.random.default_rng(0)
+    levels, scales = random.integers(0, 16, (n, depth)), noise(n, depth // 32)
+    scales[:-1] = scales[:-1].astype(np.float16 if dtype == np.float32 else dtype)
+    scales = scales.astype(dtype).astype(np.float32)
+    stored = {"b": packed(levels, 4).reshape(n, -1, 16), "s": scales}
+    points = np.full(scales.shape, 8)
+    if has_zeros:
+        points += random.integers(-1, 2, scales.shape)
+        stored["z"] = packed(points, 4)
+    form = {"K": depth, "N": n, "bits": 4, "block_size": 32}
+    text = f"""(float[m, {depth}] x) => (float[m, {n}] y) {{
+        y = com.microsoft.MatMulNBits<{", ".join(f"{a} = {b}" for a, b in form.items())}>
+            (x, {", ".join(stored)})
+    }}"""
+    weights = (levels - points.repeat(32, 1)) * scales.repeat(32, 1)
+    check(parsed(text, domains=["com.microsoft"], **stored), weights.T, "int4")
+    array = encodings.pack(encodings.BLOCKS, form, 1, *stored.values())
+    block_bytes = 16 + (1 + has_zeros) * np.dtype(dtype).itemsize
+    assert array.nbytes <= 64 + 256 * depth // 32 * block_bytes
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])
