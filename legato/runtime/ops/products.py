@@ -15,7 +15,7 @@ from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import dots, gemm, outliers
 from legato.runtime.kernels.microkernel import IS_NARROW
-from legato.runtime.ops import words
+from legato.runtime.ops import thin, words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Finisher, Sharing, Task, Tiles
@@ -258,7 +258,10 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     is_matrix = batches == planes == 1 and c.is_whole and is_fixed(n)
     finisher = Finisher(n, finished) if can_finish and is_matrix else None
     into = result(c, c.place)
-    work.add(_task(work, a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields))
+    task = _task(work, a, b, right, into, False, write=dense(c, 2), finisher=finisher, **fields)
+    if sharing is None and (adjacent := thin.adjacent_axis(a, b)):
+        return thin.add(work, task, a, b, c, adjacent)
+    work.add(task)
 
 
 def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
