@@ -280,11 +280,12 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
 
 def _extremum(beats: Callable[[Value, Value], Value], left: Operand, right: Operand) -> Value:
     # The choice falls to `b` if either is NaN, as x86's instruction does. So only a NaN in `a`
-    # needs more work, and that folds away when `a` is a constant.
+    # needs more work, and that folds away when `a` is a constant. Were `a` itself chosen, LLVM
+    # would merge both choices into one, and could not use that instruction.
     is_constant = not isinstance(right, Value) or not right.name.startswith("%")
     a, b = unify(right, left) if is_constant else unify(left, right)
     best = where(beats(a, b), a, b)
-    return where(a != a, a, best) if a.dtype.kind == "f" else best
+    return where(a != a, np.nan, best) if a.dtype.kind == "f" else best
 
 
 def maximum(a: Operand, b: Operand) -> Value:

@@ -321,7 +321,7 @@ class LoopWriter:
             def add(point: Point, wide: Variable = wide) -> None:
                 value = point[self.spec.result]
                 if point.mask is None:
-                    wide.value = combine(wide.value, value)
+                    wide.value = combine(value, wide.value)  # `maximum` is quicker on its second
                 else:
                     total.value = combine(total.value, where(point.mask, value, nothing))
 
