@@ -6,9 +6,13 @@ Several pixels share each vector of weights, and their sums hide each other's la
 
 Bytes go in pieces of 16 channels. Four taps of a piece are interleaved, which makes four times four
 words of `dots.py`, each of one channel. Narrowing their sums to bytes puts those in order again.
+
+Plain AVX2 has only the instruction that sums two products in int16. It gets two taps at a time, and
+each weight as two digits of base 16, which are too small to saturate it.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +25,9 @@ from legato.runtime.kernels.microkernel import IS_NARROW
 from legato.runtime.kernels.requantize import PIECE, TOGETHER, Columns, Levels, joined
 
 _PIXELS = 6 if IS_NARROW else 7  # as many pointers, and pairs of sums, as stay in registers
+_TAPS = 2 if dots.is_plain_avx2() else 4  # of bytes, that four vectors of weights serve
+_BASE = 16
+_TAPS_IN_INT16 = np.iinfo(np.int16).max // (255 * _BASE // 2)
 
 
 class Arguments(NamedTuple):
@@ -69,15 +76,18 @@ def depthwise(k: Kernel) -> None:
 
 
 def pack_bytes(w: np.ndarray) -> np.ndarray:
-    """Signed `(tap, channel)` as words `(four taps, quarter of a piece, piece, channel)`.
+    """Signed `(tap, channel)` as words `(group of taps, one of four vectors, piece, 4)`.
 
     The last piece overlaps the one before it, if the channels do not fill it.
     """
     taps, channels = w.shape
     starts = np.minimum(np.arange(0, channels, PIECE), channels - PIECE)
-    pieces = np.pad(w, [(0, -taps % TOGETHER), (0, 0)])[:, starts[:, None] + np.arange(PIECE)]
-    split = pieces.reshape(-1, TOGETHER, len(starts), TOGETHER, PIECE // TOGETHER)
-    return np.ascontiguousarray(split.transpose(0, 3, 2, 4, 1)).view(INT32)
+    pieces = np.pad(w, [(0, -taps % _TAPS), (0, 0)])[:, starts[:, None] + np.arange(PIECE)]
+    split = pieces.reshape(-1, _TAPS, len(starts), _TAPS, PIECE // _TAPS).transpose(0, 3, 2, 4, 1)
+    if dots.is_plain_avx2():
+        high, low = np.divmod(split.astype(int) + _BASE // 2, _BASE)
+        split = np.stack([low - _BASE // 2, high], 2).astype(np.int8)
+    return np.ascontiguousarray(split).reshape(-1, PIECE).view(INT32)
 
 
 def depthwise_bytes(k: Kernel, tap_count: int, result: str) -> None:
@@ -104,13 +114,13 @@ def _sweep_pieces(k: Kernel, args: Arguments, tap_count: int, piece: Value, coun
     offsets = [args.taps[tap] for tap in range(tap_count)]
     weights = [
         joined([(args.w + (i * quarter + piece * TOGETHER)).load(lanes // stacked)] * stacked)
-        for i in range(tap_count + -tap_count % TOGETHER)
+        for i in range(math.ceil(tap_count / _TAPS) * TOGETHER)
     ]
     for first in k.range(k.band_start * args.scale, stop, stacked):
         pixels = [minimum(first + i, stop - 1) if i else first for i in range(stacked)]
         sources = [args.x + (args.pixels[pixel] + channel) for pixel in pixels]
         taps = (joined([(x + offset).load(width) for x in sources]) for offset in offsets)
-        sums = _sums(k, list(taps), weights)
+        sums = (_sums_by_digits if dots.is_plain_avx2() else _sums)(k, list(taps), weights)
         if is_requantized:
             y = levels.interleaved([each.scaled(total) for each, total in zip(columns, sums)])
         else:
@@ -132,8 +142,28 @@ def _sums(k: Kernel, taps: Sequence[Value], weights: Sequence[Value]) -> list[Va
     return sums
 
 
+def _sums_by_digits(k: Kernel, taps: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
+    lanes = cpu.lanes(INT32)
+    sums, places = (
+        [k.constant(0, INT32, lanes)] * TOGETHER,
+        k.constant([1, _BASE] * lanes, np.int16),
+    )
+    for start in range(0, len(taps), _TAPS_IN_INT16):
+        digits = [places.like(0)] * TOGETHER  # the low and the high, for each half of the pieces
+        for first in range(start, min(start + _TAPS_IN_INT16, len(taps)), 2):
+            halves = _zipped(taps[first], taps[min(first + 1, len(taps) - 1)], np.int16)
+            for i in range(TOGETHER):
+                digits[i] += dots.saturating_pairs(halves[i // 2], weights[2 * first + i])
+        quarters = (
+            *_zipped(digits[0], digits[1], np.int16),
+            *_zipped(digits[2], digits[3], np.int16),
+        )
+        sums = [dots.add_pairs(each, places, total) for each, total in zip(quarters, sums)]
+    return sums
+
+
 def _zipped(first: Value, second: Value, dtype: type) -> list[Value]:
-    """The lanes of both in turn, as a `dtype` of twice the size: the halves of each piece."""
+    """The lanes of both in turn, read as `dtype`: for each half of the pieces."""
     halves = np.arange(first.lanes).reshape(cpu.vector_bytes() // PIECE, 2, -1, 1)
     picks = np.concatenate([halves, halves + first.lanes], -1).swapaxes(0, 1)
     return [first.shuffle(each.ravel().tolist(), second).bitcast(dtype) for each in picks]

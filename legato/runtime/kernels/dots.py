@@ -34,6 +34,10 @@ def has_vnni() -> bool:
     return cpu.has("avx512vnni") or (cpu.vector_bytes() == 32 and cpu.has("avxvnni"))
 
 
+def is_plain_avx2() -> bool:
+    return cpu.vector_bytes() == 32 and cpu.has("avx2") and not has_vnni()
+
+
 def has_pairs() -> bool:
     """Whether words of `SHORTS` can be multiplied."""
     return _pair_instruction() is not None
@@ -108,6 +112,13 @@ def add_pairs(left: Value, right: Value, total: Value) -> Value:
     """Each lane of `total` gets two products of int16. Only on x86."""
     sums = total.code.call_external(total.type, f"llvm.x86.{_pair_instruction()}", left, right)
     return total + Value(total.code, sums, total.dtype, total.lanes)
+
+
+def saturating_pairs(left: Value, right: Value) -> Value:
+    """Each int16 gets two products of unsigned and signed bytes. Only with AVX2."""
+    factors = left.bitcast(np.uint8), right.bitcast(np.int8)
+    name = left.code.call_external("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", *factors)
+    return Value(left.code, name, SHORTS, 16)
 
 
 def _fields(dtype: DTypeLike, index: int) -> tuple[Callable[[Value], Value], ...]:

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from legato.ir.dtypes import INT32
-from legato.runtime.codegen import Kernel, Pointer, Value, Variable, cpu
+from legato.runtime.codegen import Kernel, Pointer, Value, Variable
 from legato.runtime.kernels import dots
 
 _LANES = 8
@@ -30,8 +30,7 @@ _LARGEST_PAIR = np.iinfo(np.int16).max // np.iinfo(np.uint8).max
 
 def are_set_apart(element: np.dtype, run: int) -> bool:
     """For a packed B, and an A whose words are adjacent in depth for a `run` at a time."""
-    is_plain_avx2 = cpu.vector_bytes() == 32 and cpu.has("avx2") and not dots.has_vnni()
-    return is_plain_avx2 and element == dots.LEFT_BYTES and run >= _REACH
+    return dots.is_plain_avx2() and element == dots.LEFT_BYTES and run >= _REACH
 
 
 def take_out(columns: np.ndarray, run: int) -> np.ndarray:
@@ -74,9 +73,7 @@ def _ranks(keys: np.ndarray) -> np.ndarray:
 
 def add_words(left: Value, right: Value, total: Value) -> Value:
     """As a `dots.Pass` does, for weights without outliers."""
-    code, factors = total.code, (left.bitcast(np.uint8), right.bitcast(np.int8))
-    name = code.call_external("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", *factors)
-    pairs = Value(code, name, np.dtype(np.int16), 2 * _LANES)
+    pairs = dots.saturating_pairs(left, right)
     return dots.add_pairs(pairs, pairs.like(1), total)
 
 

@@ -91,6 +91,15 @@ def test_a_convolution_is_exact(left, right, channels, filters, side, groups, st
     assert "product" not in model.products
 
 
+@pytest.mark.parametrize("weight", [-128, -120, 119, 127])
+def test_the_largest_depthwise_sums_do_not_saturate(weight):
+    """With AVX2, the digits of these weights are the largest."""
+    text = "(uint8[1, 48, 7, 9] x) => (y) { y = ConvInteger<group = 48>(x, w) }"
+    model = Watched(parsed(text, w=np.full((48, 1, 7, 7), weight, np.int8)))
+    (y,) = model.run(x=np.full((1, 48, 7, 9), 255, np.uint8))
+    np.testing.assert_array_equal(y, 49 * 255 * weight)
+
+
 def quantized(x, scale, zero):
     info = np.iinfo(zero.dtype)
     return np.clip(np.rint(x / scale) + zero, info.min, info.max).astype(zero.dtype)
