@@ -39,6 +39,7 @@ from legato.runtime.codegen import (
     minimum,
     where,
 )
+from legato.runtime.kernels import finish
 from legato.runtime.kernels.gemm import Destination, Matrix
 from legato.runtime.kernels.microkernel import (
     IS_NARROW,
@@ -47,6 +48,7 @@ from legato.runtime.kernels.microkernel import (
     Panel,
     multiply_panel,
     panel_width,
+    store,
 )
 from legato.runtime.kernels.transpose import copy_block
 from legato.runtime.sizes import Size
@@ -56,6 +58,7 @@ _FACTOR_TYPES = ("float32", "bfloat16", "float16")
 BLOCK_MULTIPLE = 8  # so that no word straddles two blocks
 _HEADER = 16  # words: a cache line
 FEW_ROWS = 4
+_MEANWHILE = 4  # rows that are multiplied while a panel is decoded
 _DEPTH = 768  # of a decoded panel, at most
 _AHEAD = 2048  # words: how far a few rows prefetch
 _WIDTH = panel_width(FLOAT32)
@@ -154,8 +157,7 @@ class _Arguments(NamedTuple):
     a_rows: Offsets
     a_depth: Offsets
     b: _Encoded
-    c: Data
-    c_rows: Offsets
+    c: Destination
     scratch: Data
     by_rows: Offsets  # where the rows of a decoded panel are
     by_columns: Offsets
@@ -176,7 +178,7 @@ def call(
         m=a.rows.size, n=n, depth=depth, scale=scale,
         a=a.data, a_rows=a.rows, a_depth=a.columns,
         b=_Encoded(b, header.words, header.block, header.shape[1]),
-        c=c.data, c_rows=c.rows, scratch=scratch,
+        c=c, scratch=scratch,
         by_rows=Nest(((_DEPTH, _WIDTH),)), by_columns=Nest(((_WIDTH, 1),)),
     )  # fmt: skip
     return Call(kernel(encoded_product, header.format, is_transposed), [arguments])
@@ -189,9 +191,9 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
     with k.when(rows <= 0):
         k.leave()
 
-    def target(j: Value, adds: Value) -> CornerOfC:
-        data, places = args.c + j, args.c_rows + first
-        return CornerOfC(data, places, adds, Pointer.at(k.constant(0), FLOAT32), j)
+    def target(j: Value, d: Value, deep: Value) -> CornerOfC:
+        table = Pointer.at(where(d + deep >= args.depth, args.c.finish.address, 0), FLOAT32)
+        return CornerOfC(args.c.data + j, args.c.rows + first, d > 0, table, j)
 
     if not is_transposed:
         left, multiply_few = Left(args.a, args.a_rows + first, args.a_depth), k.function(_few_rows)
@@ -202,11 +204,11 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
                 if height == 1 and IS_NARROW:
                     gap = (stop - rest) // (2 * _WIDTH)
                     for j in k.range(rest, rest + gap * _WIDTH, _WIDTH):
-                        c, whole = target(j, k.constant(False, bool)), k.constant(_WIDTH)
+                        c, whole = target(j, k.constant(0), args.depth), k.constant(_WIDTH)
                         multiply_few(k, format, height, left, args.b, j // _WIDTH, c, whole, gap)
                     rest += 2 * gap * _WIDTH
                 for j in k.range(rest, stop, _WIDTH):
-                    c = target(j, k.constant(False, bool))
+                    c = target(j, k.constant(0), args.depth)
                     multiply_few(k, format, height, left, args.b, j // _WIDTH, c, stop - j)
                 k.leave()
 
@@ -216,19 +218,27 @@ def encoded_product(k: Kernel, format: Format, is_transposed: bool) -> None:
         deep = minimum(args.depth - d, step)
         left = Left(args.a, args.a_rows + first, args.a_depth + d)
         for j in k.range(k.column_start, stop, _WIDTH):
-            columns = minimum(stop - j, _WIDTH)
+            columns, c, done = minimum(stop - j, _WIDTH), target(j, d, deep), k.variable(0)
             if is_transposed:
                 _decode_transposed(k, format, args, d, deep, j, columns)
                 ahead, length = args.b.data, k.constant(0)
             else:
-                _decode(k, format, args.b, j // _WIDTH, d, deep, args.scratch)
+                source = format, args.b, j // _WIDTH, d, deep, args.scratch
+                is_whole = (columns == _WIDTH) & (deep % format.per_word == 0)
+                with k.when(is_whole & (rows > _MEANWHILE)):
+                    k.function(_decode_and_multiply)(k, *source, left, c)
+                    done.value = _MEANWHILE
+                with k.otherwise():
+                    _decode(k, *source)
                 is_last = j + _WIDTH >= stop
                 goes_down = is_last & (d + deep < args.depth)
                 panel = where(goes_down, k.column_start, j + _WIDTH) // _WIDTH
                 row = where(is_last, where(goes_down, d + deep, 0), d)
                 ahead, length = _stretch(format, args.b, panel, row, step)
             right = Panel(args.scratch, k.constant(_WIDTH), columns, deep)
-            multiply_panel(k, "float32", left, right, target(j, d > 0), rows, ahead, length)
+            others = left._replace(rows=left.rows + done.value)
+            c = c._replace(rows=c.rows + done.value)
+            multiply_panel(k, "float32", others, right, c, rows - done.value, ahead, length)
 
 
 def _fetch_first(k: Kernel, format: Format, args: _Arguments, a: Left, height: int) -> None:
@@ -359,8 +369,12 @@ def _few_rows(
             for row, total_row in zip(sums, totals):
                 for each, total, (scale,) in zip(row, total_row, block.factors):
                     total.value = fma(each.value, scale, total.value)
+    places = list(itertools.product(panels, range(0, _WIDTH, lanes)))
+    for (own, v), column in zip(places, zip(*totals)):
+        with k.when(v < columns):
+            finish.apply(k, c.finish, [[total] for total in column], own * _WIDTH + v)
     for i, row in enumerate(totals):
-        for (own, v), total in zip(itertools.product(panels, range(0, _WIDTH, lanes)), row):
+        for (own, v), total in zip(places, row):
             place = c.data + (c.rows[i] + (own - panel) * _WIDTH + v)
             place.store(total.value, None if gap is not None else k.first(columns - v, lanes))
 
@@ -374,6 +388,28 @@ def _decode(
         for depth, elements in _rows(k, format, block):
             for v, vector in enumerate(map(_scaled, elements, block.factors)):
                 (to + ((depth - d) * _WIDTH + v * vector.lanes)).store(vector)
+
+
+def _decode_and_multiply(
+    k: Kernel, format: Format, b: _Encoded, panel: Value, d: Value, deep: Value, to: Pointer,
+    a: Left, c: CornerOfC,
+) -> None:  # fmt: skip
+    """Decoding waits for its stores, so A's first rows are multiplied meanwhile.
+
+    The panel and its last word must be whole.
+    """
+    lanes = cpu.lanes(FLOAT32)
+    sums = k.sums(_MEANWHILE, _WIDTH // lanes, FLOAT32)
+    sources, targets = ([x.data + x.rows[i] for i in range(_MEANWHILE)] for x in (a, c))
+    words = d // format.per_word, (d + deep) // format.per_word
+    for block in _blocks(k, format, b, [panel], *words):
+        for depth, elements in _rows(k, format, block):
+            lefts = [source[a.depth[depth - d]].splat(lanes) for source in sources]
+            for v, vector in enumerate(map(_scaled, elements, block.factors)):
+                (to + ((depth - d) * _WIDTH + v * lanes)).store(vector)
+                for left, row in zip(lefts, sums):
+                    row[v].value = fma(left, vector, row[v].value)
+    store(k, sums, targets, c, None)
 
 
 def _decode_transposed(

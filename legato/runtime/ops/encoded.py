@@ -13,7 +13,7 @@ from legato.runtime.kernels.microkernel import panel_width
 from legato.runtime.ops import products
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
-from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
+from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task, Tiles
 from legato.runtime.planning.views import Buffer, Place, View
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, ceil_div, round_up, typical
@@ -38,24 +38,34 @@ def matmul(work: Worklist, a: View, array: np.ndarray, is_transposed: bool) -> F
     header, b = encoded.Header.of(array), View.of(array)
     n = header.depth if is_transposed else header.columns
     c = View.new(FLOAT32, (*a.shape[:-1], n))
-    a, rows = (replace(x, axes=((), (), views.joined(*x.axes[:-1]), x.axes[-1])) for x in (a, c))
+    a = _as_matrix(a)
     views.require_within(a.place, (*a.axes[2], *a.axes[3]), FLOAT32)
     m, depth = a.shape[2:]
     scratch = Buffer(np.dtype(np.uint8), encoded.SCRATCH_BYTES)
+    origin, tiles = work.origin, _tiles(work, m, depth, n)
 
-    def calls(bands: Size) -> list[Call]:
-        left, result = products.matrix(a), products.result(rows, rows.place)
-        place, scale = Place(scratch), m // bands
-        return [encoded.call(left, b.place, header, is_transposed, result, place, scale)]
+    def task(matrix: View, table: View | None = None) -> Task:
+        target = _as_matrix(matrix)
+        into = products.result(target, target.place)._replace(finish=table.place if table else 0)
 
-    task = Task(
-        kind=f"product with {header.format.element}", origin=work.origin, calls=calls,
-        reads=[products.dense(a, 2), Access(b.buffer)], write=products.dense(rows, 2), bands=m,
-        work=products.work_of(m, depth, n), flops=2 * m * depth * n, scratch=scratch,
-        tiles=_tiles(work, m, depth, n), sharing=Sharing(follows=False),
-    )  # fmt: skip
-    work.add(task)
+        def calls(bands: Size) -> list[Call]:
+            left, place, scale = products.matrix(a), Place(scratch), m // bands
+            return [encoded.call(left, b.place, header, is_transposed, into, place, scale)]
+
+        return Task(
+            kind=f"product with {header.format.element}", origin=origin, calls=calls,
+            reads=[products.dense(a, 2), Access(b.buffer)], write=products.dense(target, 2),
+            bands=m, work=products.work_of(m, depth, n), flops=2 * m * depth * n, scratch=scratch,
+            tiles=tiles, sharing=Sharing(follows=False),
+        )  # fmt: skip
+
+    work.add(replace(task(c), finisher=Finisher(n, task)))
     return formulas.load(c)
+
+
+def _as_matrix(x: View) -> View:
+    """With the axes (batch, plane, row, column)."""
+    return replace(x, axes=((), (), views.joined(*x.axes[:-1]), x.axes[-1]))
 
 
 def _tiles(work: Worklist, m: Size, depth: Size, n: int) -> Tiles:

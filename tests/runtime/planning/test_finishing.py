@@ -46,3 +46,14 @@ def test_a_deep_product_is_finished_once():
     model = Watched(parsed(text, w=w, b=bias))
     oracles.assert_close(model.run(x=x), [np.maximum(x @ w + bias, 0)])
     assert model.kinds == ["product"]
+
+
+@pytest.mark.parametrize(("depth", "n"), [(1700, 200), (515, 583)])
+def test_a_product_with_halves_is_finished_once(depth, n):
+    w, bias = np.float32(np.float16(noise(depth, n) / 30)), noise(n)
+    text = f"(float[m, {depth}] x) => (y) {{ s = MatMul(x, w) t = Add(s, b) y = Relu(t) }}"
+    model = Watched(parsed(text, w=w, b=bias))
+    for rows in (1, 3, 4, 5, 11, 130):
+        x = noise(rows, depth)
+        oracles.assert_close(model.run(x=x), [np.float32(np.maximum(np.float64(x) @ w + bias, 0))])
+    assert set(model.kinds) == {"product with float16"}
