@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import legato
+from legato.runtime.planning.views import Place
 from tests import oracles
 from tests.textual import noise, parsed
 
@@ -85,3 +86,17 @@ def test_attention_needs_memory_in_proportion_to_its_length(backward, wanted):
     short, long = arenas
     assert long <= 2.1 * short
     assert long < 2048 * 2048 * 4  # the scores of a single head
+
+
+def test_nothing_that_a_product_uses_lies_right_above_its_result():
+    model = parsed(
+        """(float[200, 512] x) => (y) {
+            a = Tanh(x)  b = MatMul(a, w)  c = MatMul(b, w)  y = MatMul(c, w) }""",
+        w=noise(512, 512) / 20,
+    )
+    session, plans = watched(model)
+    session.run(None, {"x": noise(200, 512)})
+    products = [task for step in plans[0].steps for task in step.tasks if task.flops]
+    for task in products[:-1]:
+        a, c = (plans[0].layout.address(Place(x.buffer)) for x in (task.reads[0], task.write))
+        assert not 0 <= a.offset - (c.offset + task.write.buffer.nbytes) < 2**18
