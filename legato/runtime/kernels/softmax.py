@@ -9,10 +9,11 @@ import operator
 from collections.abc import Iterator
 
 from legato.runtime.codegen import Kernel, Pointer, Value, cpu, elementary, minimum, where
-from legato.runtime.kernels.loop import LoopSpec, LoopWriter, Point
+from legato.runtime.kernels.loop import ADJACENT, LoopSpec, LoopWriter, Point
 from legato.runtime.sizes import Size, round_up
 
 _HELD = 4  # rows in scratch: a power of two
+_AHEAD = 2  # rows: a mask or a bias often comes from beyond the core's own cache
 _SUMMED = 64  # vectors: long sums are taken in blocks, which keeps their rounding error small
 
 
@@ -66,7 +67,11 @@ class _SoftmaxWriter(LoopWriter):
     def _evaluate(self, row: Point, held: Pointer) -> Value:
         """Returns the maximum."""
         top = self.k.variable(-math.inf, self.dtype, self.lanes)
+        sources = list(zip(row.rows, self.operands, self.spec.strides))[1:]
+        ahead = [at + _AHEAD * x.middle for at, x, kind in sources if kind == ADJACENT]
         for column, mask in self._vectors():
+            for start in ahead:
+                (start + column).prefetch()
             x = row.but(column=column, lanes=self.lanes, mask=mask)[self.spec.result]
             x = x.splat(self.lanes) if mask is None else where(mask, x, -math.inf)
             (held + column).store(x)
