@@ -14,6 +14,7 @@ from legato.runtime.codegen.cpu import CACHE_LINE
 _LARGE_ARENA = 2**27
 _MOST_LENT = 256  # outputs of one size: a long Loop must not keep them all
 _RECYCLED = 2**16  # bytes from which an output's pages are worth using again
+_SPARED = range(2**21, 2**27)  # bytes of an output whose pages may also serve smaller ones
 _SIZE_BITS = 4  # that a size is rounded to, so that one which has grown a little finds them too
 
 
@@ -30,6 +31,7 @@ class Memory:
         self._arena, self._start = np.empty(0, np.uint8), 0
         self._lent: dict[int, list[np.ndarray]] = {}  # outputs of this run, by size
         self._earlier: dict[int, list[np.ndarray]] = {}  # of the last run, and the one before
+        self._spare = [np.empty(0, np.uint8)]  # the largest so far, however long ago
 
     def arena(self, size: int) -> int:
         """The address of at least that much memory. One plan runs at a time, so they share it."""
@@ -61,10 +63,21 @@ class Memory:
         earlier, lent = self._earlier.get(size, []), self._lent.setdefault(size, [])
         unused = [i for i, n in enumerate(_references(earlier)) if n == _UNUSED][:count]
         taken = [earlier.pop(index) for index in reversed(unused)]
-        taken += [np.empty(size + CACHE_LINE, np.uint8) for _ in range(count - len(taken))]
+        spare = self._spared(size) if len(taken) < count and size in _SPARED else []
+        taken += [_block(size) for _ in range(count - len(taken) - len(spare))]
         lent += taken
         del lent[:-_MOST_LENT]
-        return [np.ndarray(shape, dtype, x, -address(x) % CACHE_LINE) for x in taken]
+        return [np.ndarray(shape, dtype, x, -address(x) % CACHE_LINE) for x in taken + spare]
+
+    def _spared(self, size: int) -> list[np.ndarray]:
+        """Unless it is in use. It outlasts small runs, such as the tokens between two prompts."""
+        if self._spare[0].size < size + CACHE_LINE:
+            self._spare = [_block(size)]
+        return self._spare if _references(self._spare) == [_UNUSED] else []
+
+
+def _block(size: int) -> np.ndarray:
+    return np.empty(size + CACHE_LINE, np.uint8)
 
 
 def _rounded(size: int) -> int:

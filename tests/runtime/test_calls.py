@@ -1,5 +1,8 @@
 """A call shares work among inputs or outputs that are alike, and with the call before it."""
 
+import itertools
+import weakref
+
 import numpy as np
 import pytest
 
@@ -44,3 +47,19 @@ def test_ranks_may_change_from_call_to_call():
     for shapes in [((3, 3), (3,)), ((3,), (3, 3)), ((5,), (2, 5)), ((5, 2), (2,))]:
         a, b = (noise(*shape, seed=i) for i, shape in enumerate(shapes))
         np.testing.assert_array_equal(session.run(None, {"a": a, "b": b})[0], a + b)
+
+
+def test_a_large_output_reuses_pages_after_small_runs_unless_they_are_held():
+    session = legato.Session(parsed("(float[n] x) => (y) { y = Neg(x) }"))
+
+    def run(size, value):
+        return session.run(None, {"x": np.full(size, value, np.float32)})[0]
+
+    pages = weakref.ref(run(2**21, 1).base)
+    for _ in range(4):
+        run(5, 2)
+    held = run(2**20, 3)[:9]
+    assert held.base is pages()
+    others = [run(size, 4) for size in (2**20, 2**21, 2**22, 2**20)]
+    assert (held == -3).all() and all((y == -4).all() for y in others)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(others, 2))
