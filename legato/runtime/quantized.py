@@ -200,7 +200,8 @@ def _quantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: No
     """Between layers, bytes have the sign that the CPU takes. Their readers look past the flip."""
     point = zero[0] if zero else None
     is_foreign = point is not None and point.dtype in _BYTES and point.dtype != LEFT_BYTES
-    if not (is_foreign and _is_made_of_integers(x)) or node.attrs.get("output_dtype"):
+    is_plain = _is_number(scale) and scale.item() > 0 and not node.attrs.get("output_dtype")
+    if x.is_constant or not (is_foreign and is_plain and _is_made_of_integers(x)):
         return _requantized(g, x, scale, *zero, node=node)
     codes = g.op("QuantizeLinear", x, scale, _flipped(zero[0]), **node.attrs)
     y = _flipped(codes)

@@ -108,3 +108,16 @@ def test_what_the_registers_cannot_do_is_left_to_a_loop(depth, factor):
     sums = ((a.astype(int) - zero) @ b).astype(np.float32)
     np.testing.assert_array_equal(model.run(a=a)[0], codes(sums * factor * SCALE, zero))
     assert model.kinds[-1] == "loop"
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_only_a_usual_quantizer_changes_its_sign(dtype):
+    """A scale of 0 makes NaN, whose code is whatever a Cast of it gives."""
+    text = f"""({dtype}[40] x, float scale, float[40] nan) => (y, plain) {{
+        dx = DequantizeLinear(x, s, z)
+        y = QuantizeLinear(dx, scale, z)
+        plain = QuantizeLinear(nan, s, z)
+    }}"""
+    model = Watched(parsed(text, s=SCALE, z=np.array(3, dtype)))
+    feeds = {"x": np.full(40, 3, dtype), "nan": np.full(40, np.nan, np.float32)}
+    np.testing.assert_array_equal(*model.run(scale=np.zeros((), np.float32), **feeds))
