@@ -154,6 +154,9 @@ def outputs_of_kind(graph: Graph, kind: str) -> set[Tensor]:
     made = {y for _, y, _ in graph.outputs if y.node is not None and y.known_dtype is not None}
     if kind == "int64":
         return {y for y in made if y.dtype == dtypes.INT64 and not _is_cast_like(y)}
+    if kind == "carried":
+        loops = (node for node in graph.nodes if node.op == "Loop")
+        return made & {y for loop in loops for y in loop.outputs[: len(loop.inputs[2:])]}
     reshaped = {y for node in graph.nodes if node.op in _RESHAPING for y in node.results()}
     read = {x for node in graph.nodes for x in node.reads()}
     return {y for y in made & reshaped & read if y.dtype.kind in "fi"}
@@ -166,8 +169,8 @@ def _is_cast_like(y: Tensor) -> bool:
 
 def with_cast_outputs(graph: Graph, kinds: Collection[str], opset: int) -> Graph:
     """With a cast that changes no value before each output that an engine would mishandle."""
-    reshaped = outputs_of_kind(graph, "reshaped") if "reshaped" in kinds else ()
-    casts: dict[Tensor, DType | Tensor] = {y: y.dtype for y in reshaped}
+    plain = (y for kind in kinds if kind != "int64" for y in outputs_of_kind(graph, kind))
+    casts: dict[Tensor, DType | Tensor] = {y: y.dtype for y in plain}
     if "int64" in kinds and needs_cast_like(graph):
         if opset < CAST_LIKE_OPSET:
             warn(f"the target's int64 results need a CastLike, and so --opset {CAST_LIKE_OPSET}")

@@ -6,15 +6,18 @@ from legato.errors import UnsupportedError
 from legato.ir import DType, Module, Node, schemas
 from legato.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from legato.ir.signatures import named_dtype
-from legato.legalize import storing
+from legato.legalize import loops, storing
+from legato.legalize.candidates import by_formula
 from legato.legalize.choosing import Chooser
 from legato.legalize.interleaving import interleaved
 from legato.legalize.legality import Request, TargetBuilder
 from legato.legalize.quantized.rewrites import PAIR, QuantizedRewrites
 from legato.legalize.quantized.weights import holds_codes
 from legato.legalize.quick_gradients import quicker
+from legato.legalize.quotients import Quotients
 from legato.legalize.substitutes.registry import substitutes_for
 from legato.legalize.targets import onnxruntime_kernels
+from legato.legalize.waiting import after_its_sizes
 from legato.legalize.widening import Results, widened
 from legato.lowerings import registry
 from legato.lowerings.opsets.upgrade import upgrade
@@ -29,6 +32,8 @@ _STAND_INS: dict[DType, tuple[DType, ...]] = {
     INT64: (INT32,),
     BOOL: (FLOAT32,),
 }
+_ROUGH = "the target divides by multiplying with a reciprocal"
+_HASTY = "the target does not wait for a size that data decide"
 
 
 class Legalizer(TargetBuilder):
@@ -36,11 +41,13 @@ class Legalizer(TargetBuilder):
         super().__init__(module, request)
         self.chooser = Chooser(self)
         self.quantized = QuantizedRewrites(self, module)
+        self.quotients = Quotients(self, module.graph)
         self.rewritten: dict[Node, str] = {}  # the module's nodes that were refused, and why
         self.narrowed: dict[DType, DType] = {}  # the dtypes that gave way to less precise ones
         self.rounds_formulas = self.target.scheme.covers_all  # whether their nodes get new pairs
         self.unpaired: dict[str, str] = {}  # by origin, why a quantized node is left in floats
         self._is_avoiding_cpu = False
+        self._guarded_states = 0  # at most, of all Loops so far
         self._onnxruntime_opset = min(self.opset, onnxruntime_kernels.NEWEST_OPSET)
         if self.target.static_shapes and request.only is None:  # a device gets constants folded
             self.verbatim, self.fold_weights = False, True
@@ -73,6 +80,8 @@ class Legalizer(TargetBuilder):
         """What a rule emits is also made to run on onnxruntime, whatever the target."""
         if self._is_upgraded_first(node):
             return upgrade(self, node)
+        if (results := self._against_shortcuts(node)) is not None:
+            return results
         if node.op == "Mul" and (product := self.quantized.rescaled(node)) is not None:
             return [product]
         if node.op == "DequantizeLinear" and node.op in self.target.faults:
@@ -97,6 +106,32 @@ class Legalizer(TargetBuilder):
         if self.chooser.is_trying and self.is_stuck(node):
             raise UnsupportedError(self.objections[node])
         return emitted
+
+    def attach(self, node: Node) -> None:
+        if node.op == "Loop" and not self.target.sound_loops and not self.is_spared(node):
+            loops.guard(self, node, self._guarded_states)
+            self._guarded_states += len(node.inputs)
+        super().attach(node)
+
+    def _against_shortcuts(self, node: Node) -> Results | None:
+        """What a node needs, though it is legal, as the engine skips a division or a dependency."""
+        target = self.target
+        if target.exact_division and target.waits_for_sizes:
+            return None
+        if node.is_legacy or node.defect or self.is_spared(node):
+            return None
+        if not target.exact_division:
+            if self.quotients.correct_operand(node):
+                self.rewritten.setdefault(self.source_node, _ROUGH)
+            elif self.quotients.shows_ties(node):
+                self.rewritten.setdefault(self.source_node, _ROUGH)
+                if node.op == "Div":
+                    return [self.quotients.quotient(*node.inputs)]
+                return by_formula(self, node)
+        if not target.waits_for_sizes and (results := after_its_sizes(self, node)) is not None:
+            self.rewritten.setdefault(self.source_node, _HASTY)
+            return results
+        return None
 
     def _off_the_cpu(self, node: Node) -> Results | None:
         """A rewrite of a legal node that the device would leave to its CPU, if one pays."""

@@ -22,7 +22,7 @@ _MANY_PERIODS = 2**8
 _COMPARISONS = traits.INEQUALITIES | {"Equal"}
 _OFFSETTING = _COMPARISONS | {"Add", "Clip", "Max", "Min", "Sub"}
 _FACTORS = traits.PRODUCTS | {"Div", "Mul"}
-_OPENED = ("BatchNormalization", "Gemm", "ReduceSumSquare", "Scan", "Sum")
+_OPENED = ("BatchNormalization", "Gemm", "Pack", "ReduceSumSquare", "Scan", "Sum", "Unpack")
 
 
 def _named(x: Tensor, size: float) -> str:

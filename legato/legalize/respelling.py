@@ -173,6 +173,15 @@ def _indices_from_the_front(g: Builder, node: Node) -> None:
         _set_ints(g, node, 1, np.where(indices < 0, indices + size, indices))
 
 
+@_respells("NonMaxSuppression")
+def _settings_as_vectors(g: Builder, node: Node) -> None:
+    for index in (2, 3, 4):
+        if (x := node.input(index)) is not None and x.known_shape == ():
+            _set_input(
+                node, index, g.unsqueeze(x, 0) if x.value is None else g.const(x.value[None])
+            )
+
+
 @_respells("GridSample")
 def _implied_mode(g: Builder, node: Node) -> None:
     """Opset 20 renamed the default, and TensorRT takes a name that is new to it for "nearest"."""

@@ -27,10 +27,12 @@ _TRANSPOSING = {
 _SIMPLIFIED = [
     ("Conv", parse_form("W.symbolic-channels")),
     ("Div", parse_form("by-sizes")),
+    ("GatherElements", parse_form("from=Slice")),
     ("MatMul", parse_form("B.constant B.rank=1")),
     ("Pow", parse_form("from=Sub no-square")),  # as if it were a norm's
     ("QuantizeLinear", parse_form("after-channel-scale")),
     ("QuantizeLinear", parse_form("from=Sigmoid")),
+    ("Slice", parse_form("strides-reshaped")),
     ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
     *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),

@@ -26,6 +26,12 @@ _DECLARED = """
         y = Add(x, column)
     }"""
 _OUTPUTS = {
+    "carried": """
+        <ir_version: 6, opset_import: ["" : 11]>
+        sample (float[2, 3] x) => (float[2, 3] y) <int64 steps = {2}, bool going = {1}> {
+            y = Loop(steps, going, x) <body = step (int64 i, bool c, float[2, 3] h)
+                => (bool d, float[2, 3] k) { d = Identity(c) k = Neg(h) }>
+        }""",
     "int64": """
         <ir_version: 8, opset_import: ["" : 15]>
         sample (float[2, 3] x) => (int64[2, 3] y) { y = Cast <to = 7> (x) }""",
@@ -37,6 +43,46 @@ _OUTPUTS = {
             y = Reshape(grown, shape)
             z = Neg(y)
         }""",
+}
+# In these four, y is all ones if x is.
+_WHOLE_QUOTIENT = """
+    <ir_version: 6, opset_import: ["" : 11]>
+    sample (float[2, 3] x) => (float[2, 3] y) <float divisor = {41}, float lowest = {41}> {
+        dividend = Max(x, lowest)
+        quotient = Div(dividend, divisor)
+        y = Floor(quotient)
+    }"""
+_DECIDED_SIZE = """
+    <ir_version: 6, opset_import: ["" : 11]>
+    sample (float[2, 3] x) => (float[2, 3] y) <float zero = {0}, float one = {1}> {
+        largest = ReduceMax <keepdims = 0> (x)
+        places = Range(zero, largest, one)
+        size = Shape(places)
+        length = Cast <to = 1> (size)
+        y = Mul(x, length)
+    }"""
+_MADE_BYTES = """
+    <ir_version: 7, opset_import: ["" : 14]>
+    sample (float[2, 3] x) => (float[2, 3] y) {
+        whole = Floor(x)
+        bytes = Cast <to = 3> (whole)
+        magnitudes = Abs(bytes)
+        y = Cast <to = 1> (magnitudes)
+    }"""
+_STATE_READ_AGAIN = """
+    <ir_version: 6, opset_import: ["" : 11]>
+    sample (float[2, 3] x) => (float[2, 3] y) <int64 steps = {2}, bool going = {1}> {
+        first = Abs(x)
+        last = Loop(steps, going, first) <body = step (int64 i, bool c, float[2, 3] h)
+            => (bool d, float[2, 3] k) { d = Identity(c) k = Add(h, h) }>
+        y = Min(last, first)
+    }"""
+# By key of a target, a model that shows the need for it, and its value then.
+SHORTCUTS: dict[str, tuple[str, Any]] = {
+    "exact_division": (_WHOLE_QUOTIENT, False),
+    "waits_for_sizes": (_DECIDED_SIZE, False),
+    "sound_loops": (_STATE_READ_AGAIN, False),
+    "moved_dtypes": (_MADE_BYTES, frozenset(map(np.dtype, ("int8", "uint8")))),
 }
 
 
@@ -66,6 +112,22 @@ def to_value_info(engine: Engine) -> str | None:
 
 def to_output(engine: Engine, kind: str) -> str | None:
     return _cured(engine, _OUTPUTS[kind], cast_outputs=frozenset({kind}))
+
+
+def to_shortcut(engine: Engine, key: str) -> str | None:
+    """How the engine fails on a model that it gets right once a target has this key."""
+
+    def failure(module: Module) -> str | None:
+        try:
+            y = engine.run(module, {"x": np.ones((2, 3), np.float32)})["y"]
+        except EngineError as error:
+            return str(error)
+        return None if np.array_equal(y, np.ones((2, 3))) else f"it gave {y.tolist()} for ones"
+
+    text, value = SHORTCUTS[key]
+    source, target = _parsed(text), replace(BUILT_IN["onnx"], **{key: value})
+    found = failure(source)
+    return found if found and not failure(legalized(source, target)) else None
 
 
 def computes_in_halves(engine: Engine) -> bool:

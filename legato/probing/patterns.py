@@ -98,6 +98,11 @@ SINGLES = [
       for op, attributes in (("RandomNormalLike", {"mean": -2.5, "scale": 1e-9}),
                              ("RandomUniformLike", {"low": 2.0, "high": 2.000001}))
       for rank in (1, 2, 3, 4) for dtype in (None, 1)),
+    # Named for its op, as exporters do.
+    *(Within("RandomNormalLike", f"""["RandomNormalLike"] y0 = RandomNormalLike
+             <mean = -2.5, scale = 1e-9{dtype}> (x0)""", floats("n", *[3] * (rank - 1)), opset=18,
+             tag=f"named-{rank}-{len(dtype)}")
+      for rank in (1, 2, 3, 4) for dtype in ("", ", dtype = 1")),
     *(Row("MatMul", floats(n), floats(n), tag=f"vectors-{n}") for n in ("k", 7)),
     *(Row("MatMul", floats(*batch, 4, 5), floats(5), tag=f"by-a-vector-{len(batch)}")
       for batch in ((), ("n",), ("n", 3), ("n", 1, 3))),
@@ -151,6 +156,14 @@ SINGLES = [
                       ("BitwiseXor", None))),
     *(Row("Mod", floats(*a, low=2, high=9), floats(*b, low=0.5), fmod=1, tag=f"{a}-by-{b}")
       for a, b in itertools.permutations(((3, 4), (2, 3, 4), (2, 1, 4), (3, 1)), 2)),
+    *(Row("Mod", floats(*shape, low=-9, high=9), floats(*shape, low=0.5), opset=28,
+          tag=f"floored-{len(shape)}") for shape in ((5,), ("n", 5), (2, 3, 5))),
+    *(Row("Einsum", floats(*shape), floats(*shape), equation=f"{axes},{axes}->", tag=f"dot-{axes}")
+      for axes, shape in (("i", (5,)), ("ij", (2, 3)), ("ij", ("n", 4)))),
+    # A fed scale, and no zero point.
+    *(Row("DequantizeLinear", ints("n", 5, high=99, dtype=dtype), given(0.5), opset=19,
+          tag=f"bare-{dtype}") for dtype in ("int8", "uint8")),
+    Row("QuantizeLinear", floats("n", 5, low=0), given(0.0625), opset=19, tag="bare"),
     *(Row("Pad", floats(*[2] * rank), [*[0] * (rank - 1), amount] * 2, mode="wrap",
           tag=f"wraps-twice-{rank}-{amount}") for rank in (1, 3, 4) for amount in (3, 5)),
     *(Row("GridSample", floats(1, 2, 4, 5), floats(1, 6, 6, 2, low=-1.6, high=1.6), mode=mode,
@@ -214,7 +227,8 @@ DRAW = Within(
     opset=18,
 )
 
-CONTROL_FLOW = [
+# Their node is judged as if it were alone.
+AMID_OTHERS = [
     Within("If", """y0 = If(x1) <then_branch = a () => (TYPE[n, m, 6] p) { p = Tanh(x0) },
         else_branch = b () => (TYPE[n, m, 6] q) { q = Mul(x0, x0) }>""", X, bools(), opset=18),
     Within("Loop", """y0, y1 = Loop(x1, x2, x0) <body = b (int64 i, bool c, TYPE[n, m, 6] h)
@@ -222,6 +236,14 @@ CONTROL_FLOW = [
         { d = Identity(c) p = Tanh(h) q = Mul(p, x0) }>""",
         X, ints(low=2, high=4), np.True_, outputs=2, opset=18),
     DRAW,
+    *(Within("RandomUniformLike", """["RandomUniformLike"] u = RandomUniformLike
+             <low = 2.1, high = 2.9> (x0) y0 = Floor(u)""", floats("n", *[3] * (rank - 1)),
+             opset=18, tag=f"named-{rank}") for rank in (1, 2, 3, 4)),
+    # Every other sample casts an input of the model.
+    *(Within("Cast", f"m = Max(x0, x0) y0 = Cast <to = {dtypes.to_onnx(np.dtype(to))}> (m)",
+             ints(*shape, high=99, dtype=source), tag=f"computed-{source}-{to}-{len(shape)}")
+      for source in ("float32", "int32", "int64") for to in ("int8", "uint8")
+      for shape in (("n",), ("n", 4))),
 ]  # fmt: skip
 
 
@@ -248,6 +270,11 @@ CHAINS = [
     _chain("over-a-size", "s = Shape <end = 1> (x0) c = CastLike(s, x0) y0 = Div(x0, c)", X),
     _chain("running-count", """a = Cast <to = 7> (x0) b = ReduceSum(a, x1) c = Add(b, x1)
            d = Mul(c, c) e = CumSum(d, x2) y0 = Cast <to = 1> (e)""", bools("n", 4), [1], 0),
+    # As in a rotary embedding of interleaved pairs.
+    _chain("every-other-of-a-head", "r = Reshape(x0, x1) y0 = Slice(r, x2, x3, x4, x4)",
+           floats("n", 24), [0, 4, 6], [0], [6], [2]),
+    _chain("elements-of-a-slice", "s = Slice(x0, x2, x3, x4) y0 = GatherElements(s, x1)",
+           floats(3, 4), ints(2, 3), [0], [3], [1]),
     _chain("linear", "a = MatMul(x0, x1) b = Add(a, x2) y0 = Relu(b)", X, WEIGHT, VECTOR),
     _chain("norm-then-linear", "a = LayerNormalization(x0, x2, x2) y0 = MatMul(a, x1)", X, WEIGHT,
            VECTOR),

@@ -64,7 +64,7 @@ def survey(
     _find_objections(known)
     rows = [
         row
-        for row in (*ROWS, *patterns.SINGLES, *patterns.CONTROL_FLOW)
+        for row in (*ROWS, *patterns.SINGLES, *patterns.AMID_OTHERS)
         if known.wants(qualified(row.domain, row.op)) and (base or not row.domain)
     ]
     swept = {op: count for op, (count, _) in SWEEPS.items() if known.wants(op)}
@@ -149,6 +149,10 @@ def _find_objections(known: Findings) -> None:
     if objection := objections.to_value_info(known.engine):
         known.start = replace(known.start, symbolic_value_info=False)
         known.notes["symbolic_value_info"] = f"A model ran only without it: {objection}"
+    for key, (_, value) in objections.SHORTCUTS.items():
+        if not known.in_halves and (objection := objections.to_shortcut(known.engine, key)):
+            known.start = replace(known.start, **{key: value})
+            known.notes[key] = f"A model was right only with this: {objection}"
     said = {kind: objections.to_output(known.engine, kind) for kind in OUTPUT_KINDS}
     if kinds := [kind for kind in said if said[kind]]:
         known.start = replace(known.start, cast_outputs=frozenset(kinds))

@@ -30,6 +30,7 @@ from legato.legalize.halves import LARGEST
 from legato.legalize.placement import placement
 from legato.legalize.targets.features import features
 from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.target import BUILT_IN
 from legato.probing import patterns
 from legato.probing.blame import (
     Blame,
@@ -42,6 +43,7 @@ from legato.probing.blame import (
 )
 from legato.probing.evidence import Explanation, Failure, Observation, is_essential
 from legato.probing.findings import Findings
+from legato.probing.objections import SHORTCUTS
 from legato.probing.samples import Sample
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")
@@ -110,13 +112,14 @@ def _taken(module: Module, feeds: Arrays) -> Arrays:
 def _alone(known: Findings, sample: Sample) -> tuple[Module, Node] | None:
     """The sample at its opset, or else at the highest, if its node stays alone there."""
     op, start = qualified(sample.row.domain, sample.row.op), known.start
-    target = replace(start, cast_outputs=frozenset())
+    unmended = {key: getattr(BUILT_IN["onnx"], key) for key in ("cast_outputs", *SHORTCUTS)}
+    target = replace(start, **unmended)
     for opset in dict.fromkeys((min(sample.opset, start.max_opset), start.max_opset)):
         with contextlib.suppress(LegatoError):
             module = legalized(sample.module, target, start.opset or opset)
             nodes = [node for node in module.graph.nodes if node.op != "Constant"]
             own = [node for node in nodes if node.op == op]
-            if own and (len(nodes) == 1 or sample.row in patterns.CONTROL_FLOW):
+            if own and (len(nodes) == 1 or sample.row in patterns.AMID_OTHERS):
                 return module, own[0]
     return None
 

@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from legato.ir import Builder, DType, Tensor, dtypes, shapes
+from legato.legalize.quotients import remainder
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.arithmetic import clamp
@@ -194,15 +195,30 @@ def power_by_logarithm(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None
     return g.exp(exponent * g.log(x)) if is_possible else None
 
 
+def _with_sign_of_divisor(g: Builder, rest: Tensor, b: Tensor) -> Tensor:
+    return g.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
 @substitute("Mod")
 def floored_mod(g: Builder, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
     """From the truncated remainder. Floats have only that one before opset 28."""
     if a.is_float and fmod:
         return None
     rest = g.op("Mod", a, b, fmod=1) if a.is_float else a - a / b * b
-    if fmod or a.dtype.kind == "u":
-        return rest
-    return g.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return rest if fmod or a.dtype.kind == "u" else _with_sign_of_divisor(g, rest, b)
+
+
+@substitute("Mod", inexact="where the quotient has more digits than its dtype, or at huge divisors")
+@in_float32
+def mod_by_quotient(g: Builder, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
+    """The rounded quotient may be one off, which shows in the remainder."""
+    if not a.is_float or g.in_halves:
+        return None
+    x, y = abs(a), abs(b)
+    rest = remainder(x, y, g.floor(x / y))
+    rest = g.where(rest < 0, rest + y, g.where(rest < y, rest, rest - y))
+    rest = g.where(x < y, a, g.where(a < 0, -rest, rest))
+    return rest if fmod else _with_sign_of_divisor(g, rest, b)
 
 
 @substitute("BitShift")

@@ -84,6 +84,16 @@ def apart_from_cast(g: Builder, x: Tensor, *, to: int, **_: object) -> Tensor | 
     return g.op("Cast", g.op("Max", x, g.const(dtypes.lowest(INT32), INT32)), to=to)
 
 
+@substitute("Cast")
+def apart_from_input(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    """MNN's converter crashes on a cast of an input to uint8."""
+    dtype = dtypes.from_onnx(to)
+    if dtype not in g.target.moved_dtypes:
+        return None
+    wide = x if x.is_float else x.astype(INT32)
+    return g.op("Cast", g.op("Max", wide, wide), to=to)
+
+
 def _wrapped(g: Builder, x: Tensor, dtype: DType) -> Tensor:
     """Floats need no wrapping, as their cast is undefined beyond the range."""
     wide = x.astype(INT64 if dtype.itemsize == 4 else INT32)

@@ -25,7 +25,9 @@ _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:
 _OF_NEIGHBOURS = parse_form("after-channel-scale around-product repeated-operand")
 _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
-_ONLY_IN_FAULTS = parse_form("bare-rim far-corner no-repetition one-class rounded-size")
+_ONLY_IN_FAULTS = parse_form("""
+    bare-rim equal-states far-corner no-repetition of-input one-class other-name rounded-size
+    strides-reshaped""")
 
 
 def is_setting(condition: Condition) -> bool:

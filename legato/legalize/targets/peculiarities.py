@@ -16,6 +16,7 @@ _LONGEST_SIZE_FORMULA = 64  # tensors
 _MOST_PICKS = 3839  # of TensorRT's TopK
 _LONGEST_AXIS = 16384  # of Core ML's convolutions
 _NIBBLES = ("float4_e2m1fn", "int4", "uint4")
+_MAY_BE_IDLE = traits.CASTS | {"Add", "Div", "Dropout", "Identity", "Mul", "Sub"}
 _ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its condition ends
 
 
@@ -49,6 +50,14 @@ def _follows_channel_scale(node: Node) -> bool:
     """Whether its operand is a product with several stored numbers, which may be quantized."""
     product = node.inputs[0].made_by("Mul")
     return any(is_derived(x) and x.size != 1 for x in (product.inputs if product else ()))
+
+
+def _casts_input(cast: Node) -> bool:
+    """Whether its operand is an input of the model, once an engine has dropped idle nodes."""
+    x = cast.inputs[0]
+    while x.node is not None and x.node.op in _MAY_BE_IDLE:
+        x = next((y for y in x.node.inputs if y is not None and y.value is None), x.node.inputs[0])
+    return x.node is None and x.value is None
 
 
 def _restores_shape(node: Node) -> bool:
@@ -238,9 +247,9 @@ def _has_round_threshold(node: Node) -> bool:
     return bool(threshold.value == np.float32(round(threshold.value.item(), 4)))
 
 
-def _divides_by_sizes(node: Node) -> bool:
-    """Whether the divisor is a float that follows from shapes and constants, as a mean's does."""
-    waiting, seen, has_size = [node.inputs[1]], set(), False
+def _follows_from_sizes(y: Tensor) -> bool:
+    """Whether it is computed from shapes, and otherwise only from constants."""
+    waiting, seen, has_size = [y], set(), False
     while waiting:
         x = waiting.pop()
         if x.value is not None or x in seen:
@@ -252,7 +261,26 @@ def _divides_by_sizes(node: Node) -> bool:
             has_size = True
         else:
             waiting += x.node.reads()
-    return has_size and node.inputs[1].is_float
+    return has_size
+
+
+def _divides_by_sizes(node: Node) -> bool:
+    """As a mean does."""
+    return node.inputs[1].is_float and _follows_from_sizes(node.inputs[1])
+
+
+def _may_merge_states(lstm: Node) -> bool:
+    """Whether its first states are one tensor, or may be equal constants and both are wanted."""
+    states = [None if x is None else x.behind({"Identity"}) for x in map(lstm.input, (5, 6))]
+    if all(x is None or is_derived(x) or _follows_from_sizes(x) for x in states):
+        return any(y is not None for y in lstm.outputs[2:])
+    return states[0] is states[1]
+
+
+def _strides_after_reshape(node: Node) -> bool:
+    source = node.inputs[0].behind({"Identity", "Slice", "Transpose"}).node
+    is_reshaped = source is not None and source.op in traits.RESHAPES | {"Flatten"}
+    return is_reshaped and bool((_known_values(node, 4) != 1).any())
 
 
 def _known_values(node: Node, index: int) -> np.ndarray:
@@ -328,6 +356,7 @@ _SOFTMAX: Conditions = {
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
 _RESTORING: Conditions = {"around-product": _restores_shape}
+_NAMED: Conditions = {"other-name": lambda node: not (node.name or "").endswith(node.op)}
 _VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
 _LINEAR: Conditions = {
     "nonpositive-scale": lambda node: bool((_known_values(node, 1) <= 0).any()),
@@ -344,6 +373,7 @@ PECULIARITIES: dict[str, Conditions] = {
     },
     "AveragePool": _POOL,
     "BatchNormalization": _NORM,
+    "Cast": {"of-input": _casts_input},
     "Conv": _CONV | _FILTERS,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV | {"bare-rim": _has_bare_rim},
@@ -366,6 +396,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "Loop": {"uncounted-scan": _stacks_without_count},
     "LpPool": _POOL,
     "LRN": {"even-size": lambda node: node.attrs["size"] % 2 == 0},
+    "LSTM": {"equal-states": _may_merge_states},
     "MatMul": _PRODUCT | {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
@@ -379,6 +410,8 @@ PECULIARITIES: dict[str, Conditions] = {
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
     "QuantizeLinear": _LINEAR | {"after-channel-scale": _follows_channel_scale},
+    "RandomNormalLike": _NAMED,
+    "RandomUniformLike": _NAMED,
     "Reshape": _RESTORING | {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,
@@ -391,7 +424,10 @@ PECULIARITIES: dict[str, Conditions] = {
     "RotaryEmbedding": {"shared-angles": _shares_angles},
     "Scan": {"stateless": lambda node: len(node.inputs) == node.attrs["num_scan_inputs"]},
     "ScatterElements": _ELEMENTS,
-    "Slice": {"several-axes": lambda node: _shape(node, 1) != (1,)},
+    "Slice": {
+        "several-axes": lambda node: _shape(node, 1) != (1,),
+        "strides-reshaped": _strides_after_reshape,
+    },
     "Softmax": _SOFTMAX,
     "STFT": {"complex": lambda node: _shape(node, 0)[2:] not in ((), (1,))},
     "TopK": {"many-picks": lambda node: bool((_known_values(node, 1) > _MOST_PICKS).any())},

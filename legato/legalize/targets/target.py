@@ -14,7 +14,10 @@ from legato.legalize.targets.conditions import Condition, Form, OfOperand, spell
 from legato.legalize.targets.features import features
 from legato.legalize.targets.integer_scheme import IntegerScheme, read_settings
 from legato.legalize.targets.keys import FileKey, Operands, Span, key
+from legato.quantized.formats import FORMATS
 
+# In the dtype of their operands, at least: quantized ops widen their codes themselves.
+_NO_ARITHMETIC = traits.MOVES | traits.CASTS | traits.SIZES_ONLY | traits.CONTROL_FLOW | {*FORMATS}
 _MOST_CONDITIONS = 5  # of a fault, in the reason for a refusal
 
 
@@ -37,6 +40,7 @@ class Target:
     max_opset: int = key(schemas.NEWEST, int, join=min, least=schemas.OLDEST_WRITTEN)
     deny_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     quantized_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
+    moved_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     io_dtypes: frozenset[DType] | None = key(None, list, keys.read_some_dtypes)
     narrow_dtypes: frozenset[DType] = key(frozenset(), list, keys.read_dtypes, or_)
     computes_in: DType | None = key(None, str, keys.read_float_type)  # noqa: RUF009
@@ -44,6 +48,9 @@ class Target:
     static_shapes: bool = key(False, bool)
     scalar_inputs: bool = key(True, bool)
     symbolic_value_info: bool = key(True, bool)
+    exact_division: bool = key(True, bool)
+    waits_for_sizes: bool = key(True, bool)
+    sound_loops: bool = key(True, bool)
     max_rank: int | None = key(None, int, least=1)
     max_dim: int | None = key(None, int, least=1)
     cast_outputs: frozenset[str] = key(frozenset(), list, keys.read_output_kinds)
@@ -94,6 +101,7 @@ class Target:
         if node.op == "Constant":
             return None
         what = self._beyond_limits(node, opset) or self._odd_operand(node) or self._fault(node)
+        what = what or self._computed_dtype(node)
         if self.computes_in == dtypes.FLOAT16 and _seeks_infinity(node):
             what = "an infinity"
         if what is None and (self.static_shapes or self.max_rank or self.max_dim):
@@ -155,6 +163,13 @@ class Target:
             if (x := node.input(index)) is not None and not x.is_stored:
                 return f"a computed input {index}"
         return None
+
+    def _computed_dtype(self, node: Node) -> str | None:
+        """One of the `moved_dtypes`, in which the node would compute."""
+        if not self.moved_dtypes or node.op in _NO_ARITHMETIC:
+            return None
+        given = (x.known_dtype for x in node.inputs if x is not None)
+        return next((f"an input of {dtype}" for dtype in given if dtype in self.moved_dtypes), None)
 
     def _fault(self, node: Node) -> str | None:
         if node.op not in self.faults:

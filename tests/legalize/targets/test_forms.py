@@ -25,7 +25,8 @@ INPUTS = """float[n, 4] x, float[3, 4] fixed, float[4, m] wide, float16[n, 4] ha
 SHAPES = {
     "square": (4, 4), "vector": (4,), "scalar": (), "k": (2, 4, 3), "k1": (1, 4, 3),
     "k3": (2, 4, 3, 3, 3), "depth": (4, 1, 3), "even": (4, 4, 3), "mask": (3, 3), "short": (3, 2),
-    "spread": (1, 3), "angles": (9, 4), "slopes": (4, 1, 1),
+    "spread": (1, 3), "angles": (9, 4), "slopes": (4, 1, 1), "gates": (1, 4, 6),
+    "echo": (1, 4, 1),
 }  # fmt: skip
 WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} | {
     "zero": [0], "first": [1], "last": [-1], "two": [0, 1], "ends": [2, 2], "nought": 0,
@@ -169,14 +170,23 @@ CASES = [
     ("no-square", "Pow(x, first)", "Pow(x, hop)"),
     ("wraps-twice", 'Pad<mode = "wrap">(x, one_each)', 'Pad<mode = "wrap">(fixed, one_each)'),
     ("round-threshold", NMS.format("scalar"), NMS.format("third")),
+    ("of-input", "a = Add(x, scalar); Cast<to = 2>(a)", "a = Abs(x); Cast<to = 2>(a)"),
+    ("other-name", "RandomNormalLike(x)", "RandomNormalLike(x) # /noise/RandomNormalLike"),
+    ("strides-reshaped", "a = Reshape(x, last); Slice(a, zero, lots, zero, last)",
+     "a = Reshape(x, last); Slice(a, zero, lots, zero, first)"),
+    ("equal-states", "y, h, c = LSTM<hidden_size = 1>(line, gates, echo)",
+     "y, h = LSTM<hidden_size = 1>(line, gates, echo)"),
     ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
 ]  # fmt: skip
 
 
 def last_node(text):
+    """Its name may follow a #."""
+    text, _, name = text.partition(" # ")
     before, _, last = text.rpartition(";")
     nodes = f"{before} {last if last.startswith('y') else f'y = {last}'}"
     model = parsed(f"({INPUTS}) => (y) {{ {nodes} }}", 24, **WEIGHTS)
+    model.graph.node[-1].name = name or "last"
     return typed_tensors(legato.load(model).module)["y"].node
 
 

@@ -22,6 +22,10 @@ common_spelling = true
 trusted.Softmax = ["axis:last", "rank=2"]
 static_shapes = true
 symbolic_value_info = false
+exact_division = false
+waits_for_sizes = false
+sound_loops = false
+moved_dtypes = ["int8"]
 computes_in = "float16"
 scalar_inputs = false
 on_cpu.Conv = ["group>1"]
