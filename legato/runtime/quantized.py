@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from legato.ir import Node, Tensor, Window, dims, dtypes, inference, shapes
+from legato.ir import Node, Tensor, Window, dims, dtypes, inference, shapes, traits
 from legato.ir.dtypes import FLOAT32, INT32
 from legato.ir.simplify import permutation
 from legato.quantized import gguf
@@ -30,8 +30,10 @@ _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _MANY_CHANNELS = 16
 _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
 _BOUNDS = {"Relu", "Max", "Min"}
-_ARITHMETIC = {*_BOUNDS, "Add", "Sub", "Mul", "Cast"}
-_FARTHEST = 8  # ops between integers and the next quantizer
+_MOVES = {*traits.VIEWS, "Gather"}
+_ARITHMETIC = {*_BOUNDS, *_MOVES, "Add", "Sub", "Mul", "Cast", "Concat"}
+_LEAST = 2.0**-64  # scale, whose multiples are far from underflow
+_FARTHEST = 12  # ops between integers and the next quantizer
 
 
 class _Sums(NamedTuple):
@@ -197,16 +199,38 @@ def _fills_vectors(w: Tensor, conv: Node) -> bool:
 
 
 def _quantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
-    """Between layers, bytes have the sign that the CPU takes. Their readers look past the flip."""
+    """Between layers, bytes stay bytes, and have the sign that the CPU takes."""
     point = zero[0] if zero else None
-    is_foreign = point is not None and point.dtype in _BYTES and point.dtype != LEFT_BYTES
-    is_plain = _is_number(scale) and scale.item() > 0 and not node.attrs.get("output_dtype")
-    if x.is_constant or not (is_foreign and is_plain and _is_made_of_integers(x)):
+    is_bytes = point is not None and point.dtype in _BYTES and point.size == 1
+    is_plain = _is_number(scale) and scale.dtype == FLOAT32 and _LEAST < scale.item() < 1 / _LEAST
+    has_options = any(node.attrs.get(name) for name in ("output_dtype", "precision", "block_size"))
+    if x.is_constant or has_options or not (is_bytes and is_plain):
         return _requantized(g, x, scale, *zero, node=node)
-    codes = g.op("QuantizeLinear", x, scale, _flipped(zero[0]), **node.attrs)
-    y = _flipped(codes)
-    g.remember((_flipped, y), codes)
-    return y
+    if zero[0].dtype != LEFT_BYTES and _is_made_of_integers(x):
+        codes = g.op("QuantizeLinear", x, scale, _flipped(zero[0]))
+        y = _flipped(codes)
+        g.remember((_flipped, y), codes)  # for its readers, which look past the flip
+        return y
+    if concat := x.made_by("Concat"):
+        parts = (g.op("QuantizeLinear", part, scale, zero[0]) for part in concat.inputs)
+        return g.op("Concat", *parts, **concat.attrs)
+    moved = _same_codes(g, x, scale, zero[0])
+    return _requantized(g, x, scale, *zero, node=node) if moved is None else moved
+
+
+def _same_codes(g: Specializer, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
+    """Those that `x` was made from, if it was only moved since, and by that scale and zero."""
+    if x.node and x.node.op in _MOVES:
+        codes = _same_codes(g, x.node.inputs[0], scale, zero)
+        return None if codes is None else g.op(x.node.op, codes, *x.node.inputs[1:], **x.node.attrs)
+    parts = _quantized_parts(g, x)
+    if (
+        parts is None
+        or parts[0].dtype != zero.dtype
+        or not all(map(_is_number, (*parts[1:], zero)))
+    ):
+        return None
+    return parts[0] if (parts[1].item(), parts[2].item()) == (scale.item(), zero.item()) else None
 
 
 def _dequantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import legato
 from legato.runtime.kernels.dots import LEFT_BYTES
+from tests import oracles
 from tests.runtime.ops.test_byte_products import any_bytes, convolved
 from tests.runtime.plans import Watched
 from tests.textual import noise, parsed
@@ -121,3 +123,22 @@ def test_only_a_usual_quantizer_changes_its_sign(dtype):
     model = Watched(parsed(text, s=SCALE, z=np.array(3, dtype)))
     feeds = {"x": np.full(40, 3, dtype), "nan": np.full(40, np.nan, np.float32)}
     np.testing.assert_array_equal(*model.run(scale=np.zeros((), np.float32), **feeds))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("scale", [0.03, 0.07])
+def test_an_upsampled_image_joins_another_as_bytes(dtype, scale):
+    text = f"""({dtype}[n, 5, h, 4] a, {dtype}[n, 3, k, 8] b) => (y) {{
+        da = DequantizeLinear(a, sa, z)
+        db = DequantizeLinear(b, s, z)
+        large = Resize(da, "", factors)
+        both = Concat<axis = 1>(large, db)
+        y = QuantizeLinear(both, s, z)
+    }}"""
+    sa, s, z = np.float32(scale), np.float32(0.03), np.array(9, dtype)
+    source = parsed(text, 21, sa=sa, s=s, z=z, factors=np.float32([1, 1, 2, 2]))
+    feeds = {"a": any_bytes(dtype, 2, 5, 6, 4), "b": any_bytes(dtype, 2, 3, 12, 8, seed=1)}
+    session, ops = legato.Session(source), set()
+    session.program.resources.on_plan = lambda nodes, _: ops.update(node.op for node in nodes)
+    np.testing.assert_array_equal(session.run(None, feeds), oracles.on_reference(source, feeds))
+    assert dtype != LEFT_BYTES or ("Round" in ops) == (sa != s)
