@@ -46,7 +46,7 @@ class Record(IntEnum):
 
 
 class RunWord(IntEnum):
-    """The words of a run. The status follows, and then two lines for each worker."""
+    """The words of a run, which end with two lines for each worker."""
 
     WORDS = 0  # the address of the table, which begins with its records
     STEP_COUNT = 1
@@ -54,14 +54,14 @@ class RunWord(IntEnum):
     YIELD = 3
     CLOCK = 4  # or 0, if the run is not timed
     TIMES = 5  # the address of each step's total
-    STARTED = LINE
-    POSITION = LINE + 1  # at which it starts or has paused
-    DONE = LINE + 2  # parts of the current step
-    FUEL = LINE + 3
-    LAST_TIME = LINE + 4
-    STATUS = 2 * LINE
-    OFFERS = 3 * LINE  # the first worker's
-    ROUND = 4 * LINE  # that it is in
+    STATUS = LINE - 1  # its error ends the line that all read, and its jump begins the next
+    STARTED = LINE + 1
+    POSITION = LINE + 2  # at which it starts or has paused
+    DONE = LINE + 3  # parts of the current step
+    FUEL = LINE + 4
+    LAST_TIME = LINE + 5
+    OFFERS = 2 * LINE  # the first worker's
+    ROUND = 3 * LINE  # that it is in
 
 
 def worker(k: Kernel) -> None:
