@@ -125,7 +125,7 @@ def _gradient_by_planes(
     forward = replace(window, kernel=counts, strides=window.dilations, dilations=window.strides)
     if not (x.shape[0] == w.shape[1] == 1 and w.shape[0] != 1 and _has_long_rows(x)):
         return None
-    if not (planes.fits(x, forward) and planes.is_row_major(formulas.load(w), window.rank)):
+    if not (planes.fits(x, forward) and planes.is_row_major(formulas.load(w))):
         return None
     images = x.moved(lambda view: view.transpose((0, 2, 1, *spatial)))
     slopes = formulas.load(w.transpose((1, 2, 0, *spatial)))

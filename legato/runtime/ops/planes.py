@@ -1,12 +1,10 @@
 """Pooling and depthwise convolution that run along the rows of row-major planes, and turn nothing.
 
-An operand's last axes are those of the window, and all others count planes.
+An operand's last two axes are those of the window, and all others count planes.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 from legato.ir import Window
 from legato.ir.dtypes import FLOAT32
@@ -17,7 +15,7 @@ from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Task
 from legato.runtime.planning.views import View, joined, offsets
 from legato.runtime.planning.worklist import Worklist, axis_order
-from legato.runtime.sizes import Size, is_fixed
+from legato.runtime.sizes import is_fixed
 
 _MOST_TAPS, _LONGEST_STRIDE, _WIDEST = 64, 4, 256  # of a window that is compiled in
 _HEIGHT = 4  # rows of the result that are made together, if they share most of their input
@@ -26,32 +24,34 @@ _HEIGHT = 4  # rows of the result that are made together, if they share most of 
 def fits(x: Formula, window: Window) -> bool:
     if x.dtype not in (FLOAT32, dots.LEFT_BYTES) or not planes.has_quick_masks(x.dtype):
         return False
-    if window.rank > 2 or not is_fixed(*window.kernel) or not is_row_major(x, window.rank):
+    if window.rank != 2 or not is_fixed(*window.kernel) or not is_row_major(x):
+        return False
+    if window.kernel[0] == 1:  # a loop's wider steps are quicker along a single row
         return False
     is_small = 0 < math.prod(window.kernel) <= _MOST_TAPS and window.extents[-1] <= _WIDEST
     return is_small and window.strides[-1] <= _LONGEST_STRIDE
 
 
-def is_row_major(x: Formula, rank: int) -> bool:
-    """Whether its last axes are also the innermost in memory."""
-    return 0 not in x.shape and axis_order(x)[-rank:] == list(range(len(x.shape)))[-rank:]
+def is_row_major(x: Formula) -> bool:
+    """Whether its last two axes are also the innermost in memory."""
+    return 0 not in x.shape and axis_order(x)[-2:] == list(range(len(x.shape)))[-2:]
 
 
 def folded(
     work: Worklist, op: str, x: Formula, window: Window, fill: View, w: View | None = None
 ) -> Formula:
     """As `planes.windows` says. `w` has the shape of the planes, followed by that of the kernel."""
-    rank, source = window.rank, _with_adjacent_rows(work, x, window.rank)
-    y = View.new(dots.word(x.dtype), (*x.shape[:-rank], *window.output(x.shape[-rank:])))
-    target, reads = _planes(y, rank), [_access(source, rank), Access(fill.buffer)]
+    source = _with_adjacent_rows(work, x)
+    y = View.new(dots.word(x.dtype), (*x.shape[:-2], *window.output(x.shape[-2:])))
+    target, reads = _planes(y), [_access(source), Access(fill.buffer)]
     weights = planes.Weights(0, 0, 0)
     if w is not None:
         views.require_within(w.place, itertools.chain(*w.axes), y.buffer.dtype)
-        tables = (offsets(joined(*axes)) for axes in (w.axes[:-rank], w.axes[-rank:]))
+        tables = (offsets(joined(*axes)) for axes in (w.axes[:-2], w.axes[-2:]))
         weights, reads = planes.Weights(w.place, *tables), [*reads, Access(w.buffer)]
-    stencil = _stencil(x, window)
-    overlaps = stencil.strides[0] == stencil.dilations[0] == 1 < stencil.kernel[0]
-    compiled = kernel(planes.windows, stencil, op, _HEIGHT if overlaps else 1)
+    height = _HEIGHT if window.strides[0] == window.dilations[0] == 1 else 1
+    height = min(height, target.height) if is_fixed(target.height) else height
+    compiled = kernel(planes.windows, _stencil(x, window), op, height)
     arguments = [_input(source, window, fill), target, weights]
     rows, count = target.starts.size * target.height, y.buffer.size * math.prod(window.kernel)
     task = Task(
@@ -67,15 +67,14 @@ def weight_gradients(
     work: Worklist, x: Formula, slopes: Formula, window: Window, fill: View
 ) -> Formula:
     """Those of a depthwise convolution by `window`, for each plane by itself."""
-    rank = window.rank
-    source, factors = (_with_adjacent_rows(work, each, rank) for each in (x, slopes))
-    y = View.new(FLOAT32, (*x.shape[:-rank], *window.kernel))
+    source, factors = (_with_adjacent_rows(work, each) for each in (x, slopes))
+    y = View.new(FLOAT32, (*x.shape[:-2], *window.kernel))
     compiled = kernel(planes.weight_gradient, _stencil(x, window))
-    arguments = [_input(source, window, fill), _planes(factors, rank), y.place]
-    count, products = math.prod(x.shape[:-rank]), y.buffer.size * math.prod(slopes.shape[-rank:])
+    arguments = [_input(source, window, fill), _planes(factors), y.place]
+    count, products = math.prod(x.shape[:-2]), y.buffer.size * math.prod(slopes.shape[-2:])
     task = Task(
         kind="planes", origin=work.origin, write=Access(y.buffer, count), bands=count,
-        reads=[_access(source, rank), _access(factors, rank), Access(fill.buffer)],
+        reads=[_access(source), _access(factors), Access(fill.buffer)],
         work=products, flops=2 * products,
         calls=lambda bands: [Call(compiled, [count // bands, *arguments])],
     )  # fmt: skip
@@ -83,31 +82,27 @@ def weight_gradients(
     return formulas.load(y)
 
 
-def _with_adjacent_rows(work: Worklist, x: Formula, rank: int) -> View:
-    view = work.plain(x, range(len(x.shape) - rank, len(x.shape)))
+def _with_adjacent_rows(work: Worklist, x: Formula) -> View:
+    view = work.plain(x, range(len(x.shape) - 2, len(x.shape)))
     return view if view.stride(-1) == 1 else work.copy(formulas.load(view))
 
 
-def _paired(values: Sequence[Size], missing: int) -> tuple[Any, ...]:
-    """A window along one axis has a single row."""
-    return (missing, *values)[-2:]
-
-
 def _stencil(x: Formula, window: Window) -> planes.Stencil:
-    pairs = (_paired(each, 1) for each in (window.kernel, window.strides, window.dilations))
-    return planes.Stencil(x.dtype.name, *pairs)
+    return planes.Stencil(
+        x.dtype.name, tuple(map(int, window.kernel)), window.strides, window.dilations
+    )
 
 
-def _planes(x: View, rank: int) -> planes.Planes:
+def _planes(x: View) -> planes.Planes:
     views.require_within(x.place, itertools.chain(*x.axes), x.buffer.dtype)
-    starts, pitch = offsets(joined(*x.axes[:-rank])), x.stride(-rank)
-    return planes.Planes(x.place, starts, pitch, *_paired(x.shape[-rank:], 1))
+    starts, pitch = offsets(joined(*x.axes[:-2])), x.stride(-2)
+    return planes.Planes(x.place, starts, pitch, *x.shape[-2:])
 
 
 def _input(x: View, window: Window, fill: View) -> planes.Input:
-    top, left = _paired(window.before, 0)
-    return planes.Input(_planes(x, window.rank), top, left, fill.place)
+    top, left = window.before
+    return planes.Input(_planes(x), top, left, fill.place)
 
 
-def _access(x: View, rank: int) -> Access:
-    return Access(x.buffer, views.dense_bands(x.buffer, itertools.chain(*x.axes[:-rank])))
+def _access(x: View) -> Access:
+    return Access(x.buffer, views.dense_bands(x.buffer, itertools.chain(*x.axes[:-2])))

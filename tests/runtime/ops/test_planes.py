@@ -17,7 +17,7 @@ FORMS = [
     ([3, 3], [2, 2], [1, 1], [0, 1, 1, 0]),
     ([2, 5], [1, 3], [1, 2], [1, 4, 0, 2]),
     ([4, 2], [3, 1], [2, 1], [0, 0, 0, 0]),
-    ([7], [2], [1], [3, 2]),
+    ([2, 7], [1, 2], [1, 1], [0, 3, 0, 2]),
 ]
 forms = pytest.mark.parametrize("form", FORMS, ids=str)
 
@@ -41,10 +41,6 @@ def depthwise(x, w, form):
     return np.einsum("nc...t,ct->nc...", windows(x, form, 0), w.reshape(len(w), -1))
 
 
-def image(form, batch, height, width):
-    return batch, 5, *(height, width)[-len(form[0]) :]
-
-
 def assert_by_planes(model, dtype=np.float32):
     assert ("planes" in model.kinds) == has_quick_masks(np.dtype(dtype))
 
@@ -52,10 +48,9 @@ def assert_by_planes(model, dtype=np.float32):
 @forms
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 def test_pooling_of_any_size_with_a_nan(form, op):
-    free = ", ".join("abcd"[: 2 + len(form[0])])
-    model = Watched(parsed(f"(float[{free}] x) => (y) {{ y = {op}<{spelled(form)}>(x) }}"))
-    for sizes in ((2, 7, 9), (3, 10, 32), (9, 61, 101)):
-        x = noise(*image(form, *sizes)) - 3
+    model = Watched(parsed(f"(float[n, c, h, w] x) => (y) {{ y = {op}<{spelled(form)}>(x) }}"))
+    for sizes in ((2, 5, 7, 9), (3, 5, 10, 32), (9, 5, 61, 101)):
+        x = noise(*sizes) - 3
         x.flat[x.size // 2], x.flat[x.size // 3] = np.nan, np.inf
         if op == "MaxPool":
             truth = windows(x, form, -np.inf).max(-1)
@@ -67,22 +62,22 @@ def test_pooling_of_any_size_with_a_nan(form, op):
 
 @forms
 def test_depthwise_convolution_between_loops(form):
-    shape, w = image(form, "n", "h", 45), noise(5, 1, *form[0])
-    text = f"""(float[{", ".join(map(str, shape))}] x) => (y) {{
+    w = noise(5, 1, *form[0])
+    text = f"""(float[n, 5, h, 45] x) => (y) {{
         a = Neg(x)
         s = Conv<group = 5, {spelled(form)}>(a, w)
         y = Relu(s)
     }}"""
     model = Watched(parsed(text, w=w))
     for batch, height in ((1, 7), (30, 58)):
-        x = noise(*image(form, batch, height, 45))
+        x = noise(batch, 5, height, 45)
         oracles.assert_close(model.run(x=x), [np.maximum(depthwise(-x, w, form), 0)])
     assert_by_planes(model)
 
 
 @forms
 def test_depthwise_convolution_of_bytes(form):
-    x, w = any_bytes("int8", *image(form, 2, 9, 37)), any_bytes("uint8", 5, 1, *form[0], seed=1)
+    x, w = any_bytes("int8", 2, 5, 9, 37), any_bytes("uint8", 5, 1, *form[0], seed=1)
     text = f"""(int8{list(x.shape)} x) => (y) {{
         y = ConvInteger<group = 5, {spelled(form)}>(x, w, zx, zw)
     }}"""
@@ -94,7 +89,7 @@ def test_depthwise_convolution_of_bytes(form):
 
 @forms
 def test_the_weights_gradient_has_an_infinity_only_at_the_taps_that_read_it(form):
-    x, w = noise(*image(form, 3, 20, 301)), noise(5, 1, *form[0])
+    x, w = noise(3, 5, 20, 301), noise(5, 1, *form[0])
     x[1, 2, ..., -1] = np.inf
     text = f"""(float{list(x.shape)} x, float{list(w.shape)} w) => (y) {{
         y = Conv<group = 5, {spelled(form)}>(x, w)
