@@ -56,6 +56,17 @@ def alike(*functions):
     return [(function, function) for function in functions]
 
 
+def extremum(k, choose):
+    a, b = k.pointer("float32"), k.pointer("float32")
+    a.store({"max": maximum, "min": minimum}[choose](a.load(8), b.load(8)))
+
+
+@pytest.mark.skipif(not cpu.has("sse2"), reason="it names x86's instructions")
+@pytest.mark.parametrize("choose", ["max", "min"])
+def test_an_extremum_takes_the_instruction_that_is_made_for_it(choose):
+    assert f"{choose}ps" in kernel(extremum, choose).assembly()
+
+
 @pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
 def test_arithmetic_and_comparisons(dtype):
     names = ["add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne"]
