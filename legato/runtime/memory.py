@@ -70,7 +70,10 @@ class Memory:
         return [np.ndarray(shape, dtype, x, -address(x) % CACHE_LINE) for x in taken + spare]
 
     def _spared(self, size: int) -> list[np.ndarray]:
-        """Unless it is in use. It outlasts small runs, such as the tokens between two prompts."""
+        """The spare block, or none while a result uses it.
+
+        It outlasts small runs, such as the tokens between two prompts.
+        """
         if self._spare[0].size < size + CACHE_LINE:
             self._spare = [_block(size)]
         return self._spare if _references(self._spare) == [_UNUSED] else []

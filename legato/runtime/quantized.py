@@ -32,7 +32,7 @@ _DEEPEST = 2**31 // 255**2  # so many products of bytes cannot overflow
 _BOUNDS = {"Relu", "Max", "Min"}
 _MOVES = {*traits.VIEWS, "Gather"}
 _ARITHMETIC = {*_BOUNDS, *_MOVES, "Add", "Sub", "Mul", "Cast", "Concat"}
-_LEAST = 2.0**-64  # scale, whose multiples are far from underflow
+_SMALLEST_SCALE = 2.0**-64  # from it to its reciprocal, dequantizing stays far within float32
 _FARTHEST = 12  # ops between integers and the next quantizer
 
 
@@ -202,9 +202,8 @@ def _quantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: No
     """Between layers, bytes stay bytes, and have the sign that the CPU takes."""
     point = zero[0] if zero else None
     is_bytes = point is not None and point.dtype in _BYTES and point.size == 1
-    is_plain = _is_number(scale) and scale.dtype == FLOAT32 and _LEAST < scale.item() < 1 / _LEAST
     has_options = any(node.attrs.get(name) for name in ("output_dtype", "precision", "block_size"))
-    if x.is_constant or has_options or not (is_bytes and is_plain):
+    if x.is_constant or has_options or not (is_bytes and _is_plain_scale(scale)):
         return _requantized(g, x, scale, *zero, node=node)
     if zero[0].dtype != LEFT_BYTES and _is_made_of_integers(x):
         codes = g.op("QuantizeLinear", x, scale, _flipped(zero[0]))
@@ -223,17 +222,16 @@ def _same_codes(g: Specializer, x: Tensor, scale: Tensor, zero: Tensor) -> Tenso
     if x.node and x.node.op in _MOVES:
         codes = _same_codes(g, x.node.inputs[0], scale, zero)
         return None if codes is None else g.op(x.node.op, codes, *x.node.inputs[1:], **x.node.attrs)
-    parts = _quantized_parts(g, x)
-    if (
-        parts is None
-        or parts[0].dtype != zero.dtype
-        or not all(map(_is_number, (*parts[1:], zero)))
-    ):
+    if (parts := _quantized_parts(g, x)) is None:
         return None
-    return parts[0] if (parts[1].item(), parts[2].item()) == (scale.item(), zero.item()) else None
+    codes, old_scale, old_zero = parts
+    if codes.dtype != zero.dtype or not all(map(_is_number, (old_scale, old_zero, zero))):
+        return None
+    return codes if (old_scale.item(), old_zero.item()) == (scale.item(), zero.item()) else None
 
 
 def _dequantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: Node) -> Any:
+    """Bytes whose sign `_quantized` flipped are read as they were before that."""
     codes = g.recall((_flipped, x))
     if codes is None or not zero or zero[0] is None or zero[0].dtype != x.dtype:
         return None
@@ -273,12 +271,17 @@ def _is_number(x: Tensor) -> bool:
     return x.is_constant and x.size == 1
 
 
+def _is_plain_scale(x: Tensor) -> bool:
+    is_float = _is_number(x) and x.dtype == FLOAT32
+    return is_float and _SMALLEST_SCALE < x.item() < 1 / _SMALLEST_SCALE
+
+
 def _flipped(x: Tensor) -> Tensor:
     """Bytes of the other sign, with the same differences between them."""
-    return (x.astype(INT32) + _flip(x)).astype(_BYTES[x.dtype == np.int8])
+    return (x.astype(INT32) + _flip_offset(x)).astype(_BYTES[x.dtype == np.int8])
 
 
-def _flip(x: Tensor) -> int:
+def _flip_offset(x: Tensor) -> int:
     return 128 if x.dtype == np.int8 else -128
 
 
@@ -287,7 +290,7 @@ def _as_left(g: Specializer, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     if x.dtype == LEFT_BYTES:
         return x, zero
     codes = g.recall((_flipped, x))
-    return _flipped(x) if codes is None else codes, zero + _flip(x)
+    return _flipped(x) if codes is None else codes, zero + _flip_offset(x)
 
 
 def _is_zero(x: Tensor) -> bool:

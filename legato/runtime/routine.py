@@ -76,8 +76,7 @@ class _Choice(NamedTuple):
 _Key = tuple[list[tuple[int, ...]], list[DType], list[bytes]]  # shapes, dtypes, decisive values
 
 
-def _differ_in_sizes(a: _Key, b: _Key) -> bool:
-    """And in no rank or dtype."""
+def _same_ranks_and_dtypes(a: _Key, b: _Key) -> bool:
     return a[1] == b[1] and list(map(len, a[0])) == list(map(len, b[0]))
 
 
@@ -145,7 +144,7 @@ class Routine:
         key = shapes, [array.dtype for array in arrays], values
         latest_key, choice = self._latest
         if key != latest_key:
-            if latest_key and not values and _differ_in_sizes(key, latest_key):
+            if latest_key and not values and _same_ranks_and_dtypes(key, latest_key):
                 signature = Signature.resized(choice.kinds, shapes)
             else:
                 signature = Signature.of(arrays, self.decisive)

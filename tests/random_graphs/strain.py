@@ -10,8 +10,8 @@ from legato.runtime.codegen.cpu import CACHE_LINE
 from legato.runtime.execute import worker
 from legato.runtime.kernels import gemm, winograd
 from legato.runtime.memory import Memory
-from legato.runtime.ops import products
-from legato.runtime.planning import schedule, worklist
+from legato.runtime.ops import convolution, pooling, products, thin, tiling, winograd_1d
+from legato.runtime.planning import arena, schedule, worklist
 from legato.runtime.translating import fusion
 
 _POISON = 0xFF  # every float made of these bytes is NaN
@@ -67,8 +67,8 @@ def low_thresholds(seed):
         (schedule, "_TILE_BYTES", pick(16, 256, 4096)),
         (schedule, "_SMALL_BYTES", pick(0, 256, 2**20)),
         (products, "_SPLIT_DEPTH", pick(4, 2048)),
-        (products, "_BLOCK_BYTES", pick(64, 4096)),
-        (products, "_FEWEST_ROWS", pick(2, 7)),
+        (tiling, "_BLOCK_BYTES", pick(64, 4096)),
+        (tiling, "_FEWEST_ROWS", pick(2, 7)),
         (worklist, "_LONGEST_SUM", pick(4, 2048)),
         (fusion, "_LARGEST_FORMULA", pick(3, 48)),
         (gemm, "blocking", blocking),
@@ -76,6 +76,15 @@ def low_thresholds(seed):
         (worker, "worker", pick(worker.worker, backwards)),
         (storage, "FEWEST_NODES", np.inf),
         (gemm, "tallest", lambda columns, dtype: height),
+        (tiling, "_OWN_ROWS", pick(1, 48)),
+        (tiling, "_LIGHT_BYTES", pick(0, 2**20)),
+        (tiling, "_CACHED_FACTOR", pick(0, 2**16)),
+        (thin, "_HEAD_WIDTHS", pick(range(0), range(2, 513))),
+        (thin, "_LEAST_TILE", pick(1, 4096)),
+        (convolution, "_LONG_ROW", pick(2, 32)),
+        (pooling, "_FEWEST_COLUMNS", pick(1, 4)),
+        (winograd_1d, "_WORTHWHILE", pick(0, np.inf)),
+        (arena, "_SHORT_RESULTS", range(pick(0, 2**22))),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:

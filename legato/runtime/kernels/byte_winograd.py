@@ -19,11 +19,13 @@ from legato.runtime.kernels.winograd import Images, Winograd, whole_lines
 from legato.runtime.sizes import Size, ceil_div, round_up
 
 SIDE, _PATCH = 4, 6
-CHANNELS = range(32, 1025, 2)  # at least a vector of them, and as many as a pixel on the stack has
-_LOST_BITS, _ODD_INVERSE = 6, pow(9, -1, 2**32)
-_LACKING = 4  # a factor of U's last row and column, with which they would overflow
+CHANNELS = range(32, 1025, 2)  # they must fill a vector, and fit the border's pixel on the stack
+_LOST_BITS, _ODD_INVERSE = 6, pow(9, -1, 2**32)  # 576 is 2**6 * 9
+_LACKING = 4  # U's last row and column would overflow, so M is multiplied by this instead
 # Costs, in multiply-adds of words: to read one of U, and to make or use one of V or M.
 _READ_COST, _TRANSFORM_COST = 4, 6
+_BYTES_COST = 1.5  # of a word of bytes without VNNI, which takes more instructions than int16
+_WORTHWHILE = 0.85  # of the direct convolution's cost
 _TILE_BYTES, _FEWEST_SQUARES = 384 << 10, 30  # of V and M; for a tile to be worth a pass over U
 
 
@@ -42,7 +44,7 @@ def transformed(w: np.ndarray) -> np.ndarray:
 
 
 def _from_filter(g: Sequence[Any]) -> list[Any]:
-    """24 times the transform along one axis, but for what the last is `_LACKING`."""
+    """24 times the transform along one axis. The last element is divided by `_LACKING`."""
     ends, even = g[0] + g[2], g[0] + 4 * g[2]
     at_1, at_2 = (-4 * (ends + g[1]), -4 * (ends - g[1])), (even + 2 * g[1], even - 2 * g[1])
     return [6 * g[0], *at_1, *at_2, 6 * g[2]]
@@ -61,17 +63,12 @@ class ByteWinograd(Winograd):
         return ceil_div(self.squares, tiles)
 
     def pays(self, threads: int) -> bool:
-        """Without VNNI, a word of bytes takes more instructions than one of int16."""
-        weights, tiles = (
-            self.channels * self.outputs,
-            ceil_div(self.squares, self.tile_height(threads)),
-        )
+        weights = self.channels * self.outputs
+        tiles = round_up(ceil_div(self.squares, self.tile_height(threads)), threads)
         transforms = _TRANSFORM_COST * (self.channels + self.outputs)
-        own = self.squares * (weights + transforms) + _READ_COST * weights * round_up(
-            tiles, threads
-        )
-        direct = 9 * weights / 2 * self.batch * self.height * self.width
-        return self.planes * own < 0.85 * direct * (1 if dots.has_vnni() else 1.5)
+        own = self.squares * (weights + transforms) + _READ_COST * weights * tiles
+        direct = 9 * weights / 2 * self.batch * self.height * self.width  # four bytes to a word
+        return self.planes * own < _WORTHWHILE * direct * (1 if dots.has_vnni() else _BYTES_COST)
 
     def calls(
         self, x: Images, fill: Any, u: Any, v: Any, m: Any, y: Any, places: Nest, table: Any

@@ -26,8 +26,8 @@ from legato.runtime.kernels.requantize import PIECE, TOGETHER, Columns, Levels, 
 
 _PIXELS = 6 if IS_NARROW else 7  # as many pointers, and pairs of sums, as stay in registers
 _TAPS = 2 if dots.is_plain_avx2() else 4  # of bytes, that four vectors of weights serve
-_BASE = 16
-_TAPS_IN_INT16 = np.iinfo(np.int16).max // (255 * _BASE // 2)
+_BASE = 16  # of the digits, which lie within ±8
+_TAPS_IN_INT16 = np.iinfo(np.int16).max // (255 * _BASE // 2)  # that cannot overflow it
 
 
 class Arguments(NamedTuple):
@@ -144,10 +144,8 @@ def _sums(k: Kernel, taps: Sequence[Value], weights: Sequence[Value]) -> list[Va
 
 def _sums_by_digits(k: Kernel, taps: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
     lanes = cpu.lanes(INT32)
-    sums, places = (
-        [k.constant(0, INT32, lanes)] * TOGETHER,
-        k.constant([1, _BASE] * lanes, np.int16),
-    )
+    sums = [k.constant(0, INT32, lanes)] * TOGETHER
+    places = k.constant([1, _BASE] * lanes, np.int16)  # what the two digits are worth
     for start in range(0, len(taps), _TAPS_IN_INT16):
         digits = [places.like(0)] * TOGETHER  # the low and the high, for each half of the pieces
         for first in range(start, min(start + _TAPS_IN_INT16, len(taps)), 2):

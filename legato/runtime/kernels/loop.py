@@ -31,7 +31,7 @@ from legato.runtime.codegen import (
 from legato.runtime.kernels import pointwise
 
 SAME, ADJACENT, EVERY_OTHER, STRIDED = range(4)  # how an operand moves along the inner axis
-SUM_BLOCK = 4096  # long sums are taken in blocks, which keeps their rounding error small
+_SUM_BLOCK = 4096  # long sums are taken in blocks, which keeps their rounding error small
 _HALVES = ("float16", "bfloat16")
 
 
@@ -315,7 +315,7 @@ class LoopWriter:
     def _reduce_row(self, row: Point, start: Value, stop: Value, op: str) -> None:
         k, combine, nothing = self.k, pointwise.OPS[op], identity(op, np.dtype(self.dtype))
         total = k.variable(nothing, self.dtype, self.lanes)
-        for block in k.range(start, stop, SUM_BLOCK):
+        for block in k.range(start, stop, _SUM_BLOCK):
             wide = k.variable(nothing, self.dtype, self.wide)
 
             def add(point: Point, wide: Variable = wide) -> None:
@@ -325,7 +325,7 @@ class LoopWriter:
                 else:
                     total.value = combine(total.value, where(point.mask, value, nothing))
 
-            self._sweep(row, block, minimum(block + SUM_BLOCK, stop), add)
+            self._sweep(row, block, minimum(block + _SUM_BLOCK, stop), add)
             lanes = range(0, wide.value.lanes, self.lanes)
             parts = [wide.value.shuffle(range(i, i + self.lanes)) for i in lanes]
             total.value = combine(total.value, functools.reduce(combine, parts))

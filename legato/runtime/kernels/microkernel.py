@@ -113,9 +113,8 @@ def _multiply_block(
     sums = k.sums(height, vectors, a.data.dtype)
     sources = [a.data + a.rows[i] for i in range(height)]
     targets = [c.data + c.rows[i] for i in range(height)]
-    for target, column in itertools.product(
-        targets, range(0, vectors * lanes, cpu.lanes(c.data.dtype))
-    ):
+    columns = range(0, vectors * lanes, cpu.lanes(c.data.dtype))
+    for target, column in itertools.product(targets, columns):
         (target + column).prefetch(write=True)
 
     _add_outliers(k, sums, sources, a.depth, b)

@@ -108,12 +108,11 @@ class _Reader:
             inside, is_inside = corner + i * x.pitch, (top + i >= 0) & (top + i < x.height)
             source = Pointer.at(where(is_inside, inside.address, self.border.address), x.data.dtype)
             runs = {at: (source + at).load(on.lanes, on, self.fill) for at, on in masks.items()}
-            yield (
-                i,
-                [self._every(runs[tap - tap % stride], tap % stride) for tap in stencil.taps(1)],
-            )
+            taps = [self._every(runs[tap - tap % stride], tap % stride) for tap in stencil.taps(1)]
+            yield i, taps
 
     def _every(self, run: Value, first: int) -> Value:
+        """The lanes that are a stride apart."""
         return run.shuffle(range(first, run.lanes, self.stride)).astype(self.word)
 
 
@@ -127,10 +126,8 @@ def windows(k: Kernel, stencil: Stencil, op: str, height: int) -> None:
     start, stop = k.band_start * scale, k.band_stop * scale
     (down, across), downwards = stencil.kernel, stencil.taps(0)
     for plane in k.range(start // y.height, (stop + y.height - 1) // y.height):
-        first, end = (
-            maximum(start - plane * y.height, 0),
-            minimum(stop - plane * y.height, y.height),
-        )
+        first = maximum(start - plane * y.height, 0)
+        end = minimum(stop - plane * y.height, y.height)
         count = down * across if op == "Mul" else 0
         weights = [w.data[w.starts[plane] + w.taps[t]].splat(reader.lanes) for t in range(count)]
         for row in k.range(first, end, height):

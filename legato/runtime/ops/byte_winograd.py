@@ -48,10 +48,8 @@ def convolve(
         x = work.copy(formulas.load(x), _CHANNELS_LAST)
     views.require_within(x.place, itertools.chain(*x.axes), dots.LEFT_BYTES)
     shape, origin = (chosen.batch, chosen.outputs, chosen.height, chosen.width), work.origin
-    y, u = (
-        View.new(INT32, shape, _CHANNELS_LAST),
-        View.of(work.shared(byte_winograd.transformed, w)),
-    )
+    y = View.new(INT32, shape, _CHANNELS_LAST)
+    u = View.of(work.shared(byte_winograd.transformed, w))
     private = [Buffer(INT32, chosen.squares * n) for n in (chosen.v_stride, chosen.m_stride)]
     flops = 2 * w[0].size * y.buffer.size
 

@@ -19,7 +19,7 @@ from legato.runtime.sizes import Size, is_fixed, typical
 
 _MOST_TAPS = 128  # of a kernel that is taken for a weight
 _FEW_CHANNELS = 8
-_LONG_ROW = 32
+_LONG_ROW = 32  # elements, from which vectors along a row are mostly full
 _FEW_FILTERS = 4  # in a group: with fewer, vectors run across the groups instead
 
 

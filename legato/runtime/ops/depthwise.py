@@ -64,7 +64,7 @@ def _with_taps_first(work: Worklist, w: View) -> View:
 
 
 def _copied(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:
-    return aligned(dots.as_signed(View(View.of(array).buffer, offset, axes).numpy().copy()))
+    return aligned(dots.as_signed(View.within(array, offset, axes).numpy().copy()))
 
 
 def _packed_bytes(array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> np.ndarray:

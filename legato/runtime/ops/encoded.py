@@ -10,7 +10,7 @@ from legato.runtime import encodings
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import encoded
 from legato.runtime.kernels.microkernel import panel_width
-from legato.runtime.ops import products
+from legato.runtime.ops import products, tiling
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Finisher, Sharing, Task, Tiles
@@ -74,5 +74,5 @@ def _tiles(work: Worklist, m: Size, depth: Size, n: int) -> Tiles:
     if typical(m) <= encoded.FEW_ROWS and size >= _LEAST_SHARED:
         count = round_up(ceil_div(size, _LONGEST_STREAM), work.threads)
         return Tiles(m, min(round_up(ceil_div(n, count), panel_width(FLOAT32)), n), n)
-    tiles = products.tiles(work, (1, 1, m, depth), n, False, FLOAT32)
-    return products.by_own_rows(work, tiles, m, depth, FLOAT32)
+    tiles = tiling.tiles(work, (1, 1, m, depth), n, False, FLOAT32)
+    return tiling.by_own_rows(work, tiles, m, depth, FLOAT32)

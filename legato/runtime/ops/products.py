@@ -3,51 +3,33 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from legato.host.memory import require_memory
-from legato.ir import DType, dims
+from legato.ir import dims
 from legato.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from legato.runtime.codegen import Call
 from legato.runtime.kernels import dots, gemm, outliers
 from legato.runtime.kernels.microkernel import IS_NARROW
-from legato.runtime.ops import thin, words
+from legato.runtime.ops import thin, tiling, words
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Finisher, Sharing, Task, Tiles
 from legato.runtime.planning.views import Axis, Buffer, NoView, Place, View, joined, offsets
 from legato.runtime.planning.worklist import PARTS_PER_THREAD, Worklist
-from legato.runtime.sizes import (
-    Size,
-    ceil_div,
-    divides,
-    floor_div,
-    is_fixed,
-    larger,
-    round_up,
-    smaller,
-    typical,
-)
+from legato.runtime.sizes import Size, ceil_div, divides, is_fixed, typical
 
 _PRODUCTS_PER_OPERATION = 2  # multiply-adds in the time of one elementwise operation
 _ROWS_PER_READ = 3  # that could be multiplied in the time that it takes to read B
 _SPLIT_DEPTH = 2048  # from here, a product with a small result is shared out along its depth
 _PART_DEPTH = 512
 _SMALL_RESULT = 2**17
-_SMALL_FACTOR = 2**14  # a B that stays in the cache, so that its product can take others' tiles
-_CACHED_FACTOR = 2**16  # a B that leaves half of a small L2 free
-_RECURRENT_FACTOR, _RECURRENT_ROWS = 2**19, 3  # the largest B, and the fewest rows for a thread
 _PACKING_ROWS, _PACKING_SIZES = 384, range(2**16, 2**25)  # of A and of B, to pack that ahead
 _PACKING_COST = 8  # elementwise operations for each element
 _PACKED_TOGETHER = 32  # rows of B, each of which is a stream to prefetch
-# The fewest rows that a thread keeps to itself: 48, and an eighth of B's shorter side.
-_OWN_ROWS, _SIDE_PER_OWN_ROW = 48, 8
-_LIGHT_BYTES = 640 << 10
-_BLOCK_BYTES, _FEWEST_ROWS = 2**17, 256  # for a tile of a batched product
 
 
 def transposed_matmul(work: Worklist, a: View, b: View) -> Formula:
@@ -159,7 +141,7 @@ def _outliers_run(a: View) -> int:
 
 
 def _pack(array: np.ndarray, offset: int, axes: tuple[Axis, ...], run: int) -> np.ndarray:
-    view = View(View.of(array).buffer, offset, axes)
+    view = View.within(array, offset, axes)
     require_memory(2 * math.prod(view.shape) * array.itemsize)  # it may be a broadcast
     if array.itemsize >= 4:
         return gemm.pack(view.numpy())
@@ -236,16 +218,12 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     elif sharing is None:  # no step may come between the products of a team
         right = _packed_first(work, a, b) or right
     is_packed = isinstance(right, gemm.PackedMatrix)
-    is_attention = batches != 1 and not is_packed  # most likely
-    is_small = typical(planes * depth * n) <= _SMALL_FACTOR
-    is_by_rows = is_packed and (
-        _is_recurrent(work, a.shape, n) or _is_light(work, a.shape, n, dtype)
-    )
     fields: dict[str, Any] = {
         "origin": work.origin,
         "reads": [dense(a, 2), Access(right.data.buffer.owner)],
-        "tiles": tiles(work, a.shape, n, is_packed, dtype),
-        "sharing": sharing or Sharing(follows=is_attention or is_small or is_by_rows),
+        "tiles": tiling.tiles(work, a.shape, n, is_packed, dtype),
+        "sharing": sharing
+        or Sharing(follows=tiling.can_follow(work, a.shape, n, is_packed, dtype)),
     }
 
     def finished(matrix: View, table: View) -> Task:
@@ -262,89 +240,6 @@ def _add_along_rows(work: Worklist, a: View, b: View, c: View, sharing: Sharing 
     if sharing is None and (adjacent := thin.adjacent_axis(a, b)):
         return thin.add(work, task, a, b, c, adjacent)
     work.add(task)
-
-
-def tiles(work: Worklist, a: Sequence[Size], n: Size, is_packed: bool, dtype: DType) -> Tiles:
-    """For an A of that shape, and `n` columns."""
-    batches, planes, m, depth = a
-    if is_packed and _is_recurrent(work, a, n):
-        return Tiles(_even_height(batches, m, n, n, work.threads, dtype, multiple=1), n, n)
-    usual = (typical(size) for size in (batches, m, n, depth))
-    height, width = gemm.blocking(*usual, is_packed, work.threads, dtype)
-    if is_packed and _is_light(work, a, n, dtype) and (width < typical(n) or not is_fixed(m)):
-        return Tiles(_even_height(1, m, n, typical(n), work.threads, dtype, multiple=2), n, n)
-    is_attention = batches != 1 and not is_packed
-    if is_attention or planes != 1 or width >= typical(n):
-        width = n
-    if not is_fixed(batches, m):
-        height = _even_height(batches, m, width, typical(n), work.threads, dtype)
-    if is_attention:  # leave the cache room for a softmax
-        fitting = larger(floor_div(_BLOCK_BYTES, larger(n, depth) * dtype.itemsize), _FEWEST_ROWS)
-        height = smaller(height, _even_rows(m, fitting))
-    found = Tiles(height, width, n)
-    return by_own_rows(work, found, m, depth, dtype) if is_packed and batches == 1 else found
-
-
-def by_own_rows(work: Worklist, narrow: Tiles, m: Size, depth: Size, dtype: DType) -> Tiles:
-    """Given enough rows, each thread keeps its own from step to step, and reads all of a weight.
-
-    That can be fetched ahead, unlike rows that another core has only just written.
-    """
-    n, panel, threads = narrow.columns, gemm.panel_width(dtype), work.threads
-    if not narrow.are_narrow or threads == 1:
-        return narrow
-    down = round_up(ceil_div(m, gemm.tallest(panel, dtype)), threads)
-    height = round_up(ceil_div(m, down), 2)
-    across = ceil_div(height * n * dtype.itemsize, gemm.TILE_BYTES)
-    width = round_up(ceil_div(n, across), panel)
-    fewest = max(_OWN_ROWS, min(typical(depth), typical(n)) // _SIDE_PER_OWN_ROW)
-    has_many = smaller(floor_div(m, fewest * threads), 1)
-
-    def either(own: Size, other: Size) -> Size:
-        return has_many * own + (-has_many + 1) * other
-
-    return Tiles(either(height, narrow.height), either(width, narrow.width), n)
-
-
-def _is_light(work: Worklist, a: Sequence[Size], n: Size, dtype: DType) -> bool:
-    """Whether a weight is so small for its rows that each tile may well read all of it.
-
-    Tiles of whole rows let the product share a step with the norms and products around it.
-    """
-    batches, planes, m, depth = a
-    if not batches == planes == 1 or typical(depth * n) * dtype.itemsize > _LIGHT_BYTES:
-        return False
-    return min(typical(m) // work.threads, gemm.tallest(typical(n), dtype)) >= _OWN_ROWS
-
-
-def _is_recurrent(work: Worklist, a: Sequence[Size], n: Size) -> bool:
-    """Whether each thread had better keep some rows of a Loop's state, and read all of B.
-
-    Tiles of columns would pass the state between the cores' caches twice in every round. A B that
-    does not fit a core's own cache needs several rows to hide the wait for it.
-    """
-    batches, planes, m, depth = a
-    size = typical(batches * planes * depth * n)
-    if not work.is_in_loop or size > _RECURRENT_FACTOR:
-        return False
-    return size <= _CACHED_FACTOR or m >= _RECURRENT_ROWS * work.threads
-
-
-def _even_height(
-    batches: Size, m: Size, width: Size, n: int, threads: int, dtype: DType,
-    multiple: int = gemm.HEIGHT,
-) -> Size:  # fmt: skip
-    """For rows that only the run knows: the fewest tiles that the threads can share evenly."""
-    across = math.ceil(n / typical(width))
-    tallest = gemm.tallest(typical(width), dtype)
-    down = round_up(ceil_div(batches * m, tallest), threads // math.gcd(threads, across))
-    height = ceil_div(batches * m, down)
-    return round_up(height, multiple) if batches == 1 else _even_rows(m, height)
-
-
-def _even_rows(m: Size, most: Size) -> Size:
-    """Whole matrices, or an even share of one."""
-    return larger(floor_div(most, m) * m, ceil_div(m, ceil_div(m, most)))
 
 
 def _add_along_depth(

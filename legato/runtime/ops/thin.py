@@ -11,8 +11,8 @@ from legato.runtime.planning.views import Buffer, View, dense_bands, offsets
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, divides, is_fixed, typical
 
-_MOST_ROWS = 8
-_HEAD_WIDTHS = range(16, 513)
+_MOST_ROWS = 8  # of A: for more, packing B pays
+_HEAD_WIDTHS = range(16, 513)  # of B's adjacent axis: at least a vector, and short as a head is
 _DEPTH_AXIS, _COLUMN_AXIS = 2, 3  # of B
 _LEAST_TILE = 2**12  # elements of B
 _FARTHEST_MOVE = 64  # tasks

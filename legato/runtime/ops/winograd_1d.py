@@ -11,7 +11,7 @@ from legato.runtime.codegen import Call, kernel
 from legato.runtime.kernels import winograd_1d
 from legato.runtime.kernels.winograd import whole_lines
 from legato.runtime.kernels.winograd_1d import SIDE, Filters, Result, Signals, Winograd1d
-from legato.runtime.ops import products
+from legato.runtime.ops import products, tiling
 from legato.runtime.planning import formulas
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import Access, Sharing, Task, Tiles
@@ -20,11 +20,12 @@ from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, is_fixed, round_up, typical
 
 _LARGEST_WEIGHT = 2.0**32  # with which nothing overflows, unless an input's square does
-_ENDLESS = 2**30  # positions
+_ENDLESS = 2**30  # positions: what does not pay for so many never does, and is not compiled
 # Costs, in multiply-adds for each element.
 _STREAM_COST = 32  # to bring a weight from memory
 _TRANSFORM_COST = 5  # of V or M
 _WORTHWHILE = 0.8  # of the direct convolution's cost
+_SPEEDUP = 2  # over that, roughly
 
 
 def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | None:
@@ -40,7 +41,7 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     signals, inner = batch * math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
     chosen = Winograd1d(w.shape[3 + axis], w.shape[2], outputs)
     filters = w.reshape((outputs, chosen.channels, chosen.taps))
-    if not _pays(chosen, 1, _ENDLESS, 1) or not _is_plain(work, filters):
+    if not _pays(chosen, 1, _ENDLESS, 1) or not _can_take(work, filters):
         return None
     kernel(winograd_1d.winograd_1d)  # whether or not these sizes need it
     dilation = window.dilations[axis] * inner
@@ -77,7 +78,7 @@ def _pays(chosen: Winograd1d, signals: int, length: int, dilation: int) -> bool:
     return chosen.planes * each_plane < _WORTHWHILE * direct
 
 
-def _is_plain(work: Worklist, filters: View) -> bool:
+def _can_take(work: Worklist, filters: View) -> bool:
     has_strides = all(len(axis) <= 1 for axis in filters.axes)
     return has_strides and bool(work.shared(_is_moderate, filters.buffer.array))
 
@@ -87,7 +88,7 @@ def _is_moderate(array: np.ndarray) -> np.ndarray:
 
 
 def _transform(chosen: Winograd1d, array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> Any:
-    return chosen.transformed(View(View.of(array).buffer, offset, axes).numpy())
+    return chosen.transformed(View.within(array, offset, axes).numpy())
 
 
 def _task(
@@ -98,7 +99,7 @@ def _task(
     filters = Filters(w.place, *map(w.stride, range(3)))
     scratch = Buffer(FLOAT32, chosen.scratch_size)
     rows, depth, n = signals * y.length, chosen.taps * chosen.channels, chosen.outputs
-    height, width, _ = products.tiles(work, (1, 1, rows, depth), n, True, FLOAT32)
+    height, width, _ = tiling.tiles(work, (1, 1, rows, depth), n, True, FLOAT32)
 
     def calls(bands: Size) -> list[Call]:
         return [chosen.call(x, filters, u.place, y, Place(scratch), rows // bands)]
@@ -106,7 +107,7 @@ def _task(
     return Task(
         kind="Winograd along one axis", origin=work.origin, bands=rows, calls=calls,
         reads=[Access(x.data.buffer.owner), Access(u.buffer), Access(w.buffer)],
-        write=Access(y.data.buffer, rows), work=products.work_of(rows, depth, n) // 2,
+        write=Access(y.data.buffer, rows), work=products.work_of(rows, depth, n) // _SPEEDUP,
         flops=2 * rows * depth * n, tiles=Tiles(round_up(height, SIDE * x.dilation), width, n),
         sharing=Sharing(follows=False), scratch=scratch,
     )  # fmt: skip

@@ -26,7 +26,7 @@ FIRST_SLOT = 2  # of the inputs and outputs
 # A core's prefetchers run far past the end of a product's result, and take those lines away from
 # the cores that are using them. So nothing lies right above it, or above a worker's own memory.
 _MARGIN = 2**18  # bytes
-_SHORT_RESULTS = range(2**16, 2**22 + 1)  # in bytes: a larger one is seldom at its end
+_SHORT_RESULTS = range(2**16, 2**22 + 1)  # bytes: in a longer one, few tiles are near the end
 
 
 def _aligned(size: Size) -> Size:

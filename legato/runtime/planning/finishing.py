@@ -144,7 +144,7 @@ def _requantize_table(
         elif op in _BOUNDS:
             bounds = _BOUNDS[op](bounds, np.rint(constant))
     limits, levels = np.iinfo(LEFT_BYTES), np.concatenate([zero, bounds])
-    fits_int32 = (np.abs(scales) * 2.0**31 + np.abs(shifts) < 0.99 * 2.0**31).all()
+    fits_int32 = (np.abs(scales) + np.abs(shifts) / 2.0**31 < 0.99).all()  # with room to round
     if not (fits_int32 and limits.min <= levels.min() and levels.max() <= limits.max):
         return None
     return requantize.table(offsets, scales, shifts, *levels.astype(int))

@@ -35,7 +35,7 @@ class Timing(NamedTuple):
     seconds: float
 
 
-Outputs = tuple[tuple[int, ...], DType, int]  # so many neighbours of one shape and dtype
+Outputs = tuple[tuple[int, ...], DType, int]  # a shape, a dtype, and how many in a row have them
 
 
 class Registers(NamedTuple):

@@ -54,6 +54,8 @@ class Finisher(NamedTuple):
 
 
 class Rounds(NamedTuple):
+    """Of a Loop that always runs to its count."""
+
     count: Size
     counter: Buffer
 

@@ -208,6 +208,11 @@ class View:
         return cls(Buffer(array.dtype, array.size, array), 0, axes)
 
     @classmethod
+    def within(cls, array: np.ndarray, offset: int, axes: tuple[Axis, ...]) -> View:
+        """For a recipe of a shared weight, which is given a view as its parts."""
+        return cls(cls.of(array).buffer, offset, axes)
+
+    @classmethod
     def listing(cls, integers: Nest | Words, shape: Sequence[Size]) -> View:
         return cls.dense(Buffer(np.dtype(np.int64), math.prod(shape), listing=integers), shape)
 

@@ -47,10 +47,8 @@ def conv(translator: Translator, node: Node) -> Formula:
         widened = View.of(work.shared(_widened, array)).reshape(shape)
         return convolution.by_planes(work, source, widened, window, fill)
     extra = 0 if convolution.is_folded(*shape[:2]) else -array.shape[1] % _PER_WORD
-    padded, filters = (
-        _channels_last(translator, node, window, extra),
-        _weights(work, array, 1, extra),
-    )
+    padded = _channels_last(translator, node, window, extra)
+    filters = _weights(work, array, 1, extra)
     filters = filters.reshape((*shape[:2], *filters.shape[1:]))
     counts: tuple[Size, ...] = window.output(x.shape[2:])
     return convolution.correlate(work, padded, filters, window, counts, None)
