@@ -25,18 +25,23 @@ _TRANSPOSING = {
 # The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were,
 # or merge with the node before them.
 _SIMPLIFIED = [
+    ("Add", parse_form("spread-residual")),
     ("Conv", parse_form("W.symbolic-channels")),
+    ("Conv", parse_form("B.given dequantized symbolic")),
     ("Div", parse_form("by-sizes")),
     ("GatherElements", parse_form("from=Slice")),
+    ("Gemm", parse_form("C.computed dequantized")),
     ("MatMul", parse_form("B.constant B.rank=1")),
     ("Pow", parse_form("from=Sub no-square")),  # as if it were a norm's
     ("QuantizeLinear", parse_form("after-channel-scale")),
+    ("QuantizeLinear", parse_form("beyond-a-table")),
+    ("QuantizeLinear", parse_form("constant single")),
     ("QuantizeLinear", parse_form("from=Sigmoid")),
     ("Slice", parse_form("strides-reshaped")),
     ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
     *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
-    *((op, parse_form("repeated-operand")) for op in ("Einsum", "Gemm", "MatMul")),
+    *((op, parse_form("repeated-operand")) for op in ("Conv", "Einsum", "Gemm", "MatMul")),
 ]
 _ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")
 _LAYOUTS = parse_form("symbolic rank=3 rank=4 rank=5")

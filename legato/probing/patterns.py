@@ -35,6 +35,10 @@ def _grid(dtype: DTypeLike, *shape: int) -> tuple[np.ndarray, np.ndarray]:
     return scales, _codes(dtype, *shape)
 
 
+def _weight(*shape: int) -> np.ndarray:
+    return np.random.default_rng(2).standard_normal(shape, np.float32)
+
+
 def _signs(*shape: int | str) -> Fed:
     """Floats that stay exact if an engine rounds them to bytes."""
     return Fed(shape, dtypes.FLOAT32, lambda rng, sizes: rng.integers(-1, 2, sizes))
@@ -122,6 +126,10 @@ SINGLES = [
           ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(21), y(0),
           dilations=[1, step], tag=f"{x.__name__}-{w.__name__}-{y.__name__}-{step}")
       for x, w, y in itertools.product((np.uint8, np.int8), repeat=3) for step in (1, 2)),
+    # A batch that is padded to a symbolic length.
+    *(Row(op, floats("m", 3, 2), *(_weight(1, 2 * gates, 2),) * 2, None,
+          given([2, 1, 2], np.int32), hidden_size=2, sizes=[{"m": 4}], tag="packed")
+      for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))),
     # As they stand in for a MatMul of integers.
     *(Row("Gemm", ints("m", 5, dtype=dtype), ints(5, 4, dtype=dtype), tag=dtype)
       for dtype in ("int32", "int64")),
@@ -251,6 +259,23 @@ def _chain(tag: str, nodes: str, *inputs: object, opset: int = 18) -> Within:
     return Within("Identity", nodes, *inputs, tag=tag, opset=opset)
 
 
+def _pair(x: str, y: str, scale: str = "x1", zero: str = "x2") -> str:
+    grid = f"{scale}, {zero}"
+    return f" {y}_codes = QuantizeLinear({x}, {grid}) {y} = DequantizeLinear({y}_codes, {grid}) "
+
+
+_POOLINGS = ("Average", "Lp", "Max")
+_STEPS = np.float32(0.031), np.int8(7)
+# The nodes that take an image in a layout of the engine's own, and their other operands.
+_ON_IMAGES = {
+    **{f"{kind}Pool": (f"{kind}Pool <kernel_shape = [2, 2]> ({{}})",) for kind in _POOLINGS},
+    **{f"Global{kind}Pool": (f"Global{kind}Pool({{}})",) for kind in _POOLINGS},
+    "BatchNormalization": ("BatchNormalization({}, x2, x2, x2, x3)", VECTOR, abs(VECTOR) + 1),
+    "GridSample": ("GridSample({}, x2)", _weight(1, 3, 3, 2) / 2),
+    "InstanceNormalization": ("InstanceNormalization({}, x2, x2)", VECTOR),
+    "RoiAlign": ("RoiAlign({}, x2, x3)", np.array([[0, 0, 3, 3]], np.float32), [0]),
+}
+
 CHAINS = [
     _chain("tied-weight", """a = MatMul(x0, x1) b = Tanh(a) t = Transpose(x1) y0 = MatMul(b, t)""",
            X, WEIGHT),
@@ -324,6 +349,38 @@ CHAINS = [
              *_grid(dtype, -(-depth // 16), width)[:count], opset=21)
       for dtype, count in ((ml_dtypes.uint4, 2), (ml_dtypes.int4, 1))
       for depth, width in ((64, 32), (40, 18), (33, 17))),
+    *(_chain(f"between-pairs-{node.partition('(')[0]}",
+             _pair("x0", "a") + f"b = {node}" + _pair("b", "y0"), floats("n", 1, 6), *_STEPS,
+             [1, 4, 6]) for node in ("Softmax(a)", "Expand(a, x3)")),
+    _chain("quantized-factor", _pair("x0", "a") + "b = MatMul(a, a)" + _pair("b", "c")
+           + _pair("x3", "d", "x4", "x5") + "e = Mul(c, d)" + _pair("e", "y0"), _signs("n", 2, 5, 5),
+           np.float32(0.25), np.int8(7), np.float32(2), np.float32(2 / 255), np.int8(-128)),
+    _chain("quantized-gemm", _pair("x0", "a") + """w = DequantizeLinear(x3, x1, x6)
+           b = DequantizeLinear(x4, x5, x7) c = Gemm <transB = 1> (a, w, b)""" + _pair("c", "y0"),
+           floats("n", 6), *_STEPS, _codes(np.int8, 5, 6) // 8, np.arange(5, dtype=np.int32) * 99,
+           _STEPS[0] ** 2, np.int8(0), np.int32(0)),
+    _chain("quantized-conv-and-shape", _pair("x0", "a") + "c = Conv(a, x3, x4)" + _pair("c", "d")
+           + """s = Shape(x0) n = Gather(s, x5) p = Gather(s, x6) t = Concat <axis = 0> (n, x7, p)
+           e = Tanh(d) y0 = Reshape(e, t)""", _signs("n", 2, "h", "w"), np.float32(0.25),
+           np.int8(7), np.sign(_weight(6, 2, 1, 1)), np.round(2 * VECTOR), [0], [2, 3], [6]),
+    # As a diffusion model adds the time.
+    _chain("conv-and-embedding", "e = Tanh(x1) c = Conv(x0, x2, x3) y0 = Add(c, e)",
+           floats("n", 2, "h", "w"), floats("n", 6, 1, 1), _weight(6, 2, 1, 1), VECTOR),
+    *(_chain(f"joined-into-{op}", f"""s = Shape(x0) e = Expand(x1, s)
+             j = Concat <axis = {axis}> (x0, e) y0 = {op}(j, x2)""", floats("n", 3, 4, 3),
+             floats("n", 3, 1, 3), weight)
+      for op, axis, weight in (("MatMul", 3, WEIGHT), ("Conv", 1, WEIGHT[..., None, None]))),
+    # As XLNet counts relative positions.
+    _chain("counting-down", """s = Shape(x0) n = Gather(s, x1) m = Neg(n) r = Range(n, m, x2)
+           y0 = Cast <to = 1> (r)""", X, 0, -1),
+    # As transformers begins a mask.
+    _chain("filled-scalar", "s = ConstantOfShape <value = float[1] {3}> (x1) y0 = Add(x0, s)", X,
+           np.zeros(0, np.int64)),
+    # Converters fold them, as in a convolution whose weight is standardized.
+    *(_chain(f"{op}-of-a-{tag}", f"{before} p = {node.format(image)} y0 = Mul(p, x0)",
+             floats(1, low=1, high=2), _weight(1, 6, 5, 4), *others)
+      for op, (node, *others) in _ON_IMAGES.items()
+      for tag, before, image in (("weight", "", "x1"), ("negated-weight", "w = Neg(x1)", "w"))),
     _chain("almost-a-swish", "a = Sigmoid(x0) y0 = Mul(a, x1)", X, X),
     *(_chain(f"pad-and-{pool}-{value}",
              f"p = Pad(x0, x1, x2) y0 = {pool} <kernel_shape = [2, 2]> (p)",

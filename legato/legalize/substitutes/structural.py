@@ -1,6 +1,7 @@
 """The primitives that select, move and sum, in terms of other ops, for a target that lacks them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -125,6 +126,15 @@ def cumsum_by_doubling(
 
 
 @substitute("Range")
+def range_upwards(
+    g: Builder, start: Tensor, limit: Tensor, delta: Tensor, **attrs: int
+) -> Tensor | None:
+    if delta.value is None or delta.value >= 0:
+        return None
+    return 0 - g.op("Range", 0 - start, 0 - limit, g.const(-delta.value), **attrs)
+
+
+@substitute("Range")
 def range_by_cumsum(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, **_: int) -> Tensor:
     (count,) = shapes.range_(start, limit, delta)
     if not g.can_compute(count):
@@ -148,12 +158,15 @@ def sum_by_matmul(
     return x if keepdims else g.squeeze(x, reduced)
 
 
-@substitute("MatMul")
-def matmul_of_copies(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+@substitute("Conv", "MatMul")
+def product_of_copies(
+    g: Builder, a: Tensor, b: Tensor, *bias: Tensor | None, op_type: str, **attrs: Any
+) -> Tensor | None:
     """An engine may skip the repeating of an operand, even along the axis that is summed."""
     if not (is_repeated(a) or is_repeated(b)):
         return None
-    return g.op("MatMul", *(g.op("Max", x, x) if is_repeated(x) else x for x in (a, b)))
+    copies = (g.op("Max", x, x) if is_repeated(x) else x for x in (a, b))
+    return g.op(op_type, *copies, *bias, **attrs)
 
 
 @substitute("MatMul")

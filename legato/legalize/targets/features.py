@@ -22,7 +22,9 @@ _ANYWHERE = {
 }  # fmt: skip
 _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set")
 # No node alone has these.
-_OF_NEIGHBOURS = parse_form("after-channel-scale around-product repeated-operand")
+_OF_NEIGHBOURS = parse_form("""
+    after-channel-scale around-product beyond-a-table dequantized repeated-operand
+    spread-residual""")
 _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
 _ONLY_IN_FAULTS = parse_form("""

@@ -30,6 +30,9 @@ _IMPLIED = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 _HEEDING_SIGNS = traits.GATHERS | traits.SCATTERS | {"OneHot", "Pad"}
 # Ops with a switch, or with zero points.
 _WITH_SWITCHES = ("DequantizeLinear", "Dropout", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
+_ON_SIZES = traits.RESHAPES | {
+    "Add", "Cast", "Concat", "Div", "Gather", "Identity", "Mul", "Neg", "Slice", "Sub",
+}  # fmt: skip
 EXTREME = 30  # beyond which a naive formula overflows or cancels
 _THRESHOLDS = (0, 1, 2, 3, 4, 7)
 _HIGHEST_RANK = 5  # that `rank<N` speaks of
@@ -143,7 +146,7 @@ def _of_source(x: Tensor) -> Iterator[OfOperand]:
     if is_derived(x):
         yield OfOperand.DERIVED
     elif x.known_dtype in (dtypes.INT32, dtypes.INT64) and x.content is None:
-        yield OfOperand.FED
+        yield OfOperand.INTRICATE if _is_size_formula(x) else OfOperand.FED
     elif x.content is not None and not all(map(_is_polynomial, x.content.flat)):
         yield OfOperand.INTRICATE
 
@@ -160,6 +163,21 @@ def _of_values(node: Node, x: Tensor, values: Values | None) -> Iterator[OfOpera
 def _is_polynomial(size: dims.Dim) -> bool:
     """In the sizes of the inputs, without a quotient, a maximum or a broadcast."""
     return all(symbol.kind == "name" for monomial in dims.terms(size) for symbol in monomial)
+
+
+def _is_size_formula(x: Tensor) -> bool:
+    """Whether it is integer arithmetic on sizes, though the builder lost track, as of a sign."""
+    waiting, seen = [x], set()
+    while waiting:
+        y = waiting.pop()
+        if y.value is not None or y.content is not None or y in seen:
+            continue
+        seen.add(y)
+        is_vector = y.is_static and y.rank < 2 and not y.is_float
+        if y.node is None or y.node.op not in _ON_SIZES or not is_vector:
+            return False
+        waiting += y.node.reads()
+    return True
 
 
 def _may_be_extreme(x: Tensor, values: Values | None) -> bool:

@@ -17,6 +17,7 @@ _MOST_PICKS = 3839  # of TensorRT's TopK
 _LONGEST_AXIS = 16384  # of Core ML's convolutions
 _NIBBLES = ("float4_e2m1fn", "int4", "uint4")
 _MAY_BE_IDLE = traits.CASTS | {"Add", "Div", "Dropout", "Identity", "Mul", "Sub"}
+_REPEATING = frozenset({"Expand", "Tile"})
 _ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its condition ends
 
 
@@ -35,10 +36,12 @@ def is_derived(x: Tensor, depth: int = _DEEPEST_DERIVATION) -> bool:
 
 
 def is_repeated(x: Tensor) -> bool:
-    """Whether it is an Expand or a Tile, or a view or an elementwise function of one."""
+    """Whether it is an Expand or a Tile, or a view, a Concat or a function of one."""
     while x.node is not None and not x.is_stored:
-        if x.node.op in ("Expand", "Tile"):
+        if x.node.op in _REPEATING:
             return True
+        if x.node.op == "Concat":
+            return any(map(is_repeated, set(x.node.inputs)))
         is_function = x.node.op in traits.ELEMENTWISE and len(x.node.inputs) == 1
         if not (is_function or x.node.op in traits.VIEWS):
             break
@@ -50,6 +53,33 @@ def _follows_channel_scale(node: Node) -> bool:
     """Whether its operand is a product with several stored numbers, which may be quantized."""
     product = node.inputs[0].made_by("Mul")
     return any(is_derived(x) and x.size != 1 for x in (product.inputs if product else ()))
+
+
+def _is_beyond_a_table(quantize: Node) -> bool:
+    """Whether unary nodes lead to it from a DequantizeLinear, and one of them is not elementwise.
+
+    An engine may evaluate them all once, on the 256 levels.
+    """
+    ops, node = set(), quantize.inputs[0].node
+    while node is not None and (len(node.inputs) == 1 or node.op in _REPEATING):
+        ops.add(node.op)
+        node = node.inputs[0].node
+    is_dequantized = node is not None and node.op == "DequantizeLinear"
+    return is_dequantized and bool(ops & (traits.SOFTMAXES | _REPEATING))
+
+
+def _reads_dequantized(product: Node) -> bool:
+    """Unlike `from`, it looks behind reshapes, after which a pair may be put again."""
+    return product.inputs[0].behind(traits.VIEWS).made_by("DequantizeLinear") is not None
+
+
+def _spreads_residual(add: Node) -> bool:
+    """Whether one of its computed terms is a convolution, and one is broadcast."""
+    sources = (x.behind({"BatchNormalization", "Identity"}) for x in add.inputs)
+    if not any(x.made_by("Conv") for x in sources) or any(x.is_stored for x in add.inputs):
+        return False
+    a, b = ([n == 1 for n in _shape(add, index)] for index in (0, 1))
+    return a != b
 
 
 def _casts_input(cast: Node) -> bool:
@@ -349,6 +379,7 @@ _POOL: Conditions = _WINDOW | {
     "pads-reach-kernel": _pads_beyond_kernel,
 }
 _PRODUCT: Conditions = {"repeated-operand": lambda node: any(map(is_repeated, node.inputs[:2]))}
+_DEQUANTIZED: Conditions = {"dequantized": _reads_dequantized}
 _SOFTMAX: Conditions = {
     "implied-axis": lambda node: "axis" not in node.attrs,
     "one-class": _may_have_one_class,
@@ -365,6 +396,7 @@ _LINEAR: Conditions = {
 }
 PECULIARITIES: dict[str, Conditions] = {
     **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), _VARIADIC),
+    "Add": {"spread-residual": _spreads_residual},
     "Attention": {
         "short-mask": has_short_mask,
         "spread-mask": _spreads_mask,
@@ -374,7 +406,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "AveragePool": _POOL,
     "BatchNormalization": _NORM,
     "Cast": {"of-input": _casts_input},
-    "Conv": _CONV | _FILTERS,
+    "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV | {"bare-rim": _has_bare_rim},
     "DequantizeLinear": _LINEAR,
@@ -388,7 +420,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "no-contraction": lambda node: not _is_contraction(node),
     },
     "GatherElements": _ELEMENTS,
-    "Gemm": _PRODUCT,
+    "Gemm": _PRODUCT | _DEQUANTIZED,
     "GroupNormalization": _NORM,
     "InstanceNormalization": _NORM,
     "LayerNormalization": _NORM,
@@ -409,7 +441,8 @@ PECULIARITIES: dict[str, Conditions] = {
     "PRelu": {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
-    "QuantizeLinear": _LINEAR | {"after-channel-scale": _follows_channel_scale},
+    "QuantizeLinear": _LINEAR
+    | {"after-channel-scale": _follows_channel_scale, "beyond-a-table": _is_beyond_a_table},
     "RandomNormalLike": _NAMED,
     "RandomUniformLike": _NAMED,
     "Reshape": _RESTORING | {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},

@@ -10,7 +10,8 @@ import legato
 from legato.engines.process import Engine, EngineError
 from legato.legalize.targets.target import BUILT_IN
 from legato.legalize.targets.target_file import find_target
-from legato.probing import objections
+from legato.probing import objections, patterns
+from legato.probing.samples import Sample
 from tests import oracles
 from tests.textual import assert_alike, noise, parsed
 
@@ -71,6 +72,22 @@ CASES = {
     ),
 }
 FAILING = [(name, case) for case, (names, _) in CASES.items() for name in names.split()]
+# By engine, samples of the probe that stand for a part of some published architecture.
+PARTS = {
+    "mnn": """Identity-filled-scalar Identity-GlobalAveragePool-of-a-weight
+        Identity-MaxPool-of-a-negated-weight""",
+    "opencv": "Identity-conv-and-embedding Identity-quantized-gemm Identity-MaxPool-of-a-weight",
+    "openvino": """RNN-packed GRU-packed LSTM-packed Identity-quantized-conv-and-shape
+        Identity-quantized-factor""",
+    "tract": """Identity-between-pairs-Softmax Identity-between-pairs-Expand Identity-counting-down
+        Identity-joined-into-Conv Identity-joined-into-MatMul""",
+}
+FAILING_PARTS = [(name, part) for name, parts in PARTS.items() for part in parts.split()]
+
+
+def sample_of(part):
+    row = next(row for row in (*patterns.SINGLES, *patterns.CHAINS) if row.id == part)
+    return Sample(row, is_static=False, stores=False)
 
 
 def model_of(nodes):
@@ -116,6 +133,40 @@ def test_it_is_right_on_the_engine(engines, name, case):
     if is_as_probed(engine):
         with pytest.raises((EngineError, AssertionError)):
             assert_right(source)
+
+
+@pytest.mark.parametrize(("name", "part"), FAILING_PARTS)
+def test_a_part_is_rewritten_and_means_the_same(name, part):
+    sample = sample_of(part)
+    legal, report = legato.Model(sample.module).legalize_with_report(name)
+    assert report.rewritten
+    assert_alike(legal.to_onnx(), legato.Model(sample.module).to_onnx(), **sample.feeds)
+
+
+@pytest.mark.parametrize(("name", "part"), FAILING_PARTS)
+def test_a_part_is_right_on_the_engine(engines, name, part):
+    sample = sample_of(part)
+    got = engines(name).run(legato.Model(sample.module).legalize(name).module, sample.feeds)
+    oracles.assert_close(list(got.values()), list(sample.expected.values()), 1e-5)
+
+
+def test_tract_takes_a_size_whose_sign_is_not_known(engines):
+    """As PyTorch's exporter writes the size after a stride of 2."""
+    nodes = """s = Shape<end = 1>(x)  m = Sub(s, second)  h = Div(m, two)  n = Add(h, second)
+        t = Concat<axis = 0>(n, flat)  y = Reshape(x, t)"""
+    stored = {name: STORED[name] for name in ("second", "two", "flat")}
+    source = parsed(f"(float[n, 3] x) => (float[a, b] y) {{ {nodes} }}", **stored)
+    legal, x = legato.load(source).legalize("tract"), noise(6, 3)
+    np.testing.assert_array_equal(
+        engines("tract").run(legal.module, {"x": x})["y"], x.reshape(3, 6)
+    )
+
+
+def test_openvino_keeps_a_pair_whose_zero_point_is_negative():
+    nodes = "q = QuantizeLinear(x, prime, low)  y = DequantizeLinear(q, prime, low)"
+    stored = {"prime": STORED["prime"], "low": np.int8(-128)}
+    source = parsed(f"(float[n, 3] x) => (float[n, 3] y) {{ {nodes} }}", **stored)
+    assert not legato.load(source).legalize_with_report("openvino")[1].rewritten
 
 
 @pytest.mark.parametrize("name", PACKAGES)

@@ -38,6 +38,7 @@ WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} |
     "hop": 2, "one_each": [1, 1, 1, 1], "third": np.float32(1 / 3),
 }  # fmt: skip
 SIZE = "s = Shape<end = 1>(x)"
+DECODED = "a = DequantizeLinear(bytes, scalar)"
 POOL = "MaxPool<kernel_shape = [2]"
 QLINEAR = "QLinearMatMul(bytes, scalar, u0, bytes, scalar, u0, scalar"
 WRAP = "up = Add(i, first)  low = Less(i, {})  j = Where(low, up, i); Gather(x, j)"
@@ -167,6 +168,13 @@ CASES = [
     ("after-channel-scale", "a = Mul(x, vector); QuantizeLinear(a, scalar)",
      "a = Mul(x, scalar); QuantizeLinear(a, scalar)"),
     ("repeated-operand", "a = Tile(vector, first); MatMul(x, a)", "MatMul(x, square)"),
+    ("repeated-operand", "a = Tile(vector, first) b = Concat<axis = 0>(a); MatMul(x, b)",
+     "b = Concat<axis = 0>(x, x); MatMul(b, square)"),
+    ("beyond-a-table", f"{DECODED} b = Softmax(a) c = Log(b); QuantizeLinear(c, scalar)",
+     f"{DECODED} b = Tanh(a); QuantizeLinear(b, scalar)"),
+    ("dequantized", f"{DECODED} b = Transpose(a); Gemm(b, mask)", "Gemm(x, square)"),
+    ("spread-residual", "a = Conv(line, k) b = GlobalMaxPool(a); Add(a, b)",
+     "a = Conv(line, k) b = Abs(a); Add(a, b)"),
     ("no-square", "Pow(x, first)", "Pow(x, hop)"),
     ("wraps-twice", 'Pad<mode = "wrap">(x, one_each)', 'Pad<mode = "wrap">(fixed, one_each)'),
     ("round-threshold", NMS.format("scalar"), NMS.format("third")),
