@@ -189,6 +189,13 @@ def _implied_mode(g: Builder, node: Node) -> None:
         _set(node, mode=None)
 
 
+@_respells("Resize")
+def _without_idle_rounding(g: Builder, node: Node) -> None:
+    """PyTorch writes a `nearest_mode` for every mode."""
+    if node.attrs.get("mode", "nearest") != "nearest":
+        _set(node, nearest_mode=None)
+
+
 @_respells("Reshape")
 def _without_allowzero(g: Builder, node: Node) -> None:
     if node.attrs.get("allowzero") and all(dims.at_least(abs(n), 1) for n in node.inputs[1].ints()):

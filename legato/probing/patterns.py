@@ -126,6 +126,14 @@ SINGLES = [
           ints(3, 2, 3, 3, low=0, high=9, dtype=w), np.float32(1), w(0), np.float32(21), y(0),
           dilations=[1, step], tag=f"{x.__name__}-{w.__name__}-{y.__name__}-{step}")
       for x, w, y in itertools.product((np.uint8, np.int8), repeat=3) for step in (1, 2)),
+    # What exporters write for the commonest layers.
+    *(Row("LeakyRelu", floats("n", *[3] * rank), alpha=alpha, tag=f"slope-{alpha}")
+      for rank, alpha in ((1, 0.3), (2, 0.1), (3, 0.2))),
+    *(Within(op, f"y0 = {op} <axes = [-1]> (x0)", floats("n", *[3] * rank), opset=11,
+             tag=f"last-axis-{rank}") for op in ("ReduceL2", "ReduceMean") for rank in (1, 2, 3)),
+    *(Row("Split", floats("n", 6, *[3] * rank), lengths, axis=1, outputs=len(lengths),
+          tag=f"channels-{rank}-{len(lengths)}")
+      for rank in (1, 2) for lengths in ([3, 3], [1, 2, 3])),
     # A batch that is padded to a symbolic length.
     *(Row(op, floats("m", 3, 2), *(_weight(1, 2 * gates, 2),) * 2, None,
           given([2, 1, 2], np.int32), hidden_size=2, sizes=[{"m": 4}], tag="packed")
@@ -353,8 +361,9 @@ CHAINS = [
              _pair("x0", "a") + f"b = {node}" + _pair("b", "y0"), floats("n", 1, 6), *_STEPS,
              [1, 4, 6]) for node in ("Softmax(a)", "Expand(a, x3)")),
     _chain("quantized-factor", _pair("x0", "a") + "b = MatMul(a, a)" + _pair("b", "c")
-           + _pair("x3", "d", "x4", "x5") + "e = Mul(c, d)" + _pair("e", "y0"), _signs("n", 2, 5, 5),
-           np.float32(0.25), np.int8(7), np.float32(2), np.float32(2 / 255), np.int8(-128)),
+           + _pair("x3", "d", "x4", "x5") + "e = Mul(c, d)" + _pair("e", "y0"),
+           _signs("n", 2, 5, 5), np.float32(0.25), np.int8(7), np.float32(2), np.float32(2 / 255),
+           np.int8(-128)),
     _chain("quantized-gemm", _pair("x0", "a") + """w = DequantizeLinear(x3, x1, x6)
            b = DequantizeLinear(x4, x5, x7) c = Gemm <transB = 1> (a, w, b)""" + _pair("c", "y0"),
            floats("n", 6), *_STEPS, _codes(np.int8, 5, 6) // 8, np.arange(5, dtype=np.int32) * 99,

@@ -20,7 +20,7 @@ _ANYWHERE = {
     OfOperand.BROADCAST, OfOperand.NEGATIVE,
     OfNode.INPUTS_ABOVE, OfNode.OUTPUTS_ABOVE, OfNode.PECULIARITY,
 }  # fmt: skip
-_IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set")
+_IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set momentum:set")
 # No node alone has these.
 _OF_NEIGHBOURS = parse_form("""
     after-channel-scale around-product beyond-a-table dequantized repeated-operand

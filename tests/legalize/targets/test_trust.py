@@ -1,5 +1,6 @@
 """A target with a `trusted` table keeps only what there is evidence for, unless that is dear."""
 
+import numpy as np
 import pytest
 
 import legato
@@ -39,3 +40,22 @@ def test_a_node_stays_if_its_rewrite_needs_a_loop(tmp_path):
     text = "(float[n, 2, 4] x) => (float[n, 1, 2, 5] y) { y = RNN<hidden_size = 5>(x, w, r) }"
     result, report = legalized(parsed(text, w=noise(1, 5, 4), r=noise(1, 5, 5)), tmp_path)
     assert op_types(result.to_onnx()) == {"RNN"} and not report.rewritten
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-1.16", "onnxruntime-web", "opencv", "openvino"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = LeakyRelu<alpha = 0.2>(x)",
+        "y = ReduceMean<axes = [-1]>(x)",
+        "y, z = Split<axis = 1>(x)",
+        "y = BatchNormalization<momentum = 0.97>(x, v, v, v, v)",
+        'y = Resize<mode = "linear", nearest_mode = "floor">(x, , twice)',
+    ],
+)
+def test_what_exporters_write_most_is_left_alone(target, nodes):
+    stored = {"v": abs(noise(4)), "twice": np.float32([1, 1, 2, 2])}
+    source = parsed(f"(float[n, 4, 5, 5] x) => (y) {{ {nodes} }}", 17, **stored)
+    result, report = legato.load(source).legalize_with_report(target)
+    assert not report.rewritten
+    assert_alike(result.to_onnx(), source, x=noise(3, 4, 5, 5))

@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
     "Affine": {"alpha": 1.0, "beta": 0.0},
     "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
 }
-_IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 class _Recurrence(NamedTuple):
@@ -95,7 +95,7 @@ def _layer(
 ) -> list[Tensor]:
     """`make_cell` gives the bias of the input's projection, and the cell."""
     (x, w, r, b, lengths), layer = operands, record_of(_Recurrence, attrs)
-    directions, layout = _IS_REVERSED.get(layer.direction), layer.layout
+    directions, layout = IS_REVERSED.get(layer.direction), layer.layout
     if directions is None:
         raise ModelError(f"there is no direction '{layer.direction}'")
     count, each = len(directions), len(default_activations)
