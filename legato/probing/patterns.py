@@ -1,6 +1,7 @@
 """Samples beyond the table and the sweeps: rare forms, control flow, and what engines fuse."""
 
 import itertools
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -275,7 +276,7 @@ def _pair(x: str, y: str, scale: str = "x1", zero: str = "x2") -> str:
 _POOLINGS = ("Average", "Lp", "Max")
 _STEPS = np.float32(0.031), np.int8(7)
 # The nodes that take an image in a layout of the engine's own, and their other operands.
-_ON_IMAGES = {
+_ON_IMAGES: dict[str, tuple[Any, ...]] = {
     **{f"{kind}Pool": (f"{kind}Pool <kernel_shape = [2, 2]> ({{}})",) for kind in _POOLINGS},
     **{f"Global{kind}Pool": (f"Global{kind}Pool({{}})",) for kind in _POOLINGS},
     "BatchNormalization": ("BatchNormalization({}, x2, x2, x2, x3)", VECTOR, abs(VECTOR) + 1),

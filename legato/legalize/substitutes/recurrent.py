@@ -50,15 +50,15 @@ def without_lengths(
     for way, is_reversed in enumerate(ways):
         w, r, bias, _, *rest = (y if y is None or y.rank < 2 else y[way : way + 1] for y in others)
         rows = g.where(is_within, at(x, mirrored) if is_reversed else x, 0)
-        if op_type == "LSTM":
+        if op_type == "LSTM" and w is not None:
             rows, w = _holding_the_cell(g, rows, w, is_within)
         y, _, *cell = g.ops(op_type, count, rows, w, r, bias, None, *rest, **attrs)
         y = g.where(is_within, g.squeeze(y, 1), 0)
         last = g.unsqueeze(at(y, g.maximum(lengths - 1, 0)), 0)
         cell = [g.where(g.unsqueeze(lengths > 0, 1), c, 0) for c in cell]
         runs.append([g.unsqueeze(at(y, mirrored) if is_reversed else y, 1), last, *cell])
-    y, *states = zip(*runs)
-    return [g.concat(y, 1), *(g.concat(state, 0) for state in states)]
+    sequences, *states = zip(*runs)
+    return [g.concat(sequences, 1), *(g.concat(state, 0) for state in states)]
 
 
 def _holding_the_cell(g: Builder, x: Tensor, w: Tensor, is_within: Tensor) -> tuple[Tensor, Tensor]:
