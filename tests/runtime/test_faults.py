@@ -60,6 +60,14 @@ def test_integer_division_never_traps(op):
     assert session.run(None, {"a": lowest, "b": [-1]})[0] == (lowest if op == "Div" else 0)
 
 
+def test_weights_that_are_fed_an_empty_kernel():
+    text = """(float[1, 2, 5] x, float[2, 2, k] w) => (y) {
+        y = ConvTranspose <kernel_shape = [3]> (x, w)
+    }"""
+    with pytest.raises(legato.LegatoError, match=r"the kernel .* is empty"):
+        run(text, x=noise(1, 2, 5), w=noise(2, 2, 0))
+
+
 @pytest.mark.parametrize("size", [2**40, 2**62])
 @pytest.mark.parametrize(
     "nodes",

@@ -157,6 +157,8 @@ def conv_transpose(
 ) -> Tensor:
     window, sizes = Window.for_transposed(x.shape[2:], w.shape[2:], **attrs)
     check_operands(x, w, bias, group)
+    if 0 in window.kernel:
+        raise ModelError(f"the kernel {dims.show(window.kernel)} is empty")
     if spoils_padding(w):
         y = _by_scattering(g, x, w, window, group, sizes)
     else:
