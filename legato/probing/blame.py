@@ -39,6 +39,8 @@ _SIMPLIFIED = [
     ("QuantizeLinear", parse_form("from=Sigmoid")),
     ("Slice", parse_form("strides-reshaped")),
     ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
+    *((op, parse_form("dequantized")) for op in ("ReduceMean", "ReduceSum")),
+    *((op, parse_form("vast-scale")) for op in ("DequantizeLinear", "Mul", "QuantizeLinear")),
     *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Conv", "Einsum", "Gemm", "MatMul")),

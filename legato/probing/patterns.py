@@ -361,6 +361,13 @@ CHAINS = [
     *(_chain(f"between-pairs-{node.partition('(')[0]}",
              _pair("x0", "a") + f"b = {node}" + _pair("b", "y0"), floats("n", 1, 6), *_STEPS,
              [1, 4, 6]) for node in ("Softmax(a)", "Expand(a, x3)")),
+    *(_chain(f"quantized-{op}-of-tokens", _pair("x0", "a") + f"y0 = {op}(a, x3)",
+             floats("n", 30, 8), *_STEPS, [1]) for op in ("ReduceMean", "ReduceSum")),
+    _chain("quantized-mask", "s = Sign(x0) n = Min(s, x3) m = Mul(n, x4)" + _pair("m", "a")
+           + "b = Add(a, x0) y0 = Softmax(b)", floats("n", 9), np.float32(1e20 / 255), np.int8(127),
+           np.float32(0), np.float32(1e20)),
+    _chain("filled-halves", """s = Shape(x0) f = ConstantOfShape <value = float16[1] {15360}> (s)
+           y0 = Add(f, x1)""", floats("n", 6), VECTOR.astype(np.float16)),
     _chain("quantized-factor", _pair("x0", "a") + "b = MatMul(a, a)" + _pair("b", "c")
            + _pair("x3", "d", "x4", "x5") + "e = Mul(c, d)" + _pair("e", "y0"),
            _signs("n", 2, 5, 5), np.float32(0.25), np.int8(7), np.float32(2), np.float32(2 / 255),

@@ -195,6 +195,12 @@ def power_by_logarithm(g: Builder, x: Tensor, exponent: Tensor) -> Tensor | None
     return g.exp(exponent * g.log(x)) if is_possible else None
 
 
+@substitute("Mul")
+def without_distributing(g: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """An engine may compute `(x - c) * k` as `x * k - c * k`, which is not 0 where x is c."""
+    return g.op("Mul", g.op("Max", a, a), b) if a.made_by("Sub") else None
+
+
 def _with_sign_of_divisor(g: Builder, rest: Tensor, b: Tensor) -> Tensor:
     return g.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
 

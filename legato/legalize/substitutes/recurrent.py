@@ -35,6 +35,8 @@ def without_lengths(
     ways = IS_REVERSED.get(attrs.pop("direction", "forward"))
     if lengths is None or not ways or any(map(attrs.get, ("activations", "clip", "layout"))):
         return None
+    if g.in_halves:  # which do not hold the places of all rows
+        return None
     steps, batch, _ = x.shape
     lengths, time = within_steps(g, lengths, steps), g.unsqueeze(g.arange(steps), 1)
     is_within = g.unsqueeze(time < lengths, 2)

@@ -6,6 +6,7 @@ from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.legalize.substitutes.axes import by_runs, viewed
 from legato.legalize.substitutes.order import nans
 from legato.legalize.substitutes.registry import substitute
+from legato.legalize.targets.peculiarities import is_dequantized
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.rules.reductions import reduced_axes
 
@@ -67,9 +68,18 @@ def max_by_pool(g: Lowerer, x: Tensor, axes: Tensor | None = None, **attrs: int)
 
 @substitute("ReduceSum")
 def sum_by_mean(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int) -> Tensor | None:
-    if not x.is_float or not _has_fixed_axes(x, axes, **attrs):
+    """A mean of codes may be rounded to a step, which the product would magnify."""
+    if not x.is_float or is_dequantized(x) or not _has_fixed_axes(x, axes, **attrs):
         return None
     return by_runs(x, axes, lambda part: g.mean(part, 1, keepdims=True) * part.shape[1], **attrs)
+
+
+@substitute("ReduceMean", "ReduceSum")
+def reduce_in_floats(
+    g: Builder, x: Tensor, *axes: Tensor | None, op_type: str, **attrs: int
+) -> Tensor | None:
+    """The Max keeps an engine from reducing the codes before it decodes them."""
+    return g.op(op_type, g.op("Max", x, x), *axes, **attrs) if is_dequantized(x) else None
 
 
 @substitute("GlobalMaxPool")

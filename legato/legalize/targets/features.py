@@ -29,7 +29,7 @@ _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
 _ONLY_IN_FAULTS = parse_form("""
     bare-rim equal-states far-corner no-repetition of-input one-class other-name rounded-size
-    strides-reshaped""")
+    strides-reshaped vast-scale""")
 
 
 def is_setting(condition: Condition) -> bool:

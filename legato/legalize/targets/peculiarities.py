@@ -15,6 +15,7 @@ _DEEPEST_DERIVATION = 12
 _LONGEST_SIZE_FORMULA = 64  # tensors
 _MOST_PICKS = 3839  # of TensorRT's TopK
 _LONGEST_AXIS = 16384  # of Core ML's convolutions
+_VAST = 100  # a scale, as a mask gets, at which a zero that is computed from the range is off
 _NIBBLES = ("float4_e2m1fn", "int4", "uint4")
 _MAY_BE_IDLE = traits.CASTS | {"Add", "Div", "Dropout", "Identity", "Mul", "Sub"}
 _REPEATING = frozenset({"Expand", "Tile"})
@@ -64,13 +65,24 @@ def _is_beyond_a_table(quantize: Node) -> bool:
     while node is not None and (len(node.inputs) == 1 or node.op in _REPEATING):
         ops.add(node.op)
         node = node.inputs[0].node
-    is_dequantized = node is not None and node.op == "DequantizeLinear"
-    return is_dequantized and bool(ops & (traits.SOFTMAXES | _REPEATING))
+    is_decoded = node is not None and node.op == "DequantizeLinear"
+    return is_decoded and bool(ops & (traits.SOFTMAXES | _REPEATING))
 
 
-def _reads_dequantized(product: Node) -> bool:
-    """Unlike `from`, it looks behind reshapes, after which a pair may be put again."""
-    return product.inputs[0].behind(traits.VIEWS).made_by("DequantizeLinear") is not None
+def is_dequantized(x: Tensor) -> bool:
+    """Unlike `from`, it looks behind views, after which a pair may be put again."""
+    return x.behind(traits.VIEWS).made_by("DequantizeLinear") is not None
+
+
+def _has_vast_scale(node: Node) -> bool:
+    return bool((_known_values(node, 1) > _VAST).any())
+
+
+def _decodes_vastly(mul: Node) -> bool:
+    """Whether it is the last node of the formula of a DequantizeLinear with a vast scale."""
+    difference = mul.inputs[0].made_by("Sub")
+    cast = difference.inputs[0].made_by("Cast") if difference else None
+    return cast is not None and cast.inputs[0].dtype.kind in "iu" and _has_vast_scale(mul)
 
 
 def _spreads_residual(add: Node) -> bool:
@@ -379,7 +391,7 @@ _POOL: Conditions = _WINDOW | {
     "pads-reach-kernel": _pads_beyond_kernel,
 }
 _PRODUCT: Conditions = {"repeated-operand": lambda node: any(map(is_repeated, node.inputs[:2]))}
-_DEQUANTIZED: Conditions = {"dequantized": _reads_dequantized}
+_DEQUANTIZED: Conditions = {"dequantized": lambda node: is_dequantized(node.inputs[0])}
 _SOFTMAX: Conditions = {
     "implied-axis": lambda node: "axis" not in node.attrs,
     "one-class": _may_have_one_class,
@@ -391,6 +403,7 @@ _NAMED: Conditions = {"other-name": lambda node: not (node.name or "").endswith(
 _VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
 _LINEAR: Conditions = {
     "nonpositive-scale": lambda node: bool((_known_values(node, 1) <= 0).any()),
+    "vast-scale": _has_vast_scale,
     "half-byte": _leaves_half_a_byte,
     "short-block": _has_short_block,
 }
@@ -431,6 +444,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "LSTM": {"equal-states": _may_merge_states},
     "MatMul": _PRODUCT | {"broadcast-batch": _broadcasts_batch},
     "MaxPool": _POOL,
+    "Mul": {"vast-scale": _decodes_vastly},
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
     "Pad": {
         "far-corner": _may_pad_far_corner,
@@ -445,6 +459,8 @@ PECULIARITIES: dict[str, Conditions] = {
     | {"after-channel-scale": _follows_channel_scale, "beyond-a-table": _is_beyond_a_table},
     "RandomNormalLike": _NAMED,
     "RandomUniformLike": _NAMED,
+    "ReduceMean": _DEQUANTIZED,
+    "ReduceSum": _DEQUANTIZED,
     "Reshape": _RESTORING | {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,

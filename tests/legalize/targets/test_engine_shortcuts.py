@@ -75,19 +75,21 @@ FAILING = [(name, case) for case, (names, _) in CASES.items() for name in names.
 # By engine, samples of the probe that stand for a part of some published architecture.
 PARTS = {
     "mnn": """Identity-filled-scalar Identity-GlobalAveragePool-of-a-weight
-        Identity-MaxPool-of-a-negated-weight""",
-    "opencv": "Identity-conv-and-embedding Identity-quantized-gemm Identity-MaxPool-of-a-weight",
+        Identity-MaxPool-of-a-negated-weight Identity-filled-halves""",
+    "opencv": """Identity-conv-and-embedding Identity-quantized-gemm Identity-MaxPool-of-a-weight
+        Identity-filled-halves""",
     "openvino": """RNN-packed GRU-packed LSTM-packed Identity-quantized-conv-and-shape
-        Identity-quantized-factor""",
+        Identity-quantized-factor Identity-quantized-mask Identity-quantized-ReduceMean-of-tokens
+        Identity-quantized-ReduceSum-of-tokens""",
     "tract": """Identity-between-pairs-Softmax Identity-between-pairs-Expand Identity-counting-down
         Identity-joined-into-Conv Identity-joined-into-MatMul""",
 }
 FAILING_PARTS = [(name, part) for name, parts in PARTS.items() for part in parts.split()]
 
 
-def sample_of(part):
+def sample_of(part, is_static=False):
     row = next(row for row in (*patterns.SINGLES, *patterns.CHAINS) if row.id == part)
-    return Sample(row, is_static=False, stores=False)
+    return Sample(row, is_static, stores=False)
 
 
 def model_of(nodes):
@@ -144,10 +146,12 @@ def test_a_part_is_rewritten_and_means_the_same(name, part):
 
 
 @pytest.mark.parametrize(("name", "part"), FAILING_PARTS)
-def test_a_part_is_right_on_the_engine(engines, name, part):
-    sample = sample_of(part)
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_part_is_right_on_the_engine(engines, name, part, is_static):
+    sample = sample_of(part, is_static)
+    tolerance = 1e-3 if "halves" in part else 1e-5
     got = engines(name).run(legato.Model(sample.module).legalize(name).module, sample.feeds)
-    oracles.assert_close(list(got.values()), list(sample.expected.values()), 1e-5)
+    oracles.assert_close(list(got.values()), list(sample.expected.values()), tolerance)
 
 
 def test_tract_takes_a_size_whose_sign_is_not_known(engines):
