@@ -13,6 +13,8 @@ from legato.ir import Dim, Graph, Module, Node, Operand, Shape, Tensor
 from legato.ir.control import Body, reads
 from legato.lowerings.domains import require_domain
 from legato.lowerings.lowerer import Lowerer
+from legato.lowerings.opsets.differences import CEIL_MODE_OPSET
+from legato.lowerings.opsets.upgrade import upgrade
 from legato.lowerings.registry import about_rule, as_tensors
 
 WATCH = "legato::Watch"
@@ -53,6 +55,8 @@ class Differentiator(Lowerer):
             return super().trace(body, inputs)
 
     def add(self, node: Node, verbatim: bool = False) -> Sequence[Tensor | None]:
+        if node.attrs.get("ceil_mode") and node.opset < CEIL_MODE_OPSET:
+            return upgrade(self, node)  # ONNX may infer another size for it than engines compute
         results = super().add(node, verbatim)
         quantize = node.op == "DequantizeLinear" and node.inputs[0].made_by("QuantizeLinear")
         if quantize and self._records and not self.varying.isdisjoint(quantize.inputs):

@@ -12,6 +12,7 @@ from legato.lowerings.opsets.upgrade import HAMMING_BEFORE_29
 # Changes the node's inputs and attributes from its own opset to another, or raises `Unsayable`.
 Downgrade = Callable[[Builder, Node, int], None]
 SPECIAL: dict[str, Downgrade] = {}
+CEIL_MODE_OPSET = 22  # before it, `ceil_mode` kept a last window that starts in the padding
 
 
 class Unsayable(UnsupportedError):
@@ -196,8 +197,7 @@ def _quantization(g: Builder, node: Node, opset: int) -> None:
 
 @_downgrades("AveragePool", "LpPool", "MaxPool")
 def _pool(g: Builder, node: Node, opset: int) -> None:
-    """Before opset 22, `ceil_mode` kept a last window that starts in the padding."""
-    if opset >= 22 or node.opset < 22 or not node.attrs.get("ceil_mode"):
+    if not opset < CEIL_MODE_OPSET <= node.opset or not node.attrs.get("ceil_mode"):
         return
     attrs, shape = node.attrs, node.inputs[0].known_shape
     window = Window.of(attrs["kernel_shape"], *map(attrs.get, ("strides", "dilations", "pads")))
@@ -206,7 +206,7 @@ def _pool(g: Builder, node: Node, opset: int) -> None:
     for n, extent, stride, before, after in axes:
         last = dims.ceil_div(n + before + after - extent, stride) * stride
         if not dims.at_least(extent, stride + after) and not dims.at_least(n + before - 1, last):
-            _needs(22, opset, node, "a last window that may start in the padding")
+            _needs(CEIL_MODE_OPSET, opset, node, "a last window that may start in the padding")
 
 
 def has_short_mask(attention: Node) -> bool:

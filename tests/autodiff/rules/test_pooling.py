@@ -6,6 +6,7 @@ import pytest
 import legato
 from legato.table.row import Row, given
 from tests import oracles
+from tests.textual import parsed
 
 
 def gradient(op, values, *constants, seed=1, dtype=np.float32, **attributes):
@@ -47,3 +48,17 @@ def test_an_infinite_cotangent_stays_in_its_window():
 def test_the_norm_of_a_window_of_zeros_has_no_slope():
     dx = gradient("LpPool", [0, 0, 3, 4], kernel_shape=[2], strides=[2])
     assert dx == pytest.approx([0, 0, 0.6, 0.8])
+
+
+@pytest.mark.parametrize(
+    ("op", "slopes"), [("MaxPool", [0, 4, 0, 8]), ("AveragePool", [1.5, 1.5, 3.5, 3.5])]
+)
+def test_a_last_window_that_an_old_opset_counts_and_engines_drop(op, slopes):
+    text = f"""(float[1, 1, 4] x) => (float y) {{
+        p = {op}<kernel_shape = [2], strides = [2], pads = [0, 1], ceil_mode = 1>(x)
+        squares = Mul(p, p)
+        y = ReduceSum<keepdims = 0>(squares)
+    }}"""
+    step = legato.load(parsed(text, opset=21)).grad(wrt=["x"]).to_onnx()
+    found = oracles.on_onnxruntime(step, {"x": np.float32([[[1, 2, 3, 4]]])})[-1]
+    np.testing.assert_allclose(found.ravel(), slopes)
