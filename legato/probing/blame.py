@@ -26,6 +26,7 @@ _TRANSPOSING = {
 # or merge with the node before them.
 _SIMPLIFIED = [
     ("Add", parse_form("spread-residual")),
+    ("AveragePool", parse_form("count_include_pad:set dequantized pads>0")),
     ("Conv", parse_form("W.symbolic-channels")),
     ("Conv", parse_form("B.given dequantized symbolic")),
     ("Div", parse_form("by-sizes")),
@@ -34,12 +35,14 @@ _SIMPLIFIED = [
     ("MatMul", parse_form("B.constant B.rank=1")),
     ("Pow", parse_form("from=Sub no-square")),  # as if it were a norm's
     ("QuantizeLinear", parse_form("after-channel-scale")),
+    ("QuantizeLinear", parse_form("after-extreme")),
     ("QuantizeLinear", parse_form("beyond-a-table")),
     ("QuantizeLinear", parse_form("constant single")),
     ("QuantizeLinear", parse_form("from=Sigmoid")),
+    ("Reshape", parse_form("inferred-heads")),
     ("Slice", parse_form("strides-reshaped")),
     ("Sub", parse_form("from=ReduceMean")),  # as if it were a norm's
-    *((op, parse_form("dequantized")) for op in ("ReduceMean", "ReduceSum")),
+    *((op, parse_form("dequantized")) for op in ("Pad", "ReduceMean", "ReduceSum")),
     *((op, parse_form("vast-scale")) for op in ("DequantizeLinear", "Mul", "QuantizeLinear")),
     *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),

@@ -363,6 +363,20 @@ CHAINS = [
              [1, 4, 6]) for node in ("Softmax(a)", "Expand(a, x3)")),
     *(_chain(f"quantized-{op}-of-tokens", _pair("x0", "a") + f"y0 = {op}(a, x3)",
              floats("n", 30, 8), *_STEPS, [1]) for op in ("ReduceMean", "ReduceSum")),
+    _chain("quantized-causal-pad", _pair("x0", "a") + "b = Pad(a, x3)" + _pair("b", "y0"),
+           floats("n", 2, 6), *_STEPS, [0, 0, 2, 0, 0, 0]),
+    _chain("attention-of-some-heads", "".join(
+           f"""{x}0 = MatMul(x0, x{i}) {x}1 = Add({x}0, x4) {x}2 = Reshape({x}1, x5)
+           {x} = Transpose <perm = {perm}> ({x}2) """ for i, x, perm in (
+               (1, "q", [0, 2, 1, 3]), (2, "k", [0, 2, 3, 1]), (3, "v", [0, 2, 1, 3])))
+           + """s = MatMul(q, k) d = Div(s, x6) p = Softmax <axis = -1> (d) o = MatMul(p, v)
+           t = Transpose <perm = [0, 2, 1, 3]> (o) y0 = Reshape(t, x7)""", floats(2, 5, 6),
+           WEIGHT, WEIGHT.T / 4, -WEIGHT, VECTOR, [2, 5, -1, 3], np.float32(3**0.5), [2, 5, 6]),
+    _chain("quantized-padded-mean", _pair("x0", "a") + """y0 = AveragePool
+           <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1> (a)""",
+           floats("n", 2, 6, 6), *_STEPS),
+    _chain("maximum-and-pair", "m = ReduceMax(x0, x3)" + _pair("m", "y0"), floats("n", 4, 6),
+           *_STEPS, [2]),
     _chain("quantized-mask", "s = Sign(x0) n = Min(s, x3) m = Mul(n, x4)" + _pair("m", "a")
            + "b = Add(a, x0) y0 = Softmax(b)", floats("n", 9), np.float32(1e20 / 255), np.int8(127),
            np.float32(0), np.float32(1e20)),

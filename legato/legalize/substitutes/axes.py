@@ -89,6 +89,16 @@ def reshape_of_source(g: Builder, x: Tensor, shape: Tensor, **attrs: int) -> Ten
 
 
 @substitute("Reshape")
+def reshape_without_inferring(g: Builder, x: Tensor, shape: Tensor, **attrs: int) -> Tensor | None:
+    if shape.value is None or -1 not in (given := list(shape.ints())):
+        return None
+    size = shapes.reshape(x, shape, **attrs)[axis := given.index(-1)]
+    if not isinstance(size, int) or size == 0:
+        return None
+    return g.op("Reshape", x, g.const([*given[:axis], size, *given[axis + 1 :]]), **attrs)
+
+
+@substitute("Reshape")
 def reshape_without_allowzero(
     g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0
 ) -> Tensor | None:

@@ -74,14 +74,6 @@ def sum_by_mean(g: Builder, x: Tensor, axes: Tensor | None = None, **attrs: int)
     return by_runs(x, axes, lambda part: g.mean(part, 1, keepdims=True) * part.shape[1], **attrs)
 
 
-@substitute("ReduceMean", "ReduceSum")
-def reduce_in_floats(
-    g: Builder, x: Tensor, *axes: Tensor | None, op_type: str, **attrs: int
-) -> Tensor | None:
-    """The Max keeps an engine from reducing the codes before it decodes them."""
-    return g.op(op_type, g.op("Max", x, x), *axes, **attrs) if is_dequantized(x) else None
-
-
 @substitute("GlobalMaxPool")
 def global_max(g: Builder, x: Tensor) -> Tensor:
     return g.max(x, range(2, x.rank), keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
-from legato.legalize.targets.peculiarities import is_repeated
+from legato.legalize.targets.peculiarities import is_dequantized, is_repeated
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.padding import added_and_cut
 from legato.lowerings.rules.reductions import reduced_axes
@@ -156,6 +156,14 @@ def sum_by_matmul(
         total = g.moveaxis(x, axis, -1) @ g.full((x.shape[axis], 1), 1, x.dtype)
         x = g.moveaxis(total, -1, axis)
     return x if keepdims else g.squeeze(x, reduced)
+
+
+@substitute("AveragePool", "Pad", "ReduceMean", "ReduceSum")
+def after_decoding(
+    g: Builder, x: Tensor, *others: Tensor | None, op_type: str, **attrs: Any
+) -> Tensor | None:
+    """The Max keeps an engine from applying the op to the codes."""
+    return g.op(op_type, g.op("Max", x, x), *others, **attrs) if is_dequantized(x) else None
 
 
 @substitute("Conv", "MatMul")

@@ -23,8 +23,8 @@ _ANYWHERE = {
 _IMPLIED = parse_form("axis:set axis<0 epsilon:set hidden_size:set kernel_shape:set momentum:set")
 # No node alone has these.
 _OF_NEIGHBOURS = parse_form("""
-    after-channel-scale around-product beyond-a-table dequantized repeated-operand
-    spread-residual""")
+    after-channel-scale after-extreme around-product beyond-a-table dequantized inferred-heads
+    repeated-operand spread-residual""")
 _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
 _ONLY_IN_FAULTS = parse_form("""

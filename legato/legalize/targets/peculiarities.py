@@ -56,6 +56,12 @@ def _follows_channel_scale(node: Node) -> bool:
     return any(is_derived(x) and x.size != 1 for x in (product.inputs if product else ()))
 
 
+def _follows_extreme(quantize: Node) -> bool:
+    """An engine that fuses the two may hold the running maximum in bytes."""
+    x = quantize.inputs[0].behind(traits.VIEWS | {"Flatten"})
+    return any(map(x.made_by, ("GlobalMaxPool", "ReduceMax", "ReduceMin")))
+
+
 def _is_beyond_a_table(quantize: Node) -> bool:
     """Whether unary nodes lead to it from a DequantizeLinear, and one of them is not elementwise.
 
@@ -110,6 +116,13 @@ def _restores_shape(node: Node) -> bool:
         return False
     shape = before.inputs[0].known_shape
     return shape is not None and shape == node.output.known_shape
+
+
+def _infers_heads(reshape: Node) -> bool:
+    """Whether it splits a projection into heads, and leaves their number as -1."""
+    is_projection = any(map(reshape.inputs[0].made_by, ("Add", "MatMul")))
+    shape = _known_values(reshape, 1)
+    return is_projection and shape.size == 4 and shape[2] == -1 and len(_shape(reshape, 0)) == 3
 
 
 def _pads_beyond_kernel(node: Node) -> bool:
@@ -416,7 +429,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "grouped-heads": _differ_on(1),
         "rectangular": _differ_on(-2),
     },
-    "AveragePool": _POOL,
+    "AveragePool": _POOL | _DEQUANTIZED,
     "BatchNormalization": _NORM,
     "Cast": {"of-input": _casts_input},
     "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED,
@@ -446,7 +459,8 @@ PECULIARITIES: dict[str, Conditions] = {
     "MaxPool": _POOL,
     "Mul": {"vast-scale": _decodes_vastly},
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
-    "Pad": {
+    "Pad": _DEQUANTIZED
+    | {
         "far-corner": _may_pad_far_corner,
         "leading-axes": _pads_leading_axes,
         "wraps-twice": _may_wrap_twice,
@@ -456,12 +470,17 @@ PECULIARITIES: dict[str, Conditions] = {
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
     "QuantizeLinear": _LINEAR
-    | {"after-channel-scale": _follows_channel_scale, "beyond-a-table": _is_beyond_a_table},
+    | {
+        "after-channel-scale": _follows_channel_scale,
+        "beyond-a-table": _is_beyond_a_table,
+        "after-extreme": _follows_extreme,
+    },
     "RandomNormalLike": _NAMED,
     "RandomUniformLike": _NAMED,
     "ReduceMean": _DEQUANTIZED,
     "ReduceSum": _DEQUANTIZED,
-    "Reshape": _RESTORING | {"zero-in-shape": lambda node: 0 in _known_values(node, 1)},
+    "Reshape": _RESTORING
+    | {"inferred-heads": _infers_heads, "zero-in-shape": lambda node: 0 in _known_values(node, 1)},
     "Resize": {
         "leading-axes": _resizes_leading_axes,
         "shrinks": _shrinks,

@@ -77,10 +77,11 @@ PARTS = {
     "mnn": """Identity-filled-scalar Identity-GlobalAveragePool-of-a-weight
         Identity-MaxPool-of-a-negated-weight Identity-filled-halves""",
     "opencv": """Identity-conv-and-embedding Identity-quantized-gemm Identity-MaxPool-of-a-weight
-        Identity-filled-halves""",
+        Identity-filled-halves Identity-attention-of-some-heads""",
     "openvino": """RNN-packed GRU-packed LSTM-packed Identity-quantized-conv-and-shape
         Identity-quantized-factor Identity-quantized-mask Identity-quantized-ReduceMean-of-tokens
-        Identity-quantized-ReduceSum-of-tokens""",
+        Identity-quantized-ReduceSum-of-tokens Identity-quantized-causal-pad
+        Identity-quantized-padded-mean Identity-maximum-and-pair""",
     "tract": """Identity-between-pairs-Softmax Identity-between-pairs-Expand Identity-counting-down
         Identity-joined-into-Conv Identity-joined-into-MatMul""",
 }

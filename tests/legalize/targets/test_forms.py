@@ -36,6 +36,7 @@ WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} |
     "i0": np.int8(0), "double": np.float32([1, 1, 2]), "halve": np.float32([1, 1, 0.5]),
     "deeper": np.float32([1, 2, 1]), "lots": [3840], "minus": np.float32(-1), "kept": [0, 4],
     "hop": 2, "one_each": [1, 1, 1, 1], "third": np.float32(1 / 3), "vast": np.float32(1e6),
+    "heads": [0, 0, -1, 3],
 }  # fmt: skip
 SIZE = "s = Shape<end = 1>(x)"
 DECODED = "a = DequantizeLinear(bytes, scalar)"
@@ -176,6 +177,8 @@ CASES = [
     ("spread-residual", "a = Conv(line, k) b = GlobalMaxPool(a); Add(a, b)",
      "a = Conv(line, k) b = Abs(a); Add(a, b)"),
     ("vast-scale", "QuantizeLinear(x, vast)", "QuantizeLinear(x, scalar)"),
+    ("inferred-heads", "a = Add(line, scalar); Reshape(a, heads)", "Reshape(line, heads)"),
+    ("after-extreme", "a = ReduceMin(x); QuantizeLinear(a, scalar)", "QuantizeLinear(x, scalar)"),
     ("no-square", "Pow(x, first)", "Pow(x, hop)"),
     ("wraps-twice", 'Pad<mode = "wrap">(x, one_each)', 'Pad<mode = "wrap">(fixed, one_each)'),
     ("round-threshold", NMS.format("scalar"), NMS.format("third")),
