@@ -148,11 +148,11 @@ def tract() -> tuple[str, Callable[..., Any]]:
         try:
             model = engine.onnx().load(path)
             arrays = [feeds[model.input_name(index)] for index in range(model.input_count())]
+            for index in range(model.output_count() if sized else 0):  # first: one may be an input
+                model.set_output_fact(index, None)
             for index, x in enumerate(arrays if sized else ()):
                 element = "bool" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
                 model.set_input_fact(index, ",".join(map(str, (*x.shape, element))))
-            for index in range(model.output_count() if sized else 0):
-                model.set_output_fact(index, None)
             return [y.to_numpy().copy() for y in model.into_model().into_runnable().run(arrays)]
         except engine.TractError as error:
             if sized and "unify" in str(error):  # the sizes clash with symbolic declarations

@@ -12,6 +12,7 @@ from legato.frontends import writer
 from legato.ir import DType, Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.legalize.narrowing import Widths
 from legato.legalize.retyping import saturated
+from legato.legalize.targets.peculiarities import is_derived
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
 from legato.messages import shell_word, some
@@ -157,9 +158,26 @@ def outputs_of_kind(graph: Graph, kind: str) -> set[Tensor]:
     if kind == "carried":
         loops = (node for node in graph.nodes if node.op == "Loop")
         return made & {y for loop in loops for y in loop.outputs[: len(loop.inputs[2:])]}
-    reshaped = {y for node in graph.nodes if node.op in _RESHAPING for y in node.results()}
+    if kind == "captured":
+        bodies = (body for node in graph.nodes for body in node.subgraphs())
+        return made & {x for body in bodies for x in body.captures()}
+    if kind == "clipped":
+        clips = [node for node in graph.nodes if node.op in ("Clip", "Relu")]
+        moved = {node.output for node in clips if _source_op(node.inputs[0]) in _RESHAPING}
+        return {y for y in made & (moved | {node.inputs[0] for node in clips}) if y.is_float}
     read = {x for node in graph.nodes for x in node.reads()}
-    return {y for y in made & reshaped & read if y.dtype.kind in "fi"}
+    sources = _RESHAPING | {"Gemm", "MatMul"}  # which an engine may make a Conv between reshapes
+    return {y for y in made & read if y.dtype.kind in "fi" and _source_op(y) in sources}
+
+
+def _source_op(y: Tensor) -> str | None:
+    """The op that makes a tensor, behind elementwise functions of that result and of weights."""
+    while y.node is not None and y.node.op in traits.ELEMENTWISE - traits.CASTS:
+        computed = {x for x in y.node.reads() if not is_derived(x)}
+        if len(computed) != 1:
+            break
+        (y,) = computed
+    return None if y.node is None else y.node.op
 
 
 def _is_cast_like(y: Tensor) -> bool:
@@ -215,6 +233,16 @@ def with_casts(graph: Graph, casts: Mapping[Tensor, DType | Tensor], opset: int)
             output = output._replace(tensor=y)
         outputs.append(output)
     return replace(graph, nodes=nodes, outputs=outputs)
+
+
+def with_a_node(graph: Graph, opset: int) -> Graph:
+    """One that nothing reads, if the outputs are the inputs: MNN refuses a graph without any."""
+    if graph.nodes or not all(y.tensor in graph.inputs for y in graph.outputs) or not graph.inputs:
+        return graph
+    x = graph.inputs[0]
+    y = Tensor(x.known_dtype, x.known_shape)
+    y.node = Node("Identity", (x,), {}, (y,), opset, origin=f"{x.name}/idle")
+    return replace(graph, nodes=[y.node])
 
 
 def declare_shapes(graph: Graph) -> None:

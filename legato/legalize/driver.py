@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from legato.errors import LegatoError, UnsupportedError, warn
 from legato.host.memory import collector_paused
-from legato.ir import Graph, Module, Node, schemas
+from legato.ir import Graph, Module, Node, dims, schemas
 from legato.legalize import boundary, splitting
 from legato.legalize.finishing import finished, spell_nodes, spelled
 from legato.legalize.legality import Request
@@ -145,6 +145,18 @@ def _judge_late(g: Legalizer, node: Node) -> None:
         node.refusal = UnsupportedError("nothing else can hold the value")
     if node.subgraphs() and node not in g.objections:
         misfits = filter(None, map(g.target.misfit, node.results()))
-        if misfit := next(misfits, None):
+        if misfit := next(misfits, None) or _uneven_branches(g, node):
             g.objections[node] = f"the target has no {node.op} with {misfit}"
             node.refusal = UnsupportedError("its body decides that")
+
+
+def _uneven_branches(g: Legalizer, node: Node) -> str | None:
+    if node.op != "If" or g.target.sound_ifs or g.is_spared(node):
+        return None
+    shapes = ([y.tensor.known_shape for y in body.outputs] for body in node.subgraphs())
+    for a, b in zip(*shapes):
+        if a is None or b is None:
+            continue
+        if len(a) != len(b) or any(n != m and dims.is_static((n, m)) for n, m in zip(a, b)):
+            return "branches whose results differ in shape"
+    return None

@@ -51,6 +51,8 @@ def finished(g: TargetBuilder, graph: Graph) -> Module:
         graph = halves.within_range(g, graph)
     if g.target.cast_outputs and g.request.only is None:
         graph = boundary.with_cast_outputs(graph, g.target.cast_outputs, g.opset)
+    if g.target.common_spelling and not g.target.static_shapes and g.request.only is None:
+        graph = boundary.with_a_node(graph, g.opset)
     if g.target.static_shapes:
         boundary.declare_shapes(graph)
     if not g.target.symbolic_value_info:

@@ -76,7 +76,16 @@ class TargetBuilder(Lowerer):
             return self.unsayable(node)
         if self.target.common_spelling and not node.is_legacy and not node.domain:
             respell(self, node)
-        return self._target_refuses(node, self.opset) or self._doubts(node)
+        return self._target_refuses(node, self.opset) or self._spare_if(node) or self._doubts(node)
+
+    def _spare_if(self, node: Node) -> str | None:
+        """For an engine that takes one If in a graph, with branches of the same shapes."""
+        if node.op != "If" or self.target.sound_ifs:
+            return None
+        if node.inputs[0].is_constant:
+            return "its condition is known"
+        has_one = any(other.op == "If" and other is not node for other in self.nodes)
+        return "the target takes only one If in a graph" if has_one else None
 
     def _doubts(self, node: Node) -> str | None:
         if not self.target.trusted or node in self.tolerated:

@@ -144,10 +144,12 @@ def _whole_slice(g: Builder, node: Node) -> None:
     for index, operand in enumerate((starts, ends, axes, steps), 1):
         if operand is not None and operand.dtype != np.int64:
             _set_input(node, index, operand.astype(np.int64))
+    if steps is None:
+        _set_ints(g, node, 4, [1] * count)
     _set_ints(
         g, node, 3, shapes.distinct_axes(range(count) if axes is None else axes.ints(), x.rank)
     )
-    _set_ints(g, node, 4, [1] * count if steps is None else steps.ints())
+    _set_ints(g, node, 4, node.inputs[4].ints())
 
 
 @_respells("Split")
@@ -159,8 +161,11 @@ def _split_lengths(g: Builder, node: Node) -> None:
 
 
 @_respells("Pad")
-def _pads_of_every_axis(g: Builder, node: Node) -> None:
+def _plain_pad(g: Builder, node: Node) -> None:
+    """With pads for every axis, and no idle value, for which tract would disregard the mode."""
     x, pads, axes = node.inputs[0], node.inputs[1], node.input(3)
+    if node.attrs.get("mode", "constant") != "constant":
+        _set_input(node, 2, None)
     if axes is not None and axes.value is not None and pads.value is not None:
         _set_input(node, 1, on_every_axis(g, pads, axes, x.rank))
         _set_input(node, 3, None)

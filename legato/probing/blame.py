@@ -14,6 +14,7 @@ from legato.legalize.boundary import with_cast_outputs, with_casts
 from legato.legalize.targets.conditions import Condition, Form, OfAttribute, parse_form
 from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.legalize.targets.peculiarities import is_derived
 from legato.probing.evidence import Failure, is_essential
 
@@ -22,6 +23,13 @@ _TRANSPOSING = {
     "Gemm": parse_form("transB:set B.constant B.square"),
     "ConvTranspose": parse_form("W.constant equal-channels"),
 }
+_BY_CHANNEL = (
+    "BatchNormalization", "GlobalAveragePool", "GlobalMaxPool", "GridSample",
+    "InstanceNormalization", "PRelu", "ReduceMean",
+)  # fmt: skip
+_SECOND_OPERANDS = {  # their names in a condition
+    "Add": "B", "Div": "B", "Max": "in1", "Min": "in1", "Mul": "B", "Pow": "Y", "Sub": "B",
+}  # fmt: skip
 # The forms that a converter may simplify, as if each symbolic size were 1 or no fixed one were,
 # or merge with the node before them.
 _SIMPLIFIED = [
@@ -47,6 +55,22 @@ _SIMPLIFIED = [
     *((op, parse_form("around-product")) for op in ("Reshape", "Unsqueeze")),
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Conv", "Einsum", "Gemm", "MatMul")),
+    *((op, parse_form(name)) for op, names in LOOKALIKES.items() for name in names),
+    *((op, parse_form("convolution-second")) for op in ("Div", "Sub")),
+    *((op, parse_form("false-bias")) for op in ("Add", "Sum")),
+    ("Add", parse_form("false-bias from=MatMul")),
+    *((op, parse_form("strides-normalized")) for op in ("Conv", "Slice")),
+    *((op, parse_form("weight-led")) for op in _BY_CHANNEL),
+    *((op, parse_form("derived")) for op in ("Conv", "ConvTranspose", "MaxPool")),
+    ("MatMul", parse_form("B.rank=1 constant")),
+    ("Pow", parse_form("Y.single broadcast")),
+    ("PRelu", parse_form("slope.rank>2 slope.single")),
+    *((op, parse_form("constant float rank>2 single")) for op in (*_SECOND_OPERANDS, "Greater")),
+    *(
+        (op, parse_form(f"{name}.constant {form} broadcast"))
+        for op, name in _SECOND_OPERANDS.items()
+        for form in (f"{name}.single", "from=MatMul")
+    ),
 ]
 _ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")
 _LAYOUTS = parse_form("symbolic rank=3 rank=4 rank=5")

@@ -26,12 +26,24 @@ _DECLARED = """
         y = Add(x, column)
     }"""
 _OUTPUTS = {
+    "captured": """
+        <ir_version: 6, opset_import: ["" : 11]>
+        sample (float[2, 3] x) => (float[2, 3] z, float[2, 3] y) <float zero = {0}> {
+            z = Neg(x)
+            total = ReduceSum <keepdims = 0> (x)
+            flag = Greater(total, zero)
+            y = If(flag) <then_branch = a () => (float[2, 3] p) { p = Abs(z) },
+                else_branch = b () => (float[2, 3] q) { q = Mul(z, z) }>
+        }""",
     "carried": """
         <ir_version: 6, opset_import: ["" : 11]>
         sample (float[2, 3] x) => (float[2, 3] y) <int64 steps = {2}, bool going = {1}> {
             y = Loop(steps, going, x) <body = step (int64 i, bool c, float[2, 3] h)
                 => (bool d, float[2, 3] k) { d = Identity(c) k = Neg(h) }>
         }""",
+    "clipped": """
+        <ir_version: 6, opset_import: ["" : 11]>
+        sample (float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Add(x, x) z = Relu(y) }""",
     "int64": """
         <ir_version: 8, opset_import: ["" : 15]>
         sample (float[2, 3] x) => (int64[2, 3] y) { y = Cast <to = 7> (x) }""",
@@ -44,7 +56,7 @@ _OUTPUTS = {
             z = Neg(y)
         }""",
 }
-# In these four, y is all ones if x is.
+# In these five, y is all ones if x is.
 _WHOLE_QUOTIENT = """
     <ir_version: 6, opset_import: ["" : 11]>
     sample (float[2, 3] x) => (float[2, 3] y) <float divisor = {41}, float lowest = {41}> {
@@ -77,11 +89,22 @@ _STATE_READ_AGAIN = """
             => (bool d, float[2, 3] k) { d = Identity(c) k = Add(h, h) }>
         y = Min(last, first)
     }"""
+_TWO_IFS = """
+    <ir_version: 6, opset_import: ["" : 11]>
+    sample (float[2, 3] x) => (float[2, 3] y) <float zero = {0}> {
+        total = ReduceSum <keepdims = 0> (x)
+        flag = Greater(total, zero)
+        z = If(flag) <then_branch = a () => (float[2, 3] p) { p = Neg(x) },
+            else_branch = b () => (float[2, 3] q) { q = Add(x, x) }>
+        y = If(flag) <then_branch = c () => (float[2, 3] r) { r = Abs(z) },
+            else_branch = d () => (float[2, 3] s) { s = Add(z, z) }>
+    }"""
 # By key of a target, a model that shows the need for it, and its value then.
 SHORTCUTS: dict[str, tuple[str, Any]] = {
     "exact_division": (_WHOLE_QUOTIENT, False),
     "waits_for_sizes": (_DECIDED_SIZE, False),
     "sound_loops": (_STATE_READ_AGAIN, False),
+    "sound_ifs": (_TWO_IFS, False),
     "moved_dtypes": (_MADE_BYTES, frozenset(map(np.dtype, ("int8", "uint8")))),
 }
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from legato.engines.process import PASSABLE
 from legato.ir import dtypes
+from legato.probing import near_misses
 from legato.probing.sweeps import ROUNDINGS, TRANSFORMATIONS
 from legato.table.row import Fed, Row, Within, bools, floats, given, ints
 from legato.table.suppression import BOXES, SCORES
@@ -92,6 +93,7 @@ BEYOND_32_BITS = {
 }
 
 SINGLES = [
+    *near_misses.SINGLES,
     # A matrix with a scale for each row, or for each block of a column. The last may be short.
     *(Row("DequantizeLinear", ints(depth, 6, high=127, dtype=dtype),
           *_grid(dtype, *((2, 6) if block else (depth,))), axis=0, block_size=block, opset=21,
@@ -246,6 +248,7 @@ DRAW = Within(
 
 # Their node is judged as if it were alone.
 AMID_OTHERS = [
+    *near_misses.AMID_OTHERS,
     Within("If", """y0 = If(x1) <then_branch = a () => (TYPE[n, m, 6] p) { p = Tanh(x0) },
         else_branch = b () => (TYPE[n, m, 6] q) { q = Mul(x0, x0) }>""", X, bools(), opset=18),
     Within("Loop", """y0, y1 = Loop(x1, x2, x0) <body = b (int64 i, bool c, TYPE[n, m, 6] h)
@@ -286,6 +289,7 @@ _ON_IMAGES: dict[str, tuple[Any, ...]] = {
 }
 
 CHAINS = [
+    *near_misses.CHAINS,
     _chain("tied-weight", """a = MatMul(x0, x1) b = Tanh(a) t = Transpose(x1) y0 = MatMul(b, t)""",
            X, WEIGHT),
     *(_chain(f"tied-filters-{stride}", f"""a = Conv <strides = [{stride}, {stride}]> (x0, x1)

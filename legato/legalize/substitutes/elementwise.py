@@ -11,6 +11,7 @@ import numpy as np
 from legato.ir import Builder, DType, Tensor, dtypes, shapes
 from legato.legalize.quotients import remainder
 from legato.legalize.substitutes.registry import NEAR_ZERO, substitute
+from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.arithmetic import clamp
 
@@ -39,6 +40,15 @@ substitute("Exp")(lambda g, x: g.const(math.e, x.dtype) ** x)
 substitute("ReduceMax")(
     lambda g, x, *axes, **attrs: -g.op("ReduceMin", -x, *axes, **attrs) if x.is_float else None
 )
+
+
+@substitute(*LOOKALIKES)
+def apart_from_operands(g: Builder, *inputs: Tensor, op_type: str) -> Tensor | None:
+    """Max(x, x) ends a formula that an engine would take for one that it fuses."""
+    node = g.draft(op_type, 1, *inputs)
+    if not any(holds(node) for holds in LOOKALIKES[op_type].values()):
+        return None
+    return g.op(op_type, *(x if x.is_stored else g.op("Max", x, x) for x in inputs))
 
 
 def _is_fixed(x: Tensor) -> bool:

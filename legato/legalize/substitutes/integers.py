@@ -7,16 +7,16 @@ dies once its readers look behind it.
 import ml_dtypes
 import numpy as np
 
-from legato.ir import Builder, DType, Tensor, dtypes, inference, traits
+from legato.ir import Builder, DType, Tensor, dtypes, inference
 from legato.ir.dtypes import FLOAT32, INT32, INT64
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
+from legato.legalize.targets.bounds import SELECTING
+from legato.legalize.targets.peculiarities import may_wrap
 from legato.lowerings.rules.arithmetic import clamp
 from legato.quantized.codes import is_integer, limits
 
 _SIGNED = {"uint8": np.dtype(np.int8), "uint4": np.dtype(ml_dtypes.int4)}
-# Each element of their result is one of their first input.
-_SELECTING = (traits.MOVES - {"Concat", "Pad"}) | {"MaxPool"}
 
 
 def _is_carried(g: TargetBuilder, dtype: DType) -> bool:
@@ -97,7 +97,7 @@ def apart_from_input(g: TargetBuilder, x: Tensor, *, to: int, **_: object) -> Te
 def _wrapped(g: Builder, x: Tensor, dtype: DType) -> Tensor:
     """Floats need no wrapping, as their cast is undefined beyond the range."""
     wide = x.astype(INT64 if dtype.itemsize == 4 else INT32)
-    if x.is_float or x.dtype == dtypes.BOOL or g.recall(("within", x.behind(_SELECTING), dtype)):
+    if x.is_float or x.dtype == dtypes.BOOL or g.recall(("within", x.behind(SELECTING), dtype)):
         return wide
     low, high = map(int, limits(dtype))
     return (wide - low) % (high - low + 1) + low
@@ -120,6 +120,16 @@ def to_carrier(
     if is_integer(dtype):
         g.remember(("carrier", y), wide)
     return y
+
+
+@substitute("Cast")
+def wrapped_first(g: Builder, x: Tensor, *, to: int, **_: object) -> Tensor | None:
+    """For an engine that saturates, or that keeps narrow integers in 32 bits."""
+    if not may_wrap(x, to):
+        return None
+    low, high = map(int, limits(dtypes.from_onnx(to)))
+    wide, count = x.astype(INT32 if np.can_cast(x.dtype, INT32) else INT64), high - low + 1
+    return g.op("Cast", (wide - low) % count + low, to=to)
 
 
 @substitute("Div")

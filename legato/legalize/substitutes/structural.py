@@ -100,6 +100,36 @@ def pad_by_concat(
     return x
 
 
+@substitute("Pad")
+def fed_pads_by_gather(
+    g: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, *axes: Tensor, **attrs: str
+) -> Tensor | None:
+    """With one Range for each axis, and so no empty tensor where a pad is 0."""
+    if axes or pads.value is not None or pads.content is not None:
+        return None
+    mode = attrs.get("mode", "constant")
+    fill = g.const(0, x.dtype) if value is None or value.size == 0 else value.reshape()
+    added, cut, sizes = g.maximum(pads, 0), g.maximum(-pads, 0), x.shape
+    for axis, size in enumerate(sizes):
+        before, after, first, last = (
+            g.gather(y, index) for y in (added, cut) for index in (axis, x.rank + axis)
+        )
+        left = g.size(size) - first - last
+        places = g.op("Range", g.size(0), before + left + after, g.size(1)) - before
+        if mode == "constant":  # which is appended to the axis
+            x = g.concat([x, g.expand(fill, dims.replaced(x.shape, axis, 1))], axis)
+            places = g.where((places < 0) | ~(places < left), g.size(size), places + first)
+        elif mode == "edge":
+            places = g.minimum(g.maximum(places, 0), left - 1) + first
+        elif mode == "wrap":
+            places = places % left + first
+        else:
+            period = g.maximum(2 * left - 2, 1)
+            places = g.minimum(places % period, period - places % period) + first
+        x = g.gather(x, places, axis)
+    return x
+
+
 @substitute("CumSum")
 @in_float32
 def cumsum_by_doubling(

@@ -15,7 +15,7 @@ from legato.legalize.targets.forms import is_condition, versions
 from legato.lowerings.spelling import EVERY_DTYPE, find_dtype, find_ops, known_ops
 from legato.messages import suggestion
 
-OUTPUT_KINDS = ("carried", "int64", "reshaped")
+OUTPUT_KINDS = ("captured", "carried", "clipped", "int64", "reshaped")
 _TYPE_NAMES = {
     int: "a whole number", str: "a string", list: "a list of strings", dict: "a table",
     bool: "true or false",

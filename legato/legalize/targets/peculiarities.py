@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from legato.ir import Node, Tensor, dims, traits
+from legato.ir import Node, Tensor, dims, dtypes, traits
+from legato.legalize.targets.bounds import fits
+from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.lowerings.opsets.differences import has_short_mask
 from legato.lowerings.rules.images.resize import REPEATING
 
@@ -13,12 +15,14 @@ Conditions = dict[str, Callable[[Node], bool]]
 _DEEPEST_DERIVATION = 12
 
 _LONGEST_SIZE_FORMULA = 64  # tensors
+_LONGEST_PULL = 6  # nodes, over which a stride is followed
 _MOST_PICKS = 3839  # of TensorRT's TopK
 _LONGEST_AXIS = 16384  # of Core ML's convolutions
 _VAST = 100  # a scale, as a mask gets, at which a zero that is computed from the range is off
 _NIBBLES = ("float4_e2m1fn", "int4", "uint4")
 _MAY_BE_IDLE = traits.CASTS | {"Add", "Div", "Dropout", "Identity", "Mul", "Sub"}
 _REPEATING = frozenset({"Expand", "Tile"})
+_FOLDED_INTO_PRODUCTS = _MAY_BE_IDLE | traits.RESHAPES | {"BatchNormalization", "Clip", "Relu"}
 _ENDLESS = 2**31 - 1  # steps: an exporter's count for a loop that only its condition ends
 
 
@@ -106,6 +110,70 @@ def _casts_input(cast: Node) -> bool:
     while x.node is not None and x.node.op in _MAY_BE_IDLE:
         x = next((y for y in x.node.inputs if y is not None and y.value is None), x.node.inputs[0])
     return x.node is None and x.value is None
+
+
+def may_wrap(x: Tensor, to: int) -> bool:
+    """Whether a cast of integers to 8 or 16 bits may drop some of theirs."""
+    dtype = dtypes.from_onnx(to)
+    is_narrow = dtype in dtypes.INTEGERS and dtype.itemsize <= 2
+    return is_narrow and x.known_dtype in dtypes.INTEGERS and not fits(x, dtype)
+
+
+def _product_behind(x: Tensor) -> tuple[Node | None, set[str]]:
+    """The product into which an engine may fold all up to this tensor, and the ops between."""
+    passed = set()
+    while x.node is not None and x.node.op in _FOLDED_INTO_PRODUCTS:
+        passed.add(x.node.op)
+        computed = [y for y in x.node.reads() if y.is_float and not is_derived(y)]
+        if len(computed) != 1:
+            break
+        (x,) = computed
+    is_product = x.node is not None and x.node.op in traits.PRODUCTS and x.known_shape
+    return x.node if is_product else None, passed
+
+
+def _resembles_bias(add: Node) -> bool:
+    """Whether it adds one stored number for each channel of a product, and yet is not its bias.
+
+    It is none if the numbers lie along another axis, add axes, or come after an activation.
+    """
+    term, x = max(add.inputs, key=is_derived), min(add.inputs, key=is_derived)
+    if not is_derived(term) or is_derived(x) or not term.is_static or not x.known_shape:
+        return False
+    product, passed = _product_behind(x)
+    if product is None:
+        return False
+    is_conv, shape = product.op in traits.CONVOLUTIONS, product.output.shape
+    channels, axis = (shape[1], 1 - x.rank) if is_conv else (shape[-1], -1)
+    if term.size != channels and (isinstance(channels, int) or term.size == 1):
+        return False
+    if passed & {"Clip", "Relu"} or (is_conv and "Reshape" in passed):
+        return True
+    return term.rank > x.rank or ((1,) * x.rank + term.shape)[axis] != term.size
+
+
+def _has_convolution_second(node: Node) -> bool:
+    """Whether a weight comes first, so that the node is no bias or scale of the convolution."""
+    if not is_derived(node.inputs[0]):
+        return False
+    product, passed = _product_behind(node.inputs[1])
+    return product is not None and product.op == "Conv" and not passed & {"Clip", "Relu"}
+
+
+def _is_led_by_weight(node: Node) -> bool:
+    """Whether its operand is a weight, or elementwise in a first operand that is one.
+
+    An engine may take the layout from that weight, and the data in the layout of a Conv.
+    """
+    x = node.inputs[0]
+    while not is_derived(x) and x.node and x.node.op in traits.ELEMENTWISE | traits.RESHAPES:
+        x = x.node.inputs[0]
+    return is_derived(x) and len(x.known_shape or ()) > 2
+
+
+def _has_column_bias(gemm: Node) -> bool:
+    shape = _shape(gemm, 2)
+    return len(shape) == 2 and shape[0] != 1 and shape[1] == 1
 
 
 def _restores_shape(node: Node) -> bool:
@@ -332,10 +400,46 @@ def _may_merge_states(lstm: Node) -> bool:
     return states[0] is states[1]
 
 
+def _ops_before(x: Tensor, depth: int = _LONGEST_PULL) -> set[str]:
+    """Those that an engine reaches when it moves a stride to the front."""
+    node = x.node
+    if node is None or not depth or is_derived(x):
+        return set()
+    if node.op in ("Conv", "Identity", "Slice", "Transpose"):
+        return _ops_before(node.inputs[0], depth - 1)
+    if node.op in traits.ELEMENTWISE | {"MatMul"}:
+        return set().union(*(_ops_before(y, depth - 1) for y in node.reads()))
+    return {node.op}
+
+
+def _strides_after(*ops: str) -> Callable[[Node], bool]:
+    """Of a Slice, or of a convolution that never reads some elements along an axis."""
+
+    def holds(node: Node) -> bool:
+        if node.op == "Slice":
+            skips = bool((abs(_known_values(node, 4)) > 1).any())
+        else:
+            strides, kernel = node.attrs.get("strides", ()), _shape(node, 1)[2:]
+            axes = zip(strides, kernel, node.attrs.get("dilations", [1] * len(strides)))
+            skips = any(step > 1 and (taps == 1 or gap % step == 0) for step, taps, gap in axes)
+        return skips and not _ops_before(node.inputs[0]).isdisjoint(ops)
+
+    return holds
+
+
 def _strides_after_reshape(node: Node) -> bool:
+    """A reversal counts only right after it."""
     source = node.inputs[0].behind({"Identity", "Slice", "Transpose"}).node
-    is_reshaped = source is not None and source.op in traits.RESHAPES | {"Flatten"}
-    return is_reshaped and bool((_known_values(node, 4) != 1).any())
+    reshapes = traits.RESHAPES | {"Flatten"}
+    if source is not None and source.op in reshapes:
+        return bool((_known_values(node, 4) != 1).any())
+    return _strides_after(*reshapes)(node)
+
+
+def _reverses_a_part(node: Node) -> bool:
+    steps = node.input(4)
+    may_reverse = steps is not None and (steps.value is None or bool((steps.value < 0).any()))
+    return may_reverse and node.output.known_shape != node.inputs[0].known_shape
 
 
 def _known_values(node: Node, index: int) -> np.ndarray:
@@ -411,6 +515,11 @@ _SOFTMAX: Conditions = {
 }
 _NORM: Conditions = {"implied-epsilon": lambda node: "epsilon" not in node.attrs}
 _ELEMENTS: Conditions = {"partial-indices": _indexes_a_part, "more-indices": _has_more_indices}
+_BY_CHANNEL: Conditions = {"weight-led": _is_led_by_weight}
+_STRIDING: Conditions = {
+    "strides-normalized": _strides_after("ReduceMean", "RMSNormalization", "Softmax")
+}
+_REVERSED: Conditions = {"convolution-second": _has_convolution_second}
 _RESTORING: Conditions = {"around-product": _restores_shape}
 _NAMED: Conditions = {"other-name": lambda node: not (node.name or "").endswith(node.op)}
 _VARIADIC: Conditions = {"one-input": lambda node: len(node.inputs) == 1}
@@ -421,8 +530,9 @@ _LINEAR: Conditions = {
     "short-block": _has_short_block,
 }
 PECULIARITIES: dict[str, Conditions] = {
-    **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Sum"), _VARIADIC),
-    "Add": {"spread-residual": _spreads_residual},
+    **dict.fromkeys(("Concat", "Max", "Mean", "Min"), _VARIADIC),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "GridSample"), _BY_CHANNEL),
+    "Add": {"false-bias": _resembles_bias, "spread-residual": _spreads_residual},
     "Attention": {
         "short-mask": has_short_mask,
         "spread-mask": _spreads_mask,
@@ -430,13 +540,16 @@ PECULIARITIES: dict[str, Conditions] = {
         "rectangular": _differ_on(-2),
     },
     "AveragePool": _POOL | _DEQUANTIZED,
-    "BatchNormalization": _NORM,
-    "Cast": {"of-input": _casts_input},
-    "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED,
+    "BatchNormalization": _NORM | _BY_CHANNEL,
+    "Cast": {
+        "of-input": _casts_input,
+        "wraps": lambda node: may_wrap(node.inputs[0], node.attrs["to"]),
+    },
+    "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED | _STRIDING,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV | {"bare-rim": _has_bare_rim},
     "DequantizeLinear": _LINEAR,
-    "Div": {"by-sizes": _divides_by_sizes},
+    "Div": _REVERSED | {"by-sizes": _divides_by_sizes},
     "Clip": {"crossed-bounds": _may_have_crossed_bounds},
     "Einsum": _PRODUCT
     | {
@@ -446,9 +559,9 @@ PECULIARITIES: dict[str, Conditions] = {
         "no-contraction": lambda node: not _is_contraction(node),
     },
     "GatherElements": _ELEMENTS,
-    "Gemm": _PRODUCT | _DEQUANTIZED,
+    "Gemm": _PRODUCT | _DEQUANTIZED | {"column-bias": _has_column_bias},
     "GroupNormalization": _NORM,
-    "InstanceNormalization": _NORM,
+    "InstanceNormalization": _NORM | _BY_CHANNEL,
     "LayerNormalization": _NORM,
     "LogSoftmax": _SOFTMAX,
     "Loop": {"uncounted-scan": _stacks_without_count},
@@ -466,7 +579,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "wraps-twice": _may_wrap_twice,
     },
     "Pow": {"no-square": lambda node: set(_known_values(node, 1).flat) != {2}},
-    "PRelu": {"uneven-slopes": _has_uneven_slopes},
+    "PRelu": _BY_CHANNEL | {"uneven-slopes": _has_uneven_slopes},
     "QLinearConv": _CONV | {"mixed-signs": _mixes_signs},
     "QLinearMatMul": {"mixed-signs": _mixes_signs},
     "QuantizeLinear": _LINEAR
@@ -477,7 +590,7 @@ PECULIARITIES: dict[str, Conditions] = {
     },
     "RandomNormalLike": _NAMED,
     "RandomUniformLike": _NAMED,
-    "ReduceMean": _DEQUANTIZED,
+    "ReduceMean": _DEQUANTIZED | _BY_CHANNEL,
     "ReduceSum": _DEQUANTIZED,
     "Reshape": _RESTORING
     | {"inferred-heads": _infers_heads, "zero-in-shape": lambda node: 0 in _known_values(node, 1)},
@@ -492,12 +605,16 @@ PECULIARITIES: dict[str, Conditions] = {
     "RotaryEmbedding": {"shared-angles": _shares_angles},
     "Scan": {"stateless": lambda node: len(node.inputs) == node.attrs["num_scan_inputs"]},
     "ScatterElements": _ELEMENTS,
-    "Slice": {
+    "Slice": _STRIDING
+    | {
+        "reverses-part": _reverses_a_part,
         "several-axes": lambda node: _shape(node, 1) != (1,),
         "strides-reshaped": _strides_after_reshape,
     },
     "Softmax": _SOFTMAX,
     "STFT": {"complex": lambda node: _shape(node, 0)[2:] not in ((), (1,))},
+    "Sub": _REVERSED,
+    "Sum": _VARIADIC | {"false-bias": _resembles_bias},
     "TopK": {"many-picks": lambda node: bool((_known_values(node, 1) > _MOST_PICKS).any())},
     "Unsqueeze": _RESTORING,
     "com.microsoft::MatMulNBits": {
@@ -505,3 +622,4 @@ PECULIARITIES: dict[str, Conditions] = {
         "half-byte": lambda node: node.input(3) is not None and _blocks(node) % 2 == 1,
     },
 }
+PECULIARITIES |= {op: PECULIARITIES.get(op, {}) | near for op, near in LOOKALIKES.items()}

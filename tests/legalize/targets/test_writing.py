@@ -25,6 +25,7 @@ symbolic_value_info = false
 exact_division = false
 waits_for_sizes = false
 sound_loops = false
+sound_ifs = false
 moved_dtypes = ["int8"]
 computes_in = "float16"
 scalar_inputs = false
