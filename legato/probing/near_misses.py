@@ -27,6 +27,9 @@ _LAYER_NORM = """m = ReduceMean(x0, x1) d = Sub(x0, m) s = Pow(d, x5) v = Reduce
 _BY_CHANNEL = {
     "BatchNormalization": "(d, x3, x3, x3, x3)", "GlobalAveragePool": "(d)", "GlobalMaxPool": "(d)"
 }  # fmt: skip
+_INNER = """If(x2) <then_branch = c () => (float[5, m] t) { t = Tanh(x0) },
+    else_branch = d () => (float[5, m] u) { u = Mul(x0, x0) }>"""
+_REGIONS = [[0.1, 0.2, 7.8, 2.1], [1.1, 1.3, 3.2, 6.1], [2.1, 2.2, 2.4, 2.9]]
 _BEYOND = [[0, -1, 127, 128, -129, 255, 256, 32768, -40000, 70001]]
 
 SINGLES = [
@@ -39,8 +42,14 @@ SINGLES = [
     Row("Pad", ints(2, 9, low=-99, high=99, dtype="int8"), [0, 1, 0, 1], opset=19, tag="of-bytes"),
     *(Row("Concat", ints(3, 4, high=99, dtype=dtype), np.ones((3, 4), dtype), axis=0,
           tag=f"with-stored-{dtype}") for dtype in ("int8", "uint8")),
+    Row("Pad", floats(1, 3), [-1, 1, 1, 1], tag="cropping-all"),
     Row("Tile", floats(2, 3, 4, 5), given([3, 2, 4, 2], np.int64), tag="fed-repeats"),
     Row("Mod", given([49.8, 1, 6]), given([0.1, 0.1, 0.2]), fmod=1, tag="near-multiples"),
+    *(Row("RoiAlign", floats("n", 2, 7, 9), given(_REGIONS), ints(3, high=1), mode=mode,
+          output_height=bins, output_width=bins + 1, sampling_ratio=ratio, spatial_scale=scale,
+          coordinate_transformation_mode="output_half_pixel" if ratio else "half_pixel",
+          opset=18, tag=f"{mode}-{bins}-{ratio}-{scale}")
+      for mode in ("avg", "max") for bins in (2, 7) for ratio in (0, 2) for scale in (1.0, 0.6)),
     Row("Asinh", given([1e20, -1e20, 1, 2] * 8), tag="huge"),
     *(Row("ReduceMean", given([1, 2, 2], dtype), tag=f"of-integers-{dtype}")
       for dtype in ("int32", "int64")),
@@ -62,6 +71,11 @@ AMID_OTHERS = [
 ]  # fmt: skip
 
 CHAINS = [
+    _chain("nested-ifs", f"""v = If(x1) <then_branch = a () => (float[5, m] p) {{ p = {_INNER} }},
+           else_branch = b () => (float[5, m] q) {{ q = {_INNER} }}>
+           n = Neg(v) c = Concat <axis = 1> (v, n) r = Reshape(c, x3) s = Mul(r, r)
+           y0 = Sub(s, r)""",
+           floats(5, "m"), given(True, bool), given(True, bool), [-1, 30]),
     *(_chain(f"number-with-axes-{op}", f"c = Conv(x0, x1) y0 = {op}(x2, c)", _IMAGE, _FILTERS,
              _stored(1, 1, 1, 1)) for op in (*_ARITHMETIC, "Greater")),
     _chain("number-with-axes-PRelu", "c = Conv(x0, x1) y0 = PRelu(c, x2)", _IMAGE,
@@ -99,6 +113,9 @@ CHAINS = [
            _COLUMN),
     _chain("norm-with-a-column-bias", _LAYER_NORM, _CUBE, [-1], np.float32(0.01), _ROW, _COLUMN,
            np.float32(2)),
+    _chain("inverted-norm", _LAYER_NORM.replace("Div(d, r)", "Div(r, d)"), _CUBE, [-1],
+           np.float32(0.01), _ROW, _ROW, np.float32(2)),
+    _chain("truncated-to-bool", "i = Cast <to = 6> (x0) y0 = Cast <to = 9> (i)", _SQUARE),
     _chain("softmax-dropping-its-axis", """e = Exp(x0) s = ReduceSum <keepdims = 0> (e, x1)
            y0 = Div(e, s)""", _CUBE, [-1]),
     _chain("prelu-along-the-last-Sub", """r = Relu(x0) n = Neg(x0) q = Relu(n) m = Mul(q, x1)

@@ -13,7 +13,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from legato.ir import dtypes
-from legato.table.row import Fed, Row, bools, floats, given, ints
+from legato.table.row import Fed, Row, bools, floats, ints
 
 Draw = Callable[["Dice", str], Row]
 SIZES = [{f"s{n}": n for n in range(1, 65)}]
@@ -76,8 +76,8 @@ def _int(size: int | str) -> int:
 def _row(op: str, *inputs: Any, **attributes: Any) -> Row:
     while inputs[-1] is None:
         inputs = inputs[:-1]
-    chosen = {name: value for name, value in attributes.items() if value is not None}
-    return Row(op, *inputs, sizes=SIZES, **chosen)
+    given = {name: value for name, value in attributes.items() if value is not None}
+    return Row(op, *inputs, sizes=SIZES, **given)
 
 
 def sweep(count: int, ops: str) -> Callable[[Draw], Draw]:
@@ -241,17 +241,6 @@ def _grid_sample(d: Dice, op: str) -> Row:
         op, x, floats(x.shape[0], *[3] * rank, rank, low=-1.3, high=1.3),
         mode=d.pick("linear", "nearest", "cubic"), align_corners=d.maybe(1),
         padding_mode=d.pick("zeros", "border", "reflection"),
-    )  # fmt: skip
-
-
-@sweep(16, "RoiAlign")
-def _regions(d: Dice, op: str) -> Row:
-    corners = [[0.1, 0.2, 7.8, 2.1], [1.1, 1.3, 3.2, 6.1], [2.1, 2.2, 2.4, 2.9]]
-    return _row(
-        op, d.image(2, 2), given(corners), ints(3, high=1), mode=d.pick("avg", "avg", "max"),
-        output_height=d.pick(2, 7), output_width=d.pick(3, 7), sampling_ratio=d.pick(0, 2),
-        spatial_scale=d.maybe(0.6),
-        coordinate_transformation_mode=d.pick("half_pixel", "output_half_pixel"),
     )  # fmt: skip
 
 

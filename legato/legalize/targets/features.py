@@ -28,9 +28,10 @@ _OF_NEIGHBOURS = parse_form("""
 _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
 _ONLY_IN_FAULTS = parse_form("""
-    bare-rim column-bias convolution-second equal-states false-bias far-corner near-gelu
-    near-mish near-norm near-prelu near-softplus no-repetition of-input one-class other-name
-    reverses-part rounded-size strides-normalized strides-reshaped vast-scale weight-led wraps""")
+    bare-rim column-bias convolution-second crops-all equal-states false-bias far-corner
+    near-gelu near-mish near-norm near-prelu near-softplus nested no-repetition of-input
+    of-truncated one-class other-name reads-symbolic reverses-part rounded-size
+    strides-normalized strides-reshaped vast-scale weight-led wraps""")
 
 
 def is_setting(condition: Condition) -> bool:

@@ -45,6 +45,11 @@ def _is_over_last(y: Tensor) -> bool:
 
 
 _DEVIATION = op("Sqrt", op("ReduceMean").where(_is_over_last) + KNOWN)
+_ODD_POWER = op("Pow", ANY, ANY.where(lambda n: n.value is None or (n.value != 2).any()))
+_ODD_EPSILON = ANY.where(lambda x: x.value is None or x.size != 1)
+_ODD_DEVIATION = op(
+    "Sqrt", (op("ReduceMean") + _ODD_EPSILON) | (op("ReduceMean", _ODD_POWER) + ANY)
+)
 _INVERSE = op("Reciprocal", _DEVIATION) | (SCALAR / _DEVIATION)
 _NORMALIZED = (ANY / _DEVIATION) | (ANY * _INVERSE)
 
@@ -70,13 +75,13 @@ LOOKALIKES: dict[str, dict[str, Callable[[Node], bool]]] = {
         "near-norm": _near(_misplaced("Add", _NORMALIZED * KNOWN)),
         "near-prelu": _near(_PRELU),
     },
-    "Div": {"near-norm": _near(_SPREAD_TOTAL)},
+    "Div": {"near-norm": _near(_SPREAD_TOTAL | (_DEVIATION / op("Sub")))},
     "Log": {"near-softplus": _near(_softplus(ANY, ANY), _softplus(ANY, 1))},
     "Mul": {
         "near-gelu": _near(_gelu(ANY, ANY), _gelu(_X, SCALAR)),
         "near-mish": _near(_mish(ANY), _mish(_X)),
         "near-norm": _near(_misplaced("Mul", _NORMALIZED)),
     },
-    "Sqrt": {"near-norm": _near(op("Sqrt", op("ReduceMean") + _VECTOR))},
+    "Sqrt": {"near-norm": _near(_ODD_DEVIATION)},
     "Sub": {"near-prelu": _near(_PRELU)},
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from legato.ir import Node, Tensor, dims, dtypes, traits
+from legato.ir.control import Subgraph, reads
 from legato.legalize.targets.bounds import fits
 from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.lowerings.opsets.differences import has_short_mask
@@ -110,6 +111,12 @@ def _casts_input(cast: Node) -> bool:
     while x.node is not None and x.node.op in _MAY_BE_IDLE:
         x = next((y for y in x.node.inputs if y is not None and y.value is None), x.node.inputs[0])
     return x.node is None and x.value is None
+
+
+def _casts_truncated(cast: Node) -> bool:
+    """Whether its operand is a cast of floats to integers, which an engine may skip."""
+    x, before = cast.inputs[0], cast.inputs[0].made_by("Cast")
+    return before is not None and before.inputs[0].is_float and x.known_dtype in dtypes.INTEGERS
 
 
 def may_wrap(x: Tensor, to: int) -> bool:
@@ -353,6 +360,14 @@ def _may_pad_far_corner(pad: Node) -> bool:
     return bool(front[-1] <= 0 < back[-1] and (np.maximum(front, back)[:-1] > 0).any())
 
 
+def _crops_an_axis_away(pad: Node) -> bool:
+    cuts, shape = np.maximum(-_known_values(pad, 1), 0), _shape(pad, 0)
+    if cuts.size != 2 * len(shape):
+        return False
+    totals = cuts.reshape(2, -1).sum(0)
+    return any(isinstance(n, int) and 0 < n <= cut for n, cut in zip(shape, totals))
+
+
 def _may_wrap_twice(pad: Node) -> bool:
     pads, shape = pad.input(1), _shape(pad, 0)
     if pad.attrs.get("mode") != "wrap":
@@ -481,6 +496,12 @@ def _has_uneven_slopes(prelu: Node) -> bool:
     return slope != (*channels, 1, 1) and (dims.product(slope) != 1 or channels == (1,))
 
 
+def _holds_an_if(node: Node) -> bool:
+    """Its branches are graphs only once it has been emitted."""
+    pending = (body.graph for body in node.attrs.values() if isinstance(body, Subgraph))
+    return any(inner.op == "If" for body in (*node.subgraphs(), *pending) for inner in body.nodes)
+
+
 def _stacks_without_count(loop: Node) -> bool:
     """Whether it has scan outputs, and only its condition can end it."""
     is_endless = loop.input(0) is None or bool((_known_values(loop, 0) >= _ENDLESS).any())
@@ -543,6 +564,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "BatchNormalization": _NORM | _BY_CHANNEL,
     "Cast": {
         "of-input": _casts_input,
+        "of-truncated": _casts_truncated,
         "wraps": lambda node: may_wrap(node.inputs[0], node.attrs["to"]),
     },
     "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED | _STRIDING,
@@ -561,6 +583,10 @@ PECULIARITIES: dict[str, Conditions] = {
     "GatherElements": _ELEMENTS,
     "Gemm": _PRODUCT | _DEQUANTIZED | {"column-bias": _has_column_bias},
     "GroupNormalization": _NORM,
+    "If": {
+        "nested": _holds_an_if,
+        "reads-symbolic": lambda node: not all(x.is_static for x in reads(node)),
+    },
     "InstanceNormalization": _NORM | _BY_CHANNEL,
     "LayerNormalization": _NORM,
     "LogSoftmax": _SOFTMAX,
@@ -574,6 +600,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "NonMaxSuppression": {"round-threshold": _has_round_threshold},
     "Pad": _DEQUANTIZED
     | {
+        "crops-all": _crops_an_axis_away,
         "far-corner": _may_pad_far_corner,
         "leading-axes": _pads_leading_axes,
         "wraps-twice": _may_wrap_twice,

@@ -26,7 +26,7 @@ SHAPES = {
     "square": (4, 4), "vector": (4,), "scalar": (), "k": (2, 4, 3), "k1": (1, 4, 3),
     "k3": (2, 4, 3, 3, 3), "depth": (4, 1, 3), "even": (4, 4, 3), "mask": (3, 3), "short": (3, 2),
     "spread": (1, 3), "angles": (9, 4), "slopes": (4, 1, 1), "gates": (1, 4, 6),
-    "echo": (1, 4, 1),
+    "echo": (1, 4, 1), "column": (4, 1),
 }  # fmt: skip
 WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} | {
     "zero": [0], "first": [1], "last": [-1], "two": [0, 1], "ends": [2, 2], "nought": 0,
@@ -36,7 +36,7 @@ WEIGHTS = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()} |
     "i0": np.int8(0), "double": np.float32([1, 1, 2]), "halve": np.float32([1, 1, 0.5]),
     "deeper": np.float32([1, 2, 1]), "lots": [3840], "minus": np.float32(-1), "kept": [0, 4],
     "hop": 2, "one_each": [1, 1, 1, 1], "third": np.float32(1 / 3), "vast": np.float32(1e6),
-    "heads": [0, 0, -1, 3],
+    "heads": [0, 0, -1, 3], "cropped": [-1, 0, 0, 1, 0, 0],
 }  # fmt: skip
 SIZE = "s = Shape<end = 1>(x)"
 DECODED = "a = DequantizeLinear(bytes, scalar)"
@@ -47,6 +47,12 @@ NMS = "NonMaxSuppression(one, one, first, {})"
 SCAN = "Scan<num_scan_inputs = 1, body = step "
 LOOP = "Loop<body = step (int64 t, bool c) => (d, r) {{ d = Not(c) r = Neg(x) }}>({}, going)"
 # A condition, a node of which it holds and one of which it does not; others before a semicolon.
+MISH = "a = Exp(x) b = Add(a, scalar) c = Log(b) d = Tanh(c)"
+GELU = "a = Div(x, third) b = Erf(a) c = Add(b, scalar)"
+NORM = "a = ReduceMean(one, last) b = Add(a, third) c = Sqrt(b) d = Div(one, c)"
+SIDES = "a = Relu(one) b = Neg(one) c = Relu(b)"
+CHOICE = """If(going) <then_branch = t () => (float[n, 4] p{1}) {{ p{1} = {0} }},
+    else_branch = e () => (float[n, 4] r{1}) {{ r{1} = Neg(x) }}>"""
 CASES = [
     ("dtype=float16", "Abs(half)", "Abs(x)"),
     ("out.dtype=bool", "IsNaN(x)", "Abs(x)"),
@@ -188,6 +194,31 @@ CASES = [
      "a = Reshape(x, last); Slice(a, zero, lots, zero, first)"),
     ("equal-states", "y, h, c = LSTM<hidden_size = 1>(line, gates, echo)",
      "y, h = LSTM<hidden_size = 1>(line, gates, echo)"),
+    ("wraps", "Cast<to = 2>(i)", "a = Clip(i, nought, hop); Cast<to = 2>(a)"),
+    ("column-bias", "Gemm(square, square, column)", "Gemm(square, square, vector)"),
+    ("reverses-part", "Slice(fixed, last, zero, first, last)", "Slice(fixed, zero, first)"),
+    ("false-bias", "a = MatMul(one, square); Add(a, column)",
+     "a = MatMul(one, square); Add(a, vector)"),
+    ("convolution-second", "a = Conv(line, k); Sub(scalar, a)",
+     "a = Conv(line, k); Sub(a, scalar)"),
+    ("weight-led", "a = Sub(gates, line); GlobalMaxPool(a)",
+     "a = Sub(line, gates); GlobalMaxPool(a)"),
+    ("strides-normalized", "a = Softmax(x); Slice(a, zero, lots, last, lots)",
+     "a = Softmax(x); Slice(a, zero, lots, last, first)"),
+    ("near-softplus", "a = Exp(x) b = Add(a, third); Log(b)",
+     "a = Exp(x) b = Add(a, scalar); Log(b)"),
+    ("near-mish", f"{MISH}; Mul(vector, d)", f"{MISH}; Mul(x, d)"),
+    ("near-gelu", f"{GELU} d = Mul(vector, c); Mul(d, third)",
+     f"{GELU} d = Mul(x, c); Mul(d, third)"),
+    ("near-norm", f"{NORM}; Mul(d, column)", f"{NORM}; Mul(d, vector)"),
+    ("near-prelu", f"{SIDES} d = Mul(c, vector); Sub(a, d)",
+     f"{SIDES} d = Mul(c, third); Sub(a, d)"),
+    ("reads-symbolic", CHOICE.format("Abs(x)", 0),
+     CHOICE.format("Abs(x)", 0).replace("(x)", "(fixed)").replace("[n,", "[3,")),
+    ("of-truncated", "a = Cast<to = 6>(x); Cast<to = 9>(a)",
+     "a = Cast<to = 6>(i); Cast<to = 9>(a)"),
+    ("crops-all", "Pad(one, cropped)", "Pad(one, outer_pads)"),
+    ("nested", CHOICE.format(CHOICE.format("Abs(x)", 1), 0), CHOICE.format("Abs(x)", 0)),
     ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
 ]  # fmt: skip
 

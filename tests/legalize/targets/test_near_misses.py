@@ -43,7 +43,8 @@ FAILING = {
         Sub-overflows-uint16 Sub-overflows-int16 number-adding-axes-Add number-adding-axes-Div
         number-adding-axes-Max number-adding-axes-Min number-adding-axes-Mul number-adding-axes-Sub
         number-adding-axes-Pow scaled-product-with-a-vector softmax-dropping-its-axis
-        prelu-along-the-last-Sub prelu-along-the-last-Add""",
+        prelu-along-the-last-Sub prelu-along-the-last-Add
+        RoiAlign-max-7-2-1.0 nested-ifs""",
     "tract": """Pad-idle-value-edge Pad-idle-value-reflect Tile-fed-repeats Pow-square-of-int64
         convolution-second-Div convolution-second-Sub stride-after-Softmax-Slice
         stride-after-Softmax-Conv stride-after-a-sum""",
@@ -117,6 +118,21 @@ def test_the_real_formula_is_left_alone(name, nodes):
     assert ops(source.legalize(name)) == ops(source)
 
 
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        *(("onnxruntime-web", case) for case in ("inverted-norm", "norm-with-several-epsilons")),
+        *(("onnxruntime-1.16", case)
+          for case in ("truncated-to-bool", "Cast-wraps-int8", "Pad-cropping-all")),
+    ],
+)  # fmt: skip
+def test_what_another_onnxruntime_gets_wrong_is_rewritten(name, case):
+    source, feeds = source_of(case)
+    legal = source.legalize(name)
+    assert ops(legal) != ops(source)
+    assert_alike(legal.to_onnx(), source.to_onnx(), 1e-4, **feeds)
+
+
 def test_a_cast_of_integers_that_fit_is_left_alone():
     nodes = "a = Max(x, low)  b = Min(a, high)  y = Cast<to = 2>(b)"
     text = f"(int32[n] x) => (uint8[n] y) {{ {nodes} }}"
@@ -146,6 +162,10 @@ GRAPHS = {
     "two-ifs": (
         "tract", "y",
         f"{FLAG} {branching('a', 'Sin(x)', 'Neg(x)')} {branching('y', 'Mul(a, x)', 'Abs(a)')}",
+    ),
+    "nested-ifs": (
+        "mnn", "y",
+        f"{FLAG} {branching('y', branching('a', 'Identity(x)', 'Neg(x)')[4:], 'Abs(x)')}",
     ),
     "known-condition": ("tract", "y", branching("y", "Transpose(x)", "Neg(x)", "yes")),
 }  # fmt: skip
