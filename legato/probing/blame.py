@@ -72,7 +72,7 @@ _SIMPLIFIED = [
     *(
         (op, parse_form(f"{name}.constant {form} broadcast"))
         for op, name in _SECOND_OPERANDS.items()
-        for form in (f"{name}.single", "from=MatMul")
+        for form in (f"{name}.single", "from=Conv", "from=MatMul")
     ),
 ]
 _ALL_CONSTANT, _SINGLE_FILTER = parse_form("all-constant"), parse_form("single-filter")

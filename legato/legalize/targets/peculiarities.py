@@ -105,12 +105,11 @@ def _spreads_residual(add: Node) -> bool:
     return a != b
 
 
-def _casts_input(cast: Node) -> bool:
-    """Whether its operand is an input of the model, once an engine has dropped idle nodes."""
-    x = cast.inputs[0]
+def _is_input(x: Tensor) -> bool:
+    """Of the model, once an engine has dropped idle nodes."""
     while x.node is not None and x.node.op in _MAY_BE_IDLE:
         x = next((y for y in x.node.inputs if y is not None and y.value is None), x.node.inputs[0])
-    return x.node is None and x.value is None
+    return x.node is None and x.value is None and x.name is not None  # unlike a body's
 
 
 def _casts_truncated(cast: Node) -> bool:
@@ -160,8 +159,8 @@ def _resembles_bias(add: Node) -> bool:
 
 
 def _has_convolution_second(node: Node) -> bool:
-    """Whether a weight comes first, so that the node is no bias or scale of the convolution."""
-    if not is_derived(node.inputs[0]):
+    """Whether its first operand has the shape of that convolution's bias."""
+    if sum(n != 1 for n in _shape(node, 0)) > 1:
         return False
     product, passed = _product_behind(node.inputs[1])
     return product is not None and product.op == "Conv" and not passed & {"Clip", "Relu"}
@@ -551,7 +550,7 @@ _LINEAR: Conditions = {
     "short-block": _has_short_block,
 }
 PECULIARITIES: dict[str, Conditions] = {
-    **dict.fromkeys(("Concat", "Max", "Mean", "Min"), _VARIADIC),
+    **dict.fromkeys(("Max", "Mean", "Min"), _VARIADIC),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "GridSample"), _BY_CHANNEL),
     "Add": {"false-bias": _resembles_bias, "spread-residual": _spreads_residual},
     "Attention": {
@@ -563,10 +562,11 @@ PECULIARITIES: dict[str, Conditions] = {
     "AveragePool": _POOL | _DEQUANTIZED,
     "BatchNormalization": _NORM | _BY_CHANNEL,
     "Cast": {
-        "of-input": _casts_input,
+        "of-input": lambda node: _is_input(node.inputs[0]),
         "of-truncated": _casts_truncated,
         "wraps": lambda node: may_wrap(node.inputs[0], node.attrs["to"]),
     },
+    "Concat": _VARIADIC | {"of-input": lambda node: any(map(_is_input, node.inputs))},
     "Conv": _CONV | _FILTERS | _PRODUCT | _DEQUANTIZED | _STRIDING,
     "ConvInteger": _CONV,
     "ConvTranspose": _CONV | {"bare-rim": _has_bare_rim},
@@ -603,6 +603,7 @@ PECULIARITIES: dict[str, Conditions] = {
         "crops-all": _crops_an_axis_away,
         "far-corner": _may_pad_far_corner,
         "leading-axes": _pads_leading_axes,
+        "of-input": lambda node: _is_input(node.inputs[0]),
         "wraps-twice": _may_wrap_twice,
     },
     "Pow": {"no-square": lambda node: set(_known_values(node, 1).flat) != {2}},

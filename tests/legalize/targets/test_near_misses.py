@@ -35,7 +35,8 @@ FAILING = {
         Cast-wraps-int8 Cast-wraps-uint8 Cast-wraps-int16 Cast-wraps-uint16 number-adding-axes-Pow
         product-and-more-axes-Add product-and-more-axes-Mul product-and-more-axes-Sub
         false-bias-MatMul of-weights-Conv of-weights-ConvTranspose almost-a-softplus mish-of-another
-        gelu-of-another""",
+        gelu-of-another
+        convolution-and-more-axes-Mul""",
     "openvino": """Tile-fed-repeats Mod-near-multiples ConvTranspose-symbolic-filters
         Cast-wraps-int16 Cast-wraps-uint16 Add-overflows-int8 Add-overflows-uint8
         Add-overflows-uint16 Add-overflows-int16 Mul-overflows-int8 Mul-overflows-uint8
@@ -47,7 +48,8 @@ FAILING = {
         RoiAlign-max-7-2-1.0 nested-ifs""",
     "tract": """Pad-idle-value-edge Pad-idle-value-reflect Tile-fed-repeats Pow-square-of-int64
         convolution-second-Div convolution-second-Sub stride-after-Softmax-Slice
-        stride-after-Softmax-Conv stride-after-a-sum""",
+        stride-after-Softmax-Conv stride-after-a-sum
+        residual-of-one-pixel""",
 }  # fmt: skip
 CASES = [(name, case) for name, cases in FAILING.items() for case in cases.split()]
 
