@@ -442,10 +442,12 @@ def _strides_after(*ops: str) -> Callable[[Node], bool]:
 
 
 def _strides_after_reshape(node: Node) -> bool:
-    """A reversal counts only right after it."""
-    source = node.inputs[0].behind({"Identity", "Slice", "Transpose"}).node
-    reshapes = traits.RESHAPES | {"Flatten"}
-    if source is not None and source.op in reshapes:
+    """A reversal counts only if elements are merely moved or joined in between."""
+    moves, reshapes = {"Identity", "Slice", "Transpose"}, traits.RESHAPES | {"Flatten"}
+    x = node.inputs[0].behind(moves)
+    joined = x.made_by("Concat")
+    sources = (y.behind(moves).node for y in (joined.inputs if joined else [x]))
+    if any(source is not None and source.op in reshapes for source in sources):
         return bool((_known_values(node, 4) != 1).any())
     return _strides_after(*reshapes)(node)
 

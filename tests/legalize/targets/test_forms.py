@@ -218,6 +218,9 @@ CASES = [
     ("of-truncated", "a = Cast<to = 6>(x); Cast<to = 9>(a)",
      "a = Cast<to = 6>(i); Cast<to = 9>(a)"),
     ("crops-all", "Pad(one, cropped)", "Pad(one, outer_pads)"),
+    ("strides-reshaped",
+     "a = Reshape(x, last) b = Concat<axis = 0>(vector, a); Slice(b, last, zero, zero, last)",
+     "a = Reshape(x, last) b = Abs(a); Slice(b, last, zero, zero, last)"),
     ("nested", CHOICE.format(CHOICE.format("Abs(x)", 1), 0), CHOICE.format("Abs(x)", 0)),
     ("several-axes", "Slice(x, two, ends)", "Slice(x, zero, first)"),
 ]  # fmt: skip
