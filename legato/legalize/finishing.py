@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 
 from legato.errors import warn
-from legato.ir import Graph, Module
+from legato.ir import Graph, Module, Node, Tensor, dtypes
 from legato.legalize import boundary, halves
 from legato.legalize.ir_version import fit_ir_version, fit_opsets_time
 from legato.legalize.legality import TargetBuilder
@@ -45,12 +45,42 @@ def _store_constants(graph: Graph) -> None:
         each.nodes = [node for node in each.nodes if node.op != "Constant"]
 
 
+def _copy_if_results(graph: Graph, opset: int) -> None:
+    """Expand each result of symbolic size that a node reads to its own shape.
+
+    OpenVINO lets later tensors share the memory of such a result, and may enlarge that memory,
+    which loses its contents, before the result is read. With an Expand between, it does not.
+    """
+    read = {x for node in graph.walk() for x in node.reads()}
+    for each in list(graph.graphs()):
+        nodes = []
+        for node in each.nodes:
+            nodes.append(node)
+            for y in list(node.results()) if node.op == "If" else ():
+                if y in read and not y.is_static and y.known_dtype in dtypes.ORDINARY:
+                    nodes += _made_by_expand(y, node, opset)
+        each.nodes = nodes
+
+
+def _made_by_expand(y: Tensor, maker: Node, opset: int) -> list[Node]:
+    """The nodes that now make `y`, of a new result that takes its place in `maker`."""
+    result = Tensor(y.dtype, y.known_shape)
+    shape = Tensor(dtypes.INT64, None if y.known_shape is None else (y.rank,))
+    maker.outputs = tuple(result if other is y else other for other in maker.outputs)
+    measure = Node("Shape", (result,), {}, (shape,), opset, origin=maker.origin)
+    expand = Node("Expand", (result, shape), {}, (y,), opset, origin=maker.origin)
+    result.node, shape.node, y.node = maker, measure, expand
+    return [measure, expand]
+
+
 def finished(g: TargetBuilder, graph: Graph) -> Module:
     """The module of a spelled graph, with what the target asks of a whole file."""
     if g.in_halves and g.request.only is None:
         graph = halves.within_range(g, graph)
     if g.target.cast_outputs and g.request.only is None:
         graph = boundary.with_cast_outputs(graph, g.target.cast_outputs, g.opset)
+    if not g.target.keeps_if_results and g.request.only is None:
+        _copy_if_results(graph, g.opset)
     if g.target.common_spelling and not g.target.static_shapes and g.request.only is None:
         graph = boundary.with_a_node(graph, g.opset)
     if g.target.static_shapes:

@@ -14,6 +14,7 @@ from legato.legalize.boundary import with_cast_outputs, with_casts
 from legato.legalize.targets.conditions import Condition, Form, OfAttribute, parse_form
 from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of
+from legato.legalize.targets.layouts import PACKING
 from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.legalize.targets.peculiarities import is_derived
 from legato.probing.evidence import Failure, is_essential
@@ -56,6 +57,7 @@ _SIMPLIFIED = [
     *((op, parse_form("from=Pad")) for op in ("AveragePool", "MaxPool")),
     *((op, parse_form("repeated-operand")) for op in ("Conv", "Einsum", "Gemm", "MatMul")),
     *((op, parse_form(name)) for op, names in LOOKALIKES.items() for name in names),
+    *((op, parse_form("near-layout")) for op in ("Transpose", *PACKING)),
     *((op, parse_form("convolution-second")) for op in ("Div", "Sub")),
     *((op, parse_form("false-bias")) for op in ("Add", "Sum")),
     ("Add", parse_form("false-bias from=MatMul")),

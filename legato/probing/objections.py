@@ -56,7 +56,7 @@ _OUTPUTS = {
             z = Neg(y)
         }""",
 }
-# In these five, y is all ones if x is.
+# In these six, y is all ones if x is.
 _WHOLE_QUOTIENT = """
     <ir_version: 6, opset_import: ["" : 11]>
     sample (float[2, 3] x) => (float[2, 3] y) <float divisor = {41}, float lowest = {41}> {
@@ -99,12 +99,29 @@ _TWO_IFS = """
         y = If(flag) <then_branch = c () => (float[2, 3] r) { r = Abs(z) },
             else_branch = d () => (float[2, 3] s) { s = Add(z, z) }>
     }"""
+_IF_BEFORE_LARGER = """
+    <ir_version: 6, opset_import: ["" : 11]>
+    sample (float[n, m] x) => (float[n, m] y) <float zero = {0}> {
+        total = ReduceSum <keepdims = 0> (x)
+        flag = Greater(total, zero)
+        z = If(flag) <then_branch = a () => (float[n, m] p) { p = Neg(x) },
+            else_branch = b () => (float[n, m] q) { q = Add(x, x) }>
+        ones = Abs(z)
+        larger = Concat <axis = 0> (ones, ones, ones)
+        turned = Transpose(larger)
+        shares = Softmax(turned)
+        back = Transpose(shares)
+        least = ReduceMin <keepdims = 0> (back)
+        one = Ceil(least)
+        y = Mul(ones, one)
+    }"""
 # By key of a target, a model that shows the need for it, and its value then.
 SHORTCUTS: dict[str, tuple[str, Any]] = {
     "exact_division": (_WHOLE_QUOTIENT, False),
     "waits_for_sizes": (_DECIDED_SIZE, False),
     "sound_loops": (_STATE_READ_AGAIN, False),
     "sound_ifs": (_TWO_IFS, False),
+    "keeps_if_results": (_IF_BEFORE_LARGER, False),
     "moved_dtypes": (_MADE_BYTES, frozenset(map(np.dtype, ("int8", "uint8")))),
 }
 

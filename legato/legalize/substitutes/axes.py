@@ -11,6 +11,7 @@ from typing import Any
 from legato.ir import Builder, Dim, Tensor, dims, shapes, traits
 from legato.ir.dims import product
 from legato.legalize.substitutes.registry import substitute
+from legato.legalize.targets.layouts import PACKING, resembles_packing, resembles_unpacking
 from legato.lowerings.rules.reductions import reduced_axes
 
 
@@ -173,6 +174,25 @@ def transpose_in_steps(g: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Te
         y = viewed(y, *(product(sizes[b] for b in group) for group in groups)).transpose(0, 2, 1)
         now.append(now.pop(at))
     return viewed(y, *(x.shape[axis] for axis in perm))
+
+
+@substitute("Transpose")
+def transpose_of_flat_copy(g: Builder, x: Tensor, **attrs: Any) -> Tensor | None:
+    """An engine must unpack an image to compute on it as a vector."""
+    if not resembles_unpacking(g.draft("Transpose", 1, x, **attrs)):
+        return None
+    flat = x.reshape(-1)
+    return g.op("Transpose", g.op("Max", flat, flat).reshape(*x.shape), **attrs)
+
+
+@substitute(*PACKING)
+def apart_from_transpose(
+    g: Builder, x: Tensor, *others: Tensor | None, op_type: str, **attrs: Any
+) -> Tensor | None:
+    """The Max keeps an engine from merging the Transpose with its packing of the image."""
+    if not resembles_packing(g.draft(op_type, 1, x, *others, **attrs)):
+        return None
+    return g.op(op_type, g.op("Max", x, x), *others, **attrs)
 
 
 @substitute(*traits.FOLDS, "ReduceMean")

@@ -29,8 +29,8 @@ _NO_CHOICES = _IMPLIED | _OF_NEIGHBOURS | parse_form("no-square")
 # Older target files could not list these as trusted.
 _ONLY_IN_FAULTS = parse_form("""
     bare-rim column-bias convolution-second crops-all equal-states false-bias far-corner
-    near-gelu near-mish near-norm near-prelu near-softplus nested no-repetition of-input
-    of-truncated one-class other-name reads-symbolic reverses-part rounded-size
+    near-gelu near-layout near-mish near-norm near-prelu near-softplus nested no-repetition
+    of-input of-truncated one-class other-name reads-symbolic reverses-part rounded-size
     strides-normalized strides-reshaped vast-scale weight-led wraps""")
 
 

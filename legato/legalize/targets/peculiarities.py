@@ -7,6 +7,7 @@ import numpy as np
 from legato.ir import Node, Tensor, dims, dtypes, traits
 from legato.ir.control import Subgraph, reads
 from legato.legalize.targets.bounds import fits
+from legato.legalize.targets.layouts import PACKING, resembles_packing, resembles_unpacking
 from legato.legalize.targets.lookalikes import LOOKALIKES
 from legato.lowerings.opsets.differences import has_short_mask
 from legato.lowerings.rules.images.resize import REPEATING
@@ -646,6 +647,7 @@ PECULIARITIES: dict[str, Conditions] = {
     "Sub": _REVERSED,
     "Sum": _VARIADIC | {"false-bias": _resembles_bias},
     "TopK": {"many-picks": lambda node: bool((_known_values(node, 1) > _MOST_PICKS).any())},
+    "Transpose": {"near-layout": resembles_unpacking},
     "Unsqueeze": _RESTORING,
     "com.microsoft::MatMulNBits": {
         "short-block": lambda node: _blocks(node) % 1 != 0,
@@ -653,3 +655,6 @@ PECULIARITIES: dict[str, Conditions] = {
     },
 }
 PECULIARITIES |= {op: PECULIARITIES.get(op, {}) | near for op, near in LOOKALIKES.items()}
+PECULIARITIES |= {
+    op: PECULIARITIES.get(op, {}) | {"near-layout": resembles_packing} for op in PACKING
+}

@@ -52,6 +52,7 @@ class Target:
     waits_for_sizes: bool = key(True, bool)
     sound_loops: bool = key(True, bool)
     sound_ifs: bool = key(True, bool)
+    keeps_if_results: bool = key(True, bool)
     max_rank: int | None = key(None, int, least=1)
     max_dim: int | None = key(None, int, least=1)
     cast_outputs: frozenset[str] = key(frozenset(), list, keys.read_output_kinds)

@@ -20,7 +20,7 @@ INPUTS = """float[n, 4] x, float[3, 4] fixed, float[4, m] wide, float16[n, 4] ha
     int64[3] i, int64[3, 4] picks, int64[3, 2] few, int64[5, 4] many, float[n, 4, 6] line,
     float[n, 4, 6, 6] image, float[n, 4, 6, 6, 6] volume, float[f, 4, 3] filters,
     float[2, 4, 3, 8] q, float[2, 2, 3, 8] pairs, float[2, 4, 5, 8] keys, int64[2, 3] places,
-    int64[1, 3] row, float[1, 4, 4] one, uint8[3, 3] bytes,
+    int64[1, 3] row, float[1, 4, 4] one, uint8[3, 3] bytes, float[n, 4, h, w] plane,
     float[1, 4, 20000] audio, float[1, 8, 1] mono, float[1, 8, 2] duo, bool going"""
 SHAPES = {
     "square": (4, 4), "vector": (4,), "scalar": (), "k": (2, 4, 3), "k1": (1, 4, 3),
@@ -207,6 +207,10 @@ CASES = [
      "a = Softmax(x); Slice(a, zero, lots, last, first)"),
     ("near-softplus", "a = Exp(x) b = Add(a, third); Log(b)",
      "a = Exp(x) b = Add(a, scalar); Log(b)"),
+    ("near-layout", "a = LRN<size = 3>(plane); Transpose<perm = [0, 3, 1, 2]>(a)",
+     "a = LRN<size = 3>(image); Transpose<perm = [0, 3, 1, 2]>(a)"),
+    ("near-layout", "a = Transpose<perm = [0, 2, 3, 1]>(plane); LRN<size = 3>(a)",
+     "a = Transpose<perm = [0, 3, 1, 2]>(plane); LRN<size = 3>(a)"),
     ("near-mish", f"{MISH}; Mul(vector, d)", f"{MISH}; Mul(x, d)"),
     ("near-gelu", f"{GELU} d = Mul(vector, c); Mul(d, third)",
      f"{GELU} d = Mul(x, c); Mul(d, third)"),

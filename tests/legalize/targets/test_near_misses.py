@@ -30,7 +30,8 @@ FAILING = {
         number-with-axes-Max number-with-axes-Min number-with-axes-Mul number-with-axes-Sub
         number-with-axes-Greater false-bias-MatMul false-bias-Conv false-bias-Add false-bias-Sum
         weight-first-BatchNormalization weight-first-GlobalAveragePool weight-first-GlobalMaxPool
-        norm-with-several-epsilons norm-with-a-column-scale norm-with-a-column-bias""",
+        norm-with-several-epsilons norm-with-a-column-scale norm-with-a-column-bias
+        width-first transposed-into-Conv""",
     "opencv": """Asinh-huge ReduceMean-of-integers-int32 ReduceMean-of-integers-int64
         Cast-wraps-int8 Cast-wraps-uint8 Cast-wraps-int16 Cast-wraps-uint16 number-adding-axes-Pow
         product-and-more-axes-Add product-and-more-axes-Mul product-and-more-axes-Sub
@@ -210,4 +211,50 @@ def test_adaptive_roi_align_is_right_on_openvino(engines):
     source = parsed(f"(float[1, 2, 7, 9] x, float[2, 4] r) => (y) {{ {node} }}", b=[0, 0])
     feeds = {"x": noise(1, 2, 7, 9), "r": np.float32([[0, 0, 8, 2], [1, 1, 3, 6]])}
     legal = legato.load(source).legalize("openvino")
+    assert_right(engines("openvino"), legal, feeds, oracles.on_onnxruntime(source, feeds))
+
+
+WIDTH_FIRST = "Transpose<perm = [0, 3, 1, 2]>"
+
+
+@pytest.mark.parametrize("shape", ["1, 4, 3, 4", "n, 4, h, w"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"r = Relu(c)  t = {WIDTH_FIRST}(r)  y = Softmax(t)",
+        f"a = Add(c, x)  t = {WIDTH_FIRST}(a)  y = Reshape(t, rows)",
+        f"p = MaxPool<kernel_shape = [2, 1], strides = [1, 1]>(x)  y = {WIDTH_FIRST}(p)",
+        "y = Transpose<perm = [3, 1, 2, 0]>(c)",
+        "r = Reshape(c, columns)  y = Transpose<perm = [0, 2, 1]>(r)",
+        "t = Transpose<perm = [0, 3, 1, 2]>(x)  u = Neg(t)  v = Transpose<perm = [0, 2, 3, 1]>(u)"
+        "  y = GlobalAveragePool(v)",
+    ],
+)
+def test_a_transpose_is_no_change_of_layout_on_mnn(engines, shape, nodes):
+    stored = {"filters": noise(4, 4, 1, 1), "rows": [0, 0, -1], "columns": [0, -1, 4]}
+    source = parsed(f"(float[{shape}] x) => (y) {{ c = Conv(x, filters) {nodes} }}", **stored)
+    feeds, legal = {"x": noise(1, 4, 3, 4)}, legato.load(source).legalize("mnn")
+    assert_right(engines("mnn"), legal, feeds, oracles.on_onnxruntime(source, feeds))
+
+
+@pytest.mark.parametrize(
+    ("shape", "perm"),
+    [("n, 4, h, w", [0, 2, 3, 1]), ("n, 4, 1, w", [0, 3, 1, 2]), ("1, 4, 3, 5", [0, 3, 1, 2])],
+)
+def test_a_transpose_that_mnn_cannot_mistake_is_left_alone(shape, perm):
+    text = f"(float[{shape}] x) => (y) {{ c = Conv(x, filters) y = Transpose<perm = {perm}>(c) }}"
+    source = legato.load(parsed(text, filters=noise(4, 4, 1, 1)))
+    assert ops(source.legalize("mnn")) == ops(source)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("larger", ["Slice(m, start, end)", "Softmax(m)"])
+def test_the_result_of_an_if_outlasts_larger_tensors_on_openvino(engines, larger, sign):
+    nodes = f"""{FLAG} {branching("v", "Neg(x)", "Abs(x)")}  y = Transpose(v)
+        m = Neg(u)  w = {larger}  z = Sin(w)"""
+    text = f"(float[n, 3] x, float[k, 9] u, int64[1] start) => (y, z) {{ {nodes} }}"
+    source = parsed(text, zero=np.float32(0), end=[8])
+    feeds = {"x": sign * X, "u": noise(9, 9), "start": np.array([1])}
+    legal = legato.load(source).legalize("openvino")
+    assert_alike(legal.to_onnx(), source, **feeds)
     assert_right(engines("openvino"), legal, feeds, oracles.on_onnxruntime(source, feeds))

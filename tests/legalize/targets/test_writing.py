@@ -26,6 +26,7 @@ exact_division = false
 waits_for_sizes = false
 sound_loops = false
 sound_ifs = false
+keeps_if_results = false
 moved_dtypes = ["int8"]
 computes_in = "float16"
 scalar_inputs = false
