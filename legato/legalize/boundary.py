@@ -12,7 +12,7 @@ from legato.frontends import writer
 from legato.ir import DType, Graph, Module, Node, Output, Tensor, dtypes, traits
 from legato.legalize.narrowing import Widths
 from legato.legalize.retyping import saturated
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 from legato.legalize.targets.target import Target
 from legato.lowerings.lowerer import Lowerer
 from legato.messages import shell_word, some

@@ -6,7 +6,7 @@ import numpy as np
 
 from legato.errors import UnsupportedError
 from legato.ir import Builder, Node, Tensor, dtypes, inference, primitives, traits
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 
 _LARGEST_TABLE = 2**24  # elements, of a stored result that is larger than what it is made from
 

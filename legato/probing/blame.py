@@ -16,7 +16,7 @@ from legato.legalize.targets.features import is_setting
 from legato.legalize.targets.forms import form_of
 from legato.legalize.targets.layouts import PACKING
 from legato.legalize.targets.lookalikes import LOOKALIKES
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 from legato.probing.evidence import Failure, is_essential
 
 # The forms that read a weight transposed, where that leaves its shape as it is.

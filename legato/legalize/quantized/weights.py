@@ -12,7 +12,7 @@ from legato.legalize.legality import TargetBuilder
 from legato.legalize.quantized.evaluation import Evaluator, fixed_value, makers
 from legato.legalize.quantized.grids import DEQUANTIZE
 from legato.legalize.quantized.patches import Patch
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 from legato.quantized.codes import is_integer, limits
 from legato.quantized.operands import weight_counts
 

@@ -6,7 +6,7 @@ from legato.ir import Builder, Tensor, dims, dtypes, traits
 from legato.legalize.substitutes.axes import by_runs, viewed
 from legato.legalize.substitutes.order import nans
 from legato.legalize.substitutes.registry import substitute
-from legato.legalize.targets.peculiarities import is_dequantized
+from legato.legalize.targets.operands import is_dequantized
 from legato.lowerings.lowerer import Lowerer
 from legato.lowerings.rules.reductions import reduced_axes
 

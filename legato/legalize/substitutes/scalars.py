@@ -2,7 +2,7 @@
 
 from legato.ir import Builder, Tensor, shapes
 from legato.legalize.substitutes.registry import substitute
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 
 
 @substitute("Reshape")

@@ -8,7 +8,7 @@ import numpy as np
 from legato.ir import Builder, Tensor, dims, dtypes, shapes
 from legato.legalize.legality import TargetBuilder
 from legato.legalize.substitutes.registry import substitute
-from legato.legalize.targets.peculiarities import is_dequantized, is_repeated
+from legato.legalize.targets.operands import is_dequantized, is_repeated
 from legato.lowerings.registry import in_float32
 from legato.lowerings.rules.padding import added_and_cut
 from legato.lowerings.rules.reductions import reduced_axes

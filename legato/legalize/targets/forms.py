@@ -20,7 +20,8 @@ from legato.legalize.targets.conditions import (
     OfOperand,
     literal,
 )
-from legato.legalize.targets.peculiarities import PECULIARITIES, is_derived
+from legato.legalize.targets.operands import is_derived
+from legato.legalize.targets.peculiarities import PECULIARITIES
 
 Values = Mapping[Tensor, np.ndarray]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from legato.ir import Tensor, dims, shapes, traits
 from legato.ir.dtypes import BOOL, FLOAT32, INT32
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 from legato.litert.table import translates
 from legato.litert.translator import HIGHEST_RANK, Translator, made_by
 from legato.quantized.linear import along

@@ -4,7 +4,7 @@ import numpy as np
 
 from legato.ir import Node, Tensor, dims
 from legato.ir.dtypes import FLOAT32, INT32, INT64
-from legato.legalize.targets.peculiarities import is_derived
+from legato.legalize.targets.operands import is_derived
 from legato.litert.integers import kernels
 from legato.litert.integers.codes import INT8, UINT8
 from legato.litert.table import translates
