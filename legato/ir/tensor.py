@@ -171,7 +171,7 @@ class Tensor:
     def behind(self, ops: Container[str]) -> Tensor:
         """The tensor that it comes from, back through the first inputs of any such ops."""
         x = self
-        while x.node is not None and x.node.op in ops:
+        while x.node is not None and x.node.op in ops and x.node.input(0) is not None:
             x = x.node.inputs[0]
         return x
 
