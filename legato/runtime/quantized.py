@@ -256,7 +256,7 @@ def _requantized(g: Specializer, x: Tensor, scale: Tensor, *zero: Tensor, node: 
         bounding.insert(0, x.node)
         x = x.node.inputs[0]
     sums = g.recall((_Sums, x))
-    if sums is None or not scale.is_constant or scale.size != 1 or scale.dtype != FLOAT32:
+    if sums is None or not _is_number(scale) or scale.dtype != FLOAT32:
         return None
     if not 0 < scale.item() < math.inf or scale.item() == 1 or node.attrs.get("precision"):
         return None

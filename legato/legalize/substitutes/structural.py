@@ -105,7 +105,7 @@ def fed_pads_by_gather(
     g: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, *axes: Tensor, **attrs: str
 ) -> Tensor | None:
     """With one Range for each axis, and so no empty tensor where a pad is 0."""
-    if axes or pads.value is not None or pads.content is not None:
+    if axes or pads.is_known:
         return None
     mode = attrs.get("mode", "constant")
     fill = g.const(0, x.dtype) if value is None or value.size == 0 else value.reshape()

@@ -171,7 +171,7 @@ def _is_size_formula(x: Tensor) -> bool:
     waiting, seen = [x], set()
     while waiting:
         y = waiting.pop()
-        if y.value is not None or y.content is not None or y in seen:
+        if y.is_known or y in seen:
             continue
         seen.add(y)
         is_vector = y.is_static and y.rank < 2 and not y.is_float

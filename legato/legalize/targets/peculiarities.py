@@ -206,7 +206,7 @@ def _picks_without_repeating(node: Node) -> bool:
 
 def _pads_leading_axes(node: Node) -> bool:
     pads = node.input(1)
-    if pads is None or (pads.value is None and pads.content is None):
+    if pads is None or not pads.is_known:
         return True
     amounts = pads.dims()
     half = len(amounts) // 2

@@ -26,7 +26,7 @@ _LACKING = 4  # U's last row and column would overflow, so M is multiplied by th
 _READ_COST, _TRANSFORM_COST = 4, 6
 _BYTES_COST = 1.5  # of a word of bytes without VNNI, which takes more instructions than int16
 _WORTHWHILE = 0.85  # of the direct convolution's cost
-_TILE_BYTES, _FEWEST_SQUARES = 384 << 10, 30  # of V and M; for a tile to be worth a pass over U
+_FEWEST_SQUARES = 30  # for a tile to be worth a pass over U
 
 
 def is_exact(w: np.ndarray) -> bool:
@@ -58,7 +58,7 @@ class ByteWinograd(Winograd):
         return int(gemm.packed_size(self.channels, self.outputs, INT32))
 
     def tile_height(self, threads: int) -> Size:
-        fitting = _TILE_BYTES // ((self.v_stride + self.m_stride) * INT32.itemsize)
+        fitting = gemm.TILE_BYTES // ((self.v_stride + self.m_stride) * INT32.itemsize)
         tiles = round_up(ceil_div(self.squares, max(fitting, _FEWEST_SQUARES)), threads)
         return ceil_div(self.squares, tiles)
 

@@ -10,7 +10,7 @@ from legato.ir.dtypes import INT32
 from legato.runtime.kernels import byte_winograd, dots
 from legato.runtime.kernels.byte_winograd import CHANNELS, SIDE, ByteWinograd
 from legato.runtime.kernels.winograd import LINE
-from legato.runtime.ops.winograd import images
+from legato.runtime.ops.winograd import CHANNELS_LAST, images
 from legato.runtime.planning import formulas, views
 from legato.runtime.planning.formulas import Formula
 from legato.runtime.planning.tasks import ALONE, Access, Finisher, Task, Tiles
@@ -18,7 +18,6 @@ from legato.runtime.planning.views import Buffer, Place, View, offsets
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import is_fixed, typical
 
-_CHANNELS_LAST = (0, 2, 3, 1)
 _FLOPS_PER_OPERATION = 32  # of the direct convolution, in the time of an elementwise operation
 
 
@@ -45,10 +44,10 @@ def convolve(
 ) -> Formula:
     """`fill` is what the border holds."""
     if max(map(len, x.axes)) > 1 or x.stride(1) != 1:
-        x = work.copy(formulas.load(x), _CHANNELS_LAST)
+        x = work.copy(formulas.load(x), CHANNELS_LAST)
     views.require_within(x.place, itertools.chain(*x.axes), dots.LEFT_BYTES)
     shape, origin = (chosen.batch, chosen.outputs, chosen.height, chosen.width), work.origin
-    y = View.new(INT32, shape, _CHANNELS_LAST)
+    y = View.new(INT32, shape, CHANNELS_LAST)
     u = View.of(work.shared(byte_winograd.transformed, w))
     private = [Buffer(INT32, chosen.squares * n) for n in (chosen.v_stride, chosen.m_stride)]
     flops = 2 * w[0].size * y.buffer.size

@@ -19,7 +19,7 @@ from legato.runtime.planning.views import Buffer, Place, View
 from legato.runtime.planning.worklist import Worklist
 from legato.runtime.sizes import Size, divides, floor_div, is_fixed, larger, typical
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = (0, 2, 3, 1)
 _WEIGHT_BANDS = 32  # channels in a tile of the weights' transform
 _FLOPS_PER_OPERATION = 8  # of the direct convolution, in the time of an elementwise operation
 _WEIGHT_COST = 8  # elementwise operations for each transformed weight
@@ -44,9 +44,9 @@ def convolve(work: Worklist, x: Formula, w: View, window: Window) -> Formula | N
     x = work.move(x.astype(FLOAT32), lambda view: view.reshape((batch, channels, *sizes)))
     source = work.plain(x, range(4))
     if source.stride(1) != 1 and channels != 1:
-        source = work.copy(formulas.load(source), _CHANNELS_LAST)
+        source = work.copy(formulas.load(source), CHANNELS_LAST)
     filters = work.plain(formulas.load(w.reshape(w.shape[1:])).astype(FLOAT32), range(4))
-    y = View.new(FLOAT32, (batch, chosen.outputs, *counts), _CHANNELS_LAST)
+    y = View.new(FLOAT32, (batch, chosen.outputs, *counts), CHANNELS_LAST)
     work.add(_task(work, chosen, usual.blocking(work.threads), source, filters, y, window.before))
     return formulas.load(y)
 
